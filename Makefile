@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test test-quick lint bench clean
+
+install: .venv/installed  ## Build .venv with the pinned versions
+
+.venv/installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Raykorn needs Python 3.11 or later; try: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+demo: install  ## Two teams and a gang compete on a local cluster
+	@$(BIN)/python examples/demo.py
+
+test: install  ## Every test
+	$(BIN)/pytest
+
+test-quick: install  ## The tests that start no Ray cluster
+	$(BIN)/pytest -m 'not ray'
+
+lint: install build/names  ## ruff, strict mypy and the import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=build/names $(BIN)/lint-imports --no-cache
+
+bench: install  ## The figures in docs/performance.md
+	$(BIN)/python benchmarks/core.py
+	$(BIN)/python benchmarks/commands.py
+
+# Static tools must see the four folders under the names they install as.
+build/names:
+	mkdir -p $@/raykorn
+	for folder in protocol tracing actors cluster; do ln -s ../../../$$folder $@/raykorn/; done
+
+clean:
+	rm -rf .venv build dist *.egg-info

@@ -1,0 +1,1 @@
+"""What crosses a boundary: messages, resources, schemas and the backend interface."""

@@ -1,0 +1,151 @@
+"""The interface between the actors and the place where work runs.
+
+Every command may be repeated, and every event may arrive twice or late.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec import Struct
+
+from raykorn.protocol.messages import Devices
+from raykorn.protocol.resources import Resources
+
+
+class Record(Struct, tag=True, gc=False):
+    pass
+
+
+class Reserve(Record):
+    """Set room aside on a node. Answered by `Reserved`, or never."""
+
+    id: int
+    node: str
+    resources: Resources
+    rendezvous: bool = False  # also find a free port there
+
+
+class Unreserve(Record):
+    id: int
+
+
+class ListReservations(Record):
+    """Answered by `Listed`, which reflects every earlier command."""
+
+
+class Start(Record):
+    """Start an attempt, unless it has been started or stopped before."""
+
+    key: str
+    node: str
+    command: list[str]
+    env: dict[str, str]
+    devices: Devices
+    cwd: str
+    fallback_cwd: str
+    grace: float
+
+
+class Stop(Record):
+    """SIGTERM, the attempt's grace, SIGKILL. Answered by `Exited`, even if it never started."""
+
+    key: str
+    node: str
+
+
+class Forget(Record):
+    """The attempt's end is in the journal, so the node need not report it again."""
+
+    key: str
+    node: str
+
+
+Command = Reserve | Unreserve | ListReservations | Start | Stop | Forget
+
+
+class NodeUp(Record):
+    name: str
+    capacity: Resources
+    labels: dict[str, str] = {}
+
+
+class NodeDown(Record):
+    name: str
+
+
+class Reserved(Record):
+    id: int
+    devices: Devices = ()
+    address: tuple[str, int] = ("", 0)
+
+
+class Listed(Record):
+    """The caller's reservations, and whether each holds its room."""
+
+    reservations: dict[int, bool]
+
+
+class Started(Record):
+    key: str
+    node: str
+    at: float
+
+
+class Exited(Record):
+    key: str
+    node: str
+    at: float
+    started: float | None = None
+    code: int | None = None  # 128 plus the signal for a killed process
+    signal: int | None = None
+    stopped: bool = False  # we signalled it before it ended
+    lost: bool = False  # it went down with its node or runner, or never ran
+    error: str = ""  # why it could not be started
+
+
+Event = NodeUp | NodeDown | Reserved | Listed | Started | Exited
+
+
+class Inventory(Struct):
+    """What really exists, for an audit."""
+
+    nodes: list[str]
+    reservations: dict[int, str]  # id: node
+    processes: dict[str, str]  # attempt's key: node
+    silent: list[str] = []  # nodes that did not answer
+
+
+class Connection(Protocol):
+    """One actor's use of the backend."""
+
+    async def open(self) -> list[NodeUp]:
+        """Begin to follow the backend. Returns the nodes; all later news is emitted."""
+
+    def perform(self, commands: list[Command]) -> None:
+        """Carry these out in order, in the background."""
+
+    async def close(self) -> None:
+        """Valid however far `open` got. Leaves tasks and reservations as they are."""
+
+
+class Backend(Protocol):
+    """Made by the launcher, and handed to the actors."""
+
+    def connect(
+        self,
+        owner: str,
+        epoch: int,
+        emit: Callable[[list[Event]], None],
+        fail: Callable[[BaseException], None],
+    ) -> Connection:
+        """The shim's connection runs tasks. Each owner sees only its own reservations."""
+
+    async def prepare(self) -> None:
+        """Get every node ready to run tasks."""
+
+    async def inventory(self) -> Inventory: ...
+
+    async def read_log(self, node: str, key: str, stream: str, offset: int, limit: int) -> bytes: ...
+
+    async def dismantle(self, keep_tasks: bool) -> None:
+        """Remove what `prepare` made and, unless tasks are kept, every reservation."""

@@ -1,0 +1,36 @@
+"""Errors whose text is written for the user."""
+
+
+class RaykornError(Exception):
+    """Shown as it is, without a traceback."""
+
+    exit_status = 1
+
+
+class BadInput(RaykornError, ValueError):
+    """The request or file is wrong, and sending it again will not help."""
+
+    exit_status = 2
+
+
+class NotFound(BadInput):
+    """The job or task that was named does not exist."""
+
+
+class Unavailable(RaykornError):
+    """The scheduler cannot answer now."""
+
+    exit_status = 3
+
+
+def describe(error: BaseException) -> str:
+    """One line for an error that may not be ours."""
+    if isinstance(error, RaykornError):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def quote(text: object, limit: int = 80) -> str:
+    """Quote a user's text for a message, with control characters escaped and a long tail cut."""
+    whole = str(text)
+    return repr(whole if len(whole) <= limit else whole[:limit] + "...")

@@ -1,0 +1,89 @@
+"""Reads and checks the user and group limits of one queue."""
+
+from collections.abc import Mapping
+
+from raykorn.protocol.errors import quote
+from raykorn.protocol.queues.config import WILDCARD, Limit, QueueConfig
+from raykorn.protocol.queues.schema import LimitEntry
+from raykorn.protocol.queues.values import NAMES, above, read_app_count, read_quantities
+from raykorn.protocol.resources import exceeding
+from raykorn.protocol.schema import Report
+from raykorn.protocol.yamlfile import Place
+
+Limits = dict[str, dict[str, Limit]]  # by "user" or "group", then by name
+
+
+def read_limits(
+    report: Report,
+    place: Place,
+    entries: list[LimitEntry],
+    queue: QueueConfig,
+    ancestors: list[QueueConfig],
+) -> Limits:
+    limits: Limits = {"user": {}, "group": {}}
+    for number, entry in enumerate(entries):
+        here = (*place, number)
+        limit = _read_bounds(report, here, entry, queue)
+        if not entry.users and not entry.groups:
+            report.error(here, "names no users and no groups")
+        for kind, names in (("user", entry.users), ("group", entry.groups)):
+            unique = list(dict.fromkeys(names))
+            _check_names(report, (*here, f"{kind}s"), kind, unique, limits[kind])
+            for name in unique:
+                limits[kind][name] = limit
+                _check_against_ancestors(report, here, kind, name, limit, ancestors)
+    return limits
+
+
+def _read_bounds(report: Report, place: Place, entry: LimitEntry, queue: QueueConfig) -> Limit:
+    resources, apps = (*place, "maxresources"), (*place, "maxapplications")
+    limit = Limit(
+        read_quantities(report, resources, entry.maxresources),
+        read_app_count(report, apps, entry.maxapplications),
+    )
+    if not entry.maxresources and not limit.max_apps:
+        report.error(place, "limits nothing; set maxresources or maxapplications")
+    if limit.max and not any(limit.max.values()):
+        report.error(resources, "at least one resource must be above zero")
+    for name in exceeding(limit.max, queue.max):
+        report.error(
+            (*resources, name), above(name, limit.max[name], "the queue's max", queue.max[name])
+        )
+    if 0 < queue.max_apps < limit.max_apps:
+        report.error(apps, f"{limit.max_apps} is above the queue's own, {queue.max_apps}")
+    return limit
+
+
+def _check_names(
+    report: Report, place: Place, kind: str, names: list[str], earlier: Mapping[str, Limit]
+) -> None:
+    closed = WILDCARD in earlier
+    for name in names:
+        if name != WILDCARD and not NAMES[kind].fullmatch(name):
+            report.error(place, f"{quote(name)} is not a {kind} name")
+        elif name in earlier:
+            report.error(place, f"{quote(name)} already has a limit in this queue")
+        elif closed:
+            report.error(place, f"{quote(name)} comes after '*', which must be last")
+        closed = closed or name == WILDCARD
+    if WILDCARD in names and len(names) > 1:
+        report.warn(place, f"'*' beside other names gives every {kind} this limit")
+    if kind == "group" and names == [WILDCARD] and not earlier:
+        report.error(place, "'*' needs a limit for a named group before it")
+
+
+def _check_against_ancestors(
+    report: Report, place: Place, kind: str, name: str, limit: Limit, ancestors: list[QueueConfig]
+) -> None:
+    tables = [(q.path, q.user_limits if kind == "user" else q.group_limits) for q in ancestors]
+    holder = name if any(name in table for _, table in tables) else WILDCARD
+    for path, table in tables:
+        if (outer := table.get(holder)) is None:
+            continue
+        whose = f"the limit of {kind} {holder} in {path}"
+        for resource in exceeding(limit.max, outer.max):
+            cause = above(resource, limit.max[resource], whose, outer.max[resource])
+            report.error((*place, "maxresources", resource), cause)
+        if outer.max_apps and not 0 < limit.max_apps <= outer.max_apps:
+            cause = f"must be set, and at most {whose}, {outer.max_apps}"
+            report.error((*place, "maxapplications"), cause)

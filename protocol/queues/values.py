@@ -1,0 +1,85 @@
+"""Reads the small values of queues.yaml: quantities, ACLs and properties."""
+
+import re
+
+from raykorn.protocol.errors import BadInput, quote
+from raykorn.protocol.queues.config import WILDCARD, Acl
+from raykorn.protocol.queues.properties import PROPERTIES, WITHOUT_EFFECT
+from raykorn.protocol.resources import CPU, GPU, MEMORY, Resources, canonical, show_amount
+from raykorn.protocol.schema import Report, suggest
+from raykorn.protocol.units import parse_quota
+from raykorn.protocol.yamlfile import Place
+
+NAMES = {
+    "user": re.compile(r"[_a-zA-Z][a-zA-Z0-9:#/_.@-]*\$?"),
+    "group": re.compile(r"[_a-zA-Z][a-zA-Z0-9:_.-]*"),
+}
+
+
+def read_quantities(report: Report, place: Place, entries: dict[str, str]) -> Resources:
+    resources = {}
+    for name, text in entries.items():
+        check_resource_name(report, (*place, name), name)
+        try:
+            resources[name] = parse_quota(name, text)
+        except BadInput as error:
+            report.error((*place, name), str(error))
+    return resources
+
+
+def check_resource_name(report: Report, place: Place, name: str) -> None:
+    if name in (CPU, MEMORY, GPU) or (name.endswith("/gpu") and not name.startswith("nv")):
+        return
+    if hint := suggest(canonical(name), (CPU, MEMORY, GPU)):
+        report.warn(place, f"counts only a resource named exactly {quote(name)}{hint}")
+
+
+def above(name: str, amount: int, what: str, limit: int) -> str:
+    return f"{show_amount(name, amount)} is above {what}, {show_amount(name, limit)}"
+
+
+def read_app_count(report: Report, place: Place, count: int | None) -> int:
+    if count == 0:
+        report.warn(place, "0 means no limit, not no applications")
+    return count or 0
+
+
+def read_acl(report: Report, place: Place, text: str) -> Acl:
+    if text.strip() == WILDCARD:
+        return Acl(everyone=True)
+    users, _, groups = text.partition(" ")
+    if " " in groups:
+        report.error(place, f"{quote(text)} must be 'user,user group,group', with one space")
+    elif users.endswith(",") and groups:
+        report.warn(place, f"what follows the space, {quote(groups)}, is read as groups")
+    if WILDCARD in (users, groups):
+        return Acl(everyone=True)
+    return Acl(
+        users=legal_names(report, place, "user", users.split(",")),
+        groups=legal_names(report, place, "group", groups.split(",")),
+    )
+
+
+def legal_names(report: Report, place: Place, kind: str, names: list[str]) -> list[str]:
+    legal = []
+    for name in filter(None, names):
+        if NAMES[kind].fullmatch(name):
+            legal.append(name)
+        else:
+            report.warn(place, f"{quote(name)} is not a {kind} name, and is ignored")
+    return legal
+
+
+def read_properties(
+    report: Report, place: Place, entries: dict[str, str | None]
+) -> dict[str, str]:
+    properties = {name: value or "" for name, value in entries.items()}
+    for name, value in properties.items():
+        if name in PROPERTIES:
+            try:
+                PROPERTIES[name][1](value)
+            except BadInput as error:
+                report.warn((*place, name), f"{error}; the default is used")
+        elif name not in WITHOUT_EFFECT and (hint := suggest(name, PROPERTIES)):
+            report.warn((*place, name), f"has no effect{hint}")
+    return properties

@@ -1,0 +1,120 @@
+"""Turns an actor's phases into spans, and writes them without ever making the actor wait."""
+
+import logging
+import os
+import threading
+import time
+from collections import deque
+from functools import lru_cache
+from pathlib import Path
+from typing import Protocol
+
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
+
+from raykorn.tracing.export import Exporter, chosen_exporter
+from raykorn.tracing.spans import RUN, SUBMIT, Phase, Span, service_name, span_id, task_of, trace_id
+from raykorn.tracing.store import SpanStore
+
+BUFFERED_SPANS = 50_000  # beyond this, the oldest are dropped
+LINGER = 0.05
+CHUNK = 1000
+
+log = logging.getLogger(__name__)
+
+
+class Sink(Protocol):
+    def write(self, spans: list[Span]) -> None: ...
+    def close(self) -> None: ...
+
+
+class Tracer:
+    def __init__(self, cluster: str, actor: str, folder: Path) -> None:
+        self._cluster = cluster
+        self._service = service_name(actor)
+        disabled = os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
+        self._sampler = ALWAYS_OFF if disabled else TracerProvider(shutdown_on_exit=False).sampler
+        self._context = lru_cache(maxsize=4096)(self._work_out_context)
+        sinks: list[Sink] = [SpanStore(folder, actor)]
+        if kind := chosen_exporter(os.environ):
+            sinks.append(Exporter(kind, self._service, cluster))
+        self._writers = [_Writer(sink) for sink in sinks]
+
+    def sampled(self, key: str) -> bool:
+        return self._context(task_of(key))[1]
+
+    def traceparent(self, key: str) -> str:
+        """The W3C header that nests a task's own spans under its run."""
+        trace, sampled = self._context(task_of(key))
+        return f"00-{trace}-{span_id(self._cluster, key, RUN)}-{sampled:02x}"
+
+    def record(self, phases: list[Phase]) -> None:
+        now = time.time()
+        if spans := [self._span(phase, now) for phase in phases if self.sampled(phase.key)]:
+            for writer in self._writers:
+                writer.put(spans)
+
+    def close(self, patience: float = 1.0) -> None:
+        """Flush what can be flushed in time. A collector that is down does not hold up a stop."""
+        deadline = time.monotonic() + patience
+        for writer in self._writers:
+            writer.finish()
+        for writer in self._writers:
+            writer.join(max(deadline - time.monotonic(), 0))
+
+    def _work_out_context(self, task: str) -> tuple[str, bool]:
+        trace = trace_id(self._cluster, task)
+        decision = self._sampler.should_sample(None, int(trace, 16), SUBMIT).decision
+        return trace, bool(decision.is_sampled())  # type: ignore[no-untyped-call]
+
+    def _span(self, phase: Phase, now: float) -> Span:
+        task, _, attempt = phase.key.rpartition(".")
+        root = phase.name == SUBMIT
+        attributes = {"job": task.partition(".")[0], "task": task, **(phase.attributes or {})}
+        if not root:
+            attributes["attempt"] = int(attempt)
+        return Span(
+            self._service,
+            phase.name,
+            self._context(task)[0],
+            span_id(self._cluster, phase.key, phase.name),
+            None if root else span_id(self._cluster, phase.key, SUBMIT),
+            phase.start,
+            max(phase.start, now if phase.end is None else phase.end),  # nodes' clocks differ
+            {f"raykorn.{name}": value for name, value in attributes.items()},
+            phase.error,
+        )
+
+
+class _Writer(threading.Thread):
+    """Feeds one sink from a bounded buffer. It sleeps while there is nothing to write."""
+
+    def __init__(self, sink: Sink) -> None:
+        super().__init__(name="raykorn-spans", daemon=True)
+        self._sink = sink
+        self._buffer: deque[Span] = deque(maxlen=BUFFERED_SPANS)
+        self._wake = threading.Event()
+        self._finishing = threading.Event()
+        self.start()
+
+    def put(self, spans: list[Span]) -> None:
+        self._buffer.extend(spans)
+        self._wake.set()
+
+    def finish(self) -> None:
+        self._finishing.set()
+        self._wake.set()
+
+    def run(self) -> None:
+        last = False
+        while not last:
+            self._wake.wait()
+            self._finishing.wait(LINGER)
+            self._wake.clear()
+            last = self._finishing.is_set()
+            while count := min(len(self._buffer), CHUNK):
+                try:
+                    self._sink.write([self._buffer.popleft() for _ in range(count)])
+                except Exception as error:
+                    log.warning("dropped %d spans: %s", count, error)
+        self._sink.close()
