@@ -1,0 +1,1 @@
+"""The four actors. Each is a thin `actor` shell around a plain `machine`."""

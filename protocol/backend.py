@@ -65,6 +65,7 @@ Command = Reserve | Unreserve | ListReservations | Start | Stop | Forget
 
 class NodeUp(Record):
     name: str
+    generation: str  # differs each time that a node of this name comes up
     capacity: Resources
     labels: dict[str, str] = {}
 

@@ -50,7 +50,7 @@ class SetNode(Message):
     capacity: Resources
     labels: dict[str, str] = {}
     drained: bool = False
-    generation: int = 0
+    generation: str = ""
 
 
 class RemoveNode(Message):
@@ -193,7 +193,7 @@ class AppChanged(Message):
 class Granted(Message):
     key: str
     node: str
-    generation: int
+    generation: str
     devices: Devices
     waited_for: str
 

@@ -1,0 +1,1 @@
+"""The core decides who gets what, where. `partition` is the place to start reading."""

@@ -1,0 +1,1 @@
+"""The dispatcher carries batches between the other three."""

@@ -1,0 +1,1 @@
+"""The placeholder manager holds room on the backend for the members of gangs."""

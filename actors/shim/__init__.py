@@ -1,0 +1,1 @@
+"""The shim owns jobs and tasks. `machine` is the place to start reading."""

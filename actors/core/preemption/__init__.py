@@ -1,0 +1,1 @@
+"""Preemption: `laws` say who may be a victim, `plan` picks them, `claims` holds the room."""

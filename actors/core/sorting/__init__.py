@@ -1,0 +1,6 @@
+"""Orders for applications, queues and nodes. The smallest key goes first."""
+
+from raykorn.actors.core.sorting import apps_fair, apps_fifo, nodes_binpacking, nodes_fair
+
+APP_ORDERS = {"fifo": apps_fifo.standing, "fair": apps_fair.standing}
+NODE_ORDERS = {"fair": nodes_fair.score, "binpacking": nodes_binpacking.score}

@@ -1,0 +1,305 @@
+"""The waiting asks, kept in the order in which policy serves them.
+
+    queue > line > lane > ask
+
+A lane is one application's like asks, oldest first. A line is a leaf's lanes that share a shape and
+their limits, so that whatever blocks one blocks all. A blocked line is parked on its obstacle, out
+of the order, and costs nothing until that obstacle gives way.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+
+from raykorn.actors.core.nodes import Node, NodeIndex
+from raykorn.actors.core.queues import Queue, QueueTree
+from raykorn.actors.core.quota import Quota
+from raykorn.actors.core.ranking import Entry, Key, Ranking
+from raykorn.actors.core.records import App, Request
+from raykorn.actors.core.shapes import Shape
+from raykorn.actors.core.sorting import APP_ORDERS, queues_fair
+
+NO_ROOM = "room on a node"
+
+
+class Lane:
+    __slots__ = ("key", "app", "priority", "requests", "line", "entry")
+
+    def __init__(self, key: Hashable, app: App, priority: int, line: Line) -> None:
+        self.key = key
+        self.app = app
+        self.priority = priority
+        self.requests: OrderedDict[str, Request] = OrderedDict()
+        self.line = line
+        self.entry: Entry | None = None
+
+    def first(self) -> Request:
+        return next(iter(self.requests.values()))
+
+
+class Line:
+    __slots__ = ("leaf", "shape", "limits", "needs_slot", "lanes", "entry", "obstacle", "waited_for")
+
+    def __init__(self, leaf: Queue, shape: Shape, limits: tuple[Quota, ...], slot: bool) -> None:
+        self.leaf = leaf
+        self.shape = shape
+        self.limits = limits
+        self.needs_slot = slot
+        self.lanes: Ranking[Lane] = Ranking()
+        self.entry: Entry | None = None
+        self.obstacle: Quota | Shape | None = None
+        self.waited_for = ""
+
+    def blocker(self) -> Quota | None:
+        for quota in self.limits:
+            if quota.blocks(self.shape, self.needs_slot):
+                return quota
+        return None
+
+    def rank(self) -> Key:
+        return self.lanes.entries[0][:-1]
+
+
+class Backlog:
+    def __init__(self, tree: QueueTree, nodes: NodeIndex) -> None:
+        self._tree = tree
+        self._nodes = nodes
+        self._full: dict[Shape, None] = {}  # shapes that no node accepts
+        self._hopeful = 0  # ready lines of the other shapes
+
+        # What changed since the order was last used. Dicts, for a repeatable order.
+        self._roomier_nodes: dict[Node, None] = {}
+        self._roomier_quotas: dict[Quota, None] = {}
+        self._stale_apps: dict[App, None] = {}
+        self._stale_leaves: dict[Queue, None] = {}
+        self._stale_shares = True
+
+    def __bool__(self) -> bool:
+        return self._tree.root.priority is not None
+
+    # Asks come and go
+
+    def add(self, request: Request, shape: Shape) -> None:
+        """`shape` is the request's own, or that of the gang it stands for."""
+        app = request.app
+        key = (shape, request.priority, request.may_preempt)
+        if (lane := app.lanes.get(key)) is None:
+            lane = app.lanes[key] = Lane(key, app, request.priority, self._line_for(app, shape))
+            self._count_priority(app, request.priority, +1)
+        request.lane = lane
+        lane.requests[request.key] = request
+        if lane.entry is None:
+            self._rank_lane(lane)
+
+    def remove(self, request: Request) -> None:
+        if (lane := request.lane) is None:
+            return
+        request.lane = None
+        del lane.requests[request.key]
+        if lane.requests:
+            self._rank_lane(lane)
+        else:
+            del lane.app.lanes[lane.key]
+            self._leave_line(lane)
+            self._count_priority(lane.app, lane.priority, -1)
+
+    # The world changes
+
+    def usage_changed(self, app: App) -> None:
+        self._stale_leaves[app.queue] = None
+        if app.queue.policy.app_order != "fifo":
+            self._stale_apps[app] = None
+
+    def room_on(self, node: Node) -> None:
+        if self._full:
+            self._roomier_nodes[node] = None
+
+    def room_in(self, quotas: tuple[Quota, ...]) -> None:
+        for quota in quotas:
+            if quota.parked:
+                self._roomier_quotas[quota] = None
+
+    def capacity_changed(self) -> None:
+        self._stale_shares = True
+
+    def regroup(self, app: App) -> None:
+        """The application has gained or lost its slot, so other things can block it."""
+        for lane in app.lanes.values():
+            if (line := self._line_for(app, lane.line.shape)) is not lane.line:
+                self._leave_line(lane)
+                lane.line = line
+                self._rank_lane(lane)
+
+    # Serving
+
+    def next_line(self) -> Line | None:
+        """The first line in policy order that no known obstacle blocks."""
+        self._wake()
+        while self._hopeful:
+            self.refresh()
+            queue = self._tree.root
+            while not queue.leaf:
+                queue = queue.ready.first()
+            line: Line = queue.ready.first()
+            if line.shape in self._full:
+                self._park(line, line.shape, NO_ROOM)
+            elif quota := line.blocker():
+                self._park(line, quota, quota.title)
+            else:
+                return line
+        return None
+
+    def no_room_for(self, line: Line) -> None:
+        """One failed search rules out the shape in every queue."""
+        self._full[line.shape] = None
+        self._hopeful -= line.shape.ready
+        line.waited_for = NO_ROOM
+
+    def all_lines(self, queue: Queue | None = None) -> Iterator[Line]:
+        """Every line in policy order, parked or not."""
+        self.refresh()
+        queue = queue or self._tree.root
+        yield from sorted(queue.lines.values(), key=Line.rank)
+        waiting = [child for child in queue.children.values() if child.priority is not None]
+        by_priority = queue.policy.by_priority
+        for child in sorted(waiting, key=lambda child: queues_fair.rank(child, by_priority)):
+            yield from self.all_lines(child)
+
+    # Lines
+
+    def _line_for(self, app: App, shape: Shape) -> Line:
+        leaf = app.queue
+        key = (shape, app.limits, not app.has_slot and any(q.max_apps for q in app.limits))
+        if (line := leaf.lines.get(key)) is None:
+            if not leaf.lines:
+                self._share_out(leaf.chain)
+            line = leaf.lines[key] = Line(leaf, *key)
+            shape.lines += 1
+            self._count_ready(shape, +1)
+        return line
+
+    def _leave_line(self, lane: Lane) -> None:
+        line = lane.line
+        line.lanes.discard(lane)
+        if line.lanes.entries:
+            self._rank_line(line)
+            return
+        del line.leaf.lines[line.shape, line.limits, line.needs_slot]
+        if line.obstacle:
+            del line.obstacle.parked[line]
+        else:
+            self._withdraw(line)
+        line.shape.lines -= 1
+        if not line.shape.lines:
+            self._full.pop(line.shape, None)
+
+    def _park(self, line: Line, obstacle: Quota | Shape, title: str) -> None:
+        self._withdraw(line)
+        line.obstacle, line.waited_for = obstacle, title
+        obstacle.parked[line] = None
+
+    def _unpark(self, line: Line, obstacle: Quota | Shape) -> None:
+        del obstacle.parked[line]
+        line.obstacle = None
+        self._count_ready(line.shape, +1)
+        self._rank_line(line)
+
+    def _withdraw(self, line: Line) -> None:
+        line.leaf.ready.discard(line)
+        self._count_ready(line.shape, -1)
+        self._stale_leaves[line.leaf] = None
+
+    def _count_ready(self, shape: Shape, change: int) -> None:
+        shape.ready += change
+        if shape not in self._full:
+            self._hopeful += change
+
+    def _wake(self) -> None:
+        if nodes := self._roomier_nodes:
+            for shape in list(self._full):
+                parts = dict.fromkeys(shape.members or (shape,))
+                if any(node.accepts(part) for node in nodes for part in parts):
+                    del self._full[shape]
+                    self._hopeful += shape.ready
+                    for line in list(shape.parked):
+                        self._unpark(line, shape)
+            nodes.clear()
+        if quotas := self._roomier_quotas:
+            for quota in quotas:
+                for line in list(quota.parked):
+                    if not quota.blocks(line.shape, line.needs_slot):
+                        self._unpark(line, quota)
+            quotas.clear()
+
+    # Order
+
+    def _rank_lane(self, lane: Lane) -> None:
+        lane.line.lanes.put(lane, (*lane.app.rank, -lane.priority, lane.first().serial))
+        self._rank_line(lane.line)
+
+    def _rank_line(self, line: Line) -> None:
+        if line.obstacle is None:
+            if line.entry is None:
+                self._stale_leaves[line.leaf] = None
+            line.leaf.ready.put(line, line.rank())
+
+    def _rank_app(self, app: App) -> None:
+        policy = app.queue.policy
+        standing, urgency = APP_ORDERS[policy.app_order](app), -(app.priority or 0)
+        first, second = (urgency, standing) if policy.by_priority else (standing, urgency)
+        app.rank = (first, second, app.serial)
+        for lane in app.lanes.values():
+            if lane.requests:
+                self._rank_lane(lane)
+
+    def refresh(self) -> None:
+        """Bring the order up to date. Many changes between two grants cost one refresh."""
+        if self._stale_shares:
+            self._stale_shares = False
+            self._share_out(tuple(self._tree.by_path.values()))
+            for leaf in self._tree.root.leaves():
+                for app in leaf.members.values():
+                    self.usage_changed(app)
+        if self._stale_apps:
+            for app in self._stale_apps:
+                self._rank_app(app)
+            self._stale_apps.clear()
+        for queue in self._stale_leaves:
+            while parent := queue.parent:
+                if queue.ready.entries:
+                    parent.ready.put(queue, queues_fair.rank(queue, parent.policy.by_priority))
+                else:
+                    parent.ready.discard(queue)
+                queue = parent
+        self._stale_leaves.clear()
+
+    def _share_out(self, queues: tuple[Queue, ...]) -> None:
+        for queue in queues:
+            queue.fair_share = queues_fair.fair_share(queue, self._nodes.capacity)
+
+    def _count_priority(self, app: App, priority: int, change: int) -> None:
+        """An application shows its highest waiting ask, and a queue its highest member."""
+        _tally(app.priorities, priority, change)
+        old, new = app.priority, max(app.priorities, default=None)
+        if old == new:
+            return
+        app.priority = new
+        self._rank_app(app)
+        self._stale_leaves[app.queue] = None
+        for queue in app.queue.chain:
+            _tally(queue.priorities, old, -1)
+            _tally(queue.priorities, new, +1)
+            old, new = queue.priority, max(queue.priorities, default=None)
+            if new is not None:
+                new = queue.policy.priority_offset + (0 if queue.policy.priority_fence else new)
+            if old == new:
+                return
+            queue.priority = new
+
+
+def _tally(counts: dict[int, int], value: int | None, change: int) -> None:
+    if value is not None:
+        counts[value] = counts.get(value, 0) + change
+        if not counts[value]:
+            del counts[value]

@@ -1,0 +1,214 @@
+"""One partition's scheduler: messages and the time go in, decisions come out."""
+
+from raykorn.actors.core import reservations
+from raykorn.actors.core.applications import Applications
+from raykorn.actors.core.backlog import Line
+from raykorn.actors.core.nodes import Node
+from raykorn.actors.core.preemption.review import Preemption
+from raykorn.actors.core.shapes import Shape
+from raykorn.actors.core.state import State
+from raykorn.actors.timers import earliest
+from raykorn.protocol import messages as m
+from raykorn.protocol.queues.config import PartitionConfig
+
+STEPS_PER_PASS = 1000  # so that messages, queries and a stop get their turn
+REVIEW_INTERVAL = 0.5
+
+
+class Partition:
+    """It begins with a snapshot, and grants nothing until that has ended."""
+
+    def __init__(self, config: PartitionConfig) -> None:
+        self.state = State(config)
+        self.preemption = Preemption(self.state)
+        self.applications = Applications(self.state, self.preemption.claims)
+        self.whole = False  # the snapshot has ended
+        self._paused = False
+        self._foreign: dict[str, Node] = {}
+        self._unfinished = False  # the next pass may have something to do
+        self._review_at: float | None = None
+        self._last_review = float("-inf")
+
+    def handle(self, message: m.Message, now: float) -> None:
+        state, applications = self.state, self.applications
+        state.now = now
+        self._unfinished = True
+        match message:
+            case m.Ask():
+                applications.ask(message)
+            case m.Release():
+                if request := state.requests.get(message.key):
+                    applications.end(request)
+            case m.AskGang():
+                applications.ask_gang(message.members)
+            case m.AddApp():
+                applications.add(message)
+            case m.RemoveApp():
+                if app := state.apps.get(message.id):
+                    applications.remove(app)
+            case m.MoveDevices():
+                self._move_devices(message)
+            case m.SetNode():
+                state.backlog.room_on(state.nodes.set(message))
+                state.backlog.capacity_changed()
+            case m.RemoveNode():
+                self._remove_node(message.name)
+            case m.SetForeign():
+                self._set_foreign(message.key, message.node, Shape(message.resources))
+            case m.RemoveForeign():
+                self._set_foreign(message.key, "", None)
+            case m.Reload():
+                self._reload(message)
+            case m.End():
+                self.whole = True
+                state.tree.prune_all()
+                state.out.append(m.Synced())
+            case m.Pause():
+                self._paused = True
+
+    def schedule(self, now: float, may_grant: bool = True) -> list[m.Message]:
+        """Run one pass. Returns all that has been decided since the last."""
+        state = self.state
+        state.now = now
+        if may_grant and (when := self.deadline()) is not None and when <= now:
+            self._pass()
+        out, state.out = state.out, []
+        return out
+
+    def deadline(self) -> float | None:
+        """When the next pass is due. None means that only a message can give it work."""
+        if self._paused or not self.whole:
+            return None
+        if self._unfinished:
+            return self.state.now
+        return earliest(self._review_at, self.applications.timers.deadline())
+
+    def _pass(self) -> None:
+        state, applications = self.state, self.applications
+        if applications.quota_changed:
+            self._reindex()
+        changed = self._unfinished
+        applications.update()
+        applications.fire_timers()
+        changed |= bool(state.touched)
+        applications.update()
+        self.preemption.claims.settle()
+        self._unfinished = self._grant_in_order() or bool(state.grants)
+        applications.update()
+        if changed:
+            self._review_soon()
+        if not self._unfinished and self._review_at is not None and self._review_at <= state.now:
+            self._review()
+
+    def _grant_in_order(self) -> bool:
+        """Returns whether it ran out of steps before it ran out of work."""
+        backlog = self.state.backlog
+        for _ in range(STEPS_PER_PASS):
+            if (line := backlog.next_line()) is None:
+                return False
+            if not (self._grant_gang(line) if line.shape.members else self._grant_one(line)):
+                backlog.no_room_for(line)
+        return True
+
+    def _grant_one(self, line: Line) -> bool:
+        state = self.state
+        if (node := state.nodes.find(line.shape)) is None:
+            return False
+        request = line.lanes.first().first()
+        state.take_room(request, node, node.pick_devices(line.shape))
+        state.out.append(state.grant(request, line.waited_for))
+        return True
+
+    def _grant_gang(self, line: Line) -> bool:
+        state = self.state
+        if (places := state.nodes.find_all(line.shape.members)) is None:
+            return False
+        members = line.lanes.first().first().gang
+        assert members
+        for request, (node, devices) in zip(members, places, strict=True):
+            state.take_room(request, node, devices)
+        state.out.append(m.GangGranted([state.grant(r, line.waited_for) for r in members]))
+        return True
+
+    # Reservations and preemption look at all that is blocked, so they run at most twice a second,
+    # and only after a change or when an ask has waited long enough.
+
+    def _review_soon(self) -> None:
+        state = self.state
+        if state.backlog or self.preemption.claims.held or state.config.quota_preemption:
+            soonest = max(state.now, self._last_review + REVIEW_INTERVAL)
+            self._review_at = earliest(self._review_at, soonest)
+        else:
+            self._review_at = None
+
+    def _review(self) -> None:
+        state = self.state
+        self._last_review = state.now
+        before = (len(state.out), dict(state.reservations))
+        preempt_at = self.preemption.review(list(state.backlog.all_lines()))
+        reserve_at = reservations.review(state, list(state.backlog.all_lines()))
+        if (when := earliest(preempt_at, reserve_at)) is not None:
+            when = max(when, state.now + REVIEW_INTERVAL)
+        self._review_at = when
+        self._unfinished = before != (len(state.out), state.reservations)
+
+    # Nodes
+
+    def _remove_node(self, name: str) -> None:
+        state = self.state
+        if (node := state.nodes.by_name.get(name)) is None:
+            return
+        for request in list(node.requests.values()):
+            if request.granted:
+                self.applications.drop(request, f"node {name} is gone", node_is_gone=True)
+            else:
+                self.preemption.claims.abandon(request)
+        if node.reserved_for:
+            state.unreserve(node.reserved_for)
+        for key in node.foreign:
+            del self._foreign[key]
+        state.nodes.remove(node)
+        state.backlog.capacity_changed()
+
+    def _set_foreign(self, key: str, node_name: str, shape: Shape | None) -> None:
+        if old := self._foreign.pop(key, None):
+            self.state.ledger.set_foreign(old, key, None)
+        if node := self.state.nodes.by_name.get(node_name):
+            self._foreign[key] = node
+            self.state.ledger.set_foreign(node, key, shape)
+
+    def _move_devices(self, message: m.MoveDevices) -> None:
+        request = self.state.requests.get(message.key)
+        if request and (node := request.node):
+            self.state.ledger.credit(request)
+            self.state.ledger.charge(request, node, message.devices)
+
+    # Configuration
+
+    def _reload(self, message: m.Reload) -> None:
+        state = self.state
+        if not (objection := state.tree.objection(message.config)):
+            self._reindex(message.config)
+            self.preemption.quota_cuts.due()  # their delays run from this moment
+        state.out.append(m.Reloaded(message.ticket, objection))
+
+    def _reindex(self, config: PartitionConfig | None = None) -> None:
+        """Take everything out of the indexes and put it back, rather than patch each in place."""
+        state = self.state
+        waiting = [(r, r.lane.line.shape) for r in state.requests.values() if r.lane]
+        for request, _ in waiting:
+            state.backlog.remove(request)
+        for app in state.apps.values():
+            state.ledger.close_account(app)
+        state.backlog.refresh()
+        if config:
+            state.config = config
+            state.tree.configure(config)
+            state.tree.prune_all()
+            state.nodes.configure(config)
+        for app in state.apps.values():
+            state.ledger.open_account(app)
+        for request, shape in waiting:
+            state.backlog.add(request, shape)
+        state.backlog.capacity_changed()
+        self.applications.quota_changed = False

@@ -1,0 +1,50 @@
+"""Quota preemption: after its delay, a queue that is over its maximum is cut down to it."""
+
+from collections import Counter
+
+from raykorn.actors.core.preemption.laws import evictable
+from raykorn.actors.core.preemption.plan import choose_victims, reluctance
+from raykorn.actors.core.queues import Queue
+from raykorn.actors.core.ranking import Key
+from raykorn.actors.core.records import Request
+from raykorn.actors.core.state import State
+from raykorn.protocol.resources import exceeding
+
+
+class QuotaCuts:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._over_since: dict[Queue, float] = {}
+
+    def due(self) -> dict[Queue, float]:
+        """When each queue that is over its maximum is to be cut, parents first."""
+        state = self._state
+        watched = state.tree.by_path.values() if state.config.quota_preemption else ()
+        self._over_since = {
+            queue: self._over_since.get(queue, state.now)
+            for queue in watched
+            if queue.policy.quota_delay and not queue.dynamic and exceeding(queue.used, queue.max)
+        }
+        return {q: since + q.policy.quota_delay for q, since in self._over_since.items()}
+
+
+def victims(queue: Queue) -> list[Request]:
+    candidates = {}
+    ranks: dict[Request, Key] = {}
+    for leaf in queue.leaves():
+        own = sorted(evictable(leaf), key=reluctance)
+        peers = Counter(reluctance(victim)[:2] for victim in own)
+        taken: Counter[Key] = Counter()
+        for victim in own:
+            # Leaves take turns, in proportion to what each holds.
+            grade = reluctance(victim)[:2]
+            taken[grade] += 1
+            ranks[victim] = (*grade, taken[grade] / peers[grade])
+            candidates[victim] = leaf.chain[: leaf.chain.index(queue) + 1]
+    chosen, _ = choose_victims(
+        candidates,
+        sorted(ranks, key=ranks.__getitem__),
+        helps=lambda victim: any(n in victim.shape.resources for n in exceeding(queue.used, queue.max)),
+        enough=lambda: not exceeding(queue.used, queue.max),
+    )
+    return chosen

@@ -1,0 +1,73 @@
+"""Asks that need the same thing share a shape, and what is learnt about one holds for all."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+from raykorn.actors.core.ranking import Entry
+from raykorn.protocol.messages import Ask
+from raykorn.protocol.resources import GPU, Resources, nonzero, total
+
+if TYPE_CHECKING:
+    from raykorn.actors.core.backlog import Line
+
+
+class Shape:
+    __slots__ = (
+        "resources", "items", "gpu", "selector", "required_node", "members", "bulk",
+        "floor", "passed", "seen", "lines", "ready", "parked", "__weakref__",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        resources: Resources,
+        selector: dict[str, str] | None = None,
+        required_node: str = "",
+        members: tuple[Shape, ...] = (),
+        bulk: Resources | None = None,
+    ) -> None:
+        self.resources = nonzero(resources)
+        self.items = tuple(self.resources.items())
+        self.gpu = resources.get(GPU, 0)
+        self.selector = selector or {}
+        self.required_node = required_node
+        self.members = members  # a gang's, whose `resources` are the total
+        self.bulk = bulk or self.resources  # a gang's member counts as large as its gang
+
+        # What the node index remembers of its last search.
+        self.floor: Entry = ()
+        self.passed: list[Entry] = []
+        self.seen = -1
+
+        # What the backlog knows: how many lines have this shape, and how many of those are ready.
+        self.lines = 0
+        self.ready = 0
+        self.parked: dict[Line, None] = {}
+
+    def covers(self, other: Shape) -> bool:
+        return all(self.bulk.get(name, 0) >= amount for name, amount in other.items)
+
+
+class Shapes:
+    """A shape lives as long as an ask has it."""
+
+    def __init__(self) -> None:
+        self._known: WeakValueDictionary[Hashable, Shape] = WeakValueDictionary()
+
+    def of(self, ask: Ask, bulk: Resources | None = None) -> Shape:
+        key = (
+            tuple(ask.resources.items()),
+            tuple(ask.selector.items()),
+            ask.required_node,
+            tuple(bulk.items()) if bulk else None,
+        )
+        if (shape := self._known.get(key)) is None:
+            shape = self._known[key] = Shape(ask.resources, ask.selector, ask.required_node, (), bulk)
+        return shape
+
+    def of_gang(self, asks: list[Ask]) -> Shape:
+        whole = total(ask.resources for ask in asks)
+        members = tuple(self.of(ask, whole) for ask in asks)
+        return self._known.setdefault(members, Shape(whole, members=members))

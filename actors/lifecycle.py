@@ -1,0 +1,141 @@
+"""Start and stop, written once: for the four actors and for the supervisor."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import TypeVar
+
+from raykorn.protocol.errors import RaykornError, describe
+
+STOP_TIMEOUT = 10.0
+
+Step = tuple[str, Callable[[], Awaitable[None]]]
+Release = Callable[[], object]  # its result is awaited if it can be
+
+T = TypeVar("T")
+
+
+class State(StrEnum):
+    NEW = "new"
+    STARTING = "starting"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    STOPPED = "stopped"
+    FAILED = "failed"
+
+
+class Interrupted(RaykornError):
+    """A stop came before the start was over."""
+
+
+@dataclass
+class StopReport:
+    released: list[str] = field(default_factory=list)
+    failed: dict[str, str] = field(default_factory=dict)  # what could not be, and why
+
+
+class Lifecycle:
+    def __init__(self) -> None:
+        self.state = State.NEW
+        self.step = ""
+        self.failure: BaseException | None = None
+        self._owned: list[tuple[str, Release]] = []
+        self._starting: asyncio.Task[None] | None = None
+        self._stopping: asyncio.Task[StopReport] | None = None
+        self._late: set[asyncio.Task[None]] = set()
+
+    def own(self, name: str, release: Release) -> None:
+        """Record a release before acquiring, or with no `await` since, so no cancel falls between."""
+        if self.state in (State.STOPPED, State.FAILED):  # a step that outran its cancellation
+            self._late.add(asyncio.create_task(_call(release)))
+        else:
+            self._owned.append((name, release))
+
+    async def start(self, steps: Iterable[Step]) -> None:
+        """Run the steps. If one fails, or a stop comes, release everything and then raise."""
+        if self.state is not State.NEW:
+            raise Interrupted(f"cannot start: already {self.state}")
+        self.state = State.STARTING
+        self._starting = asyncio.create_task(self._run(steps))
+        try:
+            await asyncio.wait([self._starting])
+        finally:
+            if self.state is not State.RUNNING:
+                await self.stop()
+        if self.state is not State.RUNNING:
+            raise self.failure or Interrupted(f"stopped during the step {self.step!r}")
+
+    def fail(self, error: BaseException) -> None:
+        """Stop because something broke. The first cause is the one that is kept."""
+        if self._stopping is None:
+            self.failure = error
+            self._begin_stop(STOP_TIMEOUT)
+
+    async def stop(self, timeout: float = STOP_TIMEOUT) -> StopReport:
+        """Valid in every state. All callers share one stop, which a cancel does not cut short."""
+        return await asyncio.shield(self._begin_stop(timeout))
+
+    def _begin_stop(self, timeout: float) -> asyncio.Task[StopReport]:
+        if self._stopping is None:
+            self.state = State.STOPPING
+            if self._starting:
+                self._starting.cancel()
+            self._stopping = asyncio.create_task(self._release_all(timeout))
+        return self._stopping
+
+    async def _run(self, steps: Iterable[Step]) -> None:
+        try:
+            for self.step, run in steps:
+                await run()
+                if self.state is not State.STARTING:
+                    return
+            self.state, self.step = State.RUNNING, ""
+        except Exception as error:
+            self.fail(error)
+
+    async def _release_all(self, timeout: float) -> StopReport:
+        clock, report = asyncio.get_running_loop().time, StopReport()
+        deadline = clock() + timeout
+
+        async def attempt(name: str, task: asyncio.Task[None]) -> bool:
+            # Half of what is left, so that one that hangs cannot use up the others' time.
+            await asyncio.wait([task], timeout=(deadline - clock()) / (2 if self._owned else 1))
+            if not task.done():
+                task.cancel()
+                report.failed[name] = "it did not finish in time"
+            elif not task.cancelled() and (error := task.exception()):
+                report.failed[name] = describe(error)
+            return name not in report.failed
+
+        if self._starting:
+            await attempt(f"the step {self.step!r}", self._starting)
+        while self._owned:
+            name, release = self._owned.pop()
+            if await attempt(name, asyncio.create_task(_call(release))):
+                report.released.append(name)
+        self.state = State.FAILED if self.failure else State.STOPPED
+        return report
+
+
+async def _call(release: Release) -> None:
+    if inspect.isawaitable(result := release()):
+        await result
+
+
+async def in_thread(call: Callable[[], T]) -> T:
+    """Run a blocking call on a thread that, if it hangs, holds up neither a stop nor the exit."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(call())
+            except Exception as error:
+                future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)

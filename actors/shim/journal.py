@@ -1,0 +1,221 @@
+"""The shim's journal: one SQLite file. docs/architecture.md describes its format."""
+
+import os
+import sqlite3
+import uuid
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Self, TypeVar
+
+import msgspec
+
+from raykorn.actors.shim.records import Changes, Counters, Job, Settings, Stage, Task
+from raykorn.protocol.errors import BadInput, Unavailable
+from raykorn.protocol.messages import SHIM
+
+FORMAT = 1
+APPLICATION_ID = int.from_bytes(b"RKRN")
+
+_SCHEMA = f"""
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {FORMAT};
+CREATE TABLE meta (name TEXT PRIMARY KEY, body BLOB NOT NULL) WITHOUT ROWID;
+CREATE TABLE epochs (actor TEXT PRIMARY KEY, epoch INTEGER NOT NULL) WITHOUT ROWID;
+CREATE TABLE jobs (
+    number INTEGER PRIMARY KEY, request TEXT NOT NULL UNIQUE, finished REAL, body BLOB NOT NULL
+);
+CREATE INDEX jobs_by_end ON jobs (finished);
+CREATE TABLE tasks (
+    job INTEGER, idx INTEGER, live INTEGER NOT NULL, body BLOB NOT NULL, PRIMARY KEY (job, idx)
+) WITHOUT ROWID;
+CREATE INDEX live_tasks ON tasks (job, idx) WHERE live;
+"""
+
+T = TypeVar("T")
+_encode = msgspec.json.Encoder().encode
+
+
+class JournalError(Unavailable):
+    """A write did not happen. Whatever was committed before is safe."""
+
+
+class Journal:
+    def __init__(self, db: sqlite3.Connection, name: str) -> None:
+        self._db = db
+        self._name = name
+
+    @classmethod
+    def open(cls, path: Path, writable: bool = True) -> Self:
+        uri = f"{path.absolute().as_uri()}?mode={'rw' if writable else 'ro'}"
+        with _as(JournalError, f"cannot open the journal {path}"):
+            db = sqlite3.connect(uri, uri=True, isolation_level=None, timeout=10)
+            if writable:
+                db.executescript("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 8388608")
+        return cls(db, str(path))
+
+    @classmethod
+    def in_memory(cls) -> Self:
+        db = sqlite3.connect(":memory:", isolation_level=None)
+        db.executescript(_SCHEMA)
+        return cls(db, "in memory")
+
+    def close(self) -> None:
+        self._db.close()
+
+    # Writing
+
+    def next_epoch(self, actor: str) -> int:
+        """From this moment the journal refuses the shim of the epoch before."""
+        with self._writing():
+            self._db.execute("INSERT OR REPLACE INTO epochs VALUES (?, ?)", (actor, self.epoch(actor) + 1))
+            return self.epoch(actor)
+
+    def commit(self, epoch: int, changes: Changes) -> None:
+        with self._writing():
+            if self.epoch(SHIM) != epoch:
+                raise JournalError(f"the shim of epoch {epoch} has been replaced")
+            for name, record in (("settings", changes.settings), ("counters", changes.counters)):
+                if record:
+                    self._db.execute("INSERT OR REPLACE INTO meta VALUES (?, ?)", (name, _encode(record)))
+            self._db.executemany(
+                "INSERT INTO jobs VALUES (?, ?, ?, ?) ON CONFLICT (number)"
+                " DO UPDATE SET finished = excluded.finished, body = excluded.body",
+                [(job.number, job.request, job.finished, _encode(job)) for job in changes.jobs],
+            )
+            self._db.executemany(
+                "INSERT OR REPLACE INTO tasks VALUES (?, ?, ?, ?)",
+                [(t.job, t.index, t.stage is not Stage.DONE, _encode(t)) for t in changes.tasks],
+            )
+
+    def prune(self, kept: int, rows: int = 20_000) -> bool:
+        """Delete the finished jobs beyond the newest `kept`, some rows at a time. True if done."""
+        old = self._db.execute(
+            "SELECT number FROM jobs WHERE finished IS NOT NULL ORDER BY finished DESC"
+            " LIMIT ? OFFSET ?",
+            (rows, kept),
+        ).fetchall()
+        with self._writing():
+            for (number,) in reversed(old):
+                rows -= self._db.execute(
+                    "DELETE FROM tasks WHERE job = :job"
+                    " AND idx IN (SELECT idx FROM tasks WHERE job = :job LIMIT :rows)",
+                    {"job": number, "rows": rows},
+                ).rowcount
+                if rows > 0:
+                    rows -= self._db.execute("DELETE FROM jobs WHERE number = ?", (number,)).rowcount
+                if rows <= 0:
+                    return False
+        return True
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        with _as(JournalError, f"cannot write the journal {self._name}"), self._db:
+            self._db.execute("BEGIN IMMEDIATE")
+            yield
+
+    # Reading
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """All reads within see one commit."""
+        with _as(JournalError, f"cannot read the journal {self._name}"), self._db:
+            self._db.execute("BEGIN")
+            yield
+
+    def load(self) -> Changes:
+        """The unfinished work."""
+        with self.snapshot():
+            return Changes(
+                self.jobs(finished=False),
+                self._all(Task, "tasks INDEXED BY live_tasks WHERE live ORDER BY job, idx"),
+                self.settings(),
+                self._one(Counters, "meta WHERE name = 'counters'"),
+            )
+
+    def cluster(self) -> str:
+        return self._all(str, "meta WHERE name = 'cluster'")[0]
+
+    def epoch(self, actor: str) -> int:
+        row = self._db.execute("SELECT epoch FROM epochs WHERE actor = ?", (actor,)).fetchone()
+        return int(row[0]) if row else 0
+
+    def settings(self) -> Settings | None:
+        return self._one(Settings, "meta WHERE name = 'settings'")
+
+    def job(self, number: int) -> Job | None:
+        return self._one(Job, "jobs WHERE number = ?", number)
+
+    def job_for(self, request: str) -> Job | None:
+        return self._one(Job, "jobs WHERE request = ?", request)
+
+    def jobs(self, finished: bool, after: int = 0, limit: int = -1) -> list[Job]:
+        which = "" if finished else "finished IS NULL AND"
+        return self._all(Job, f"jobs WHERE {which} number > ? ORDER BY number LIMIT ?", after, limit)
+
+    def tasks(self, job: int, indexes: range) -> list[Task]:
+        where = "job = ? AND idx >= ? AND idx < ?"
+        return self._all(Task, f"tasks WHERE {where} ORDER BY idx", job, indexes.start, indexes.stop)
+
+    def first_live_task(self, job: int) -> Task | None:
+        return self._one(Task, "tasks INDEXED BY live_tasks WHERE live AND job = ? LIMIT 1", job)
+
+    def _all(self, kind: type[T], source: str, *values: object) -> list[T]:
+        rows = self._db.execute(f"SELECT body FROM {source}", values).fetchall()
+        return [msgspec.json.decode(body, type=kind) for (body,) in rows]
+
+    def _one(self, kind: type[T], source: str, *values: object) -> T | None:
+        return next(iter(self._all(kind, source, *values)), None)
+
+
+def prepare_journal(path: Path) -> None:
+    """Create the journal, or check one that exists without writing to it."""
+    if not path.exists():
+        _create(path)
+    damaged = f"the journal {path} is damaged, and was left as it is"
+    with _as(BadInput, damaged), closing(Journal.open(path, writable=False)) as journal:
+        found, version, verdict = (
+            journal._db.execute(f"PRAGMA {pragma}").fetchone()[0]
+            for pragma in ("application_id", "user_version", "quick_check")
+        )
+        if found != APPLICATION_ID:
+            raise BadInput(f"{damaged}: it is not a Raykorn journal")
+        if version > FORMAT:
+            raise BadInput(
+                f"the journal {path} has format {version}, and this release reads up to {FORMAT};"
+                " it was left as it is. Upgrade Raykorn."
+            )
+        if verdict != "ok":
+            raise BadInput(f"{damaged}: {verdict.splitlines()[-1]}")
+        try:
+            journal.load()
+            journal.cluster()
+        except (JournalError, IndexError) as error:
+            raise BadInput(f"{damaged}: {error.__cause__ or 'it has no cluster id'}") from None
+
+
+def _create(path: Path) -> None:
+    # Made aside and moved into place, so that a journal which is empty is one that is damaged.
+    draft = path.with_suffix(".new")
+    for leftover in path.parent.glob(f"{path.stem}.*"):
+        if leftover.name.startswith((draft.name, f"{path.name}-")):
+            leftover.unlink()
+    with _as(JournalError, f"cannot create the journal {path}"), closing(sqlite3.connect(draft)) as db:
+        db.executescript(_SCHEMA)
+        with db:
+            db.execute("INSERT INTO meta VALUES ('cluster', ?)", (_encode(uuid.uuid4().hex[:12]),))
+        db.execute("PRAGMA journal_mode = WAL")
+    draft.rename(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+@contextmanager
+def _as(kind: type[Exception], what: str) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, msgspec.DecodeError, UnicodeError) as error:
+        raise kind(f"{what}: {error}") from error

@@ -1,0 +1,126 @@
+"""Jobs and tasks as the journal stores them. A new field needs a default."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from msgspec import Struct
+
+from raykorn.protocol.jobs import PENDING, Spec, attempt_key, job_id, task_id
+from raykorn.protocol.messages import Devices
+from raykorn.protocol.queues.config import PartitionConfig
+
+
+class Stage(StrEnum):
+    DELAYED = "delayed"  # backing off; the core has no ask for it
+    WAITING = "waiting"
+    RESERVING = "reserving"
+    STARTING = "starting"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    ENDED = "ended"  # the attempt is over; the task's fate may wait on the rest of its gang
+    DONE = "done"
+
+
+# Where an attempt may go from each stage.
+TRANSITIONS = {
+    Stage.DELAYED: {Stage.WAITING, Stage.ENDED},
+    Stage.WAITING: {Stage.RESERVING, Stage.ENDED},
+    Stage.RESERVING: {Stage.STARTING, Stage.ENDED},
+    Stage.STARTING: {Stage.RUNNING, Stage.STOPPING, Stage.ENDED},
+    Stage.RUNNING: {Stage.STOPPING, Stage.ENDED},
+    Stage.STOPPING: {Stage.ENDED},
+    Stage.ENDED: {Stage.DONE},
+    Stage.DONE: set(),
+}
+ON_A_NODE = (Stage.STARTING, Stage.RUNNING, Stage.STOPPING)  # a process may exist
+
+
+class Outcome(StrEnum):
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    INTERRUPTED = "interrupted"  # through no fault of its own: it waits again, and uses no retry
+
+
+class Task(Struct, omit_defaults=True, eq=False):
+    """A task and its present attempt. The next attempt is a new record."""
+
+    job: int
+    index: int
+    attempt: int
+    stage: Stage
+    since: float  # when it entered this stage; while DELAYED, when it will leave it
+    failures: int = 0
+    runs: list[tuple[int, str]] = []  # the latest attempts that reached a node
+    cancel: bool = False
+    reason: str = ""
+    outcome: Outcome | None = None  # while STOPPING, what the stop will count as
+    claim: str = ""
+    node: str = ""
+    generation: str = ""
+    devices: Devices = ()
+    reservation: int = 0
+    local_rank: int = 0
+    started: float | None = None
+    finished: float | None = None
+    exit_code: int | None = None
+    signal: int | None = None
+
+    @property
+    def id(self) -> str:
+        return task_id(job_id(self.job), self.index)
+
+    @property
+    def key(self) -> str:
+        return attempt_key(job_id(self.job), self.index, self.attempt)
+
+
+class Job(Struct, omit_defaults=True, eq=False):
+    number: int
+    request: str  # the submitter's key: a repeat of it makes no second job
+    spec: Spec
+    user: str
+    groups: list[str]
+    submitted: float
+    queue: str = ""  # empty until the core accepts it; only then is it journalled
+    accepted: float = 0.0
+    state: str = PENDING
+    reason: str = ""
+    cancel: bool = False
+    waiting_for: list[str] = []
+    expanded: int = 0  # tasks exist for the indexes below this
+    skipped: list[int] = []  # cancelled before they existed
+    running: int = 0
+    results: dict[str, int] = {}
+    address: tuple[str, int] = ("", 0)  # of a gang's first member
+    started: float | None = None
+    finished: float | None = None
+
+    @property
+    def id(self) -> str:
+        return job_id(self.number)
+
+
+class Settings(Struct, omit_defaults=True):
+    config: PartitionConfig
+    text: str  # the queues.yaml that `config` came from
+    file_text: str = ""  # what the file said when `up` last read it
+    drained: list[str] = []
+
+
+class Counters(Struct):
+    job: int = 0
+    reservation: int = 0
+
+
+@dataclass
+class Changes:
+    """What one commit writes, or what one recovery reads."""
+
+    jobs: list[Job] = field(default_factory=list)
+    tasks: list[Task] = field(default_factory=list)
+    settings: Settings | None = None
+    counters: Counters | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.jobs or self.tasks or self.settings or self.counters)

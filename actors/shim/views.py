@@ -1,0 +1,78 @@
+"""Journalled jobs and tasks as users see them."""
+
+from raykorn.actors.shim.records import Job, Stage, Task
+from raykorn.protocol.jobs import CANCELLED, FINAL, PENDING, RUNNING, task_id
+from raykorn.protocol.resources import in_units
+from raykorn.protocol.views import JobView, TaskView
+from raykorn.tracing.spans import trace_id
+
+
+def job_view(job: Job, first_task: Task | None, obstacle: str) -> JobView:
+    """`obstacle` is what the core says that the job's asks wait for."""
+    state = job.state if job.state in FINAL else RUNNING if job.running else PENDING
+    reason = job.reason
+    if state not in FINAL:
+        waiting = _waiting_reason(job, first_task, obstacle) if state == PENDING else ""
+        reason = f"stopping: {job.reason}" if job.cancel else waiting
+    counts = {PENDING: 0, RUNNING: job.running} | dict.fromkeys(FINAL, 0) | job.results
+    counts[PENDING] = job.spec.count - sum(counts.values())
+    return JobView(
+        id=job.id,
+        name=job.spec.name,
+        state=state,
+        reason=reason,
+        queue=job.queue,
+        user=job.user,
+        command=job.spec.command,
+        resources=in_units(job.spec.resources),
+        count=job.spec.count,
+        gang=job.spec.gang,
+        priority=job.spec.priority,
+        submitted=job.submitted,
+        started=job.started,
+        finished=job.finished,
+        counts=counts,
+    )
+
+
+def task_view(cluster: str, job: Job, index: int, task: Task | None, obstacle: str) -> TaskView:
+    """A task that has no record yet is waiting its turn to be created."""
+    id = task_id(job.id, index)
+    trace = trace_id(cluster, id)
+    if task is None:
+        if job.cancel or index in job.skipped:
+            return TaskView(id, CANCELLED, job.reason or "cancelled", 1, None, None, trace)
+        return TaskView(id, PENDING, _waiting_reason(job, None, obstacle), 1, None, None, trace)
+    if task.stage is Stage.DONE:
+        state, reason = str(task.outcome), task.reason
+    elif task.stage is Stage.ENDED:
+        state, reason = RUNNING, "it has ended, and waits for the rest of its gang"
+    elif task.started is not None:
+        state, reason = RUNNING, task.reason and f"stopping: {task.reason}"
+    else:
+        state, reason = PENDING, _waiting_reason(job, task, obstacle)
+    return TaskView(
+        id,
+        state,
+        reason,
+        task.attempt,
+        task.node or None,
+        task.exit_code,
+        trace,
+        task.signal,
+        task.devices,
+        task.started,
+        task.finished,
+        task.runs,
+    )
+
+
+def _waiting_reason(job: Job, task: Task | None, obstacle: str) -> str:
+    if job.waiting_for:
+        return f"waiting for {', '.join(job.waiting_for)} to succeed"
+    if task is None:
+        return obstacle
+    if task.node:
+        return f"starting on node {task.node}"
+    now = "backing off" if task.stage is Stage.DELAYED else obstacle
+    return "; ".join(filter(None, [now, task.reason]))

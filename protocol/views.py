@@ -1,0 +1,79 @@
+"""What the API and `--json` report. CPUs and GPUs are whole units, and times are Unix seconds."""
+
+from msgspec import Struct
+
+from raykorn.protocol.messages import Devices
+
+Amounts = dict[str, float]
+
+
+class TaskView(Struct):
+    id: str
+    state: str
+    reason: str
+    attempt: int
+    node: str | None
+    exit_code: int | None
+    trace_id: str
+    signal: int | None = None
+    gpus: Devices = ()
+    started: float | None = None
+    finished: float | None = None
+    runs: list[tuple[int, str]] = []  # the attempts that have logs, each with its node
+
+
+class JobView(Struct):
+    id: str
+    name: str
+    state: str
+    reason: str
+    queue: str
+    user: str
+    command: list[str]
+    resources: Amounts
+    count: int
+    gang: bool
+    priority: int
+    submitted: float
+    started: float | None
+    finished: float | None
+    counts: dict[str, int]  # tasks in each state
+    tasks: list[TaskView] = []
+
+
+class QueueView(Struct):
+    name: str
+    leaf: bool
+    dynamic: bool
+    draining: bool
+    guaranteed: Amounts
+    max: Amounts
+    used: Amounts
+    pending: Amounts
+    running_jobs: int
+    waiting_jobs: int
+    max_jobs: int | None
+
+
+class NodeView(Struct):
+    name: str
+    drained: bool
+    labels: dict[str, str]
+    capacity: Amounts
+    used: Amounts
+    foreign: Amounts
+    gpus: list[float]  # the share of each device that is taken
+    tasks: int
+    reserved_for: str | None
+
+
+class Books(Struct):
+    """What one actor believes, for an audit."""
+
+    apps: list[str] = []
+    attempts: dict[str, str] = {}  # key: its node, or "" while it waits
+    processes: dict[str, str] = {}  # key: node
+    reservations: dict[int, str] = {}  # id: node
+    placeholders: dict[int, str] = {}
+    nodes: list[str] = []
+    violations: list[str] = []
