@@ -1,12 +1,13 @@
 """Recounts a partition from its records, for tests and for `raykorn audit`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
+from raykorn.actors.core.ledger import book
 from raykorn.actors.core.partition import Partition
 from raykorn.actors.core.quota import Quota
 from raykorn.actors.core.state import State
-from raykorn.protocol.resources import MILLI, nonzero
+from raykorn.protocol.resources import MILLI, exceeding, nonzero
 
 
 def violations(partition: Partition) -> list[str]:
@@ -77,3 +78,25 @@ def _records(partition: Partition) -> Iterator[str]:
     for queue in state.tree.by_path.values():
         waiting = (r for line in queue.lines.values() for lane in line.lanes for r in lane.requests)
         yield from (f"{key} has ended, but still waits" for key in waiting if key not in state.requests)
+
+
+def overgrants(partition: Partition, keys: Iterable[str]) -> list[str]:
+    """Of the grants of the latest pass, those that left something above its limit."""
+    claims, found = partition.preemption.claims.held, []
+    for claim in claims:  # a claim is charged beyond the limits until its victims have left
+        book(claim, -1)
+    for key in keys:
+        request = partition.state.requests[key]
+        node = request.node
+        assert node
+        for name, _ in request.shape.items:
+            over = [q.title for q in request.app.limits if name in exceeding(q.used, q.max)]
+            over += [f"node {node.name}"] * (node.free[name] < 0)
+            found += [f"the grant of {key} took {title} over its {name}" for title in over]
+        if any(node.gpu_use[device] > MILLI for device in request.devices):
+            found.append(f"the grant of {key} overfilled a GPU of node {node.name}")
+        if not node.suits(request.shape):
+            found.append(f"node {node.name} does not suit {key}")
+    for claim in claims:
+        book(claim, +1)
+    return found

@@ -1,0 +1,1 @@
+"""Places where work runs. Each implements `raykorn.protocol.backend`."""

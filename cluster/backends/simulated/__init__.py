@@ -1,0 +1,1 @@
+"""A backend that runs nothing: for trying policies, for benchmarks and for the simulator."""

@@ -1,0 +1,208 @@
+"""Nodes, reservations and pretend processes, as a plain state machine that behaves as Ray does.
+
+`sleep N` takes N seconds and every other command none. A command fails if `false` is among its
+words, and outlasts SIGTERM if `stubborn` is.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count
+
+from raykorn.actors.timers import Timers
+from raykorn.protocol import backend as b
+from raykorn.protocol.messages import SHIM, Devices
+from raykorn.protocol.resources import GPU, MILLI, Resources
+
+Client = tuple[str, int]  # an actor's name and epoch
+
+
+@dataclass(eq=False)
+class Reservation:
+    order: b.Reserve
+    owner: str
+    generation: str
+    waiters: list[Client]
+    devices: Devices | None = None  # None while it holds no room
+
+
+@dataclass(eq=False)
+class Process:
+    order: b.Start
+    started: float
+    code: int
+    signal: int | None = None
+    stopped: bool = False
+
+
+@dataclass
+class Node:
+    up: b.NodeUp
+    alive: bool = True
+    epoch: int = 0  # commands from an older shim are refused
+    free: Resources = field(default_factory=dict)
+    gpus: list[int] = field(default_factory=list)
+    pending: dict[int, Reservation] = field(default_factory=dict)
+    processes: dict[str, Process] = field(default_factory=dict)
+    disk: dict[str, b.Started | b.Exited] = field(default_factory=dict)  # outlives the node
+
+
+class World:
+    def __init__(self, tell: Callable[[Client, b.Event], None]) -> None:
+        self._tell = tell
+        self._boots = count(1)
+        self._watchers: dict[Client, None] = {}
+        self.nodes: dict[str, Node] = {}
+        self.reservations: dict[int, Reservation] = {}
+        self.timers: Timers[Process] = Timers()
+
+    # Nodes
+
+    def boot(self, name: str, capacity: Resources, labels: dict[str, str], prefix: str = "") -> None:
+        up = b.NodeUp(name, f"{prefix}{next(self._boots)}", capacity, labels)
+        disk = self.nodes[name].disk if name in self.nodes else {}
+        gpus = [MILLI] * (capacity.get(GPU, 0) // MILLI)
+        self.nodes[name] = Node(up, free=dict(capacity), gpus=gpus, disk=disk)
+        for event in (up, *disk.values()):
+            self._broadcast(event)
+
+    def crash(self, name: str, now: float) -> None:
+        node = self.nodes[name]
+        node.alive = False
+        for key, process in node.processes.items():
+            self.timers.cancel(process)
+            node.disk[key] = b.Exited(key, name, now, process.started, lost=True)
+        node.processes.clear()
+        for reservation in self.reservations.values():
+            if reservation.order.node == name:
+                reservation.devices = None
+        self._broadcast(b.NodeDown(name))
+
+    # Clients
+
+    def attach(self, client: Client) -> list[b.NodeUp]:
+        nodes = [node for node in self.nodes.values() if node.alive]
+        if client[0] == SHIM:
+            self._watchers[client] = None
+            for node in nodes:
+                node.epoch = max(node.epoch, client[1])
+                for event in node.disk.values():
+                    self._tell(client, event)
+        return [node.up for node in nodes]
+
+    def detach(self, client: Client) -> None:
+        self._watchers.pop(client, None)
+
+    def perform(self, client: Client, command: b.Command, now: float) -> None:
+        match command:
+            case b.Reserve():
+                self._reserve(client, command)
+            case b.Unreserve():
+                self.unreserve(command.id)
+            case b.ListReservations():
+                own = {id: r for id, r in self.reservations.items() if r.owner == client[0]}
+                self._tell(client, b.Listed({id: r.devices is not None for id, r in own.items()}))
+            case _:
+                node = self.nodes.get(command.node)
+                if node and node.alive and client[1] >= node.epoch:
+                    node.epoch = client[1]
+                    self._on_node(node, command, now)
+
+    def advance(self, now: float) -> None:
+        for process in self.timers.due(now):
+            key, node = process.order.key, self.nodes[process.order.node]
+            del node.processes[key]
+            ending = (process.code, process.signal, process.stopped)
+            self._record(node, b.Exited(key, node.up.name, now, process.started, *ending))
+
+    def inventory(self) -> b.Inventory:
+        return b.Inventory(
+            [name for name, node in self.nodes.items() if node.alive],
+            {id: reservation.order.node for id, reservation in self.reservations.items()},
+            {key: name for name, node in self.nodes.items() for key in node.processes},
+        )
+
+    # Reservations
+
+    def _reserve(self, client: Client, order: b.Reserve) -> None:
+        node = self.nodes.get(order.node)
+        if (reservation := self.reservations.get(order.id)) is None:
+            if node is None or not node.alive:
+                return
+            reservation = Reservation(order, client[0], node.up.generation, [])
+            self.reservations[order.id] = node.pending[order.id] = reservation
+        reservation.waiters.append(client)
+        if node and node.alive and node.up.generation == reservation.generation:
+            self._try(node, reservation)
+
+    def unreserve(self, id: int) -> None:
+        if (reservation := self.reservations.pop(id, None)) is None:
+            return
+        node = self.nodes[reservation.order.node]
+        node.pending.pop(id, None)
+        if reservation.devices is not None:
+            _book(node, reservation, -1)
+            for waiting in list(node.pending.values()):
+                self._try(node, waiting)
+
+    def _try(self, node: Node, reservation: Reservation) -> None:
+        order = reservation.order
+        if reservation.devices is None:
+            gpu = order.resources.get(GPU, 0)
+            needed = -(-gpu // MILLI)
+            # From the far end, so that the core's own guess is often corrected, as on Ray.
+            roomy = [d for d, free in reversed(list(enumerate(node.gpus))) if free >= min(gpu, MILLI)]
+            roomy.sort(key=lambda device: node.gpus[device])
+            if len(roomy) < needed or any(node.free.get(n, 0) < a for n, a in order.resources.items()):
+                return
+            reservation.devices = tuple(sorted(roomy[:needed]))
+            del node.pending[order.id]
+            _book(node, reservation, +1)
+        for client in reservation.waiters:
+            self._tell(client, b.Reserved(order.id, reservation.devices, ("127.0.0.1", 29500)))
+        reservation.waiters.clear()
+
+    # Processes
+
+    def _on_node(self, node: Node, command: b.Start | b.Stop | b.Forget, now: float) -> None:
+        key = command.key
+        if isinstance(command, b.Start):
+            if key not in node.disk:
+                self.spawn(node, command, now)
+        elif isinstance(command, b.Forget):
+            if key not in node.processes:
+                node.disk.pop(key, None)
+        elif key in node.processes:
+            self.signal(node.processes[key], now)
+        elif key not in node.disk:
+            self._record(node, b.Exited(key, command.node, now, lost=True))
+
+    def spawn(self, node: Node, order: b.Start, now: float) -> None:
+        words, seconds = order.command, 0.0
+        with suppress(ValueError, IndexError):
+            seconds = max(0.0, float(words[1])) if words[0] == "sleep" else 0.0
+        process = node.processes[order.key] = Process(order, now, int("false" in words))
+        self.timers.set(process, now + seconds)
+        self._record(node, b.Started(order.key, order.node, now))
+
+    def signal(self, process: Process, now: float) -> None:
+        if not process.stopped:
+            stubborn = "stubborn" in process.order.command
+            process.stopped, process.signal = True, 9 if stubborn else 15
+            process.code = 128 + process.signal
+            self.timers.set(process, now + process.order.grace * stubborn)
+
+    def _record(self, node: Node, event: b.Started | b.Exited) -> None:
+        node.disk[event.key] = event
+        self._broadcast(event)
+
+    def _broadcast(self, event: b.Event) -> None:
+        for client in self._watchers:
+            self._tell(client, event)
+
+
+def _book(node: Node, reservation: Reservation, sign: int) -> None:
+    for name, amount in reservation.order.resources.items():
+        node.free[name] -= sign * amount
+    for device in reservation.devices or ():
+        node.gpus[device] -= sign * min(reservation.order.resources[GPU], MILLI)
