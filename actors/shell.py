@@ -8,13 +8,21 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
-from raykorn.actors.lifecycle import STOP_TIMEOUT, Lifecycle, State, StopReport, in_thread
+from raykorn.actors.lifecycle import (
+    STOP_TIMEOUT,
+    Background,
+    Lifecycle,
+    State,
+    StopReport,
+    in_thread,
+)
 from raykorn.actors.peer import Peer, Turn
 from raykorn.protocol.backend import Backend, Connection, Event, NodeUp
 from raykorn.protocol.errors import RaykornError, Unavailable, describe
@@ -23,6 +31,8 @@ from raykorn.tracing.tracer import Tracer
 
 STOP = "stop"  # where a trap can be set, beside the start steps
 
+Action = Literal["fail", "pause", "kill"]
+
 log = logging.getLogger(__name__)
 
 
@@ -30,7 +40,7 @@ class Trap(NamedTuple):
     """A fault for chaos tests. It springs once the named step has acquired what it does."""
 
     step: str
-    action: Literal["fail", "pause", "kill"]
+    action: Action
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,7 @@ class Setup:
     epoch: int
     journal: Path
     spans: Path
+    logs: Path
     backend: Backend
     kept_jobs: int = 10_000
     trap: Trap | None = None
@@ -51,6 +62,19 @@ class Health(NamedTuple):
     error: str
 
 
+class Absent(Unavailable):
+    """The actor is not running. Its successor may soon be."""
+
+
+def log_to(path: Path) -> None:
+    """Send this process's log to a file of bounded size."""
+    handler = RotatingFileHandler(path, maxBytes=5 * 2**20, backupCount=1, delay=True)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(process)d %(levelname)s %(message)s"))
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.getLogger("raykorn").setLevel(logging.INFO)
+    logging.raiseExceptions = False  # a full disk is reported by the journal
+
+
 class Actor:
     name: ClassVar[str]
     steps: ClassVar[tuple[str, ...]]  # each is the method `start_<step>`
@@ -58,7 +82,7 @@ class Actor:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.life = Lifecycle()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self.background = Background(self.fail)
         self._trapped = False
 
     async def start(self) -> None:
@@ -75,28 +99,13 @@ class Actor:
         return Health(self.life.state, step, os.getpid(), error)
 
     async def start_tracing(self) -> None:
+        log_to(self.setup.logs / f"{self.name}.log")
         self.tracer = Tracer(self.setup.cluster, self.name, self.setup.spans)
         self.life.own("tracer", partial(in_thread, self.tracer.close))
-
-    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        """Run in the background, until the links are released. An error there fails the actor."""
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._reap)
 
     def fail(self, error: BaseException) -> None:
         log.error("%s failed", self.name, exc_info=error)
         self.life.fail(error)
-
-    async def cancel_tasks(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-
-    def _reap(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            self.fail(error)
 
     async def _run_step(self, step: str) -> None:
         await getattr(self, f"start_{step}")()
@@ -137,7 +146,9 @@ class PeerActor(Actor, Generic[M]):
     # Start steps
 
     async def open_backend(self) -> list[NodeUp]:
-        self._backend = self.setup.backend.connect(self.name, self.setup.epoch, self._hear, self.fail)
+        self._backend = self.setup.backend.connect(
+            self.name, self.setup.epoch, self._hear, self.fail
+        )
         self.life.own("backend", self._backend.close)
         return await self._backend.open()
 
@@ -157,7 +168,7 @@ class PeerActor(Actor, Generic[M]):
         for _, waiter in self._waiters:
             if not waiter.done():
                 waiter.set_exception(self._unavailable())
-        await self.cancel_tasks()
+        await self.background.cancel()
 
     # Calls from the other actors and the supervisor
 
@@ -227,7 +238,7 @@ class PeerActor(Actor, Generic[M]):
             self._outbox += turn.batches
             if not self._posting:
                 self._posting = True
-                self.spawn(self._post())
+                self.background.spawn(self._post())
         self.tracer.record(turn.phases)
         for condition, waiter in self._waiters:
             if not waiter.done() and condition():
@@ -258,5 +269,5 @@ class PeerActor(Actor, Generic[M]):
 
     def _unavailable(self) -> Unavailable:
         if self.life.failure:
-            return Unavailable(f"the {self.name} failed: {describe(self.life.failure)}")
-        return Unavailable(f"the {self.name} is {self.life.state}")
+            return Absent(f"the {self.name} failed: {describe(self.life.failure)}")
+        return Absent(f"the {self.name} is {self.life.state}")

@@ -30,7 +30,9 @@ def _present(names: Iterable[str]) -> dict[str, str]:
     return dict.fromkeys(names, "")
 
 
-def _compare(what: str, ours: Mapping[K, str], other: str, theirs: Mapping[K, str]) -> Iterator[str]:
+def _compare(
+    what: str, ours: Mapping[K, str], other: str, theirs: Mapping[K, str]
+) -> Iterator[str]:
     for key in sorted(ours.keys() | theirs.keys()):
         if key not in ours:
             yield f"{what} {key}: the {other} has it, and the shim does not"

@@ -109,7 +109,9 @@ class Manager:
                 pairs = [(f"{field}[{k}]", v, actual.get(k, default)) for k, v in expected.items()]
             else:
                 pairs = [] if expected is None else [(field, expected, actual)]
-            failures += [f"{what} is {got}, expected {want}" for what, want, got in pairs if got != want]
+            failures += [
+                f"{what} is {got}, expected {want}" for what, want, got in pairs if got != want
+            ]
         return failures
 
     def _send(self, message: m.Message) -> None:

@@ -146,7 +146,9 @@ class Backend(Protocol):
 
     async def inventory(self) -> Inventory: ...
 
-    async def read_log(self, node: str, key: str, stream: str, offset: int, limit: int) -> bytes: ...
+    async def read_log(
+        self, node: str, key: str, stream: str, offset: int, limit: int
+    ) -> bytes: ...
 
     async def dismantle(self, keep_tasks: bool) -> None:
         """Remove what `prepare` made and, unless tasks are kept, every reservation."""

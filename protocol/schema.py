@@ -98,7 +98,9 @@ class Report:
         places = sorted(found, key=self.document.line)
         lines = []
         for place in places[:MAX_PROBLEMS_SHOWN]:
-            where = filter(None, [f"{self.document.source}:{self.document.line(place)}", self._label(place)])
+            where = filter(
+                None, [f"{self.document.source}:{self.document.line(place)}", self._label(place)]
+            )
             prefix = ": ".join(where)
             lines += [f"{prefix}: {cause}" for cause in found[place]]
         if len(places) > MAX_PROBLEMS_SHOWN:

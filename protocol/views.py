@@ -67,6 +67,28 @@ class NodeView(Struct):
     reserved_for: str | None
 
 
+class ActorView(Struct):
+    name: str
+    state: str
+    pid: int | None
+    epoch: int
+    step: str  # while it starts
+    restarts: int
+    last_error: str
+
+
+class StatusView(Struct):
+    actors: list[ActorView]
+    api_url: str
+    grpc_address: str | None
+    ray_address: str
+    supervisor_pid: int
+    cluster: str
+    backend: str
+    state_dir: str
+    stopping: bool
+
+
 class Books(Struct):
     """What one actor believes, for an audit."""
 

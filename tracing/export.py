@@ -32,7 +32,9 @@ def chosen_exporter(environ: Mapping[str, str]) -> str | None:
     looks_http = otlp("ENDPOINT").rstrip("/").endswith((":4318", "/v1/traces"))
     protocol = otlp("PROTOCOL") or ("http/protobuf" if looks_http else "grpc")
     if protocol not in ("grpc", "http/protobuf"):
-        raise BadInput(f"OTEL_EXPORTER_OTLP_PROTOCOL: {quote(protocol)} is not grpc or http/protobuf")
+        raise BadInput(
+            f"OTEL_EXPORTER_OTLP_PROTOCOL: {quote(protocol)} is not grpc or http/protobuf"
+        )
     return protocol
 
 

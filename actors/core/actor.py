@@ -2,8 +2,7 @@ from raykorn.actors.core.explain import Explainer
 from raykorn.actors.core.machine import Core
 from raykorn.actors.core.state import State
 from raykorn.actors.core.views import node_views, queue_views
-from raykorn.actors.shell import PeerActor
-from raykorn.protocol.errors import Unavailable
+from raykorn.actors.shell import Absent, PeerActor
 from raykorn.protocol.messages import CORE
 from raykorn.protocol.views import Books, NodeView, QueueView
 
@@ -34,5 +33,5 @@ class CoreActor(PeerActor[Core]):
     def _state(self) -> State:
         self.require_running()
         if not (self.machine.partition and self.machine.partition.whole):
-            raise Unavailable("the core is taking a snapshot from the shim")
+            raise Absent("the core is taking a snapshot from the shim")
         return self.machine.partition.state

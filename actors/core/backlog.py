@@ -39,7 +39,16 @@ class Lane:
 
 
 class Line:
-    __slots__ = ("leaf", "shape", "limits", "needs_slot", "lanes", "entry", "obstacle", "waited_for")
+    __slots__ = (
+        "leaf",
+        "shape",
+        "limits",
+        "needs_slot",
+        "lanes",
+        "entry",
+        "obstacle",
+        "waited_for",
+    )
 
     def __init__(self, leaf: Queue, shape: Shape, limits: tuple[Quota, ...], slot: bool) -> None:
         self.leaf = leaf

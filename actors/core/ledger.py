@@ -91,7 +91,9 @@ def book(request: Request, sign: int) -> None:
             used[name] += sign * amount
 
 
-def limits_on(leaf: Queue, user: str, groups: list[str]) -> list[tuple[Queue, tuple[str, str], Limit]]:
+def limits_on(
+    leaf: Queue, user: str, groups: list[str]
+) -> list[tuple[Queue, tuple[str, str], Limit]]:
     """The user's limits on the way up from a leaf, and those of the one group that counts."""
     found = []
     group = _charged_group(leaf, groups)

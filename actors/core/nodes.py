@@ -67,7 +67,8 @@ class Node:
     def could_hold(self, shape: Shape) -> bool:
         """Whether the shape would fit if all our work here ended."""
         return self.suits(shape) and all(
-            self.capacity.get(name, 0) - sum(s.resources.get(name, 0) for s, _ in self.foreign.values())
+            self.capacity.get(name, 0)
+            - sum(s.resources.get(name, 0) for s, _ in self.foreign.values())
             >= amount
             for name, amount in shape.items
         )

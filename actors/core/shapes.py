@@ -64,7 +64,9 @@ class Shapes:
             tuple(bulk.items()) if bulk else None,
         )
         if (shape := self._known.get(key)) is None:
-            shape = self._known[key] = Shape(ask.resources, ask.selector, ask.required_node, (), bulk)
+            shape = self._known[key] = Shape(
+                ask.resources, ask.selector, ask.required_node, (), bulk
+            )
         return shape
 
     def of_gang(self, asks: list[Ask]) -> Shape:

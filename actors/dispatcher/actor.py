@@ -39,7 +39,7 @@ class DispatcherActor(Actor):
     def _send(self) -> None:
         for name, (_, handle) in self._receivers.items():
             if self._open and (batches := self._machine.take(name)):
-                self.spawn(self._deliver(name, handle, batches))
+                self.background.spawn(self._deliver(name, handle, batches))
 
     async def _deliver(self, name: str, handle: Any, batches: list[Batch]) -> None:
         replies = None
@@ -52,4 +52,4 @@ class DispatcherActor(Actor):
 
     async def _close(self) -> None:
         self._open = False
-        await self.cancel_tasks()
+        await self.background.cancel()

@@ -107,7 +107,9 @@ class PlaceholderManager(Peer):
         for member in forming.order.members:
             del self._forming[member.reservation]
             where = {"node": member.node}
-            self.phases.append(Phase(member.key, PLACEHOLDER, forming.order.since, now, {**where}, error))
+            self.phases.append(
+                Phase(member.key, PLACEHOLDER, forming.order.since, now, {**where}, error)
+            )
 
     def _report_lost(self, placeholder: m.Placeholder, what: str) -> None:
         # Only the shim's word removes one: it alone knows whether a task runs there by now.

@@ -39,7 +39,9 @@ class ShimActor(PeerActor[Shim]):
 
     async def start_recovery(self) -> None:
         journal, traceparent = self._journal, self.tracer.traceparent
-        self.machine = Shim(self.setup.epoch, journal.load(), journal, self._nodes, traceparent, time.time())
+        self.machine = Shim(
+            self.setup.epoch, journal.load(), journal, self._nodes, traceparent, time.time()
+        )
 
     def commit(self, turn: Turn) -> None:
         # If this raises, the actor fails, and its successor starts from what the journal has.

@@ -67,7 +67,10 @@ class Attempts:
             task.node, task.generation, task.devices = grant.node, grant.generation, grant.devices
             task.claim = task.reason = ""
             state.move(task, Stage.RESERVING)
-            if not job.spec.gang and (found := self.pool.reuse(task, job.spec.resources)) is not None:
+            if (
+                not job.spec.gang
+                and (found := self.pool.reuse(task, job.spec.resources)) is not None
+            ):
                 self._start(task, found)
                 return
             task.reservation = self.pool.new_id()
@@ -163,7 +166,9 @@ class Attempts:
             self.started(event.key, event.node, event.started)
         task.exit_code, task.signal, task.finished = event.code, event.signal, event.at
         if event.lost:
-            self.lose(task, event.error or f"it was lost on node {task.node}", event.started is None)
+            self.lose(
+                task, event.error or f"it was lost on node {task.node}", event.started is None
+            )
         elif event.stopped and task.outcome:
             self._end(task, task.outcome, task.reason)
         elif event.stopped:
@@ -221,7 +226,9 @@ class Attempts:
         if state.jobs[culprit.job].spec.gang and culprit.job not in self._doomed:
             self._doomed.add(culprit.job)
             for task in state.unit(culprit):
-                self.interrupt(task, Outcome.CANCELLED, f"stopped with {culprit.id}: {culprit.reason}")
+                self.interrupt(
+                    task, Outcome.CANCELLED, f"stopped with {culprit.id}: {culprit.reason}"
+                )
 
     def _trace_end(self, task: Task, queue: str) -> None:
         state = self._state
@@ -246,7 +253,9 @@ class Attempts:
                     state.move(member, Stage.WAITING)
                 self._ask(unit)
             elif task.stage is Stage.RESERVING:
-                self._end(task, Outcome.INTERRUPTED, f"node {task.node} did not give the room in time")
+                self._end(
+                    task, Outcome.INTERRUPTED, f"node {task.node} did not give the room in time"
+                )
             else:
                 limit = show_duration(state.jobs[task.job].spec.time_limit or 0)
                 self.interrupt(task, Outcome.FAILED, f"it reached its time limit of {limit}")

@@ -62,4 +62,6 @@ class Configuration:
     def announce(self, name: str) -> None:
         if node := self._state.nodes.get(name):
             drained = name in self._state.settings.drained
-            self._state.core.send(m.SetNode(name, node.capacity, node.labels, drained, node.generation))
+            self._state.core.send(
+                m.SetNode(name, node.capacity, node.labels, drained, node.generation)
+            )

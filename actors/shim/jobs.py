@@ -107,7 +107,11 @@ class Jobs:
             return Unavailable(f"{MAX_LIVE_TASKS:,} jobs and tasks are unfinished; try again later")
         for id in spec.after:
             number = parse_id(id)[0]
-            job = state.jobs.get(number) or state.changed_jobs.get(number) or self._history.job(number)
+            job = (
+                state.jobs.get(number)
+                or state.changed_jobs.get(number)
+                or self._history.job(number)
+            )
             if job is None or not job.queue:
                 return BadInput(f"after: no job {id}")
             if job.state in (FAILED, CANCELLED):
@@ -135,7 +139,9 @@ class Jobs:
         state, count = self._state, job.spec.count
         if job.waiting_for or job.cancel:
             return
-        room = count if job.spec.gang else WAITING_WINDOW + job.running - len(state.tasks[job.number])
+        room = (
+            count if job.spec.gang else WAITING_WINDOW + job.running - len(state.tasks[job.number])
+        )
         indexes = range(job.expanded, min(job.expanded + room, count))
         if not indexes:
             return
@@ -182,7 +188,8 @@ class Jobs:
         failures = unit[0].failures
         if any(task.cancel for task in unit) or outcomes == {Outcome.SUCCEEDED}:
             self._conclude(job, unit)
-        elif Outcome.INTERRUPTED in outcomes:
+        # With no failure either, the gang was stopped for a member that then finished after all.
+        elif Outcome.INTERRUPTED in outcomes or Outcome.FAILED not in outcomes:
             # A node that cannot start anything is not to be asked again in a tight loop.
             never_ran = all(task.started is None for task in unit) and bool(unit[0].runs)
             self._again(unit, Outcome.INTERRUPTED, failures, delay=1.0 if never_ran else 0.0)
@@ -192,13 +199,22 @@ class Jobs:
             self._conclude(job, unit)
 
     def _again(self, unit: list[Task], cause: Outcome, failures: int, delay: float) -> None:
-        culprit = next(task for task in unit if task.outcome is cause)
+        culprit = max(unit, key=lambda task: (task.outcome is cause, bool(task.reason)))
         who = f"{culprit.id}: " if len(unit) > 1 else ""
         reason = f"attempt {culprit.attempt} ended: {who}{culprit.reason}"
         stage, since = Stage.DELAYED if delay else Stage.WAITING, self._state.now + delay
         self._open(
             [
-                Task(old.job, old.index, old.attempt + 1, stage, since, failures, old.runs, reason=reason)
+                Task(
+                    old.job,
+                    old.index,
+                    old.attempt + 1,
+                    stage,
+                    since,
+                    failures,
+                    old.runs,
+                    reason=reason,
+                )
                 for old in unit
             ]
         )
@@ -207,7 +223,10 @@ class Jobs:
         state = self._state
         for task in unit:
             if task.outcome is Outcome.INTERRUPTED:
-                task.outcome, task.reason = Outcome.CANCELLED, job.reason if job.cancel else "cancelled"
+                task.outcome, task.reason = (
+                    Outcome.CANCELLED,
+                    job.reason if job.cancel else "cancelled",
+                )
             state.move(task, Stage.DONE)
             del state.tasks[job.number][task.index]
             result = str(task.outcome)

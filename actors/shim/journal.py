@@ -68,7 +68,9 @@ class Journal:
     def next_epoch(self, actor: str) -> int:
         """From this moment the journal refuses the shim of the epoch before."""
         with self._writing():
-            self._db.execute("INSERT OR REPLACE INTO epochs VALUES (?, ?)", (actor, self.epoch(actor) + 1))
+            self._db.execute(
+                "INSERT OR REPLACE INTO epochs VALUES (?, ?)", (actor, self.epoch(actor) + 1)
+            )
             return self.epoch(actor)
 
     def commit(self, epoch: int, changes: Changes) -> None:
@@ -77,7 +79,9 @@ class Journal:
                 raise JournalError(f"the shim of epoch {epoch} has been replaced")
             for name, record in (("settings", changes.settings), ("counters", changes.counters)):
                 if record:
-                    self._db.execute("INSERT OR REPLACE INTO meta VALUES (?, ?)", (name, _encode(record)))
+                    self._db.execute(
+                        "INSERT OR REPLACE INTO meta VALUES (?, ?)", (name, _encode(record))
+                    )
             self._db.executemany(
                 "INSERT INTO jobs VALUES (?, ?, ?, ?) ON CONFLICT (number)"
                 " DO UPDATE SET finished = excluded.finished, body = excluded.body",
@@ -103,7 +107,9 @@ class Journal:
                     {"job": number, "rows": rows},
                 ).rowcount
                 if rows > 0:
-                    rows -= self._db.execute("DELETE FROM jobs WHERE number = ?", (number,)).rowcount
+                    rows -= self._db.execute(
+                        "DELETE FROM jobs WHERE number = ?", (number,)
+                    ).rowcount
                 if rows <= 0:
                     return False
         return True
@@ -151,11 +157,15 @@ class Journal:
 
     def jobs(self, finished: bool, after: int = 0, limit: int = -1) -> list[Job]:
         which = "" if finished else "finished IS NULL AND"
-        return self._all(Job, f"jobs WHERE {which} number > ? ORDER BY number LIMIT ?", after, limit)
+        return self._all(
+            Job, f"jobs WHERE {which} number > ? ORDER BY number LIMIT ?", after, limit
+        )
 
     def tasks(self, job: int, indexes: range) -> list[Task]:
         where = "job = ? AND idx >= ? AND idx < ?"
-        return self._all(Task, f"tasks WHERE {where} ORDER BY idx", job, indexes.start, indexes.stop)
+        return self._all(
+            Task, f"tasks WHERE {where} ORDER BY idx", job, indexes.start, indexes.stop
+        )
 
     def first_live_task(self, job: int) -> Task | None:
         return self._one(Task, "tasks INDEXED BY live_tasks WHERE live AND job = ? LIMIT 1", job)
@@ -200,7 +210,10 @@ def _create(path: Path) -> None:
     for leftover in path.parent.glob(f"{path.stem}.*"):
         if leftover.name.startswith((draft.name, f"{path.name}-")):
             leftover.unlink()
-    with _as(JournalError, f"cannot create the journal {path}"), closing(sqlite3.connect(draft)) as db:
+    with (
+        _as(JournalError, f"cannot create the journal {path}"),
+        closing(sqlite3.connect(draft)) as db,
+    ):
         db.executescript(_SCHEMA)
         with db:
             db.execute("INSERT INTO meta VALUES ('cluster', ?)", (_encode(uuid.uuid4().hex[:12]),))

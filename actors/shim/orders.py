@@ -64,5 +64,12 @@ def start(job: Job, task: Task, traceparent: str) -> Start:
         }
     env = spec.env | {name: str(value) for name, value in ours.items()}
     return Start(
-        task.key, task.node, spec.command, env, task.devices, spec.cwd, spec.submitted_from, spec.grace
+        task.key,
+        task.node,
+        spec.command,
+        env,
+        task.devices,
+        spec.cwd,
+        spec.submitted_from,
+        spec.grace,
     )

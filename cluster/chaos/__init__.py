@@ -1,0 +1,1 @@
+"""`raykorn chaos`: a real cluster, a real workload, SIGKILL, and a verdict."""

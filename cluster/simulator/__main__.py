@@ -28,7 +28,9 @@ def main() -> int:
     events = failures = 0
     with Pool(options.processes) as pool:
         results = pool.imap(simulate, range(options.first, options.first + options.seeds), 10)
-        for result in track(results, "Seeds", options.seeds, console=Console(stderr=True), transient=True):
+        for result in track(
+            results, "Seeds", options.seeds, console=Console(stderr=True), transient=True
+        ):
             events += result.events
             faults += result.faults
             if result.failure:

@@ -50,7 +50,9 @@ def check_journal(shim: Shim, journal: Journal) -> None:
         raise Violation(f"the journal differs from the shim's memory: {odd or 'it has more'}")
 
 
-def check_nothing_is_left(shim: Shim, core: Core, manager: PlaceholderManager, world: World) -> None:
+def check_nothing_is_left(
+    shim: Shim, core: Core, manager: PlaceholderManager, world: World
+) -> None:
     demand_none(differences(shim.books(), core.books(), manager.books(), world.inventory()))
     assert core.partition
     state, pool = core.partition.state, shim.attempts.pool

@@ -160,7 +160,9 @@ class PeerHost(Host):
     def link(self) -> None:
         journal = self.system.journal
         if self.name == SHIM:
-            self.machine = Shim(self.epoch, journal.load(), journal, self._nodes, str, self.clock.now)
+            self.machine = Shim(
+                self.epoch, journal.load(), journal, self._nodes, str, self.clock.now
+            )
         else:
             self.machine = {CORE: Core, PLACEHOLDERS: PlaceholderManager}[self.name](self.epoch)
         self.linked = True

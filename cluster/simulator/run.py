@@ -41,7 +41,9 @@ def simulate(seed: int, log: Callable[[str], None] | None = None) -> Result:
         except Exception as error:  # a state machine that raises has failed too
             if log:
                 raise
-            return Result(seed, f"at {clock.now:.3f}: {describe(error)}", clock.events, system.faults)
+            return Result(
+                seed, f"at {clock.now:.3f}: {describe(error)}", clock.events, system.faults
+            )
     return Result(seed, "", clock.events, system.faults)
 
 
@@ -83,7 +85,9 @@ class Run:
         assert isinstance(shim, Shim)
         assert isinstance(core, Core)
         assert isinstance(manager, PlaceholderManager)
-        if not clock.run(clock.now + PATIENCE, lambda: not (shim.state.jobs or self._users.unanswered)):
+        if not clock.run(
+            clock.now + PATIENCE, lambda: not (shim.state.jobs or self._users.unanswered)
+        ):
             stuck = {key: str(task.stage) for key, task in shim.state.attempts.items()}
             raise Violation(f"the work did not finish: {stuck or list(shim.state.jobs)}")
         clock.run(clock.now + RECONCILE_EVERY + 5)
@@ -100,7 +104,13 @@ class Run:
         host = self._system.current[name]
         lingers = self._random.choice([0, 0, self._random.uniform(0, 12)])
         machine = self._system.machine(name)
-        when = "mid-start" if not host.linked else "mid-recovery" if machine and not machine.synced else ""
+        when = (
+            "mid-start"
+            if not host.linked
+            else "mid-recovery"
+            if machine and not machine.synced
+            else ""
+        )
         self._system.fault("overlap" if lingers else f"crash {when}".strip(), name)
         self._system.crash(host, lingers)
 

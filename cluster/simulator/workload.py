@@ -89,7 +89,9 @@ class Users:
             job = self._random.choice(list(self.receipts.values()))
             index = self._random.choice([None, None, 0, 2])
             self._cancelled.add(job)
-            self.tell_shim(lambda shim: shim.cancel(parse_id(job)[0], index, "cancelled", self._clock.now))
+            self.tell_shim(
+                lambda shim: shim.cancel(parse_id(job)[0], index, "cancelled", self._clock.now)
+            )
 
     def reload(self, config: PartitionConfig) -> None:
         self.tell_shim(lambda shim: shim.reload(Offer("reload", config, "")))

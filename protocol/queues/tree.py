@@ -58,11 +58,16 @@ class TreeReader:
             self._visit(child, child_place, child_path, line)
             for child, child_place, child_path in self._children(entry, place, path)
         )
-        bounds = [("its guarantee", queue.guaranteed), *((f"the max of {q.path}", q.max) for q in line)]
+        bounds = [
+            ("its guarantee", queue.guaranteed),
+            *((f"the max of {q.path}", q.max) for q in line),
+        ]
         for what, bound in bounds:
             for name in exceeding(promised, bound):
                 cause = above(name, promised[name], what, bound[name])
-                self._report.error(place, f"the queues below are guaranteed too much {name}: {cause}")
+                self._report.error(
+                    place, f"the queues below are guaranteed too much {name}: {cause}"
+                )
         return queue.guaranteed if nonzero(queue.guaranteed) else promised
 
     def _children(

@@ -70,9 +70,7 @@ def legal_names(report: Report, place: Place, kind: str, names: list[str]) -> li
     return legal
 
 
-def read_properties(
-    report: Report, place: Place, entries: dict[str, str | None]
-) -> dict[str, str]:
+def read_properties(report: Report, place: Place, entries: dict[str, str | None]) -> dict[str, str]:
     properties = {name: value or "" for name, value in entries.items()}
     for name, value in properties.items():
         if name in PROPERTIES:

@@ -107,7 +107,9 @@ class Planner:
                 yield from self._in_order
 
         # A guarantee may allow one large victim or some small ones, but not both.
-        largest_first = sorted(local, key=lambda v: [-v.shape.resources.get(n, 0) for n, _ in shape.items])
+        largest_first = sorted(
+            local, key=lambda v: [-v.shape.resources.get(n, 0) for n, _ in shape.items]
+        )
         for victims in [local] if largest_first == local else [local, largest_first]:
             chosen, reached = choose_victims(
                 self._candidates,

@@ -44,7 +44,9 @@ def victims(queue: Queue) -> list[Request]:
     chosen, _ = choose_victims(
         candidates,
         sorted(ranks, key=ranks.__getitem__),
-        helps=lambda victim: any(n in victim.shape.resources for n in exceeding(queue.used, queue.max)),
+        helps=lambda victim: any(
+            n in victim.shape.resources for n in exceeding(queue.used, queue.max)
+        ),
         enough=lambda: not exceeding(queue.used, queue.max),
     )
     return chosen

@@ -8,4 +8,6 @@ from raykorn.actors.core.records import Request
 
 def candidates(asker: Request, node: Node) -> Candidates:
     here = node.requests.values()
-    return {victim: () for victim in here if is_movable(victim) and victim.priority <= asker.priority}
+    return {
+        victim: () for victim in here if is_movable(victim) and victim.priority <= asker.priority
+    }

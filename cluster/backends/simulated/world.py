@@ -58,7 +58,9 @@ class World:
 
     # Nodes
 
-    def boot(self, name: str, capacity: Resources, labels: dict[str, str], prefix: str = "") -> None:
+    def boot(
+        self, name: str, capacity: Resources, labels: dict[str, str], prefix: str = ""
+    ) -> None:
         up = b.NodeUp(name, f"{prefix}{next(self._boots)}", capacity, labels)
         disk = self.nodes[name].disk if name in self.nodes else {}
         gpus = [MILLI] * (capacity.get(GPU, 0) // MILLI)
@@ -151,9 +153,13 @@ class World:
             gpu = order.resources.get(GPU, 0)
             needed = -(-gpu // MILLI)
             # From the far end, so that the core's own guess is often corrected, as on Ray.
-            roomy = [d for d, free in reversed(list(enumerate(node.gpus))) if free >= min(gpu, MILLI)]
+            roomy = [
+                d for d, free in reversed(list(enumerate(node.gpus))) if free >= min(gpu, MILLI)
+            ]
             roomy.sort(key=lambda device: node.gpus[device])
-            if len(roomy) < needed or any(node.free.get(n, 0) < a for n, a in order.resources.items()):
+            if len(roomy) < needed or any(
+                node.free.get(n, 0) < a for n, a in order.resources.items()
+            ):
                 return
             reservation.devices = tuple(sorted(roomy[:needed]))
             del node.pending[order.id]

@@ -1,0 +1,45 @@
+"""Serves the API on the supervisor's own event loop."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import uvicorn
+
+from raykorn.actors.lifecycle import Background
+from raykorn.cluster.api.guard import Guard
+from raykorn.cluster.api.routes import create_app
+from raykorn.cluster.api.service import Service
+
+
+class _Embedded(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they are the supervisor's
+
+
+class Server:
+    def __init__(self, service: Service, token: str, fail: Callable[[BaseException], None]) -> None:
+        config = uvicorn.Config(
+            Guard(create_app(service), token),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=60,
+            timeout_graceful_shutdown=1,
+        )
+        self._server = _Embedded(config)
+        self._background = Background(fail)
+        self._serving: asyncio.Task[None] | None = None
+
+    async def open(self, listener: socket.socket) -> None:
+        """The socket listens already, so a client that comes early simply waits its turn."""
+        self._serving = self._background.spawn(self._server.serve([listener]))
+
+    async def close(self) -> None:
+        self._server.should_exit = True
+        if self._serving:
+            await asyncio.wait([self._serving])

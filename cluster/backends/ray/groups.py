@@ -1,0 +1,71 @@
+"""Reservations as detached placement groups. Every call here blocks."""
+
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+import ray
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from raykorn.cluster.backends.ray.nodes import to_ray
+from raykorn.cluster.backends.ray.private import assigned_gpus
+from raykorn.protocol.backend import Reserve
+from raykorn.protocol.messages import Devices
+from raykorn.protocol.resources import GPU, MILLI
+
+
+class Found(NamedTuple):
+    owner: str
+    id: int
+    node_id: str
+    ready: bool
+
+
+class Groups:
+    """A group's name carries the cluster and its owner, so a successor finds it again."""
+
+    def __init__(self, cluster: str, owner: str) -> None:
+        self._prefix = f"raykorn-{cluster}-{owner}-"
+        self._known: dict[int, PlacementGroup] = {}
+
+    def create(self, order: Reserve, node_id: str) -> PlacementGroup:
+        if order.id not in self._known:
+            try:
+                self._known[order.id] = ray.util.placement_group(
+                    [to_ray(order.resources)],
+                    name=f"{self._prefix}{order.id}",
+                    lifetime="detached",
+                    bundle_label_selector=[{"ray.io/node-id": node_id}],
+                )
+            except ray.exceptions.RaySystemError:  # our predecessor made it
+                self._known[order.id] = ray.util.get_placement_group(f"{self._prefix}{order.id}")
+        return self._known[order.id]
+
+    def remove(self, id: int) -> None:
+        with suppress(ValueError):  # there is none
+            group = self._known.pop(id, None) or ray.util.get_placement_group(f"{self._prefix}{id}")
+            ray.util.remove_placement_group(group)
+
+
+def existing(cluster: str) -> list[Found]:
+    found = []
+    for group in ray.util.placement_group_table().values():
+        name = re.fullmatch(rf"raykorn-{cluster}-(.+)-([0-9]+)", group["name"])
+        if name and group["state"] != "REMOVED":
+            node_id = group["bundles_to_node_id"].get(0, "")
+            found.append(Found(name[1], int(name[2]), node_id, group["state"] == "CREATED"))
+    return found
+
+
+_probe = ray.remote(num_cpus=0, max_calls=0, max_retries=3)(assigned_gpus)
+
+
+async def devices_of(group: PlacementGroup, order: Reserve) -> Devices:
+    """Ray picks a bundle's GPUs, and tells only a task that runs inside it."""
+    if GPU not in order.resources:
+        return ()
+    inside = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=0)
+    probe = _probe.options(num_gpus=order.resources[GPU] / MILLI, scheduling_strategy=inside)
+    devices: Devices = await probe.remote()
+    return devices

@@ -1,0 +1,121 @@
+"""Jobs that write down what happens to them, so that the verdict need not trust the scheduler."""
+
+import itertools
+import threading
+import time
+import uuid
+from pathlib import Path
+from random import Random
+from typing import NamedTuple
+
+from raykorn.cluster.client import Api, Json
+from raykorn.cluster.statedir import StateDir
+from raykorn.protocol.errors import Unavailable
+
+CONFIG = """\
+ray:
+  nodes:
+    - {name: a, resources: {cpu: 4, memory: 8Gi, gpu: 1, probe: 4}}
+    - {name: b, resources: {cpu: 4, memory: 8Gi, gpu: 1, probe: 4}}
+queues: queues.yaml
+api: {port: 0}
+"""
+QUEUES = """\
+partitions:
+  - name: default
+    queues:
+      - name: root
+        submitacl: "*"
+        queues:
+          - {name: serial, resources: {max: {vcore: 1}}}
+          - {name: limited, resources: {max: {vcore: 2}}}
+          - {name: gangs, resources: {max: {vcore: 3}}}
+          - {name: watch}
+"""
+AT_ONCE = {"serial": 1, "limited": 2, "gangs": 3}
+TIME_LIMIT = 3
+BACKLOG = 8
+
+# $1 is the diary, and $2 what to do between the two entries.
+_SCRIPT = """\
+note() { echo "$2 $RAYKORN_JOB_ID $RAYKORN_TASK_INDEX $RAYKORN_ATTEMPT $(date +%s.%N)" >>"$1"; }
+trap 'note "$1" term; exit 143' TERM
+note "$1" start
+sh -c "$2" "$1" &
+wait $! && note "$1" end
+"""
+_UNTIL_TOLD = 'until [ -e "$0.over" ]; do sleep 0.3; done'
+
+
+class Submitted(NamedTuple):
+    id: str
+    kind: str  # a queue's name, or canary, probe or deadline
+    count: int
+
+
+class Workload:
+    def __init__(self, state: StateDir, folder: Path, seed: int) -> None:
+        self._state = state
+        self._random = Random(seed)
+        self._over = threading.Event()
+        self._feeder = threading.Thread(target=self._feed, daemon=True)
+        self.diary = folder / "diary"
+        self.jobs: list[Submitted] = []
+
+    def begin(self) -> None:
+        self.diary.touch()
+        self._submit("canary", _UNTIL_TOLD, cpu=0.5, count=2)
+        self._feeder.start()
+
+    def end(self) -> None:
+        self._over.set()
+        Path(f"{self.diary}.over").touch()
+        if self._feeder.is_alive():
+            self._feeder.join(60)
+
+    def probe(self) -> str:
+        """A small gang with room of its own: it runs as soon as all four actors work."""
+        return self._submit("probe", "true", cpu=0, resources={"probe": 1}, count=2, gang=True)
+
+    def _feed(self) -> None:
+        kinds = itertools.cycle(["serial", "limited", "gangs", "serial", "deadline"])
+        while not self._over.wait(0.2):
+            try:
+                with Api.at(self._state) as api:
+                    if sum(1 for _ in api.jobs(finished=False, with_tasks=False)) < BACKLOG:
+                        self._submit_one(next(kinds))
+            except Unavailable:
+                continue
+
+    def _submit_one(self, kind: str) -> None:
+        nap, count = f"sleep {self._random.uniform(0.1, 1.5):.1f}", self._random.randint(2, 3)
+        if kind == "deadline":
+            self._submit(kind, "sleep 600", cpu=0.1, time_limit=TIME_LIMIT)
+        elif kind == "gangs":
+            self._submit(kind, nap, count=count, gang=True)
+        elif kind == "limited":
+            self._submit(kind, nap, count=count, gpu=0.5 * (self._random.random() < 0.2))
+        else:
+            self._submit(kind, nap)
+
+    def _submit(self, kind: str, work: str, **options: object) -> str:
+        """Tries until it is answered, under one key, as a careful client would."""
+        job: Json = {
+            "command": ["sh", "-c", _SCRIPT, "sh", str(self.diary), work],
+            "name": kind,
+            "queue": kind if kind in AT_ONCE else "watch",
+            "grace": 2,
+            **options,
+        }
+        key, deadline = uuid.uuid4().hex, time.monotonic() + 180
+        while True:
+            try:
+                with Api.at(self._state) as api:
+                    id: str = api.call("POST", "/jobs", {"job": job}, key)["id"]
+                break
+            except Unavailable:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(0.1)
+        self.jobs.append(Submitted(id, kind, job.get("count", 1)))
+        return id

@@ -1,0 +1,69 @@
+import random
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from raykorn.cluster.cli import render
+from raykorn.cluster.cli.output import AsJson, note, plain, print_json
+from raykorn.cluster.client import Json
+
+
+def chaos(
+    seed: Annotated[int | None, typer.Option(help="Chooses the kills and the workload.")] = None,
+    kills: Annotated[
+        int | None, typer.Option(min=0, help="How many: 8, or 1 with --actor or --at.")
+    ] = None,
+    actor: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="shim, core, dispatcher or placeholder-manager; repeat it to kill several at "
+            "once. Or agent, runner, node, supervisor or everything.",
+        ),
+    ] = None,
+    at: Annotated[
+        str | None,
+        typer.Option(metavar="STEP", help="A start step such as links, or load, stop or fork."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a workload on a cluster of its own while killing parts of it, then give a verdict."""
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    from raykorn.cluster.chaos.plan import Kill, plan
+    from raykorn.cluster.chaos.run import Chaos
+
+    seed = random.randrange(10**6) if seed is None else seed
+    planned = plan(seed, (1 if actor or at else 8) if kills is None else kills, actor or [], at)
+    folder = Path(tempfile.mkdtemp(prefix="raykorn-chaos-"))
+    note(f"Seed {seed}: {len(planned)} kills on a cluster in {folder}")
+    with Live(console=Console(stderr=True), transient=True) as live:
+
+        def show(doing: str, status: Json | None) -> None:
+            live.update(Text.from_ansi(f"\n{render.actors(status) if status else ''}\n{doing}..."))
+
+        def survived(kill: Kill, pause: float) -> None:
+            live.console.out(f"Killed {kill}; work ran again after {pause:.1f}s", highlight=False)
+
+        outcome = Chaos(folder, seed, show).run(planned, survived)
+
+    if as_json:
+        done = [{**kill._asdict(), "resumed_after": pause} for kill, pause in outcome.kills]
+        print_json({**vars(outcome), "kills": done, "seed": seed, "passed": not outcome.faults})
+    elif outcome.faults:
+        print("FAILED", *map(plain, outcome.faults), sep="\n  ")
+    else:
+        print(
+            f"PASSED: {len(outcome.kills)} kills, {outcome.jobs} jobs, {outcome.attempts} attempts.\n"
+            "Every job finished, no attempt started twice, and quotas, order and time limits held.\n"
+            "The audit is clean, and no process is left."
+        )
+    if outcome.faults:
+        note(f"The journal, the logs and the tasks' diary are kept in {folder}")
+        raise typer.Exit(1)
+    shutil.rmtree(folder)

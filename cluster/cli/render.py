@@ -1,0 +1,155 @@
+"""The API's answers as text."""
+
+import shlex
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+
+import typer
+
+from raykorn.cluster.cli.output import amounts, plain, shorten, table
+from raykorn.cluster.client import Json
+from raykorn.protocol.resources import from_units, show_amount, show_name
+from raykorn.protocol.units import show_duration
+
+BAR = 32
+_SERVICE_COLOURS = {
+    "shim": "green",
+    "core": "magenta",
+    "dispatcher": "blue",
+    "placeholder-manager": "yellow",
+}
+
+
+def actors(status: Json) -> str:
+    rows = [
+        (
+            a["name"],
+            a["state"],
+            a["pid"],
+            a["epoch"],
+            a["step"],
+            a["restarts"] or "",
+            a["last_error"],
+        )
+        for a in status["actors"]
+    ]
+    return table(("ACTOR", "STATE", "PID", "EPOCH", "STEP", "RESTARTS", "LAST FAILURE"), rows)
+
+
+def jobs(listed: Iterable[Json]) -> str:
+    def row(job: Json) -> tuple[object, ...]:
+        counts = job["counts"]
+        done = job["count"] - counts["pending"] - counts["running"]
+        name = shorten(job["name"] or shlex.join(job["command"]), 28)
+        tally = (counts["running"], f"{done}/{job['count']}", _age(job["submitted"], None))
+        return (job["id"], name, job["queue"], job["state"], *tally, job["reason"])
+
+    return table(
+        ("JOB", "NAME", "QUEUE", "STATE", "RUNNING", "DONE", "AGE", "REASON"), map(row, listed)
+    )
+
+
+def job(job: Json) -> str:
+    kind = "gang of " if job["gang"] else ""
+    facts = {
+        "Job": job["id"] + (f" ({job['name']})" if job["name"] else ""),
+        "State": job["state"] + (f": {job['reason']}" if job["reason"] else ""),
+        "Queue": f"{job['queue']}, priority {job['priority']}, user {job['user']}",
+        "Command": shlex.join(job["command"]),
+        "Needs": f"{kind}{job['count']} x {amounts(job['resources'])}",
+        "Submitted": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(job["submitted"])),
+    }
+    rows = [
+        (
+            *(task["id"], task["state"], task["attempt"], task["node"]),
+            ",".join(map(str, task["gpus"])),
+            _age(task["started"], task["finished"]),
+            *(task["exit_code"], task["reason"]),
+        )
+        for task in job["tasks"]
+    ]
+    tasks = table(("TASK", "STATE", "ATTEMPT", "NODE", "GPUS", "TIME", "EXIT", "REASON"), rows)
+    return "\n".join([*(f"{name:10} {plain(text)}" for name, text in facts.items()), "", tasks])
+
+
+def queues(listed: list[Json]) -> str:
+    rows = [
+        (
+            queue["name"],
+            "draining" if queue["draining"] else "",
+            *(amounts(queue[column]) for column in ("used", "guaranteed", "max", "pending")),
+            str(queue["running_jobs"]) + (f"/{queue['max_jobs']}" if queue["max_jobs"] else ""),
+            queue["waiting_jobs"],
+        )
+        for queue in listed
+    ]
+    return table(
+        ("QUEUE", "STATE", "USED", "GUARANTEED", "MAX", "PENDING", "RUNNING", "WAITING"), rows
+    )
+
+
+def nodes(listed: list[Json]) -> str:
+    names = list(dict.fromkeys(name for node in listed for name in node["capacity"]))
+
+    def row(node: Json) -> tuple[object, ...]:
+        used, capacity = from_units(node["used"]), from_units(node["capacity"])
+        usage = [
+            f"{show_amount(n, used.get(n, 0))}/{show_amount(n, capacity[n])}"
+            if n in capacity
+            else ""
+            for n in names
+        ]
+        labels = ",".join(f"{name}={value}" for name, value in node["labels"].items())
+        state = "drained" if node["drained"] else "ready"
+        return (node["name"], state, node["tasks"], *usage, node["reserved_for"], labels)
+
+    header = (
+        "NODE",
+        "STATE",
+        "TASKS",
+        *(show_name(n).upper() for n in names),
+        "RESERVED FOR",
+        "LABELS",
+    )
+    return table(header, map(row, listed))
+
+
+def waterfalls(spans: list[Json]) -> str:
+    traces = defaultdict(list)
+    for span in spans:
+        traces[span["trace_id"]].append(span)
+    return "\n\n".join(map(_waterfall, traces.values()))
+
+
+def _waterfall(spans: list[Json]) -> str:
+    begin, end = min(s["start"] for s in spans), max(s["end"] for s in spans)
+    scale = BAR / max(end - begin, 1e-6)
+    task = spans[0]["attributes"]["raykorn.task"]
+    lines = [f"{task}  trace {spans[0]['trace_id']}  {show_duration(end - begin)}"]
+    for span in spans:
+        service = span["service"].removeprefix("raykorn-")
+        left = min(int((span["start"] - begin) * scale), BAR - 1)
+        width = min(max(round((span["end"] - span["start"]) * scale), 1), BAR - left)
+        bar = typer.style("█" * width, fg="red" if span["error"] else _SERVICE_COLOURS[service])
+        name = ("  " if span["parent_id"] else "") + span["name"]
+        took = show_duration(span["end"] - span["start"])
+        picture = f"{' ' * left}{bar}{' ' * (BAR - left - width)}"
+        lines.append(f"{name:22} {service:19} {picture} {took:>8}  {_details(span)}".rstrip())
+    return "\n".join(lines)
+
+
+def _details(span: Json) -> str:
+    known = {name.removeprefix("raykorn."): value for name, value in span["attributes"].items()}
+    shown = (
+        ["queue"]
+        if span["parent_id"] is None
+        else ["node", "gpus", "waited_for", "by", "exit_code"]
+    )
+    shown += ["attempt"] * (known.get("attempt", 1) > 1)
+    details = [f"{name.replace('_', ' ')} {known[name]}" for name in shown if name in known]
+    return plain(", ".join([*details, *filter(None, [span["error"]])]))
+
+
+def _age(start: float | None, end: float | None) -> str:
+    return "" if start is None else show_duration(max(round((end or time.time()) - start, 2), 0))

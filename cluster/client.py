@@ -1,0 +1,148 @@
+"""Talks to the HTTP API. It imports little, so that commands start quickly."""
+
+import http.client
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from typing import Any, Self
+from urllib.parse import urlencode, urlsplit
+
+from raykorn.cluster.statedir import StateDir
+from raykorn.protocol.errors import BadInput, NotFound, Unavailable, quote
+from raykorn.protocol.jobs import job_id, parse_id, task_id
+
+PAGE = 1000
+TIMEOUT = 75.0  # longer than the API waits for anything
+
+Json = dict[str, Any]
+
+
+def own_token(state: StateDir) -> str:
+    if token := os.environ.get("RAYKORN_TOKEN", "").strip():
+        return token
+    try:
+        return state.token.read_text().strip()
+    except OSError:
+        raise Unavailable(
+            f"there is no token in {state.path}; run `raykorn up`, or set RAYKORN_TOKEN"
+        ) from None
+
+
+class Api:
+    def __init__(self, url: str, token: str) -> None:
+        self.url = url
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+            kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+            self._connection = kind[parts.scheme](parts.hostname or "", parts.port, timeout=TIMEOUT)
+        except (KeyError, ValueError, http.client.InvalidURL):
+            raise BadInput(f"RAYKORN_URL: {quote(url)} is not like http://127.0.0.1:9080") from None
+        if not (token.isascii() and token.isprintable()):
+            raise BadInput("RAYKORN_TOKEN has characters that no token has")
+        self._prefix = parts.path.rstrip("/")
+        self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+
+    @classmethod
+    def find(cls) -> "Api":
+        """The scheduler that the environment names, or else the one in the state folder."""
+        state = StateDir()
+        return (
+            cls(url, own_token(state)) if (url := os.environ.get("RAYKORN_URL")) else cls.at(state)
+        )
+
+    @classmethod
+    def at(cls, state: StateDir) -> "Api":
+        # A dead supervisor's port may be someone else's by now, and must not be sent the token.
+        if not state.is_locked():
+            raise Unavailable(
+                f"the scheduler is not running in {state.path}; start it with `raykorn up`"
+            )
+        try:
+            return cls(state.api_url.read_text(), own_token(state))
+        except OSError:
+            raise Unavailable("the scheduler is starting or stopping; try again shortly") from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._connection.close()
+
+    def submit(self, job: Json, submitted_from: str = "") -> Json:
+        body = {"job": job, "submitted_from": submitted_from}
+        receipt: Json = self.call("POST", "/jobs", body, key=uuid.uuid4().hex)
+        return receipt
+
+    def job(self, id: str, **query: float) -> Json:
+        """One page of the job's tasks, or the one task that `id` names."""
+        job: Json = self.call("GET", f"/jobs/{canonical_id(id)}?{urlencode(query)}")
+        return job
+
+    def whole_job(self, id: str) -> Json:
+        job = self.job(id)
+        while not is_task(id) and len(job["tasks"]) < job["count"]:
+            job["tasks"] += self.job(id, offset=len(job["tasks"]))["tasks"]
+        return job
+
+    def jobs(self, finished: bool, with_tasks: bool) -> Iterator[Json]:
+        query = {"all": int(finished), "tasks": PAGE * with_tasks, "limit": PAGE, "after": 0}
+        while True:
+            yield from (page := self.call("GET", f"/jobs?{urlencode(query)}"))
+            if len(page) < PAGE:
+                return
+            query["after"] = parse_id(page[-1]["id"])[0]
+
+    def cancel(self, id: str) -> bool:
+        return bool(self.call("POST", f"/jobs/{canonical_id(id)}/cancel")["cancelled"])
+
+    def log(self, task: str, attempt: int, stream: str, offset: int) -> bytes:
+        query = urlencode({"attempt": attempt, "stream": stream, "offset": offset})
+        return self._request("GET", f"/jobs/{task}/log?{query}", None, {})
+
+    def call(self, method: str, path: str, body: object = None, key: str = "") -> Any:
+        data = None if body is None else json.dumps(body).encode()
+        reply = self._request(method, path, data, {"Idempotency-Key": key} if key else {})
+        try:
+            return json.loads(reply)
+        except ValueError:
+            raise Unavailable(f"what answers at {self.url} is not Raykorn") from None
+
+    def _request(self, method: str, path: str, body: bytes | None, extra: dict[str, str]) -> bytes:
+        # Every request may be repeated: a submission carries a key that makes it count once.
+        for retries_left in (2, 1, 0):
+            try:
+                self._connection.request(
+                    method, f"{self._prefix}/v1{path}", body, self._headers | extra
+                )
+                response = self._connection.getresponse()
+                reply = response.read()
+                break
+            except (OSError, http.client.HTTPException) as error:
+                self._connection.close()
+                if not retries_left or isinstance(error, TimeoutError):
+                    cause = getattr(error, "strerror", None) or error
+                    raise Unavailable(
+                        f"cannot reach the scheduler at {self.url}: {cause}"
+                    ) from None
+            except BaseException:  # Ctrl-C leaves the connection in mid-request
+                self._connection.close()
+                raise
+        if response.status < 300:
+            return reply
+        try:
+            message = json.loads(reply)["error"]
+        except (ValueError, LookupError, TypeError):
+            raise Unavailable(f"{self.url} answered {response.status} {response.reason}") from None
+        raise {400: BadInput, 413: BadInput, 404: NotFound}.get(response.status, Unavailable)(
+            message
+        )
+
+
+def canonical_id(id: str) -> str:
+    number, index = parse_id(id)
+    return job_id(number) if index is None else task_id(job_id(number), index)
+
+
+def is_task(id: str) -> bool:
+    return parse_id(id)[1] is not None

@@ -1,0 +1,169 @@
+"""`up` and `down`, from the caller's side."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from raykorn.cluster.launch import processes
+from raykorn.cluster.statedir import StateDir
+from raykorn.protocol.errors import BadInput, RaykornError
+
+SILENCE = 30.0  # a supervisor that answers nothing for this long, with no task left, is killed
+
+Report = Callable[[str], None]
+
+
+class Mode(StrEnum):
+    STOP = "stop"
+    DRAIN = "drain"
+    KEEP_TASKS = "keep tasks"
+
+
+STOP_SIGNALS = {
+    Mode.STOP: signal.SIGTERM,
+    Mode.DRAIN: signal.SIGUSR1,
+    Mode.KEEP_TASKS: signal.SIGUSR2,
+}
+INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Stopped(RaykornError):
+    """The start was called off."""
+
+
+def up(
+    state: StateDir,
+    config: Path | None,
+    foreground: bool,
+    progress: Report,
+    warn: Report,
+    ready: Callable[[dict[str, Any]], None],
+) -> None:
+    """Returns once the scheduler is ready or, in the foreground, once it has stopped."""
+    if sys.platform != "linux":
+        raise RaykornError("the scheduler runs on Linux only")
+    state.create()
+    if (lock := state.try_lock()) is None:
+        where = f" at {state.api_url.read_text()}" if state.api_url.exists() else ""
+        raise BadInput(f"already running{where}, with the state folder {state.path}")
+    interrupts: list[int] = []
+    # Held back until both processes have their handlers, so that none can fall between.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*INTERRUPTS, *STOP_SIGNALS.values()})
+    handlers = {number: signal.getsignal(number) for number in INTERRUPTS}
+    try:
+        inherited = bool(processes.owned(state))
+        with _spawn(state, config, foreground, lock) as supervisor:
+
+            def interrupt(number: int, _: object) -> None:
+                interrupts.append(number)
+                supervisor.terminate()
+
+            for number in INTERRUPTS:
+                if not (number == signal.SIGHUP and handlers[number] == signal.SIG_IGN):  # nohup
+                    signal.signal(number, interrupt)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            was_ready, error = False, ""
+            for line in supervisor.stdout or ():
+                news = json.loads(line)
+                error = news.get("error", error)
+                for kind, report in (("progress", progress), ("warning", warn)):
+                    if kind in news:
+                        report(news[kind])
+                if "ready" in news and not interrupts:
+                    was_ready = True
+                    ready(news["ready"])
+                    if not foreground and not interrupts:
+                        supervisor.returncode = 0  # it is on its own now: do not wait for it
+                        return
+        if not was_ready and not inherited:
+            processes.sweep(state)  # in case that it was killed
+        _conclude(state, supervisor.returncode, error, was_ready, interrupts)
+    finally:
+        os.close(lock)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _spawn(
+    state: StateDir, config: Path | None, foreground: bool, lock: int
+) -> subprocess.Popen[bytes]:
+    arguments = [state.path, config or "", "foreground" if foreground else "detached"]
+    with (state.logs / "supervisor.stderr").open("wb") as errors:
+        return subprocess.Popen(
+            # -P, so that no cluster.py or ray/ in the user's folder is imported.
+            [sys.executable, "-P", "-m", "raykorn.cluster.launch.supervisor", *map(str, arguments)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            env=os.environ | processes.mark(state, processes.SUPERVISOR),
+            pass_fds=[lock],
+            start_new_session=True,
+        )
+
+
+def _conclude(
+    state: StateDir, status: int, error: str, was_ready: bool, interrupts: list[int]
+) -> None:
+    if error:
+        raise (BadInput if status == BadInput.exit_status else RaykornError)(error)
+    if status:
+        raise RaykornError(f"the supervisor died with status {status}; see {state.logs}")
+    if not was_ready:
+        stopped = Stopped("stopped while starting; all that had started is released")
+        stopped.exit_status = 128 + interrupts[0] if interrupts else 1
+        raise stopped
+
+
+def down(state: StateDir, mode: Mode, progress: Report) -> bool:
+    """Stop whatever state the cluster is in. Returns whether anything ran."""
+    found = False
+    lock = None
+    told = set()
+    quiet_since = time.monotonic()
+    while state.path.is_dir() and (lock := state.try_lock()) is None:
+        found = True
+        supervisors = [process for process, _ in processes.owned(state, processes.SUPERVISOR)]
+        processes.send(set(supervisors) - told, STOP_SIGNALS[mode])
+        processes.send(set(supervisors) - told, signal.SIGCONT)
+        told |= set(supervisors)
+        tasks = {role for _, role in processes.owned(state, processes.TASK)}
+        if tasks and mode is not Mode.KEEP_TASKS:
+            quiet_since = time.monotonic()
+            verb = "Waiting for" if mode is Mode.DRAIN else "Stopping"
+            progress(f"{verb} {len(tasks)} running task{'s' * (len(tasks) > 1)}")
+        else:
+            progress("Stopping the scheduler")
+        if mode is not Mode.DRAIN and time.monotonic() - quiet_since > SILENCE:
+            processes.send(supervisors, signal.SIGKILL)
+        if processes.wait_gone(supervisors, 0.5):
+            time.sleep(0.05)
+    try:
+        return _clear(state, mode, progress) or found
+    finally:
+        if lock is not None:
+            os.close(lock)
+
+
+def _clear(state: StateDir, mode: Mode, progress: Report) -> bool:
+    """What a supervisor that is gone has left."""
+    found = bool(processes.owned(state))
+    with suppress(NotADirectoryError):
+        state.api_url.unlink(missing_ok=True)
+    if mode is Mode.KEEP_TASKS:
+        return found
+    while mode is Mode.DRAIN and (tasks := processes.owned(state, processes.TASK)):
+        progress("Waiting for the running tasks")
+        processes.wait_gone([process for process, _ in tasks], 1)
+    if left := processes.sweep(state, progress):
+        pids = ", ".join(str(process.pid) for process, _ in left)
+        raise RaykornError(f"these processes would not die: {pids}")
+    return found

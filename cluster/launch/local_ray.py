@@ -1,0 +1,222 @@
+"""A Ray cluster on this machine that listens on loopback only, and calls nobody.
+
+The head holds the four actors and no task. The cluster outlives the supervisor, so that tasks
+survive its crash or an upgrade.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from raykorn.actors.lifecycle import in_thread
+from raykorn.cluster.backends.ray.labels import BOOT_LABEL, NAME_LABEL
+from raykorn.cluster.launch import processes
+from raykorn.cluster.statedir import StateDir, ensure_secret, write_private
+from raykorn.protocol.errors import RaykornError
+from raykorn.protocol.launch import NodeEntry
+from raykorn.protocol.resources import CPU, GPU, MEMORY, MILLI, Resources
+
+HEAD = f"{processes.RAY}head"
+THIS_MACHINE = NodeEntry(name="local")
+
+_SETTINGS = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: bind to loopback
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "none",
+    "RAY_AUTH_MODE": "token",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would take SIGTERM from the supervisor
+    "RAY_raylet_report_resources_period_milliseconds": "10",  # freed room is reserved again sooner
+    "RAY_health_check_initial_delay_ms": "2000",
+    "RAY_health_check_period_ms": "1000",
+    "RAY_health_check_failure_threshold": "3",
+    "RAY_worker_niceness": "0",
+    "RAY_worker_oom_score_adjustment": "0",
+    "RAY_memory_monitor_refresh_ms": "0",  # it could kill only our own actors
+    "RAY_enable_worker_prestart": "0",  # else an idle worker starts for each declared CPU
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_ROTATION_MAX_BYTES": str(10 * 2**20),
+    "RAY_ROTATION_BACKUP_COUNT": "1",
+}
+
+log = logging.getLogger(__name__)
+
+
+class Node(msgspec.Struct):
+    name: str
+    capacity: Resources  # what is left out is this machine's, but for the GPUs of a declared node
+    labels: dict[str, str]
+
+    @property
+    def role(self) -> str:
+        return f"{processes.RAY}node/{self.name}/"
+
+
+class Record(msgspec.Struct):
+    """ray.json: how the next supervisor finds a cluster that still runs."""
+
+    address: str
+    temp: str
+    backend: str
+    nodes: list[Node]
+
+
+def nodes_for(backend: str, declared: list[NodeEntry]) -> list[Node]:
+    if backend != "ray":
+        return []
+    listed = [Node(node.name, {GPU: 0} | node.capacity, node.labels) for node in declared]
+    return listed or [Node(THIS_MACHINE.name, {}, {})]
+
+
+class LocalRay:
+    def __init__(self, state: StateDir) -> None:
+        self._state = state
+        self.record = Record("", "", "", [])
+
+    def adopt(self) -> bool:
+        """Take over the cluster that an earlier supervisor left, if it is whole."""
+        try:
+            record = msgspec.json.decode(self._state.ray.read_bytes(), type=Record)
+        except (OSError, msgspec.DecodeError):
+            return False
+        if all(self._head()) and self._state.ray_token.exists():
+            self.record = record
+            self._enter_environment()
+        return bool(self.record.address)
+
+    async def launch(self, backend: str, nodes: list[Node]) -> None:
+        temp = tempfile.mkdtemp(prefix=processes.temp_prefix(self._state), dir=processes.TEMP)
+        self.record = Record("", temp, backend, nodes)
+        self._enter_environment()
+        (self._state.logs / "ray.log").write_bytes(b"")
+        # A second guard: with this file in its home, Ray's head does not look for a cloud.
+        Path(temp, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        head = await self._spawn(HEAD, {"HOME": temp})
+        others = [await self._spawn(node.role, _visible_gpus(node)) for node in nodes]
+        assert head.stdout
+        self._send(head, {"node_name": "head", "num_cpus": 0, "num_gpus": 0, "no_monitor": True})
+        self.record.address = (await head.stdout.readline()).decode().strip()
+        if self.record.address:
+            for node, launcher in zip(nodes, others, strict=True):
+                self._send(launcher, self._options(node))
+        for name, launcher in zip(["head", *(n.name for n in nodes)], [head, *others], strict=True):
+            await self._finish(name, launcher)
+        write_private(self._state.ray, msgspec.json.encode(self.record).decode())
+
+    def connect(self) -> None:
+        """Become the cluster's driver. This call blocks."""
+        import ray  # only now, as Ray reads its environment on import
+
+        ray.init(
+            self.record.address,
+            namespace=f"raykorn-{self._state.owner}",
+            log_to_driver=False,
+            logging_level=logging.WARNING,
+        )
+
+    async def watch_head(self) -> None:
+        """Returns when the head has died."""
+        daemons = await in_thread(self._head)
+        while all(daemon and processes.is_alive(daemon) for daemon in daemons):  # noqa: ASYNC110
+            await asyncio.sleep(0.5)
+
+    async def tend(self, node: Node) -> None:
+        """Start the node again whenever it dies, more slowly each time that it does not last."""
+        pause = 1.0
+        while True:
+            since = time.monotonic()
+            raylet = await in_thread(partial(processes.named, self._state, node.role, "raylet"))
+            while raylet and processes.is_alive(raylet):  # noqa: ASYNC110
+                await asyncio.sleep(0.5)
+            pause = 1.0 if time.monotonic() - since > 5 else min(2 * pause, 60)
+            log.warning("node %s is down, and starts again in %.0fs", node.name, pause)
+            await asyncio.sleep(pause)
+            try:
+                await in_thread(partial(processes.kill_all, self._state, node.role))
+                launcher = await self._spawn(node.role, _visible_gpus(node))
+                self._send(launcher, self._options(node))
+                await self._finish(node.name, launcher)
+            except (RaykornError, OSError) as error:
+                log.warning("%s", error)
+
+    def _head(self) -> list[Any]:
+        return [processes.named(self._state, HEAD, name) for name in ("gcs_server", "raylet")]
+
+    def _enter_environment(self) -> None:
+        ensure_secret(self._state.ray_token)
+        for name in ("RAY_ADDRESS", "RAY_AUTH_TOKEN", "RAY_REDIS_ADDRESS"):  # another cluster's
+            os.environ.pop(name, None)
+        own = {"RAY_AUTH_TOKEN_PATH": str(self._state.ray_token), "RAY_TMPDIR": self.record.temp}
+        os.environ.update(_SETTINGS | own)
+
+    async def _spawn(self, role: str, changes: dict[str, str | None]) -> asyncio.subprocess.Process:
+        env = {**os.environ, **processes.mark(self._state, role), **changes}
+        with (self._state.logs / "ray.log").open("ab") as errors:
+            return await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "raykorn.cluster.launch.ray_node"),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=errors,
+                cwd=self.record.temp,
+                env={name: value for name, value in env.items() if value is not None},
+                start_new_session=True,
+            )
+
+    def _options(self, node: Node) -> dict[str, Any]:
+        others = dict(node.capacity)
+        cpus, gpus, memory = (others.pop(name, None) for name in (CPU, GPU, MEMORY))
+        return {
+            "node_name": f"node-{node.name}",
+            "gcs_address": self.record.address,
+            "num_cpus": cpus and cpus // MILLI,
+            "num_gpus": gpus and gpus // MILLI,
+            "memory": memory,
+            "resources": others,
+            "labels": node.labels | {NAME_LABEL: node.name, BOOT_LABEL: str(time.time_ns())},
+        }
+
+    def _send(self, launcher: asyncio.subprocess.Process, options: dict[str, Any]) -> None:
+        sockets = f"{self.record.temp}/{os.urandom(4).hex()}"  # two at once would pick one name
+        common = {
+            "node_ip_address": "127.0.0.1",
+            "temp_dir": f"{self.record.temp}/ray",
+            "raylet_socket_name": f"{sockets}.raylet",
+            "plasma_store_socket_name": f"{sockets}.plasma",
+            "object_store_memory": 100 * 2**20,
+            "include_dashboard": False,
+            "include_log_monitor": False,
+            "node_manager_port": 0,
+            "min_worker_port": 0,
+            "max_worker_port": 0,
+            "dashboard_agent_listen_port": 0,
+        }
+        assert launcher.stdin
+        launcher.stdin.write(json.dumps(common | options).encode() + b"\n")
+        launcher.stdin.close()
+
+    async def _finish(self, name: str, launcher: asyncio.subprocess.Process) -> None:
+        if await launcher.wait():
+            errors = self._state.logs / "ray.log"
+            last = errors.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise RaykornError(
+                f"Ray's node {name} did not start: {last or 'it was killed'} (see {errors})"
+            )
+
+
+def _visible_gpus(node: Node) -> dict[str, str | None]:
+    """Ray refuses more GPUs than are visible, but declared ones need not exist."""
+    visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
+    return (
+        {"CUDA_VISIBLE_DEVICES": None} if node.capacity.get(GPU, 0) > MILLI * len(visible) else {}
+    )

@@ -1,0 +1,40 @@
+"""Decides which queues an `up` starts with: the file's, or those last applied."""
+
+from pathlib import Path
+
+from raykorn.actors.shim.journal import Journal
+from raykorn.actors.shim.records import Changes, Settings
+from raykorn.protocol.launch import LaunchConfig
+from raykorn.protocol.messages import SHIM
+from raykorn.protocol.queues.changes import with_draining
+from raykorn.protocol.queues.load import OPEN_QUEUES, load_queues
+from raykorn.protocol.yamlfile import read_text
+
+
+def read_queues(config: LaunchConfig) -> tuple[Settings, list[str]]:
+    """What the configuration asks for, and its warnings."""
+    if not config.queues:
+        return Settings(
+            load_queues(OPEN_QUEUES, "open queues").partition("default"), OPEN_QUEUES
+        ), []
+    text = read_text(Path(config.queues))
+    queues = load_queues(text, config.queues)
+    return Settings(queues.partition(config.partition), text, file_text=text), queues.warnings
+
+
+def store_queues(journal: Journal, wanted: Settings) -> list[str]:
+    """The latest change wins, whether an edit of the file or a `config apply`."""
+    if stored := journal.settings():
+        if not wanted.file_text:
+            same = stored.text == wanted.text
+            return [] if same else ["no queues were given, so those last applied stay in force"]
+        if (stored.file_text, stored.config.name) == (wanted.file_text, wanted.config.name):
+            same = stored.text == wanted.text
+            return (
+                [] if same else ["`config apply` is newer than the queues file, and stays in force"]
+            )
+        in_use = (job.queue for job in journal.jobs(finished=False))
+        wanted.config = with_draining(wanted.config, stored.config, in_use)
+        wanted.drained = stored.drained
+    journal.commit(journal.next_epoch(SHIM), Changes(settings=wanted))
+    return []

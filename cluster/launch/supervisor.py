@@ -1,0 +1,296 @@
+"""The process that `up` starts: it launches Ray, keeps the four actors, and serves the API.
+
+It reports to `up` in lines of JSON on standard output, until it is ready or has failed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import logging
+import os
+import signal
+import sys
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from raykorn.actors.lifecycle import Background, Interrupted, Lifecycle, State, in_thread
+from raykorn.actors.shell import Setup, Trap, log_to
+from raykorn.actors.shim.journal import Journal, prepare_journal
+from raykorn.cluster.api.listener import listen, url_of
+from raykorn.cluster.launch import processes
+from raykorn.cluster.launch.control import STOP_SIGNALS, Mode
+from raykorn.cluster.launch.local_ray import THIS_MACHINE, LocalRay, nodes_for
+from raykorn.cluster.launch.settings import read_queues, store_queues
+from raykorn.cluster.statedir import StateDir, ensure_secret, write_private
+from raykorn.protocol.backend import Backend
+from raykorn.protocol.errors import BadInput, RaykornError, Unavailable, describe
+from raykorn.protocol.launch import LaunchConfig, read_launch_config
+from raykorn.protocol.messages import SHIM
+from raykorn.protocol.resources import CPU, MEMORY, MILLI
+from raykorn.protocol.views import StatusView
+from raykorn.tracing.export import chosen_exporter
+
+if TYPE_CHECKING:
+    from raykorn.cluster.launch.crew import Crew
+
+START_TIMEOUT = 180.0
+STOP_TIMEOUT = 120.0
+
+log = logging.getLogger("raykorn.supervisor")
+
+
+class Supervisor:
+    def __init__(self, state: StateDir, config_path: Path | None, foreground: bool) -> None:
+        self._state = state
+        self._config_path = config_path
+        self._foreground = foreground
+        self._life = Lifecycle()
+        self._background = Background(self._fail)
+        self._ray = LocalRay(state)
+        self._ending = asyncio.Event()
+        self._mode = Mode.STOP
+        self._adopted = False
+        self._was_ready = False
+        self._error: BaseException | None = None
+
+    async def run(self) -> int:
+        loop = asyncio.get_running_loop()
+        for mode, number in (*STOP_SIGNALS.items(), (Mode.STOP, signal.SIGINT)):
+            loop.add_signal_handler(number, self._request_stop, mode)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())  # `up` held them back until now
+        loop.add_reader(sys.stdin, self._up_has_gone)
+        overdue = RaykornError(
+            f"the start took more than {START_TIMEOUT:.0f}s; see {self._state.logs}"
+        )
+        alarm = loop.call_later(START_TIMEOUT, self._fail, overdue)
+        starting = asyncio.create_task(self._start())
+        starting.add_done_callback(lambda _: alarm.cancel())
+        await self._ending.wait()
+        if self._was_ready and not self._error:
+            await self._end_tasks()
+        report = await self._life.stop(STOP_TIMEOUT)
+        await starting
+        log.info(
+            "stopped; released %s; could not release %s",
+            report.released,
+            report.failed or "nothing",
+        )
+        for name, cause in report.failed.items():
+            self._tell(warning=f"could not release {name}: {cause}")
+        if self._error is None:
+            return 0
+        ours = isinstance(self._error, RaykornError)
+        log.error("%s", describe(self._error), exc_info=None if ours else self._error)
+        self._tell(error=describe(self._error))
+        return BadInput.exit_status if isinstance(self._error, BadInput) else 1
+
+    def status(self) -> StatusView:
+        return StatusView(
+            self._crew.status(), self._url, None, self._ray.record.address, os.getpid(),
+            self._cluster, self._config.backend, str(self._state.path), self._ending.is_set(),
+        )  # fmt: skip
+
+    # Starting
+
+    async def _start(self) -> None:
+        steps = {
+            "Reading the configuration": self._read_config,
+            "Opening the journal": self._open_journal,
+            "Starting Ray": self._start_ray,
+            "Connecting to Ray": self._connect,
+            "Starting the four actors": self._start_actors,
+            "Opening the API": self._serve,
+        }
+
+        async def announce(step: str) -> None:
+            self._tell(progress=step)
+            await steps[step]()
+
+        try:
+            await self._life.start((step, partial(announce, step)) for step in steps)
+        except Interrupted:
+            return
+        except Exception as error:
+            self._fail(error)
+            return
+        self._was_ready = True
+        self._tell(ready=self.status())
+
+    async def _read_config(self) -> None:
+        path = self._config_path
+        self._config, warnings = read_launch_config(path) if path else (LaunchConfig(), [])
+        self._queues, more = read_queues(self._config)
+        chosen_exporter(os.environ)
+        self._listener, notes = listen(self._config.api)
+        self._life.own("API port", self._listener.close)
+        self._url = url_of(self._listener)
+        self._warn(warnings + more + notes)
+        os.chdir(self._state.logs)  # Ray would put the user's folder on its workers' import path
+
+    async def _open_journal(self) -> None:
+        prepare_journal(self._state.journal)
+        self._journal = Journal.open(self._state.journal)
+        self._life.own("journal", self._journal.close)
+        self._cluster = self._journal.cluster()
+        self._warn(store_queues(self._journal, self._queues))
+
+    async def _start_ray(self) -> None:
+        config, wanted = self._config, nodes_for(self._config.backend, self._config.ray.nodes)
+        self._adopted = self._ray.adopt()
+        self._life.own("Ray", self._stop_ray)
+        if not self._adopted:
+            await in_thread(
+                partial(processes.sweep, self._state, lambda text: self._tell(progress=text))
+            )
+            await self._ray.launch(config.backend, wanted)
+        elif self._ray.record.backend != config.backend:
+            raise BadInput(
+                f"a {self._ray.record.backend} cluster still runs here; run `raykorn down` first"
+            )
+        elif self._ray.record.nodes != wanted:
+            self._warn(
+                ["the nodes that still run differ from the configuration, and stay until `down`"]
+            )
+
+    async def _connect(self) -> None:
+        def load() -> None:
+            for module in ("launch.crew", "api.server"):
+                importlib.import_module(f"raykorn.cluster.{module}")
+            self._ray.connect()
+
+        await in_thread(load)
+        self._backend = self._make_backend()
+        self._life.own(
+            "agents and reservations", lambda: self._backend.dismantle(self._keeps_tasks)
+        )
+
+    async def _start_actors(self) -> None:
+        from raykorn.cluster.launch.crew import Crew
+
+        hang_timeout = self._config.supervisor.hang_timeout
+        self._crew: Crew = Crew(self._setup, self._state.traps, hang_timeout, self._fail)
+        self._life.own("actors", self._stop_actors)
+        self._life.own("watchers", self._background.cancel)
+        self._background.spawn(self._watch_head())
+        for node in self._ray.record.nodes:
+            self._background.spawn(self._ray.tend(node))
+        await asyncio.gather(self._backend.prepare(), self._crew.start())
+
+    async def _serve(self) -> None:
+        from raykorn.cluster.api.server import Server
+        from raykorn.cluster.api.service import Service
+
+        reader = Journal.open(self._state.journal, writable=False)
+        self._life.own("journal reader", reader.close)
+        service = Service(
+            self._config, self._crew, self._backend, reader, self._state.spans, self.status
+        )
+        self._server = Server(service, ensure_secret(self._state.token), self._fail)
+        self._life.own("API", self._server.close)
+        self._life.own("API address", partial(self._state.api_url.unlink, missing_ok=True))
+        await self._server.open(self._listener)
+        write_private(self._state.api_url, self._url)
+
+    def _make_backend(self) -> Backend:
+        from raykorn.cluster.backends.ray.backend import RayBackend
+        from raykorn.cluster.backends.simulated.backend import SimulatedBackend
+
+        config, state = self._config, self._state
+        if config.backend == "ray":
+            return RayBackend(
+                self._cluster, state.owner, state.nodes / self._cluster, config.retention.logs
+            )
+        usual = {CPU: (os.cpu_count() or 1) * MILLI, MEMORY: 64 * 2**30}
+        nodes = config.ray.nodes or [THIS_MACHINE]
+        return SimulatedBackend(
+            self._cluster, [(n.name, usual | n.capacity, n.labels) for n in nodes]
+        )
+
+    def _setup(self, actor: str, trap: Trap | None) -> Setup:
+        state, epoch, kept = (
+            self._state,
+            self._journal.next_epoch(actor),
+            self._config.retention.jobs,
+        )
+        return Setup(
+            self._cluster, epoch, state.journal, state.spans, state.logs, self._backend, kept, trap
+        )
+
+    # Stopping
+
+    @property
+    def _keeps_tasks(self) -> bool:
+        """A start that does not finish leaves alone the work that it came to adopt."""
+        if self._was_ready:
+            return self._mode is Mode.KEEP_TASKS
+        return self._adopted
+
+    def _request_stop(self, mode: Mode) -> None:
+        log.info("asked to stop: %s", mode)
+        if self._life.state in (State.NEW, State.STARTING, State.RUNNING):
+            self._mode = mode
+        self._ending.set()
+
+    def _fail(self, error: BaseException) -> None:
+        self._error = self._error or error
+        self._ending.set()
+
+    def _up_has_gone(self) -> None:
+        asyncio.get_running_loop().remove_reader(sys.stdin)
+        if self._foreground or not self._was_ready:
+            self._request_stop(Mode.STOP)
+
+    async def _watch_head(self) -> None:
+        await self._ray.watch_head()
+        raise RaykornError("Ray's head has died; `raykorn up` resumes the jobs")
+
+    async def _end_tasks(self) -> None:
+        """Through the shim, so that each end is journalled and traced. The sweep gets the rest."""
+        clock, deadline = asyncio.get_running_loop().time, None
+        while self._mode is not Mode.KEEP_TASKS and not self._error:
+            stopping = self._mode is Mode.STOP
+            try:
+                busy, grace = await self._crew.call(SHIM, "close", stopping, patience=5)
+            except Unavailable:
+                busy, grace = not stopping, 0
+            if stopping:
+                deadline = deadline or clock() + grace + 10
+            if not busy or (deadline and clock() > deadline):
+                return
+            await asyncio.sleep(0.05 if stopping else 0.2)
+
+    async def _stop_actors(self) -> None:
+        for name, report in (await self._crew.stop()).items():
+            log.info("the %s stopped: %s", name, report or "it gave no report")
+
+    async def _stop_ray(self) -> None:
+        if not self._keeps_tasks and (
+            left := await in_thread(partial(processes.sweep, self._state))
+        ):
+            raise RaykornError(f"{len(left)} processes would not die")
+
+    def _warn(self, warnings: list[str]) -> None:
+        for warning in warnings:
+            self._tell(warning=warning)
+
+    def _tell(self, **news: object) -> None:
+        with suppress(OSError):  # `up` has returned
+            os.write(REPORTS, msgspec.json.encode(news) + b"\n")
+
+
+if __name__ == "__main__":
+    REPORTS = os.dup(1)
+    os.dup2(2, 1)
+    folder, config_file, style = sys.argv[1:]
+    state_dir = StateDir(Path(folder))
+    log_to(state_dir.logs / "supervisor.log")
+    supervisor = Supervisor(
+        state_dir, Path(config_file) if config_file else None, style == "foreground"
+    )
+    # Not asyncio.run or sys.exit: they would wait for Ray's threads, and Ray may be gone.
+    os._exit(asyncio.new_event_loop().run_until_complete(supervisor.run()))

@@ -1,0 +1,80 @@
+"""The state folder: what is where, and who holds it."""
+
+import fcntl
+import hashlib
+import os
+import secrets
+import time
+from pathlib import Path
+
+from raykorn.protocol.errors import BadInput
+
+
+class StateDir:
+    def __init__(self, path: Path | None = None) -> None:
+        xdg = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
+        chosen = path or Path(os.environ.get("RAYKORN_STATE_DIR") or xdg / "raykorn")
+        self.path = chosen.expanduser().resolve()
+        self.journal = self.path / "journal.db"
+        self.token = self.path / "token"
+        self.spans = self.path / "spans"
+        self.logs = self.path / "logs"
+        self.nodes = self.path / "nodes"
+        self.traps = self.path / "traps"
+
+        # These exist only while something runs.
+        self.api_url = self.path / "api-url"
+        self.ray = self.path / "ray.json"
+        self.ray_token = self.path / "ray-token"
+
+        # Marks this cluster's processes. It is the folder's, so a copied journal does not share it.
+        self.owner = hashlib.sha256(os.fsencode(self.path)).hexdigest()[:12]
+
+    def create(self) -> None:
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            for private in (self.logs, self.spans, self.nodes):
+                private.mkdir(mode=0o700, exist_ok=True)
+        except OSError as error:
+            raise BadInput(f"cannot use the state folder {self.path}: {error.strerror}") from None
+
+    def try_lock(self) -> int | None:
+        """The lock's descriptor. The kernel frees it when its last holder dies, however it dies."""
+        for _ in range(5):  # a client's look at the lock holds it for an instant
+            if (descriptor := self._lock(fcntl.LOCK_EX)) is not None:
+                return descriptor
+            time.sleep(0.01)
+        return None
+
+    def is_locked(self) -> bool:
+        try:
+            descriptor = self._lock(fcntl.LOCK_SH)
+        except OSError:
+            return False
+        if descriptor is not None:
+            os.close(descriptor)
+        return descriptor is None
+
+    def _lock(self, kind: int) -> int | None:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            return None
+        return descriptor
+
+
+def write_private(path: Path, text: str) -> None:
+    """Replace a file in one step. Only its owner can read it."""
+    draft = path.with_name(f".{path.name}.new")
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        file.write(text)
+    draft.replace(path)
+
+
+def ensure_secret(path: Path) -> str:
+    if not path.exists() or not path.read_text().strip():
+        write_private(path, secrets.token_hex(32))
+    path.chmod(0o600)
+    return path.read_text().strip()

@@ -1,0 +1,152 @@
+"""The keys of ray-config.yaml."""
+
+import ipaddress
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, field_validator
+
+from raykorn.protocol.errors import quote
+from raykorn.protocol.resources import CPU, DIVISIBLE, MEMORY, MILLI, Resources, canonical
+from raykorn.protocol.schema import Bytes, Model, Report, Seconds, Text
+from raykorn.protocol.units import parse_amount
+from raykorn.protocol.yamlfile import Document, read_text
+
+MAX_LOCAL_NODES = 32
+MAX_COUNT = 10**5  # of CPUs or GPUs on a node
+MAX_AMOUNT = 10**14  # Ray's own limit
+
+_WORD = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
+
+
+def _word(text: str) -> str:
+    if not re.fullmatch(_WORD, text):
+        raise ValueError(f"{quote(text)} must be 1 to 63 letters or digits, with - _ . between")
+    return text
+
+
+def _label_name(text: str) -> str:
+    prefix, _, name = text.rpartition("/")
+    if prefix in ("ray.io", "raykorn") or not re.fullmatch(r"[a-z0-9.-]{0,253}", prefix):
+        raise ValueError(f"{quote(prefix + '/')} cannot begin a label")
+    _word(name)
+    return text
+
+
+def _loopback(host: str) -> str:
+    host = "127.0.0.1" if host == "localhost" else host
+    if not ipaddress.ip_address(host).is_loopback:
+        raise ValueError(f"{host} is not a loopback address; reach the API through a tunnel")
+    return host
+
+
+Word = Annotated[str, AfterValidator(_word)]
+
+
+class NodeEntry(Model):
+    name: Word
+    resources: dict[Text, Text] = {}
+    labels: dict[Annotated[str, AfterValidator(_label_name)], Word] = {}
+
+    @field_validator("resources")
+    @classmethod
+    def _readable(cls, resources: dict[str, str]) -> dict[str, str]:
+        _capacity(resources)
+        return resources
+
+    @property
+    def capacity(self) -> Resources:
+        return _capacity(self.resources)
+
+
+def _capacity(resources: dict[str, str]) -> Resources:
+    capacity = {}
+    for typed, text in resources.items():
+        if (name := canonical(typed)) in capacity:
+            raise ValueError(f"{quote(typed)} names a resource that is already set")
+        if not re.fullmatch(r"[\w./-]+", name) or name in ("object_store_memory", "bundle"):
+            raise ValueError(f"{quote(typed)} cannot name a resource")
+        try:
+            amount = capacity[name] = parse_amount(name, text)
+        except ValueError as error:
+            raise ValueError(f"{typed}: {error}") from None
+        if amount > (MAX_COUNT * MILLI if name in DIVISIBLE else MAX_AMOUNT):
+            raise ValueError(f"{typed}: {quote(text)} is more than a node can have")
+        if name in DIVISIBLE and amount % MILLI:
+            raise ValueError(
+                f"{typed}: a node has a whole number of {'CPUs' if name == CPU else 'GPUs'}"
+            )
+        if name == MEMORY and amount < 2**20:
+            raise ValueError(f"{typed}: {amount} bytes is too little; add a unit, as in 8Gi")
+    return capacity
+
+
+class RaySection(Model):
+    address: Text = "local"
+    nodes: list[NodeEntry] = []
+
+
+class Listener(Model):
+    host: Annotated[str, AfterValidator(_loopback)] = "127.0.0.1"
+    port: int | None = Field(None, ge=0, le=65535)
+
+
+class KubernetesSection(Model):
+    kubeconfig: Text = ""
+    scheduler_name: Text = "yunikorn"
+
+
+class Defaults(Model):
+    memory: Bytes = 128 * 2**20
+
+
+class Retention(Model):
+    jobs: int = Field(10_000, ge=1, le=10**9)
+    logs: Seconds = Field(14 * 86400.0, gt=0)
+
+
+class Supervision(Model):
+    hang_timeout: Seconds = Field(20.0, ge=2)
+
+
+class LaunchConfig(Model):
+    backend: Literal["ray", "kubernetes", "simulated"] = "ray"
+    ray: RaySection = Field(default_factory=RaySection)
+    queues: Text = ""
+    partition: Text = "default"
+    api: Listener = Field(default_factory=Listener)
+    grpc: Listener | None = None
+    kubernetes: KubernetesSection | None = None
+    defaults: Defaults = Field(default_factory=Defaults)
+    retention: Retention = Field(default_factory=Retention)
+    supervisor: Supervision = Field(default_factory=Supervision)
+
+
+def read_launch_config(path: Path) -> tuple[LaunchConfig, list[str]]:
+    """The configuration, with its paths made absolute, and its warnings."""
+    report = Report(document := Document(read_text(path), str(path)))
+    if isinstance(document.data, dict) and "partitions" in document.data:
+        report.error(
+            ("partitions",), "this is a queues.yaml; name it under `queues:` in a ray-config.yaml"
+        )
+        report.conclude()
+    config = report.validate(LaunchConfig)
+    if config.backend == "kubernetes":
+        report.error(("backend",), "this release runs on ray or simulated")
+    if config.ray.address != "local":
+        report.error(("ray", "address"), "this release starts its own cluster, so it must be local")
+    if config.grpc:
+        report.warn(("grpc",), "is ignored: this release serves no gRPC")
+    if config.backend == "ray" and len(config.ray.nodes) > MAX_LOCAL_NODES:
+        report.error(("ray", "nodes"), f"a local cluster has at most {MAX_LOCAL_NODES} nodes")
+    names = set()
+    for number, node in enumerate(config.ray.nodes):
+        if node.name in names:
+            report.error(("ray", "nodes", number, "name"), f"{quote(node.name)} is used twice")
+        names.add(node.name)
+    if config.queues:
+        config.queues = str(path.parent / Path(config.queues).expanduser())
+        if not Path(config.queues).exists():
+            report.error(("queues",), f"there is no file {config.queues}")
+    return config, report.conclude()

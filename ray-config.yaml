@@ -1,0 +1,9 @@
+# A local cluster of two nodes. The amounts are declared, so a laptop can stand in for GPUs.
+backend: ray
+ray:
+  address: local
+  nodes:
+    - {name: a, resources: {cpu: 4, memory: 8Gi, gpu: 2}, labels: {rack: r1}}
+    - {name: b, resources: {cpu: 4, memory: 8Gi, gpu: 2}, labels: {rack: r2}}
+queues: examples/queues.yaml
+api: {host: 127.0.0.1, port: 0} # 0 picks a free port
