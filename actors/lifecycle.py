@@ -49,7 +49,7 @@ class Lifecycle:
         self._late: set[asyncio.Task[None]] = set()
 
     def own(self, name: str, release: Release) -> None:
-        """Record a release before acquiring, or with no `await` since, so no cancel falls between."""
+        """Call this before acquiring, or with no `await` since, so no cancel falls between."""
         if self.state in (State.STOPPED, State.FAILED):  # a step that outran its cancellation
             self._late.add(asyncio.create_task(_call(release)))
         else:

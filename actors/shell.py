@@ -83,7 +83,6 @@ class Actor:
         self.setup = setup
         self.life = Lifecycle()
         self.background = Background(self.fail)
-        self._trapped = False
 
     async def start(self) -> None:
         await self.life.start((step, partial(self._run_step, step)) for step in self.steps)
@@ -95,8 +94,7 @@ class Actor:
         """The supervisor keeps one such call waiting, and so hears of a death at once."""
         await asyncio.sleep(after)
         error = describe(self.life.failure) if self.life.failure else ""
-        step = f"{self.life.step} (paused)" if self._trapped else self.life.step
-        return Health(self.life.state, step, os.getpid(), error)
+        return Health(self.life.state, self.life.step, os.getpid(), error)
 
     async def start_tracing(self) -> None:
         log_to(self.setup.logs / f"{self.name}.log")
@@ -120,7 +118,7 @@ class Actor:
             raise RaykornError(f"a fault was injected at {trap.step}")
         if trap.action == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
-        self._trapped = True
+        log.warning("paused at %s", trap.step)
         await asyncio.Future()
 
 

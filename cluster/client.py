@@ -116,7 +116,7 @@ class Api:
                     method, f"{self._prefix}/v1{path}", body, self._headers | extra
                 )
                 response = self._connection.getresponse()
-                reply = response.read()
+                reply: bytes = response.read()
                 break
             except (OSError, http.client.HTTPException) as error:
                 self._connection.close()

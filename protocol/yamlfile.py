@@ -5,6 +5,7 @@ Scalars stay text, so the schema decides what `no`, `010` and `1:30` mean, not Y
 
 import codecs
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,13 +51,10 @@ class Document:
     def line(self, place: Iterable[str | int]) -> int:
         """The line of a value, or of the nearest thing around it that exists."""
         node = self._root
-        for step in place:
-            if (isinstance(node.value, dict) and isinstance(step, str) and step in node.value) or (
-                isinstance(node.value, list) and isinstance(step, int) and step < len(node.value)
-            ):
-                node = node.value[step]
-            else:
-                break
+        with suppress(LookupError, TypeError):
+            for step in place:
+                children: Any = None if isinstance(node.value, str) else node.value
+                node = children[step]
         return node.line
 
 

@@ -65,7 +65,7 @@ class Tracer:
     def _work_out_context(self, task: str) -> tuple[str, bool]:
         trace = trace_id(self._cluster, task)
         decision = self._sampler.should_sample(None, int(trace, 16), SUBMIT).decision
-        return trace, bool(decision.is_sampled())  # type: ignore[no-untyped-call]
+        return trace, bool(decision.is_sampled())
 
     def _span(self, phase: Phase, now: float) -> Span:
         task, _, attempt = phase.key.rpartition(".")

@@ -17,7 +17,7 @@ def violations(partition: Partition) -> list[str]:
 
 def _differ(owner: str, kept: Mapping[str, int], counted: Mapping[str, int]) -> Iterator[str]:
     if nonzero(kept) != nonzero(counted):
-        yield f"{owner} is booked at {nonzero(kept)}, but its allocations add up to {nonzero(counted)}"
+        yield f"{owner} is booked at {nonzero(kept)}, but holds {nonzero(counted)}"
 
 
 def _usage(state: State) -> Iterator[str]:

@@ -152,21 +152,21 @@ class NodeIndex:
         entries = self._order.entries
         if not entries:
             return None
-        node: Node = entries[0][-1]
+        node = self._order.first()
         if node.accepts(shape):
             return node
 
         start = self._catch_up(shape)
         while shape.passed:
-            node = shape.passed[0][-1]
-            if node.entry is shape.passed[0]:
-                return node
+            passed: Node = shape.passed[0][-1]
+            if passed.entry is shape.passed[0]:
+                return passed
             heappop(shape.passed)
         for place in range(start, len(entries)):
-            node = entries[place][-1]
-            if node.accepts(shape):
+            later: Node = entries[place][-1]
+            if later.accepts(shape):
                 shape.floor = entries[place][:-1]
-                return node
+                return later
         shape.floor = (inf,)
         return None
 

@@ -19,7 +19,8 @@ def review(state: State, lines: list[Line]) -> float | None:
     """
     for node in list(state.reservations.values()):
         request = node.reserved_for
-        assert request and request.lane
+        assert request
+        assert request.lane
         if request.lane.line.blocker() or not node.could_hold(request.shape):
             state.unreserve(request)
 

@@ -87,7 +87,7 @@ class Gang:
                 self._state.backlog.add(member, member.shape)
 
     def evict_unused(self, why: str) -> None:
-        """A placeholder that is being swapped or preempted is already leaving, and is left to it."""
+        """One that is being swapped or preempted is already leaving, and is left to that."""
         for placeholder in self.placeholders.values():
             if placeholder.granted and not placeholder.leaving:
                 self._state.evict(placeholder, Cause.TIMEOUT, why)

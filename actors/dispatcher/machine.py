@@ -53,6 +53,3 @@ class Dispatcher:
                     for key, topic in batch.traced
                 ]
         return phases
-
-    def backlog(self) -> int:
-        return sum(len(lane.batches) for lanes in self._lanes.values() for lane in lanes.values())

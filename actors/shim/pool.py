@@ -1,4 +1,4 @@
-"""The reservations of ordinary tasks. They are slow to make, so a finished task's is kept a while."""
+"""Ordinary tasks' reservations. They are slow to make, so a finished task's is kept a while."""
 
 from collections import Counter, defaultdict
 from typing import NamedTuple

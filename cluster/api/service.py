@@ -152,9 +152,7 @@ class Service:
         if (job := self._journal.job(number)) is None:
             raise NotFound(f"no job {job_id(number)}")
         if index is not None and index >= job.spec.count:
-            raise NotFound(
-                f"no task {task_id(job.id, index)}; the last is {task_id(job.id, job.spec.count - 1)}"
-            )
+            raise NotFound(f"no task {task_id(job.id, index)}; the last is .{job.spec.count - 1}")
         return job, index
 
     def _has_ended(self, job: Job, index: int | None) -> bool:

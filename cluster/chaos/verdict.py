@@ -69,7 +69,7 @@ def _result(job: Submitted, seen: Json | None, by_task: Mapping[str, list[Run]])
     elif seen["state"] != "succeeded":
         yield f"{job.id} is {seen['state']}: {seen['reason']}"
     else:
-        lasts = [by_task.get(f"{job.id}.{index}", [None])[-1] for index in range(job.count)]
+        lasts = [by_task.get(f"{job.id}.{index}", [None])[-1] for index in range(job.tasks)]
         if not all(run and run.end for run in lasts):
             yield f"{job.id} is said to have succeeded, but a task of it did not run to its end"
         elif job.kind == "gangs" and len({run.attempt for run in lasts if run}) > 1:

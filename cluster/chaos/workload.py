@@ -50,7 +50,7 @@ _UNTIL_TOLD = 'until [ -e "$0.over" ]; do sleep 0.3; done'
 class Submitted(NamedTuple):
     id: str
     kind: str  # a queue's name, or canary, probe or deadline
-    count: int
+    tasks: int
 
 
 class Workload:

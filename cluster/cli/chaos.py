@@ -58,11 +58,9 @@ def chaos(
     elif outcome.faults:
         print("FAILED", *map(plain, outcome.faults), sep="\n  ")
     else:
-        print(
-            f"PASSED: {len(outcome.kills)} kills, {outcome.jobs} jobs, {outcome.attempts} attempts.\n"
-            "Every job finished, no attempt started twice, and quotas, order and time limits held.\n"
-            "The audit is clean, and no process is left."
-        )
+        print(f"PASSED: {len(planned)} kills, {outcome.jobs} jobs, {outcome.attempts} attempts.")
+        print("Every job finished, no attempt started twice; quotas, order and time limits held.")
+        print("The audit is clean, and no process is left.")
     if outcome.faults:
         note(f"The journal, the logs and the tasks' diary are kept in {folder}")
         raise typer.Exit(1)

@@ -1,5 +1,7 @@
 import io
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import typer
 
@@ -19,34 +21,26 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+
+def _add(panel: str, *commands: Callable[..., None], **options: Any) -> None:
+    for command in commands:
+        app.command(rich_help_panel=panel, **options)(command)
+
+
 for name, help in {
     "submit": "Queue a job, and print its id.",
     "run": "Queue a job and stream its output. Exits with its status; Ctrl-C cancels it.",
 }.items():
     # The command's own options are not ours, even where the -- is left out.
     settings = {"allow_interspersed_args": False}
-    app.command(name, help=help, rich_help_panel="Jobs", context_settings=settings)(submit_or_run)
-for command in (jobs.jobs, jobs.job, jobs.logs, jobs.wait, jobs.cancel, jobs.trace):
-    app.command(rich_help_panel="Jobs")(command)
-
-for command in (
-    operate.up,
-    operate.down,
-    operate.status,
-    operate.queues,
-    operate.nodes,
-    operate.token,
-):
-    app.command(rich_help_panel="Cluster")(command)
-for name, help in {
-    "drain": "Place no new tasks on these nodes. Those that run there go on.",
-    "undrain": "Place tasks on these nodes again.",
-}.items():
-    app.command(name, help=help, rich_help_panel="Cluster")(operate.drain)
+    _add("Jobs", submit_or_run, name=name, help=help, context_settings=settings)
+_add("Jobs", jobs.jobs, jobs.job, jobs.logs, jobs.wait, jobs.cancel, jobs.trace)
+_add("Cluster", operate.up, operate.down, operate.status, operate.queues, operate.nodes)
+_add("Cluster", operate.drain, help="Place no new tasks on these nodes. Running ones go on.")
+_add("Cluster", operate.drain, name="undrain", help="Place tasks on these nodes again.")
+_add("Cluster", operate.token)
 app.add_typer(config.app, name="config", rich_help_panel="Cluster")
-
-for command in (operate.audit, chaos.chaos, config.replay):
-    app.command(rich_help_panel="Checks")(command)
+_add("Checks", operate.audit, chaos.chaos, config.replay)
 
 
 def main() -> None:

@@ -73,7 +73,7 @@ def submit_or_run(
         pair if "=" in pair or pair not in os.environ else f"{pair}={os.environ[pair]}"
         for pair in env or ()
     ]
-    given = {
+    given: Json = {
         "command": command, "name": name, "queue": queue, "count": count, "gang": gang,
         "priority": priority, "after": after, "retries": retries, "time_limit": time_limit,
         "grace": grace, "cpu": cpu, "memory": memory, "gpu": gpu,

@@ -12,6 +12,8 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from raykorn.cluster.launch import processes
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput, RaykornError
@@ -127,7 +129,7 @@ def down(state: StateDir, mode: Mode, progress: Report) -> bool:
     """Stop whatever state the cluster is in. Returns whether anything ran."""
     found = False
     lock = None
-    told = set()
+    told: set[psutil.Process] = set()
     quiet_since = time.monotonic()
     while state.path.is_dir() and (lock := state.try_lock()) is None:
         found = True

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,8 @@ from raykorn.protocol.messages import DISPATCHER
 from raykorn.protocol.views import ActorView
 
 KINDS: tuple[type[Actor], ...] = (ShimActor, CoreActor, DispatcherActor, PlaceholderActor)
+
+_RAY_CLASSES: dict[str, Any] = {kind.name: ray.remote(kind) for kind in KINDS}
 
 FIRST_ANSWER = 60.0  # a new process has Python and Ray to load
 STOP_TIMEOUT = 5.0
@@ -87,7 +89,13 @@ class Crew:
     def status(self) -> list[ActorView]:
         return [
             ActorView(
-                name, m.state, m.process and m.process.pid, m.epoch, m.step, m.restarts, m.error
+                name,
+                m.state,
+                m.process.pid if m.process else None,
+                m.epoch,
+                m.step,
+                m.restarts,
+                m.error,
             )
             for name, m in self.members.items()
         ]
@@ -144,8 +152,11 @@ class Crew:
         setup = self._setup(name, take_trap(self._traps, name))
         member.epoch, member.state = setup.epoch, State.STARTING
         member.handle = (
-            _as_ray_actor(member.kind)
+            _RAY_CLASSES[name]
             .options(
+                num_cpus=0,
+                max_restarts=0,
+                max_concurrency=100_000,  # waiting submissions must never keep out a stop
                 name=f"raykorn-{setup.cluster}-{name}-{setup.epoch}",
                 scheduling_strategy=pinned_to(ray.get_runtime_context().get_node_id()),
             )
@@ -197,9 +208,3 @@ class Crew:
         if gently:
             member.state, member.step = State.STOPPED, ""
         return report
-
-
-@cache
-def _as_ray_actor(kind: type[Actor]) -> Any:
-    # A waiting submission takes a slot, and must never keep a `deliver` or a `stop` out.
-    return ray.remote(num_cpus=0, max_restarts=0, max_concurrency=100_000)(kind)

@@ -128,7 +128,7 @@ class LocalRay:
     async def watch_head(self) -> None:
         """Returns when the head has died."""
         daemons = await in_thread(self._head)
-        while all(daemon and processes.is_alive(daemon) for daemon in daemons):  # noqa: ASYNC110
+        while all(daemon and processes.is_alive(daemon) for daemon in daemons):
             await asyncio.sleep(0.5)
 
     async def tend(self, node: Node) -> None:
@@ -137,7 +137,7 @@ class LocalRay:
         while True:
             since = time.monotonic()
             raylet = await in_thread(partial(processes.named, self._state, node.role, "raylet"))
-            while raylet and processes.is_alive(raylet):  # noqa: ASYNC110
+            while raylet and processes.is_alive(raylet):
                 await asyncio.sleep(0.5)
             pause = 1.0 if time.monotonic() - since > 5 else min(2 * pause, 60)
             log.warning("node %s is down, and starts again in %.0fs", node.name, pause)

@@ -1,4 +1,4 @@
-"""Stand-ins for the actors' shells and for the supervisor. The machines inside are the real ones."""
+"""Stand-ins for the actors' shells and the supervisor. The machines inside are the real ones."""
 
 from __future__ import annotations
 

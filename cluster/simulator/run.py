@@ -102,7 +102,7 @@ class Run:
 
     def _crash(self, name: str) -> None:
         host = self._system.current[name]
-        lingers = self._random.choice([0, 0, self._random.uniform(0, 12)])
+        lingers = self._random.choice([0, 0, 0, 3, 12, 40]) * self._random.random()
         machine = self._system.machine(name)
         when = (
             "mid-start"

@@ -73,7 +73,7 @@ class TreeReader:
     def _children(
         self, entry: QueueEntry, place: Place, path: str
     ) -> list[tuple[QueueEntry, Place, str]]:
-        children = {}
+        children: dict[str, tuple[QueueEntry, Place, str]] = {}
         for number, child in enumerate(entry.queues):
             here, child_path = (*place, "queues", number), f"{path}.{child.name.lower()}"
             cause = ""

@@ -30,7 +30,7 @@ class Claims:
         self._state.out.append(Claimed(request.key, ""))
 
     def abandon_hopeless(self) -> None:
-        """Call this with the leaving allocations off the books: what does not fit now never will."""
+        """With the leaving allocations off the books, a claim that does not fit never will."""
         for request, node in reversed(list(self.held.items())):
             book(request, -1)
             possible = _fits(request, node)

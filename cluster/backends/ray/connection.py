@@ -26,7 +26,8 @@ log = logging.getLogger(__name__)
 
 
 class Agents(Protocol):
-    cluster: str
+    @property
+    def cluster(self) -> str: ...
 
     def agent(self, node: b.NodeUp) -> Any: ...
 

@@ -18,7 +18,7 @@ def to_ray(resources: Resources) -> dict[str, float]:
 
 def live_nodes() -> dict[str, NodeUp]:
     """A node's generation is Ray's id for it. This call blocks."""
-    named = [n for n in ray.nodes() if n["Alive"] and NAME_LABEL in n["Labels"]]  # type: ignore[no-untyped-call]
+    named = [n for n in ray.nodes() if n["Alive"] and NAME_LABEL in n["Labels"]]
     nodes = {}
     # Ray takes seconds to notice a death, so a node and its successor can both seem alive.
     for node in sorted(named, key=lambda node: int(node["Labels"][BOOT_LABEL])):

@@ -13,7 +13,7 @@ def start_node(options: dict[str, Any], on_address: Callable[[str], None]) -> No
     """
 
     class QuietNode(node.Node):
-        def start_api_server(self, **_: Any) -> None:  # type: ignore[override]
+        def start_api_server(self, **_: Any) -> None:
             # Even with no dashboard, this is the process that reports usage and probes for clouds.
             on_address(self.gcs_address)
 

@@ -154,7 +154,8 @@ class Tasks:
             _signal_group(task.pid, signal.SIGCONT)
 
     def forget(self, key: str) -> None:
-        if key not in self.running and self._news.pop(key, None):
+        if key not in self.running and key in self._news:
+            del self._news[key]
             (self._folder / "attempts" / key).unlink(missing_ok=True)
 
     def abandon(self) -> None:
@@ -167,7 +168,8 @@ class Tasks:
         self._kill_marked()
 
     def reap(self) -> None:
-        now, by_pid, reaped = time.monotonic(), {}, False
+        now, reaped = time.monotonic(), False
+        by_pid: dict[int, Task] = {}
         with suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 reaped = True

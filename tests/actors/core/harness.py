@@ -1,0 +1,73 @@
+"""A partition, driven by messages, with its invariants checked after each."""
+
+from functools import cache
+
+from raykorn.actors.core.invariants import violations
+from raykorn.actors.core.partition import Partition
+from raykorn.protocol import messages as m
+from raykorn.protocol.queues.load import load_queues
+
+
+@cache
+def partition_config(queues, extra=""):
+    text = f"partitions: [{{{extra} queues: [{{name: root, submitacl: '*', queues: {queues}}}]}}]"
+    return load_queues(text, "test").partition("default")
+
+
+def amounts(cpu=0, gpu=0, **others):
+    named = {"vcore": int(cpu * 1000), "nvidia.com/gpu": int(gpu * 1000), **others}
+    return {name: amount for name, amount in named.items() if amount}
+
+
+class Harness:
+    def __init__(self, queues="[{name: q}]", extra="", whole=True):
+        self.partition = Partition(partition_config(queues, extra))
+        self.state = self.partition.state
+        self.now = 0.0
+        self.said = []
+        if whole:
+            self.send(m.End())
+
+    def send(self, *messages):
+        """Deliver these together, and let the core come to rest."""
+        for message in messages:
+            self.partition.handle(message, self.now)
+        self.wait(0)
+
+    def wait(self, seconds):
+        until = self.now + seconds
+        while (when := self.partition.deadline()) is not None and when <= until:
+            self.now = max(self.now, when)
+            self.said += self.partition.schedule(self.now)
+            assert violations(self.partition) == []
+        self.now = until
+
+    def node(self, name, labels=None, **resources):
+        self.send(m.SetNode(name, amounts(**resources), labels or {}))
+
+    def app(self, id, queue="q", **fields):
+        self.send(m.AddApp(id, "ines", queue=queue, **fields))
+
+    def ask(self, *keys, cpu=1, gpu=0, **fields):
+        """A key begins with its application's one-letter id."""
+        self.send(*(m.Ask(key, key[0], amounts(cpu, gpu), **fields) for key in keys))
+
+    def gang(self, *keys, cpu=1, gpu=0):
+        self.send(m.AskGang([m.Ask(key, key[0], amounts(cpu, gpu)) for key in keys]))
+
+    def release(self, *keys):
+        self.send(*map(m.Release, keys))
+
+    def heard(self, kind):
+        return [message for message in self.said if isinstance(message, kind)]
+
+    @property
+    def placed(self):
+        return {key: r.node.name for key, r in self.state.requests.items() if r.granted}
+
+    @property
+    def evicted(self):
+        return [message.key for message in self.heard(m.Evict)]
+
+    def used(self, queue="root"):
+        return self.state.tree.by_path[queue].used["vcore"] / 1000

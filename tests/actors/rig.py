@@ -1,0 +1,179 @@
+"""The shim, the core, the placeholder manager and a world, each delivery in the test's hands."""
+
+from collections import defaultdict, deque
+from functools import partial
+
+import msgspec
+
+from raykorn.actors.core.invariants import violations
+from raykorn.actors.core.machine import Core
+from raykorn.actors.placeholders.machine import PlaceholderManager
+from raykorn.actors.shim.journal import Journal
+from raykorn.actors.shim.machine import Shim
+from raykorn.actors.shim.records import Changes, Settings
+from raykorn.cluster.audit import differences
+from raykorn.cluster.simulator.checks import WatchedWorld, check_journal, check_nothing_is_left
+from raykorn.protocol.jobs import Spec
+from raykorn.protocol.messages import CORE, PLACEHOLDERS, SHIM, AnyMessage
+from tests.actors.core.harness import partition_config
+
+
+class Rig:
+    def __init__(self, queues="[{name: q}]", nodes=(("n1", 2),)):
+        self.now = 1000.0
+        self.journal = Journal.in_memory()
+        self.journal.commit(0, Changes(settings=Settings(partition_config(queues), "")))
+        self.world = WatchedWorld(self._tell, self.journal)
+        self.channels = defaultdict(deque)
+        self.held = set()  # channels that `settle` leaves alone
+        self.said, self.ordered, self.phases, self.replies = [], [], [], {}
+        self.machines, self.epochs = {}, {}
+        self._spied = set()
+        for name, cpus in nodes:
+            self.boot(name, cpus)
+        for name in (CORE, PLACEHOLDERS, SHIM):
+            self.restart(name)
+        self.settle()
+
+    shim = property(lambda self: self.machines[SHIM])
+    core = property(lambda self: self.machines[CORE].partition.state)
+    running = property(lambda self: sorted(self.world.inventory().processes))
+
+    def boot(self, name, cpus):
+        self.world.boot(name, {"vcore": cpus * 1000, "nvidia.com/gpu": 2000}, {})
+
+    def kill(self, name):
+        self.machines.pop(name, None)
+        self.world.detach((name, self.epochs.get(name)))
+
+    def restart(self, name):
+        self.kill(name)
+        epoch = self.epochs[name] = self.journal.next_epoch(name)
+        if name == SHIM:
+            nodes = self.world.attach((name, epoch))
+            machine = Shim(epoch, self.journal.load(), self.journal, nodes, str, self.now)
+        else:
+            machine = {CORE: Core, PLACEHOLDERS: PlaceholderManager}[name](epoch)
+        self.machines[name] = machine
+        self.turn(name)
+
+    def submit(self, command="sleep 100", cpu=1, gpu=0, queue="q", request=None, **fields):
+        resources = {"vcore": int(cpu * 1000)} | (
+            {"nvidia.com/gpu": int(gpu * 1000)} if gpu else {}
+        )
+        spec = Spec(command.split(), resources, queue=queue, **fields)
+        request = request or f"request-{self.shim.state.counters.job + 1}"
+        self.shim.submit(request, spec, "ines", [], self.now)
+        self.turn(SHIM)
+
+    def cancel(self, job, index=None):
+        self.shim.cancel(job, index, "cancelled", self.now)
+        self.turn(SHIM)
+
+    def turn(self, name):
+        machine = self.machines[name]
+        turn = machine.turn(self.now)
+        if name == SHIM:
+            self.journal.commit(self.epochs[SHIM], machine.take_changes())
+            self.replies.update(machine.take_replies())
+            check_journal(machine, self.journal)
+        elif name == CORE and machine.partition:
+            assert violations(machine.partition) == []
+        self.phases += turn.phases
+        self.ordered += turn.commands
+        for command in turn.commands:
+            if not self._is_for_a_dead_agent(command):
+                self.world.perform((name, self.epochs[name]), command, self.now)
+        self.world.advance(self.now)
+        for batch in turn.batches:
+            self.channels[name, batch.receiver].append(partial(self._deliver, batch))
+            identity = (name, batch.receiver, batch.sender_epoch, batch.receiver_epoch, batch.seq)
+            if batch.seq and identity not in self._spied:
+                self._spied.add(identity)
+                self.said += msgspec.msgpack.decode(batch.payload, type=list[AnyMessage])
+        if (deadline := machine.deadline()) is not None and deadline <= self.now:
+            self.turn(name)
+
+    def moves(self):
+        return [
+            name for name, waiting in self.channels.items() if waiting and name not in self.held
+        ]
+
+    def step(self, channel):
+        self.channels[channel].popleft()()
+
+    def settle(self):
+        while moves := self.moves():
+            self.step(moves[0])
+
+    def wait(self, seconds):
+        until = self.now + seconds
+        while True:
+            self.settle()
+            deadlines = [machine.deadline() for machine in self.machines.values()]
+            soonest = min(filter(None, [*deadlines, self.world.timers.deadline(), until]))
+            if self.now >= until:
+                return
+            self.now = max(self.now, soonest)
+            self.world.advance(self.now)
+            for name in list(self.machines):
+                self.turn(name)
+
+    def heard(self, kind):
+        return [message for message in self.said if isinstance(message, kind)]
+
+    def task(self, job, index=0):
+        return self.journal.tasks(job, range(index, index + 1))[0]
+
+    def audit(self):
+        books = [self.machines[name].books() for name in (SHIM, CORE, PLACEHOLDERS)]
+        return differences(*books, self.world.inventory())
+
+    def assert_nothing_is_left(self):
+        self.wait(2)
+        check_nothing_is_left(
+            self.shim, self.machines[CORE], self.machines[PLACEHOLDERS], self.world
+        )
+
+    def _is_for_a_dead_agent(self, command):
+        known = hasattr(command, "key") and self.shim.state.nodes.get(command.node)
+        return known and known.generation != self.world.nodes[command.node].up.generation
+
+    def _deliver(self, batch):
+        if machine := self.machines.get(batch.receiver):
+            machine.receive(batch, self.now)
+            self.turn(batch.receiver)
+
+    def _tell(self, client, event):
+        def hear():
+            if client[0] in self.machines and self.epochs[client[0]] == client[1]:
+                self.machines[client[0]].on_event(event, self.now)
+                self.turn(client[0])
+
+        self.channels["backend", client[0]].append(hear)
+
+
+def every_order(prepare, each_step=lambda rig: None):
+    """Yields a rig at rest for each interleaving of deliveries and of the events to come.
+
+    `prepare` returns a fresh rig and those events. Each channel keeps its own order.
+    """
+    choices = []
+    while True:
+        rig, events = prepare()
+        for number, event in enumerate(events):
+            rig.channels["event", number].append(event)
+        widths = []
+        while moves := rig.moves():
+            if len(widths) == len(choices):
+                choices.append(0)
+            rig.step(moves[choices[len(widths)]])
+            widths.append(len(moves))
+            each_step(rig)
+        yield rig
+        rig.journal.close()
+        while choices and choices[-1] + 1 == widths[len(choices) - 1]:
+            choices.pop()
+        if not choices:
+            return
+        choices[-1] += 1

@@ -1,0 +1,290 @@
+"""Real jobs through the four actors, on one two-node cluster that these tests share."""
+
+import http.client
+import ipaddress
+import json
+import os
+import signal
+import stat
+import sys
+from contextlib import closing
+from itertools import accumulate
+from pathlib import Path
+
+import psutil
+import pytest
+
+from raykorn.protocol.messages import ACTORS
+from tests.cluster.live import QUEUES, Cluster, RayObserver, alive, eventually, read
+from tests.tracing.test_tracer import Collector
+
+pytestmark = pytest.mark.ray
+
+NODES = """[{name: a, resources: {cpu: 3, memory: 8Gi, gpu: 2}, labels: {rack: r1}},
+            {name: b, resources: {cpu: 3, memory: 8Gi, licence: 1}, labels: {rack: r2}}]"""
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture(scope="module")
+def collector():
+    with Collector() as collector:
+        yield collector
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory, collector):
+    folder = tmp_path_factory.mktemp("shared")
+    with Cluster(folder, folder / ("a long state folder " * 8) / "état") as cluster:
+        cluster.configure(NODES)
+        cluster.env["OTEL_EXPORTER_OTLP_ENDPOINT"] = collector.endpoint
+        cluster.up()
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared):
+    yield shared
+    eventually(lambda: shared.get("/jobs") == [])
+    assert shared.get("/audit")["differences"] == []
+
+
+def test_run_streams_both_outputs_and_gives_the_tasks_status(cluster):
+    result = cluster.run("run", "--", "sh", "-c", "echo out; echo err >&2; exit 7", status=7)
+    assert (result.stdout, result.stderr.splitlines()[-2]) == ("out\n", "err")
+    assert "killed by SIGKILL" in cluster.run("run", "sh", "-c", "kill -9 $$", status=137).stderr
+
+
+def test_a_command_passes_through_no_shell_and_sees_its_variables(cluster):
+    odd = ["$HOME", "a b", "*", "'", "", "--cpu", "é\n"]
+    script = "import json, os, signal, sys; print(json.dumps([sys.argv[1:], dict(os.environ), os.getcwd(), list(signal.pthread_sigmask(0, []))]))"
+    out = cluster.run("run", "--env", "A=b=c", "--", sys.executable, "-c", script, *odd).stdout
+    arguments, env, cwd, blocked = json.loads(out)
+    assert (arguments, cwd, blocked) == (odd, str(cluster.folder), [])
+    expected = {
+        "A": "b=c",
+        "RAYKORN_TASK_INDEX": "0",
+        "RAYKORN_TASK_COUNT": "1",
+        "RAYKORN_ATTEMPT": "1",
+    }
+    assert expected.items() | {("CUDA_VISIBLE_DEVICES", "")} <= env.items()
+    assert not [name for name in env if name.startswith("RAY_")]
+    task = cluster.json("job", env["RAYKORN_JOB_ID"])["tasks"][0]
+    assert env["TRACEPARENT"].split("-")[1] == task["trace_id"]
+
+
+def test_six_tasks_in_a_queue_of_two_never_run_more_than_two_at_once(cluster):
+    # Each waits for a companion, so that two at once is also reached.
+    script = "echo 1 >>six; until [ $(grep -c '^1' six) -gt $((RAYKORN_TASK_INDEX | 1)) ]; do sleep 0.05; done; sleep 0.3; echo -1 >>six"
+    cluster.run("wait", cluster.submit(script, "--queue", "two", "--count", 6))
+    changes = [int(change) for change in read(cluster.folder / "six").split()]
+    assert (len(changes), max(accumulate(changes))) == (12, 2)
+
+
+def test_priority_then_age_decides_within_a_queue(cluster):
+    blocker, _ = cluster.hold("blocker", "--queue", "two", "--cpu", 2)
+    jobs = [
+        cluster.submit(f"echo {name} >>order", "--queue", "two", "--cpu", 2, "--priority", priority)
+        for name, priority in (("old", 0), ("young", 0), ("urgent", 5))
+    ]
+    assert "root.two uses 2 of its maximum of 2 CPU" in cluster.run("jobs").stdout
+    cluster.run("wait", "--timeout", "0.1", jobs[0], status=124)
+    cluster.finish("blocker", blocker, *jobs)
+    assert read(cluster.folder / "order").split() == ["urgent", "old", "young"]
+
+
+def test_gpus_go_by_device_and_show_in_rays_own_books(cluster):
+    script = "echo $CUDA_VISIBLE_DEVICES >>gpus; until [ -e gpus.over ]; do sleep 0.1; done"
+    job = cluster.submit(script, "--gpu", 1, "--count", 2)
+    eventually(lambda: sorted(read(cluster.folder / "gpus").split()) == ["0", "1"])
+    with RayObserver(cluster) as ray:
+        eventually(
+            lambda: ray("[ray.available_resources().get(n, 0) for n in ('CPU', 'GPU')]") == [4, 0]
+        )
+        cluster.finish("gpus", job)
+        eventually(lambda: ray.groups() == [])
+
+
+def test_selectors_and_named_resources_choose_the_node(cluster):
+    for options, node in [(("--selector", "rack=r1"), "a"), (("--resource", "licence=1"), "b")]:
+        assert cluster.json("run", *options, "true")["tasks"][0]["node"] == node
+
+
+def test_a_gangs_members_meet_and_its_trace_crosses_all_four_actors(cluster, collector):
+    job = cluster.json(
+        "run", "--gang", "--count", 5, "--", sys.executable, EXAMPLES / "allreduce.py"
+    )
+    assert cluster.run("logs", job["id"]).stdout.count("the sum is 10") == 5
+    assert {task["node"] for task in job["tasks"]} == {"a", "b"}
+    services = {f"raykorn-{name}" for name in ACTORS}
+    task = job["tasks"][3]
+    eventually(lambda: "release" in [span["name"] for span in cluster.json("trace", task["id"])])
+    root, *rest = spans = cluster.json("trace", task["id"])
+    assert {span["service"] for span in spans} == services
+    assert {(span["trace_id"], span["parent_id"]) for span in rest} == {
+        (task["trace_id"], root["span_id"])
+    }
+    assert "placeholder-manager" in cluster.run("trace", job["id"]).stdout
+    eventually(
+        lambda: (
+            {s for s, span in collector.spans if span.trace_id.hex() == task["trace_id"]}
+            == services
+        )
+    )
+
+
+def test_cancel_sends_sigterm_then_after_the_grace_sigkill(cluster):
+    script = "trap 'echo term >>stubborn' TERM; echo $$ >>stubborn; while :; do sleep 0.1; done"
+    job = cluster.submit(script, "--grace", "1s")
+    pid = eventually(lambda: read(cluster.folder / "stubborn").split())[0]
+    cluster.run("cancel", job)
+    cluster.run("wait", job, status=1)
+    task = cluster.json("job", job)["tasks"][0]
+    assert (task["state"], task["exit_code"], alive(pid)) == ("cancelled", 137, False)
+    assert read(cluster.folder / "stubborn").split() == [pid, "term"]
+
+
+def test_ctrl_c_cancels_a_run(cluster):
+    run = cluster.spawn("run", "sh", "-c", "echo $RAYKORN_JOB_ID; sleep 600")
+    job = run.stdout.readline().strip()
+    run.send_signal(signal.SIGINT)
+    run.communicate()
+    assert (run.returncode, cluster.json("job", job)["state"]) == (130, "cancelled")
+
+
+def test_a_team_borrows_the_cluster_and_gives_back_just_enough(cluster):
+    script = """trap 'echo term >>borrowed; exit 0' TERM; echo start >>borrowed
+                until [ -e borrowed.over ]; do sleep 0.1; done"""
+    borrower = cluster.submit(script, "--count", 6)
+    eventually(lambda: read(cluster.folder / "borrowed").count("start") == 6)
+    owner = cluster.submit(
+        "echo $$ >>owner; until [ -e borrowed.over ]; do sleep 0.1; done",
+        "--queue",
+        "owner",
+        "--count",
+        2,
+    )
+    eventually(lambda: len(read(cluster.folder / "owner").split()) == 2)
+    cluster.finish("borrowed", borrower, owner)
+    assert read(cluster.folder / "borrowed").count("term") == 2
+    assert (
+        sorted(task["attempt"] for task in cluster.json("job", borrower)["tasks"])
+        == [1] * 4 + [2] * 2
+    )
+    assert f"by {owner}." in cluster.run("trace", borrower).stdout
+
+
+def test_bad_requests_get_one_message_and_their_status(cluster):
+    assert "queue root.nope does not exist" in cluster.refuses("submit", "--queue", "nope", "true")
+    too_big = cluster.refuses("submit", "--queue", "two", "--cpu", 3, "true")
+    assert "a task needs 3 CPU, but the maximum of queue root.two is 2" in too_big
+    gang = cluster.refuses("submit", "--queue", "two", "--gang", "--count", 4, "true")
+    assert "the gang of 4 needs 4 CPU" in gang
+    assert "--memory: 'lots' is not an amount" in cluster.refuses(
+        "submit", "--memory", "lots", "true"
+    )
+    assert "root.nope" in cluster.refuses("run", "--queue", "nope", "true", status=125)
+    assert "no job job-9999" in cluster.refuses("logs", "job-9999")
+    assert "already running" in cluster.refuses("up")
+    missing = cluster.run("run", "no-such-program", status=127).stderr
+    assert "cannot run 'no-such-program' on node" in missing
+    assert "command not found" in missing
+
+
+def test_a_job_that_fits_no_node_waits_with_a_warning(cluster):
+    result = cluster.run("submit", "--name", "\x1b[2Jhuge\n", "--gpu", 8, "true")
+    assert "warning: no node has 8 GPU; the largest has 2 GPU" in result.stderr
+    assert cluster.json("job", result.stdout)["state"] == "pending"
+    assert r"\x1b[2Jhuge\n" in cluster.run("jobs").stdout
+    cluster.run("cancel", result.stdout)
+
+
+def test_a_job_file_runs(cluster):
+    job = cluster.run("submit", "-f", EXAMPLES / "job.yaml", "--queue", "default").stdout
+    assert cluster.run("logs", "-f", job).stdout.count("pi is about") == 3
+
+
+def test_config_apply_is_all_or_nothing_and_says_what_changed(cluster):
+    new = cluster.folder / "new.yaml"
+    new.write_text(QUEUES + "          - {name: extra}\n          - {name: bad name}\n")
+    assert "new.yaml:14: queue root.bad name" in cluster.refuses("config", "apply", new.name)
+    assert "root.extra" not in cluster.run("queues").stdout
+    new.write_text(QUEUES + "          - {name: extra}\n")
+    assert cluster.run("config", "apply", new).stdout == "root.extra: added\n"
+    cluster.run("run", "--queue", "extra", "true")
+
+
+def test_a_drained_node_takes_no_new_task(cluster):
+    cluster.run("drain", "a")
+    assert {task["node"] for task in cluster.json("run", "--count", 4, "true")["tasks"]} == {"b"}
+    cluster.run("undrain", "a")
+    assert [node["drained"] for node in cluster.json("nodes")] == [False, False]
+    assert "no node 'z'" in cluster.refuses("drain", "z")
+
+
+def test_audit_names_a_leak(cluster):
+    name = f"raykorn-{cluster.get('/status')['cluster']}-shim-999999"
+    with RayObserver(cluster) as ray:
+        ray(
+            f"ray.util.placement_group([{{'CPU': 1}}], name={name!r}, lifetime='detached').wait(30)"
+        )
+        assert "reservation 999999: the backend has it" in cluster.run("audit", status=1).stdout
+        ray(f"ray.util.remove_placement_group(ray.util.get_placement_group({name!r}))")
+
+
+def test_the_api_needs_its_token_and_no_malformed_request_gets_500(cluster):
+    token = cluster.run("token").stdout.strip()
+    assert stat.S_IMODE(cluster.state.token.stat().st_mode) == 0o600
+
+    def request(method, path, body=None, token=token, **headers):
+        connection = http.client.HTTPConnection(
+            cluster.state.api_url.read_text().removeprefix("http://")
+        )
+        connection.request(method, path, body, {"Authorization": f"Bearer {token}", **headers})
+        response = connection.getresponse()
+        with closing(connection):
+            return response.status, json.loads(response.read())
+
+    assert request("GET", "/v1/jobs", token="wrong")[0] == 401
+    assert request("GET", "/healthz", token="") == (200, {"healthy": True})
+    assert request("POST", "/v1/jobs", **{"Content-Length": "99999999"})[0] == 413
+    bodies = [
+        b"",
+        b"[",
+        b"[" * 9999,
+        b"null",
+        b"\xff",
+        b'{"job": {"command": ["\\ud800"]}}',
+        b'{"job": {"command": ["x"], "cpu": [], "grace": NaN}}',
+    ]
+    assert {request("POST", "/v1/jobs", body)[0] for body in bodies} == {400}
+    paths = [
+        "/v1/jobs/%00",
+        f"/v1/jobs/{'9' * 30}",
+        "/v1/jobs?limit=-1",
+        "/v1/jobs/1/log?stream=../x",
+        "/v1/jobs/1?wait=nan",
+        "/nope",
+    ]
+    assert {request("GET", path)[0] for path in paths} == {400, 404}
+
+    body, key = json.dumps({"job": {"command": ["true"]}}), {"Idempotency-Key": "once"}
+    assert request("POST", "/v1/jobs", body, **key) == request("POST", "/v1/jobs", body, **key)
+
+
+def test_every_listener_is_on_loopback(cluster):
+    sockets = [c for process in cluster.processes() for c in process.net_connections("inet")]
+    hosts = {ipaddress.ip_address(c.laddr.ip) for c in sockets if c.status == psutil.CONN_LISTEN}
+    assert hosts
+    assert all((getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts)
+
+
+def test_four_actors_have_four_processes_and_a_killed_one_comes_back(cluster):
+    job, pid = cluster.hold("survivor")
+    assert len({actor["pid"] for actor in cluster.json("status")["actors"]}) == 4
+    for name in ACTORS:
+        before = cluster.actor(name)
+        os.kill(before["pid"], signal.SIGKILL)
+        cluster.run("run", "--gang", "--count", 2, "true")
+        eventually(lambda before=before: cluster.replaced(before))
+    cluster.finish("survivor", job)
+    assert read(cluster.folder / "survivor").split() == [pid]
