@@ -1,7 +1,8 @@
 PYTHON ?= python3
+SEEDS ?= 20000
 BIN := .venv/bin
 
-.PHONY: install demo test test-quick lint bench clean
+.PHONY: install demo test test-quick lint bench simulator soak clean
 
 install: .venv/installed  ## Build .venv with the pinned versions
 
@@ -9,6 +10,7 @@ install: .venv/installed  ## Build .venv with the pinned versions
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Raykorn needs Python 3.11 or later; try: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@$(BIN)/python -m compileall -q protocol tracing actors cluster
 	@touch $@
 
 demo: install  ## Two teams and a gang compete on a local cluster
@@ -29,6 +31,12 @@ lint: install build/names  ## ruff, strict mypy and the import rules
 bench: install  ## The figures in docs/performance.md
 	$(BIN)/python benchmarks/core.py
 	$(BIN)/python benchmarks/commands.py
+
+simulator: install  ## Many more seeds than the tests run
+	$(BIN)/python -m raykorn.cluster.simulator --seeds $(SEEDS)
+
+soak: install  ## A million tasks, with each actor's memory
+	$(BIN)/python benchmarks/soak.py
 
 # Static tools must see the four folders under the names they install as.
 build/names:

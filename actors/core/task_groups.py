@@ -73,15 +73,13 @@ class Gang:
         """Pair real asks with placeholders. With none left to wait for, they queue as usual."""
         for group in self._groups.values():
             while group.members and group.placed:
-                _, placeholder = group.placed.popitem(last=False)
                 member = next(iter(group.members.values()))
-                if placeholder.leaving:
-                    continue
-                if placeholder.shape.covers(member.shape) and _is_where_needed(placeholder, member):
+                usable = (p for p in group.placed.values() if _can_take_over(member, p))
+                if placeholder := next(usable, None):
                     self.successors[placeholder.key] = group.members.pop(member.key)
-                    self._state.evict(placeholder, Cause.REPLACED, member.key)
-                else:
-                    self._state.evict(placeholder, Cause.TIMEOUT, f"{member.key} cannot use it")
+                    self._state.evict(group.placed.pop(placeholder.key), Cause.REPLACED, member.key)
+                elif not (useless := group.placed.popitem(last=False)[1]).leaving:
+                    self._state.evict(useless, Cause.TIMEOUT, f"{member.key} cannot use it")
             while group.members and not group.unplaced:
                 _, member = group.members.popitem(last=False)
                 self._state.backlog.add(member, member.shape)
@@ -98,7 +96,12 @@ class Gang:
         self._state.out.append(self._state.grant(member, "its placeholder to end"))
 
 
-def _is_where_needed(placeholder: Request, member: Request) -> bool:
+def _can_take_over(member: Request, placeholder: Request) -> bool:
     node, shape = placeholder.node, member.shape
     assert node
-    return shape.required_node in ("", node.name) and shape.selector.items() <= node.labels.items()
+    return (
+        not placeholder.leaving
+        and placeholder.shape.covers(shape)
+        and shape.required_node in ("", node.name)
+        and shape.selector.items() <= node.labels.items()
+    )

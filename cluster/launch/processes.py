@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import psutil
 
-from raykorn.cluster.backends.ray.runner import OWNER, environment, kill_recorded, recorded
+from raykorn.cluster.backends.ray.runner.folder import recorded
+from raykorn.cluster.backends.ray.runner.procfs import OWNER, environment, kill_recorded
 from raykorn.cluster.statedir import StateDir
 
 SUPERVISOR, RAY, RUNNER, TASK = "supervisor", "ray/", "runner/", "task/"

@@ -60,7 +60,7 @@ def test_failed_gangs_leave_no_records_in_the_core():
     core.wait(11)
     core.release(*core.evicted)
     assert states(core)[-2:] == ["Failing", "Failed"]
-    assert not (core.state.apps or core.state.requests or core.partition.applications.gangs)
+    assert not any([core.state.apps, core.state.requests, core.partition.applications.gangs])
     assert core.partition.deadline() is None
 
 

@@ -56,7 +56,9 @@ def test_run_streams_both_outputs_and_gives_the_tasks_status(cluster):
 
 def test_a_command_passes_through_no_shell_and_sees_its_variables(cluster):
     odd = ["$HOME", "a b", "*", "'", "", "--cpu", "é\n"]
-    script = "import json, os, signal, sys; print(json.dumps([sys.argv[1:], dict(os.environ), os.getcwd(), list(signal.pthread_sigmask(0, []))]))"
+    script = """import json, os, signal, sys
+print(json.dumps([sys.argv[1:], dict(os.environ), os.getcwd(), [*signal.pthread_sigmask(0, [])]]))
+"""
     out = cluster.run("run", "--env", "A=b=c", "--", sys.executable, "-c", script, *odd).stdout
     arguments, env, cwd, blocked = json.loads(out)
     assert (arguments, cwd, blocked) == (odd, str(cluster.folder), [])
@@ -74,7 +76,9 @@ def test_a_command_passes_through_no_shell_and_sees_its_variables(cluster):
 
 def test_six_tasks_in_a_queue_of_two_never_run_more_than_two_at_once(cluster):
     # Each waits for a companion, so that two at once is also reached.
-    script = "echo 1 >>six; until [ $(grep -c '^1' six) -gt $((RAYKORN_TASK_INDEX | 1)) ]; do sleep 0.05; done; sleep 0.3; echo -1 >>six"
+    script = """echo 1 >>six
+        until [ $(grep -c '^1' six) -gt $((RAYKORN_TASK_INDEX | 1)) ]; do sleep 0.05; done
+        sleep 0.3; echo -1 >>six"""
     cluster.run("wait", cluster.submit(script, "--queue", "two", "--count", 6))
     changes = [int(change) for change in read(cluster.folder / "six").split()]
     assert (len(changes), max(accumulate(changes))) == (12, 2)

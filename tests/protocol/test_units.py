@@ -12,10 +12,10 @@ from raykorn.protocol.units import parse_amount, parse_duration, parse_quota, sh
 @pytest.mark.parametrize(
     ("name", "text", "amount"),
     [
-        (CPU, "0.5", 500), (CPU, "500m", 500), (CPU, 2, 2000), (CPU, " .25 ", 250), (GPU, "1", 1000),
+        (CPU, "0.5", 500), (CPU, "500m", 500), (CPU, 2, 2000), (CPU, " .25 ", 250),
         (MEMORY, "4G", 4 * 10**9), (MEMORY, "4GB", 4 * 10**9), (MEMORY, "4 gb", 4 * 10**9),
         (MEMORY, "4GiB", 4 * 2**30), (MEMORY, "1.5Gi", 3 * 2**29), (MEMORY, "1e9", 10**9),
-        ("licence", "3", 3), ("disk", "2k", 2000),
+        (GPU, "1", 1000), ("licence", "3", 3), ("disk", "2k", 2000),
     ],
 )  # fmt: skip
 def test_amounts_are_read_as_people_type_them(name, text, amount):

@@ -9,6 +9,8 @@ from pathlib import Path
 import ray
 
 from raykorn.cluster.backends.ray import runner
+from raykorn.cluster.backends.ray.runner.folder import SOCKET, log_path
+from raykorn.cluster.backends.ray.runner.procfs import OWNER
 
 
 class Agent:
@@ -34,7 +36,7 @@ class Agent:
 
     async def read_log(self, key: str, stream: str, offset: int, limit: int) -> bytes:
         try:
-            with runner.log_path(self._folder, key, stream).open("rb") as file:
+            with log_path(self._folder, key, stream).open("rb") as file:
                 return os.pread(file.fileno(), limit, offset)
         except FileNotFoundError:
             return b""
@@ -49,7 +51,7 @@ class Agent:
     async def _connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         folder = os.open(self._folder, os.O_PATH)  # the whole path may be too long for a socket
         try:
-            return await asyncio.open_unix_connection(f"/proc/self/fd/{folder}/{runner.SOCKET}")
+            return await asyncio.open_unix_connection(f"/proc/self/fd/{folder}/{SOCKET}")
         finally:
             os.close(folder)
 
@@ -74,10 +76,10 @@ class Agent:
         )
         with (self._folder / "runner.log").open("ab") as log:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-I", "-S", runner.__file__, *map(str, arguments)),
+                *(sys.executable, "-P", "-m", runner.__name__, *map(str, arguments)),
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=os.environ | {runner.OWNER: f"{self._owner}/runner/{self._node}"},
+                env=os.environ | {OWNER: f"{self._owner}/runner/{self._node}"},
             )
         await process.wait()

@@ -13,7 +13,7 @@ from ray.util.placement_group import PlacementGroup
 from raykorn.actors.lifecycle import Background, in_thread
 from raykorn.cluster.backends.ray import groups
 from raykorn.cluster.backends.ray.nodes import live_nodes
-from raykorn.cluster.backends.ray.runner import LONGEST_POLL
+from raykorn.cluster.backends.ray.runner.server import LONGEST_POLL
 from raykorn.protocol import backend as b
 from raykorn.protocol.messages import SHIM
 

@@ -72,11 +72,12 @@ class Driver:
         keys = list(state.requests)
         match random.choices(range(10), [3, 8, 1, 4, 3, 0.5, 0.5, 0.5, 1, 4])[0]:
             case 0:
-                gang = m.TaskGroups(amounts(2), random.random() < 0.5, 5)
-                self.send(
-                    m.AddApp(self.name(), random.choice(["ines", "omar"]), ["crew"], random.choice(LEAVES),
-                             task_groups=gang if random.random() < 0.15 else None)
-                )  # fmt: skip
+                app = m.AddApp(
+                    self.name(), random.choice(["ines", "omar"]), ["crew"], random.choice(LEAVES)
+                )
+                if random.random() < 0.15:
+                    app.task_groups = m.TaskGroups(amounts(2), random.random() < 0.5, 5)
+                self.send(app)
             case 1:
                 extra = random.choice(
                     [{}] * 6
@@ -282,6 +283,6 @@ def test_invariants_order_and_progress_hold_after_every_event(watched, first):
         for _ in range(150):
             driver.event()
         driver.send(*map(m.RemoveApp, list(driver.state.apps)), until=driver.now + 1)
-        assert not (driver.state.requests or driver.state.reservations or driver.state.backlog)
+        assert not any([driver.state.requests, driver.state.reservations, driver.state.backlog])
         assert driver.partition.deadline() is None
     assert min(seen.values()) > 0, seen

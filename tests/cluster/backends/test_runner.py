@@ -84,9 +84,8 @@ def test_a_device_is_named_as_the_node_names_it(node):
 
 
 def test_a_shells_child_keeps_its_grace_after_the_shell_has_gone(node):
-    node.start(
-        """sh -c 'trap "sleep 0.3; echo saved >checkpoint; exit" TERM; echo >ready 1; while :; do sleep 0.05; done'; true"""
-    )
+    child = 'trap "sleep 0.3; echo saved >checkpoint; exit" TERM; echo 1 >ready'
+    node.start(f"sh -c '{child}; while :; do sleep 0.05; done'; true")
     node.noted("ready")
     node.order("Stop")
     assert node.exit()["stopped"]

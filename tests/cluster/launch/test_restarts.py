@@ -18,7 +18,8 @@ pytestmark = pytest.mark.ray
 def test_jobs_and_applied_queues_survive_down_and_up(cluster):
     cluster.up()
     cluster.run("run", "echo", "before")
-    script = "trap 'echo term >>a; exit 1' TERM; echo $RAYKORN_ATTEMPT >>a; until [ -e a.over ]; do sleep 0.1; done"
+    script = """trap 'echo term >>a; exit 1' TERM; echo $RAYKORN_ATTEMPT >>a
+                until [ -e a.over ]; do sleep 0.1; done"""
     running = cluster.submit(script, "--cpu", 4)
     waiting = cluster.submit("true")
     (cluster.folder / "new.yaml").write_text(QUEUES + "          - {name: extra}\n")

@@ -1,0 +1,45 @@
+"""Tells our processes from strangers, by /proc."""
+
+import os
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+from raykorn.cluster.backends.ray.runner.folder import Json
+
+OWNER = "RAYKORN_OWNER"  # in the environment of every process that a cluster starts
+
+
+def birth(pid: int) -> str | None:
+    """What tells a live process from a later one with the same pid."""
+    with suppress(OSError):
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        if fields and fields[0] != b"Z":
+            return (
+                f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{int(fields[19])}"
+            )
+    return None
+
+
+def environment(pid: int) -> dict[str, str]:
+    with suppress(OSError):
+        pairs = (
+            os.fsdecode(entry).partition("=")
+            for entry in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+        )
+        return {name: value for name, _, value in pairs if name}
+    return {}
+
+
+def kill_recorded(notes: Json) -> None:
+    if "pid" in notes and notes["birth"] and birth(notes["pid"]) == notes["birth"]:
+        signal_group(notes["pid"], signal.SIGKILL)
+
+
+def signal_group(group: int, number: int) -> bool:
+    """Returns whether it still has a member."""
+    try:
+        os.killpg(group, number)
+    except OSError:
+        return False
+    return True
