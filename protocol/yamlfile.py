@@ -160,6 +160,10 @@ class _Builder:
         cause = f"not valid YAML: {error.problem}"
         if "\t" in lines[line][: len(lines[line]) - len(lines[line].lstrip())]:
             cause = "a tab in the indentation; YAML needs spaces"
+        elif lines[line].startswith("```"):
+            cause = "a Markdown code fence; remove the lines with ```"
+        elif odd := [n for n in range(max(line - 1, 0), line + 1) if "\xa0" in lines[n]]:
+            line, cause = odd[0], "a no-break space, as a web page leaves; type a plain one"
         elif "alias" in (error.context or ""):
             cause = "a * on its own must be quoted: '*'"
         return self._error(line + 1, cause)

@@ -35,6 +35,8 @@ def test_anchors_and_merges_work():
     [
         ("a: 1\na: 2", "x:2: 'a' is already set on line 1"),
         ("a:\n\tb: 1", "x:2: a tab in the indentation"),
+        ("a:\xa0x\n  b: 1", "x:1: a no-break space"),
+        ("```yaml\na: 1\n```", "x:1: a Markdown code fence"),
         ("acl: *\n", r"x:1: a \* on its own must be quoted"),
         ("a: 1\n---\nb: 2", "x:3: a second document"),
         ("a: 1\nb: \0", "x:2: the character"),

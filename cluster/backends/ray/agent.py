@@ -76,7 +76,7 @@ class Agent:
         )
         with (self._folder / "runner.log").open("ab") as log:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", runner.__name__, *map(str, arguments)),
+                *(sys.executable, "-P", "-X", "utf8", "-m", runner.__name__, *map(str, arguments)),
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
