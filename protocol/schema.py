@@ -102,7 +102,7 @@ class Report:
                 None, [f"{self.document.source}:{self.document.line(place)}", self._label(place)]
             )
             prefix = ": ".join(where)
-            lines += [f"{prefix}: {cause}" for cause in found[place]]
+            lines += [f"{prefix}: {cause}" for cause in found[place][:MAX_PROBLEMS_SHOWN]]
         if len(places) > MAX_PROBLEMS_SHOWN:
             lines.append(f"{self.document.source}: and {len(places) - MAX_PROBLEMS_SHOWN} more")
         return lines

@@ -16,7 +16,7 @@ from raykorn.protocol.errors import BadInput, quote
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 140
-MAX_VALUES = 200_000  # counted with aliases expanded
+MAX_VALUES = 200_000  # counted with aliases expanded, and one for each 20 characters of long text
 
 Place = tuple[str | int, ...]
 
@@ -113,10 +113,11 @@ class _Builder:
                 raise self._error(line, f"the alias *{event.anchor} has no anchor before it")
             self._count(target.size, depth + target.depth, line)
             return _Node(target.value, line, target.size, target.depth)
-        self._count(1, depth, line)
+        size = max(len(getattr(event, "value", "")) // 20, 1)
+        self._count(size, depth, line)
         if isinstance(event, yaml.ScalarEvent):
             empty = not event.style and event.value in ("", "~", "null", "Null", "NULL")
-            node = _Node(None if empty else event.value, line)
+            node = _Node(None if empty else event.value, line, size)
         else:
             children = []
             while not isinstance(child := next(self._events), yaml.CollectionEndEvent):

@@ -168,7 +168,8 @@ class Applications:
                 continue
             if request.placeholder:
                 self._gang_of(request.app).placed(request)
-            else:
+            # One member in place of one placeholder does not make an incomplete gang a running one.
+            elif not (request.app in self.gangs and self.gangs[request.app].is_first_swap(request)):
                 self._has_run[request.app] = None
         state.grants.clear()
         while state.touched:
@@ -189,10 +190,9 @@ class Applications:
     def _update(self, app: App) -> None:
         if gang := self.gangs.get(app):
             gang.match()
-            if not gang.placeholders:
-                gang.deadline = None
+            if gang.deadline is None or not gang.placeholders:
                 self.timers.cancel((app, GANG_TIMEOUT))
-            elif gang.deadline is not None and (app, GANG_TIMEOUT) not in self.timers:
+            elif (app, GANG_TIMEOUT) not in self.timers:
                 self.timers.set((app, GANG_TIMEOUT), gang.deadline)
                 self._state.out.append(m.AppChanged(app.id, app.state, gang.deadline))
         if not app.requests:
@@ -229,9 +229,13 @@ class Applications:
         gang.deadline = None
         gang.evict_unused(why)
         doomed = gang.unplaced
-        if not (gang.complete or gang.successors or app in self._has_run):
+        if gang.successors:  # a swap that is under way completes
+            self._has_run[app] = None
+        if not (gang.complete or app in self._has_run):
             self._enter(app, AppState.FAILING if gang.terms.hard else AppState.RESUMING)
-            if gang.terms.hard:
-                doomed = [request for request in app.requests.values() if not request.granted]
+            doomed = list(app.requests.values()) if gang.terms.hard else doomed
         for request in doomed:
-            self.drop(request, why)
+            if not request.granted:
+                self.drop(request, why)
+            elif not request.leaving:
+                self._state.evict(request, m.Cause.TIMEOUT, why)

@@ -2,13 +2,14 @@
 
     queue > line > lane > ask
 
-A lane is one application's like asks, oldest first. A line is a leaf's lanes that share a shape and
+A lane is one application's like asks, in order. A line is a leaf's lanes that share a shape and
 their limits, so that whatever blocks one blocks all. A blocked line is parked on its obstacle, out
 of the order, and costs nothing until that obstacle gives way.
 """
 
 from __future__ import annotations
 
+from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 
@@ -24,18 +25,39 @@ NO_ROOM = "room on a node"
 
 
 class Lane:
-    __slots__ = ("key", "app", "priority", "requests", "line", "entry")
+    __slots__ = ("key", "app", "line", "entry", "priorities", "_requests")
 
-    def __init__(self, key: Hashable, app: App, priority: int, line: Line) -> None:
+    def __init__(self, key: Hashable, app: App, line: Line) -> None:
         self.key = key
         self.app = app
-        self.priority = priority
-        self.requests: OrderedDict[str, Request] = OrderedDict()
         self.line = line
         self.entry: Entry | None = None
+        self.priorities: list[int] = []  # ascending
+        self._requests: dict[int, OrderedDict[str, Request]] = {}
+
+    def __iter__(self) -> Iterator[Request]:
+        for priority in reversed(self.priorities):
+            yield from self._requests[priority].values()
 
     def first(self) -> Request:
-        return next(iter(self.requests.values()))
+        return next(iter(self._requests[self.priorities[-1]].values()))
+
+    def add(self, request: Request) -> bool:
+        """Returns whether it is the only one of its priority."""
+        if alone := request.priority not in self._requests:
+            self._requests[request.priority] = OrderedDict()
+            insort(self.priorities, request.priority)
+        self._requests[request.priority][request.key] = request
+        return alone
+
+    def remove(self, request: Request) -> bool:
+        """Returns whether it was the only one of its priority."""
+        peers = self._requests[request.priority]
+        del peers[request.key]
+        if not peers:
+            del self._requests[request.priority]
+            del self.priorities[bisect_left(self.priorities, request.priority)]
+        return not peers
 
 
 class Line:
@@ -92,26 +114,27 @@ class Backlog:
     def add(self, request: Request, shape: Shape) -> None:
         """`shape` is the request's own, or that of the gang it stands for."""
         app = request.app
-        key = (shape, request.priority, request.may_preempt)
-        if (lane := app.lanes.get(key)) is None:
-            lane = app.lanes[key] = Lane(key, app, request.priority, self._line_for(app, shape))
-            self._count_priority(app, request.priority, +1)
+        if (lane := app.lanes.get(key := (shape, request.may_preempt))) is None:
+            lane = app.lanes[key] = Lane(key, app, self._line_for(app, shape))
         request.lane = lane
-        lane.requests[request.key] = request
-        if lane.entry is None:
+        self._count_pending(app, shape.heft)
+        if lane.add(request):
+            self._count_priority(app, request.priority, +1)
             self._rank_lane(lane)
 
     def remove(self, request: Request) -> None:
         if (lane := request.lane) is None:
             return
         request.lane = None
-        del lane.requests[request.key]
-        if lane.requests:
+        self._count_pending(lane.app, -lane.line.shape.heft)
+        was_alone = lane.remove(request)
+        if lane.priorities:
             self._rank_lane(lane)
         else:
             del lane.app.lanes[lane.key]
             self._leave_line(lane)
-            self._count_priority(lane.app, lane.priority, -1)
+        if was_alone:
+            self._count_priority(lane.app, request.priority, -1)
 
     # The world changes
 
@@ -244,7 +267,8 @@ class Backlog:
     # Order
 
     def _rank_lane(self, lane: Lane) -> None:
-        lane.line.lanes.put(lane, (*lane.app.rank, -lane.priority, lane.first().serial))
+        first = lane.first()
+        lane.line.lanes.put(lane, (*lane.app.rank, -first.priority, first.serial))
         self._rank_line(lane.line)
 
     def _rank_line(self, line: Line) -> None:
@@ -259,8 +283,7 @@ class Backlog:
         first, second = (urgency, standing) if policy.by_priority else (standing, urgency)
         app.rank = (first, second, app.serial)
         for lane in app.lanes.values():
-            if lane.requests:
-                self._rank_lane(lane)
+            self._rank_lane(lane)
 
     def refresh(self) -> None:
         """Bring the order up to date. Many changes between two grants cost one refresh."""
@@ -287,6 +310,11 @@ class Backlog:
         for queue in queues:
             queue.fair_share = queues_fair.fair_share(queue, self._nodes.capacity)
 
+    def _count_pending(self, app: App, change: int) -> None:
+        self._stale_leaves[app.queue] = None
+        for queue in app.queue.chain:
+            queue.pending += change
+
     def _count_priority(self, app: App, priority: int, change: int) -> None:
         """An application shows its highest waiting ask, and a queue its highest member."""
         _tally(app.priorities, priority, change)
@@ -295,7 +323,6 @@ class Backlog:
             return
         app.priority = new
         self._rank_app(app)
-        self._stale_leaves[app.queue] = None
         for queue in app.queue.chain:
             _tally(queue.priorities, old, -1)
             _tally(queue.priorities, new, +1)

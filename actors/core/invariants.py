@@ -76,7 +76,7 @@ def _records(partition: Partition) -> Iterator[str]:
         if key not in state.requests:
             yield f"{key} has ended, but is still leaving, reserving or claiming"
     for queue in state.tree.by_path.values():
-        waiting = (r for line in queue.lines.values() for lane in line.lanes for r in lane.requests)
+        waiting = (r.key for line in queue.lines.values() for lane in line.lanes for r in lane)
         yield from (
             f"{key} has ended, but still waits" for key in waiting if key not in state.requests
         )

@@ -62,7 +62,9 @@ class Node:
             return False
         # A reservation stops smaller asks from overtaking. Among the others, policy decides.
         holder = self.reserved_for
-        return holder is None or bool(shape.required_node) or shape.covers(holder.shape)
+        if holder is None or shape.required_node:
+            return True
+        return not holder.shape.required_node and shape.covers(holder.shape)
 
     def could_hold(self, shape: Shape) -> bool:
         """Whether the shape would fit if all our work here ended."""

@@ -36,6 +36,8 @@ class Partition:
         match message:
             case m.Ask():
                 applications.ask(message)
+                if message.required_node:  # it reserves and preempts with no delay
+                    self._last_review = float("-inf")
             case m.Release():
                 if request := state.requests.get(message.key):
                     applications.end(request)

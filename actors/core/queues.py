@@ -47,6 +47,7 @@ class Queue(Quota):
         self.entry: Entry | None = None
         self.priorities: dict[int, int] = {}
         self.priority: int | None = None  # as its siblings see it
+        self.pending = 0  # the heft of all that waits in it
         self.fair_share: Resources = {}
 
         self.configure(config)
@@ -142,7 +143,7 @@ def with_tagged_quota(config: QueueConfig, tags: Mapping[str, str]) -> QueueConf
     """A dynamic queue takes the quota that an application's namespace tags carry."""
     changes: dict[str, Any] = {}
     for field, tag in (("max", "resourcequota"), ("guaranteed", "resourceguaranteed")):
-        with suppress(LookupError, ValueError, TypeError, AttributeError):
+        with suppress(Exception):  # as in YuniKorn, a tag that cannot be read sets nothing
             tagged = json.loads(tags[f"namespace.{tag}"])["resources"]
             amounts = {name: int(amount.get("value", 0)) for name, amount in tagged.items()}
             if min(amounts.values()) >= 0 and any(amounts.values()):

@@ -30,6 +30,9 @@ def review(state: State, lines: list[Line]) -> float | None:
     for line in lines:
         if line.shape.members or line.blocker():
             continue
+        if line.shape.required_node:
+            _reserve_required_node(state, line.lanes.first().first())
+            continue
         if line.shape not in searches:
             searches[line.shape] = _candidates(unreserved, line.shape)
         for request in _within_quota(line, len(state.nodes.by_name)):
@@ -43,6 +46,16 @@ def review(state: State, lines: list[Line]) -> float | None:
     return soonest
 
 
+def _reserve_required_node(state: State, request: Request) -> None:
+    """At once, and ahead of any ask that could go elsewhere."""
+    node = state.nodes.by_name.get(request.shape.required_node)
+    if node and node.could_hold(request.shape):
+        if node.reserved_for and not node.reserved_for.shape.required_node:
+            state.unreserve(node.reserved_for)
+        if not node.reserved_for:
+            state.reserve(request, node)
+
+
 def _candidates(nodes: list[Node], shape: Shape) -> Iterator[Node]:
     return (node for node in nodes if node.reserved_for is None and node.could_hold(shape))
 
@@ -54,7 +67,7 @@ def _within_quota(line: Line, most: int) -> Iterator[Request]:
             if name in quota.max:
                 most = min(most, (quota.max[name] - quota.used[name]) // amount)
     for lane in line.lanes:
-        for request in lane.requests.values():
+        for request in lane:
             if most <= 0:
                 return
             most -= 1

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 class Shape:
     __slots__ = (
-        "resources", "items", "gpu", "selector", "required_node", "members", "bulk",
+        "resources", "items", "gpu", "selector", "required_node", "members", "bulk", "heft",
         "floor", "passed", "seen", "lines", "ready", "parked", "__weakref__",
     )  # fmt: skip
 
@@ -30,6 +30,7 @@ class Shape:
     ) -> None:
         self.resources = nonzero(resources)
         self.items = tuple(self.resources.items())
+        self.heft = sum(resources.values())  # more of everything is more heft; it only breaks ties
         self.gpu = resources.get(GPU, 0)
         self.selector = selector or {}
         self.required_node = required_node

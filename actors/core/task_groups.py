@@ -27,6 +27,7 @@ class Gang:
         self.deadline = terms.deadline
         self.placeholders: dict[str, Request] = {}
         self.successors: dict[str, Request] = {}  # by the key of the placeholder that is leaving
+        self.swapped: list[str] = []  # the first two real asks that took a placeholder's room
         self.complete = False  # all its placeholders were once in place together
 
     @property
@@ -61,6 +62,8 @@ class Gang:
         if request.placeholder and request.granted:
             for name, amount in request.shape.items:
                 self._gathered[name] -= amount
+            if not any(self._gathered.values()):  # it starts afresh with its next placeholder
+                self.deadline = None
         successor = self.successors.pop(request.key, None)
         if successor is None or self._state.requests.get(successor.key) is not successor:
             return
@@ -80,9 +83,14 @@ class Gang:
                     self._state.evict(group.placed.pop(placeholder.key), Cause.REPLACED, member.key)
                 elif not (useless := group.placed.popitem(last=False)[1]).leaving:
                     self._state.evict(useless, Cause.TIMEOUT, f"{member.key} cannot use it")
+                    if useless.shape.covers(member.shape):  # only its node was wrong
+                        self._state.backlog.add(group.members.pop(member.key), member.shape)
             while group.members and not group.unplaced:
                 _, member = group.members.popitem(last=False)
                 self._state.backlog.add(member, member.shape)
+
+    def is_first_swap(self, request: Request) -> bool:
+        return not self.complete and self.swapped == [request.key]
 
     def evict_unused(self, why: str) -> None:
         """One that is being swapped or preempted is already leaving, and is left to that."""
@@ -91,6 +99,7 @@ class Gang:
                 self._state.evict(placeholder, Cause.TIMEOUT, why)
 
     def _swap(self, member: Request, node: Node, devices: Devices) -> None:
+        self.swapped = [*self.swapped, member.key][:2]
         # It needs no more than the placeholder held, so no limit can be in its way.
         self._state.take_room(member, node, devices[: -(-member.shape.gpu // MILLI)])
         self._state.out.append(self._state.grant(member, "its placeholder to end"))

@@ -29,9 +29,9 @@ def read_limits(
         for kind, names in (("user", entry.users), ("group", entry.groups)):
             unique = list(dict.fromkeys(names))
             _check_names(report, (*here, f"{kind}s"), kind, unique, limits[kind])
-            for name in unique:
-                limits[kind][name] = limit
-                _check_against_ancestors(report, here, kind, name, limit, ancestors)
+            limits[kind] |= dict.fromkeys(unique, limit)
+            for whose, outer in _outer_limits(kind, unique, ancestors):
+                _check_within(report, here, limit, whose, outer)
     return limits
 
 
@@ -72,18 +72,27 @@ def _check_names(
         report.error(place, "'*' needs a limit for a named group before it")
 
 
-def _check_against_ancestors(
-    report: Report, place: Place, kind: str, name: str, limit: Limit, ancestors: list[QueueConfig]
-) -> None:
+def _outer_limits(
+    kind: str, names: list[str], ancestors: list[QueueConfig]
+) -> list[tuple[str, Limit]]:
+    """The limits above that hold for any of these names, each once."""
     tables = [(q.path, q.user_limits if kind == "user" else q.group_limits) for q in ancestors]
-    holder = name if any(name in table for _, table in tables) else WILDCARD
-    for path, table in tables:
-        if (outer := table.get(holder)) is None:
-            continue
-        whose = f"the limit of {kind} {holder} in {path}"
-        for resource in exceeding(limit.max, outer.max):
-            cause = above(resource, limit.max[resource], whose, outer.max[resource])
-            report.error((*place, "maxresources", resource), cause)
-        if outer.max_apps and not 0 < limit.max_apps <= outer.max_apps:
-            cause = f"must be set, and at most {whose}, {outer.max_apps}"
-            report.error((*place, "maxapplications"), cause)
+    holders = dict.fromkeys(
+        n if any(n in table for _, table in tables) else WILDCARD for n in names
+    )
+    found = {
+        id(table[holder]): (f"the limit of {kind} {holder} in {path}", table[holder])
+        for path, table in tables
+        for holder in holders
+        if holder in table
+    }
+    return list(found.values())
+
+
+def _check_within(report: Report, place: Place, limit: Limit, whose: str, outer: Limit) -> None:
+    for name in exceeding(limit.max, outer.max):
+        cause = above(name, limit.max[name], whose, outer.max[name])
+        report.error((*place, "maxresources", name), cause)
+    if outer.max_apps and not 0 < limit.max_apps <= outer.max_apps:
+        cause = f"must be set, and at most {whose}, {outer.max_apps}"
+        report.error((*place, "maxapplications"), cause)

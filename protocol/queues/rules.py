@@ -9,6 +9,7 @@ import re2
 
 from raykorn.protocol.errors import quote
 from raykorn.protocol.queues.config import (
+    MAX_QUEUE_DEPTH,
     QUEUE_NAME,
     QUEUE_NAME_RULE,
     ROOT,
@@ -33,7 +34,7 @@ def compile_pattern(pattern: str) -> Any:
     """RE2 is the dialect of YuniKorn's filters, and it matches in linear time."""
     options = re2.Options()
     options.log_errors = False
-    options.max_mem = 256 * 1024
+    options.max_mem = 2 * 2**20
     return re2.compile(pattern, options)
 
 
@@ -55,6 +56,10 @@ def read_rules(
     for number, rule in enumerate(rules):
         if cause := _unreachable(rule, queues, declared_parents):
             report.error((*place, number), cause)
+        elif (named := queues.get(rule.value) or queues.get(f"{ROOT}.{rule.value}")) and (
+            rule.name == "fixed" and not rule.parent and not named.leaf
+        ):
+            report.warn((*place, number), f"never matches, since {named.path} is a parent")
     return rules
 
 
@@ -100,7 +105,7 @@ def _read_names(report: Report, place: Place, kind: str, names: list[str]) -> Na
         compile_pattern(only)
     except re2.error as error:
         detail = error.args[0].decode(errors="replace")[:80]
-        report.error(place, f"{quote(only)} is not an RE2 pattern: {detail}")
+        report.error(place, f"{quote(only)} is not a usable RE2 pattern: {detail}")
     return Names(pattern=only)
 
 
@@ -116,10 +121,12 @@ def _unreachable(
     if not values or not all(values) or any(map(is_qualified, values[1:])):
         return ""
     path = ".".join(values if is_qualified(values[0]) else [ROOT, *values])
+    if path.count(".") > MAX_QUEUE_DEPTH:
+        return f"queues nest at most {MAX_QUEUE_DEPTH} deep"
     if path in queues:
         if fixed < len(chain):
             return "" if path in declared_parents else f"queue {path} needs parent: true"
-        return "" if queues[path].leaf else f"{path} is a parent, and jobs go in leaves"
+        return "" if path not in declared_parents else f"{path} is a parent, and jobs go in leaves"
     nearest = [queues[above] for above in lineage(path) if above in queues][-1]
     if nearest.leaf:
         return f"{quote(path)} cannot be created below the leaf {nearest.path}"

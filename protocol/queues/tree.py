@@ -63,7 +63,7 @@ class TreeReader:
             *((f"the max of {q.path}", q.max) for q in line),
         ]
         for what, bound in bounds:
-            for name in exceeding(promised, bound):
+            for name in [name for name in bound if promised.get(name, 0) > bound[name]]:
                 cause = above(name, promised[name], what, bound[name])
                 self._report.error(
                     place, f"the queues below are guaranteed too much {name}: {cause}"

@@ -10,6 +10,8 @@ from raykorn.protocol.schema import Report, suggest
 from raykorn.protocol.units import parse_quota
 from raykorn.protocol.yamlfile import Place
 
+MAX_RESOURCES = 64
+
 NAMES = {
     "user": re.compile(r"[_a-zA-Z][a-zA-Z0-9:#/_.@-]*\$?"),
     "group": re.compile(r"[_a-zA-Z][a-zA-Z0-9:_.-]*"),
@@ -17,7 +19,10 @@ NAMES = {
 
 
 def read_quantities(report: Report, place: Place, entries: dict[str, str]) -> Resources:
-    resources = {}
+    resources: Resources = {}
+    if len(entries) > MAX_RESOURCES:
+        report.error(place, f"names more than {MAX_RESOURCES} resources")
+        return resources
     for name, text in entries.items():
         check_resource_name(report, (*place, name), name)
         try:

@@ -86,6 +86,28 @@ def test_a_pattern_that_would_backtrack_cannot_stall_placement():
     assert [type(said) for said in core.said[1:]] == [m.Rejected, m.Accepted]
 
 
+@pytest.mark.parametrize(
+    ("extra", "queue", "message"),
+    [
+        (f"placementrules: [{{name: fixed, value: root{'.a' * 99_999}}}],", "", "nest at most"),
+        (
+            "",
+            f"resources: {{max: {{{', '.join(f'r{n}: 1' for n in range(9999))}}}}}",
+            "more than 64",
+        ),
+        (
+            f"limits: [{{limit: &a {'x' * 400_000}}}{', {limit: *a}' * 999}],",
+            "",
+            "aliases expanded",
+        ),
+    ],
+    ids=["a deep rule", "many resources", "a long alias"],
+)
+def test_a_file_that_would_stall_the_checks_is_refused_first(extra, queue, message):
+    with pytest.raises(BadInput, match=message):
+        partition_config(f"[{{name: q, {queue}}}]", extra)
+
+
 def test_queues_nest_to_the_stated_depth_and_no_deeper():
     def nested(depth):
         return "[{name: q, queues: " * (depth - 1) + "[{name: q}]" + "}]" * (depth - 1)

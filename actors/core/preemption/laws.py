@@ -1,80 +1,82 @@
-"""Who may take room from whom, toward a guarantee."""
+"""Who may take room from whom, toward a guarantee.
 
-from collections.abc import Iterable, Iterator
+An asker fits within its guarantee, and a victim's queue stays at or above its own in something that
+the victim holds. So a victim is never owed its room back, and two queues cannot evict in turn.
+"""
+
+from collections.abc import Collection, Iterable, Iterator
 
 from raykorn.actors.core.queues import Queue
 from raykorn.actors.core.records import Request
 from raykorn.actors.core.shapes import Shape
 
 
-def owed_heights(leaf: Queue, shape: Shape) -> list[int]:
-    """How far above the leaf are the parents among whose children it may reclaim."""
-    return [h for h in range(1, len(leaf.chain)) if _owed(leaf.chain[:h], shape)]
+def creditor(leaf: Queue, shape: Shape) -> Queue | None:
+    """The lowest queue whose guarantee covers the ask. For each resource, the nearest counts."""
+    found = []
+    for name, amount in shape.items:
+        if queue := next((queue for queue in leaf.chain if name in queue.guaranteed), None):
+            if queue.used[name] + amount > queue.guaranteed[name]:
+                return None
+            found.append(queue)
+    return min(found, key=leaf.chain.index, default=None)
 
 
-def candidates(asker: Request) -> dict[Request, tuple[Queue, ...]]:
-    """The allocations that the asker may evict, each with the queues that protect it.
+def candidates(leaf: Queue, owed: Queue, priority: int) -> dict[Request, tuple[Queue, ...]]:
+    """What an ask in `leaf` may evict, each with the queues that protect it.
 
-    Two queues settle the matter below their lowest common parent. That parent's own guarantee
-    does not count, since its usage is the same whoever wins.
+    Those are the queues below the lowest common parent, whose own usage is the same whoever wins.
     """
-    chain, priority = asker.app.queue.chain, asker.priority
-    found = {}
+    chain = leaf.chain
+    found: dict[Request, tuple[Queue, ...]] = {}
     for height, own in enumerate(chain[:-1], start=1):
         if own.policy.preemption == "fence":
             break
         priority = own.policy.priority_offset + (0 if own.policy.priority_fence else priority)
-        if not _owed(chain[:height], asker.shape):
-            continue
         for sibling in chain[height].children.values():
-            if sibling is not own:
-                for leaf, ceiling in _reach(sibling, priority):
-                    branch = leaf.chain[: len(leaf.chain) - len(chain) + height]
-                    for victim in evictable(leaf):
-                        if victim.priority <= ceiling and can_spare(branch, victim):
-                            found[victim] = branch
+            for other, ceiling in _reach(sibling, priority) if sibling is not own else ():
+                branch = other.chain[: other.chain.index(sibling) + 1]
+                # A guarantee that both share gives no claim on one who has none of their own.
+                if owed in chain[:height] or any(queue.guaranteed for queue in branch):
+                    eligible = (v for v in evictable(other) if v.priority <= ceiling)
+                    found |= {victim: branch for victim in eligible if is_borrowed(branch, victim)}
     return found
 
 
 def evictable(leaf: Queue) -> Iterator[Request]:
-    if leaf.policy.preemption == "disabled":
-        return
-    if leaf.guaranteed and all(leaf.used[name] <= n for name, n in leaf.guaranteed.items()):
-        return
-    for app in leaf.members.values():
-        if any(app.used.values()):
-            yield from filter(is_movable, app.requests.values())
+    if leaf.policy.preemption != "disabled":
+        for app in leaf.members.values():
+            if any(app.used.values()):
+                yield from filter(is_movable, app.requests.values())
 
 
 def is_movable(request: Request) -> bool:
     return request.granted and not request.leaving and not request.shape.required_node
 
 
-def can_spare(branch: Iterable[Queue], victim: Request) -> bool:
-    """Each guarantee is exceeded in something that the victim holds, and none would be broken."""
-    for queue in branch:
-        if queue.guaranteed:
-            surpluses = [
-                (queue.used[name] - queue.guaranteed[name], amount)
-                for name, amount in victim.shape.items
-                if name in queue.guaranteed
-            ]
-            if not any(surplus > 0 for surplus, _ in surpluses):
-                return False
-            if any(0 <= surplus < amount for surplus, amount in surpluses):
-                return False
-    return True
-
-
-def _owed(branch: tuple[Queue, ...], shape: Shape) -> bool:
-    """The ask fits within every guarantee on the branch, and at least one covers it."""
-    margins = [
-        queue.guaranteed[name] - queue.used[name] - amount
+def is_borrowed(branch: Iterable[Queue], victim: Request) -> bool:
+    """Each queue that has a guarantee would still have all of it, in something the victim holds."""
+    return all(
+        any(
+            _surplus(queue, name) >= n for name, n in victim.shape.items if name in queue.guaranteed
+        )
         for queue in branch
-        for name, amount in shape.items
-        if name in queue.guaranteed
-    ]
-    return bool(margins) and min(margins) >= 0
+        if queue.guaranteed
+    )
+
+
+def keeps_guarantees(branch: Iterable[Queue], victim: Request, contested: Collection[str]) -> bool:
+    """No queue would be left below its guarantee in what the eviction is for."""
+    return all(
+        _surplus(queue, name) >= amount
+        for queue in branch
+        for name, amount in victim.shape.items
+        if name in contested and name in queue.guaranteed
+    )
+
+
+def _surplus(queue: Queue, name: str) -> int:
+    return queue.used[name] - queue.guaranteed[name]
 
 
 def _reach(queue: Queue, ceiling: float) -> Iterator[tuple[Queue, float]]:

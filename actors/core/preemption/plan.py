@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from raykorn.actors.core.ledger import book
 from raykorn.actors.core.nodes import Node
-from raykorn.actors.core.preemption.laws import can_spare
+from raykorn.actors.core.preemption.laws import is_borrowed, keeps_guarantees
 from raykorn.actors.core.queues import Queue
 from raykorn.actors.core.ranking import Key
 from raykorn.actors.core.records import Request
@@ -32,10 +32,7 @@ def reluctance(victim: Request) -> Key:
 
 
 def choose_victims(
-    candidates: Candidates,
-    order: Iterable[Request],
-    helps: Callable[[Request], bool],
-    enough: Callable[[], bool],
+    order: Iterable[Request], may_take: Callable[[Request], bool], enough: Callable[[], bool]
 ) -> tuple[list[Request], bool]:
     """Add victims until there is enough, then spare each that turns out not to be needed.
 
@@ -45,9 +42,7 @@ def choose_victims(
     for victim in order:
         if enough():
             break
-        if victim.leaving or victim in victims:
-            continue
-        if helps(victim) and can_spare(candidates[victim], victim):
+        if not victim.leaving and victim not in victims and may_take(victim):
             book(victim, -1)
             victims[victim] = None
     if reached := enough():
@@ -68,6 +63,7 @@ class Planner:
     def __init__(self, candidates: Candidates) -> None:
         self._candidates = candidates
         self._in_order = sorted(candidates, key=reluctance)
+        self._hopeless: list[Request] = []
         self._by_node: dict[Node, list[Request]] = {}
         for victim in self._in_order:
             assert victim.node
@@ -76,6 +72,8 @@ class Planner:
     def plan(self, asker: Request, nodes: Iterable[Node]) -> Plan | None:
         """The cheapest plan among the first few that wholly place the ask."""
         shape = asker.shape
+        if any(_is_at_least(asker, earlier) for earlier in self._hopeless):
+            return None
         roomy = islice((node for node in nodes if node.has_room(shape) and node.suits(shape)), 1)
         plans = []
         for node in chain(roomy, self._by_node):
@@ -83,40 +81,50 @@ class Planner:
                 plans.append(plan)
                 if not plan.victims or len(plans) == PLANS_COMPARED:
                     break
+        if not plans:
+            self._hopeless.append(asker)
         return min(plans, key=Plan.cost, default=None)
 
     def _plan_on(self, node: Node, asker: Request) -> Plan | None:
-        shape, local = asker.shape, self._by_node.get(node, [])
+        shape, limits, local = asker.shape, asker.app.limits, self._by_node.get(node, [])
+        if any(node.free[name] + sum(size(v, name) for v in local) < n for name, n in shape.items):
+            return None
 
-        def over_quota() -> bool:
-            return any(quota.lacks(shape) for quota in asker.app.limits)
-
-        def helps(victim: Request) -> bool:
-            held = victim.shape.resources
-            if not node.has_room(shape):
+        def may_take(victim: Request) -> bool:
+            if node.has_room(shape):
+                contested = [q.lacks(shape) or "" for q in limits if q in victim.app.limits]
+            else:
                 short = [name for name, amount in shape.items if node.free[name] < amount]
-                return victim.node is node and any(name in held for name in short or [GPU])
-            return any(
-                quota.lacks(shape) in held and quota in victim.app.limits
-                for quota in asker.app.limits
+                contested = (short or [GPU]) if victim.node is node else []
+            branch = self._candidates[victim]
+            return (
+                any(size(victim, name) for name in contested)
+                and is_borrowed(branch, victim)
+                and keeps_guarantees(branch, victim, contested)
             )
 
-        def order(victims: list[Request]) -> Iterable[Request]:
+        def enough() -> bool:
+            return node.has_room(shape) and not any(quota.lacks(shape) for quota in limits)
+
+        def then_others(victims: Iterable[Request]) -> Iterable[Request]:
             yield from victims
             if node.has_room(shape):  # a parent's maximum can be relieved on any node
                 yield from self._in_order
 
         # A guarantee may allow one large victim or some small ones, but not both.
-        largest_first = sorted(
-            local, key=lambda v: [-v.shape.resources.get(n, 0) for n, _ in shape.items]
-        )
-        for victims in [local] if largest_first == local else [local, largest_first]:
-            chosen, reached = choose_victims(
-                self._candidates,
-                order(victims),
-                helps,
-                enough=lambda: node.has_room(shape) and not over_quota(),
-            )
+        by_size = sorted(local, key=lambda victim: [size(victim, name) for name, _ in shape.items])
+        for order in dict.fromkeys(map(tuple, (local, by_size[::-1], by_size))):
+            victims, reached = choose_victims(then_others(order), may_take, enough)
             if reached:
-                return Plan(node, chosen)
+                return Plan(node, victims)
         return None
+
+
+def size(victim: Request, name: str) -> int:
+    return victim.shape.resources.get(name, 0)
+
+
+def _is_at_least(asker: Request, other: Request) -> bool:
+    """Whatever would make room for the asker would for the other too."""
+    alike = (asker.shape.selector, asker.app.limits) == (other.shape.selector, other.app.limits)
+    return alike and asker.shape.covers(other.shape)

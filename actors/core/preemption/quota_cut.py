@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from raykorn.actors.core.preemption.laws import evictable
-from raykorn.actors.core.preemption.plan import choose_victims, reluctance
+from raykorn.actors.core.preemption.laws import evictable, keeps_guarantees
+from raykorn.actors.core.preemption.plan import choose_victims, reluctance, size
 from raykorn.actors.core.queues import Queue
 from raykorn.actors.core.ranking import Key
 from raykorn.actors.core.records import Request
@@ -41,12 +41,12 @@ def victims(queue: Queue) -> list[Request]:
             taken[grade] += 1
             ranks[victim] = (*grade, taken[grade] / peers[grade])
             candidates[victim] = leaf.chain[: leaf.chain.index(queue) + 1]
-    chosen, _ = choose_victims(
-        candidates,
-        sorted(ranks, key=ranks.__getitem__),
-        helps=lambda victim: any(
-            n in victim.shape.resources for n in exceeding(queue.used, queue.max)
-        ),
-        enough=lambda: not exceeding(queue.used, queue.max),
-    )
-    return chosen
+
+    def excess() -> list[str]:
+        return exceeding(queue.used, queue.max)
+
+    def may_take(victim: Request) -> bool:
+        helps = any(size(victim, name) for name in excess())
+        return helps and keeps_guarantees(candidates[victim], victim, excess())
+
+    return choose_victims(sorted(ranks, key=ranks.__getitem__), may_take, lambda: not excess())[0]

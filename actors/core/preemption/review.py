@@ -55,8 +55,8 @@ class Preemption:
             return
         fruitless: set[int] = set()
         for lane in list(line.lanes):
-            if lane.priority not in fruitless and not self._serve_lane(lane):
-                fruitless.add(lane.priority)
+            if lane.first().priority not in fruitless and not self._serve_lane(lane):
+                fruitless.add(lane.first().priority)
 
     def _serve_lane(self, lane: Lane) -> bool:
         """False if an ask that was entitled to preempt found no plan."""
@@ -64,7 +64,7 @@ class Preemption:
         pinned = state.nodes.by_name.get(line.shape.required_node)
         delay = 0 if pinned else line.leaf.policy.preemption_delay
         nodes: Iterable[Node] = [pinned] if pinned else state.nodes
-        while lane.requests and (pinned or lane.first().may_preempt):
+        while lane.priorities and (pinned or lane.first().may_preempt):
             asker = lane.first()
             if not self._is_ripe(asker.since + delay):
                 break
@@ -85,9 +85,10 @@ class Preemption:
         if pinned:
             return Planner(required_node.candidates(asker, pinned))
         leaf = asker.app.queue
-        key = (leaf, asker.priority, *laws.owed_heights(leaf, asker.shape))
-        if key not in self._planners:
-            self._planners[key] = Planner(laws.candidates(asker))
+        owed = laws.creditor(leaf, asker.shape)
+        assert owed
+        if (key := (leaf, owed, asker.priority)) not in self._planners:
+            self._planners[key] = Planner(laws.candidates(*key))
         return self._planners[key]
 
     def _may_preempt(self, line: Line) -> bool:
@@ -100,7 +101,7 @@ class Preemption:
         own = (quota for quota in line.limits if quota not in line.leaf.chain[1:])
         return (
             state.config.preemption
-            and bool(laws.owed_heights(line.leaf, shape))
+            and laws.creditor(line.leaf, shape) is not None
             and not any(quota.lacks(shape) for quota in own)
         )
 

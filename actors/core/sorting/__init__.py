@@ -1,6 +1,12 @@
 """Orders for applications, queues and nodes. The smallest key goes first."""
 
+from collections.abc import Callable
+
+from raykorn.actors.core.records import App
 from raykorn.actors.core.sorting import apps_fair, apps_fifo, nodes_binpacking, nodes_fair
 
-APP_ORDERS = {"fifo": apps_fifo.standing, "fair": apps_fair.standing}
+APP_ORDERS: dict[str, Callable[[App], object]] = {
+    "fifo": apps_fifo.standing,
+    "fair": apps_fair.standing,
+}
 NODE_ORDERS = {"fair": nodes_fair.score, "binpacking": nodes_binpacking.score}

@@ -25,4 +25,5 @@ def dominant_share(used: Resources, share: Resources) -> float:
 
 def rank(queue: Queue, by_priority: bool) -> Key:
     share, urgency = dominant_share(queue.used, queue.fair_share), -(queue.priority or 0)
-    return (urgency, share, queue.serial) if by_priority else (share, urgency, queue.serial)
+    first, second = (urgency, share) if by_priority else (share, urgency)
+    return (first, second, -queue.pending, queue.serial)

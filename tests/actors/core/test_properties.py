@@ -8,7 +8,7 @@ from raykorn.actors.core.invariants import overgrants, violations
 from raykorn.actors.core.ledger import book
 from raykorn.actors.core.partition import Partition
 from raykorn.actors.core.preemption import review
-from raykorn.actors.core.sorting import queues_fair
+from raykorn.actors.core.sorting import apps_fair, queues_fair
 from raykorn.actors.core.state import State
 from raykorn.protocol import messages as m
 from raykorn.protocol.queues.config import Acl, Limit, PartitionConfig, QueueConfig, Rule, Template
@@ -199,19 +199,21 @@ def policy_rank(state, request):
     def share(used, queue):
         return queues_fair.dominant_share(used, queues_fair.fair_share(queue, state.nodes.capacity))
 
-    def ordered(owner, urgency, standing, serial):
+    def ordered(owner, urgency, standing, *ties):
         return (
-            (-urgency, standing, serial)
-            if owner.policy.by_priority
-            else (standing, -urgency, serial)
+            (-urgency, standing, *ties) if owner.policy.by_priority else (standing, -urgency, *ties)
         )
+
+    def pending(queue):
+        waiting = (r for r in state.requests.values() if r.lane and queue in r.app.queue.chain)
+        return sum(sum(r.lane.line.shape.resources.values()) for r in waiting)
 
     app, leaf = request.app, request.app.queue
     path = [
-        ordered(q.parent, priority(q), share(q.used, q), q.serial)
+        ordered(q.parent, priority(q), share(q.used, q), -pending(q), q.serial)
         for q in reversed(leaf.chain[:-1])
     ]
-    standing = share(app.used, leaf) if leaf.policy.app_order == "fair" else app.serial
+    standing = apps_fair.standing(app) if leaf.policy.app_order == "fair" else app.serial
     highest = max(r.priority for r in app.requests.values() if r.lane)
     return (*path, ordered(leaf, highest, standing, app.serial))
 
