@@ -44,6 +44,7 @@ class Start(Record):
     cwd: str
     fallback_cwd: str
     grace: float
+    time_limit: float | None  # the node enforces it, so it holds while the scheduler is down
 
 
 class Stop(Record):
@@ -100,6 +101,7 @@ class Exited(Record):
     code: int | None = None  # 128 plus the signal for a killed process
     signal: int | None = None
     stopped: bool = False  # we signalled it before it ended
+    timed_out: bool = False  # we did so for its time limit
     lost: bool = False  # it went down with its node or runner, or never ran
     error: str = ""  # why it could not be started
 

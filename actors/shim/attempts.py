@@ -115,7 +115,6 @@ class Attempts:
             if task.stage is Stage.STARTING:
                 state.trace(task, START, task.since, at, node=task.node)
                 state.move(task, Stage.RUNNING)
-                self._watch_time_limit(task)
 
     def _ask(self, unit: list[Task]) -> None:
         for message in orders.asks(self._state.jobs[unit[0].job], unit):
@@ -140,10 +139,6 @@ class Attempts:
         state = self._state
         state.commands.append(orders.start(state.jobs[task.job], task, state.traceparent(task.key)))
 
-    def _watch_time_limit(self, task: Task) -> None:
-        if (limit := self._state.jobs[task.job].spec.time_limit) and task.started is not None:
-            self.timers.set(task, task.started + limit)
-
     # Toward the end
 
     def interrupt(self, task: Task, outcome: Outcome, reason: str) -> None:
@@ -151,7 +146,6 @@ class Attempts:
         if task.stage in (Stage.STARTING, Stage.RUNNING):
             task.outcome, task.reason = outcome, reason
             self._state.move(task, Stage.STOPPING)
-            self.timers.cancel(task)
             self._state.commands.append(b.Stop(task.key, task.node))
             self._doom_gang(task)
         elif task.stage in (Stage.DELAYED, Stage.WAITING, Stage.RESERVING):
@@ -169,6 +163,9 @@ class Attempts:
             self.lose(
                 task, event.error or f"it was lost on node {task.node}", event.started is None
             )
+        elif event.timed_out and not task.cancel:
+            limit = show_duration(state.jobs[task.job].spec.time_limit or 0)
+            self._end(task, Outcome.FAILED, f"it reached its time limit of {limit}")
         elif event.stopped and task.outcome:
             self._end(task, task.outcome, task.reason)
         elif event.stopped:
@@ -252,13 +249,9 @@ class Attempts:
                 for member in (unit := state.unit(task)):
                     state.move(member, Stage.WAITING)
                 self._ask(unit)
-            elif task.stage is Stage.RESERVING:
-                self._end(
-                    task, Outcome.INTERRUPTED, f"node {task.node} did not give the room in time"
-                )
             else:
-                limit = show_duration(state.jobs[task.job].spec.time_limit or 0)
-                self.interrupt(task, Outcome.FAILED, f"it reached its time limit of {limit}")
+                reason = f"node {task.node} did not give the room in time"
+                self._end(task, Outcome.INTERRUPTED, reason)
         self.pool.advance()
 
     def node_lost(self, name: str) -> None:
@@ -291,5 +284,3 @@ class Attempts:
                 self._reserve(task)
             elif task.stage is Stage.STARTING:
                 self._order_start(task)
-            elif task.stage is Stage.RUNNING:
-                self._watch_time_limit(task)

@@ -72,4 +72,5 @@ def start(job: Job, task: Task, traceparent: str) -> Start:
         spec.cwd,
         spec.submitted_from,
         spec.grace,
+        spec.time_limit,
     )

@@ -3,9 +3,10 @@
 import sys
 import time
 from collections import defaultdict
+from itertools import takewhile
 
 from raykorn.cluster.cli.output import note, warn
-from raykorn.cluster.client import Api, Json, is_task
+from raykorn.cluster.client import PAGE, Api, Json, is_task
 from raykorn.protocol.errors import NotFound, Unavailable
 from raykorn.protocol.jobs import FINAL
 
@@ -23,6 +24,7 @@ class Printer:
         self._unfinished_lines: dict[tuple[str, str], bytes] = {}
         self._current: dict[str, int] = {}  # the attempt that each task's output is at
         self._done: set[str] = set()
+        self._first_open = 0
         self._labelled = False
         self.complete = True
 
@@ -39,27 +41,38 @@ class Printer:
 
     def follow(self) -> None:
         """Until the job, or the task, has ended."""
-        first, pause, reason = 0, 0.0, ""
+        pause, reason = 0.0, ""
         began = working = time.monotonic()
         while True:
             try:
-                job = self._api.job(self._id, offset=first, wait=pause)
-                self._labelled = job["count"] > 1 and not is_task(self._id)
-                copied = [self._copy(task, task["state"] in FINAL) for task in job["tasks"]]
+                job, copied = self._take_turns(pause)
             except Unavailable:
                 if time.monotonic() - working > OUTAGE or not self._is_up():
                     raise
                 time.sleep(0.5)
                 continue
             working = time.monotonic()
-            open_tasks = [n for n, task in enumerate(job["tasks"]) if task["id"] not in self._done]
-            first += min(open_tasks, default=len(job["tasks"]))
-            if not open_tasks and (is_task(self._id) or first >= job["count"]):
+            if len(self._done) == (1 if is_task(self._id) else job["count"]):
                 return
-            waits = job["state"] == "pending" and job["reason"] not in ("", reason)
-            if waits and working - began > 1:
-                note(f"{job['id']} is pending: {(reason := job['reason'])}")
-            pause = 0.05 if any(copied) else min(pause + 0.05, 0.5)
+            waits = job["state"] == "pending" and job["reason"] != reason
+            if waits and working - began > 1 and not job["reason"].startswith("starting"):
+                note(f"{job['id']} is pending: {(reason := job['reason'])}".removesuffix(": "))
+            pause = 0.0 if copied else min(pause + 0.05, 0.5)
+
+    def _take_turns(self, pause: float) -> tuple[Json, bool]:
+        """One chunk from each stream, so that a chatty one does not starve the others."""
+        job = self._api.job(self._id, offset=self._first_open, wait=pause)
+        self._labelled = job["count"] > 1 and not is_task(self._id)
+        tasks = page = job["tasks"]
+        # Tasks start in order, so after a page of which none has, there is nothing to find.
+        while len(page) == PAGE and any(
+            task["state"] != "pending" or task["runs"] for task in page
+        ):
+            page = self._api.job(self._id, offset=self._first_open + len(tasks))["tasks"]
+            tasks = tasks + page
+        copied = [self._copy(task, task["state"] in FINAL) for task in tasks]
+        self._first_open += sum(1 for _ in takewhile(lambda task: task["id"] in self._done, tasks))
+        return job, any(copied)
 
     def _is_up(self) -> bool:
         try:
@@ -81,24 +94,26 @@ class Printer:
                 self._end_lines(id)
                 note(f"{id} starts again, as attempt {attempt}")
             for stream in STREAMS:
-                copied |= self._copy_stream(id, attempt, stream)
+                copied |= self._copy_stream(id, attempt, stream, final or attempt < attempts[-1])
         if final:
             self._done.add(id)
             self._end_lines(id)
         return copied
 
-    def _copy_stream(self, id: str, attempt: int, stream: str) -> bool:
-        key = (id, attempt, stream)
-        before = self._offsets[key]
+    def _copy_stream(self, id: str, attempt: int, stream: str, to_its_end: bool) -> bool:
+        key, copied = (id, attempt, stream), False
         try:
-            while before >= 0 and (chunk := self._api.log(id, attempt, stream, self._offsets[key])):
+            while self._offsets[key] >= 0 and (to_its_end or not copied):
+                if not (chunk := self._api.log(id, attempt, stream, self._offsets[key])):
+                    break
                 self._offsets[key] += len(chunk)
                 self._write(id, stream, chunk)
+                copied = True
         except NotFound as error:
             self._offsets |= {(id, attempt, other): -1 for other in STREAMS}
             self.complete = False
             warn(str(error))
-        return self._offsets[key] > before
+        return copied
 
     def _write(self, id: str, stream: str, chunk: bytes) -> None:
         if self._labelled:

@@ -1,7 +1,8 @@
 import io
+import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -20,6 +21,26 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"raykorn {version('raykorn')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
 
 
 def _add(panel: str, *commands: Callable[..., None], **options: Any) -> None:
@@ -52,3 +73,6 @@ def main() -> None:
     except RaykornError as error:
         note(str(error), "error")
         sys.exit(error.exit_status)
+    except OSError as error:  # a full disk, a folder that we may not read
+        note(f"{error.filename or 'output'}: {error.strerror or error}", "error")
+        os._exit(1)  # a normal exit would try the failed write again

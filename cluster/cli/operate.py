@@ -1,5 +1,6 @@
 """Commands that start, stop and inspect the cluster."""
 
+import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -48,15 +49,27 @@ def down(
 ) -> None:
     """Stop the scheduler and its tasks. Unfinished jobs wait again after the next `up`."""
     from raykorn.cluster.launch.control import Mode, down
+    from raykorn.cluster.launch.processes import owned
 
     if drain and keep_tasks:
         raise BadInput("choose one of --drain and --keep-tasks")
     mode = Mode.DRAIN if drain else Mode.KEEP_TASKS if keep_tasks else Mode.STOP
-    with progress() as step:
-        ran = down(StateDir(), mode, step)
+    state, url = StateDir(), os.environ.get("RAYKORN_URL", "").rstrip("/")
+    own_url = state.api_url.read_text() if state.api_url.exists() else ""
+    if url and url != own_url and (own_url or not owned(state)):
+        raise BadInput(
+            f"RAYKORN_URL names another cluster, and `down` stops only that of {state.path}"
+        )
+    try:
+        with progress() as step:
+            ran = down(state, mode, step)
+    except KeyboardInterrupt:
+        note("the stop goes on; run `raykorn down` to wait for it, or to cut a drain short")
+        raise
+    kept = keep_tasks and bool(owned(state))
     if as_json:
-        print_json({"was_running": ran, "tasks_kept": ran and keep_tasks})
-    elif ran and keep_tasks:
+        print_json({"was_running": ran, "tasks_kept": kept})
+    elif kept:
         print("The scheduler is down. Ray and the tasks go on, until `up` or `down`.")
     else:
         print("Raykorn is down." if ran else "Raykorn was not running.")

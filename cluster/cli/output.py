@@ -1,6 +1,7 @@
 """Results go to standard output; progress and warnings to standard error."""
 
 import json
+import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -45,6 +46,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     cells = [[plain("" if cell is None else cell) for cell in row] for row in rows]
     used = [n for n in range(len(header)) if not cells or any(row[n] for row in cells)]
     widths = {n: max(len(row[n]) for row in [header, *cells]) for n in used}
+    if sum(widths.values()) + 2 * (len(used) - 1) > screen_width() and len(cells) <= 500:
+        return _folded([header[n] for n in used], [[row[n] for n in used] for row in cells])
 
     def line(row: Sequence[str]) -> str:
         parts = []
@@ -59,6 +62,29 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
         return "  ".join(parts).rstrip()
 
     return "\n".join([typer.style(line(header), bold=True), *map(line, cells)])
+
+
+def screen_width() -> int:
+    """Output that goes to a file or a pipe is never folded."""
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
+
+
+def _folded(header: list[str], rows: list[list[str]]) -> str:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table(box=None, padding=(0, 1, 0, 0), pad_edge=False)
+    for name, *cells in zip(header, *rows, strict=True):
+        grid.add_column(
+            name, overflow="fold", no_wrap=not any(" " in cell or "," in cell for cell in cells)
+        )
+    for row in rows:
+        grid.add_row(*(Text(cell, _COLOURS.get(cell, "")) for cell in row))
+    console = Console()
+    with console.capture() as capture:
+        console.print(grid)
+    return capture.get().rstrip("\n")
 
 
 def amounts(units: Mapping[str, float]) -> str:

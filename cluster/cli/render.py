@@ -7,12 +7,13 @@ from collections.abc import Iterable
 
 import typer
 
-from raykorn.cluster.cli.output import amounts, plain, shorten, table
+from raykorn.cluster.cli.output import amounts, plain, screen_width, shorten, table
 from raykorn.cluster.client import Json
 from raykorn.protocol.resources import from_units, show_amount, show_name
 from raykorn.protocol.units import show_duration
 
 BAR = 32
+LABELS = 43  # the width of a span's name and service
 _SERVICE_COLOURS = {
     "shim": "green",
     "core": "magenta",
@@ -124,18 +125,20 @@ def waterfalls(spans: list[Json]) -> str:
 
 def _waterfall(spans: list[Json]) -> str:
     begin, end = min(s["start"] for s in spans), max(s["end"] for s in spans)
-    scale = BAR / max(end - begin, 1e-6)
+    length = max(min(BAR, screen_width() - LABELS - 10), 4)
+    scale = length / max(end - begin, 1e-6)
     task = spans[0]["attributes"]["raykorn.task"]
     lines = [f"{task}  trace {spans[0]['trace_id']}  {show_duration(end - begin)}"]
     for span in spans:
         service = span["service"].removeprefix("raykorn-")
-        left = min(int((span["start"] - begin) * scale), BAR - 1)
-        width = min(max(round((span["end"] - span["start"]) * scale), 1), BAR - left)
+        left = min(int((span["start"] - begin) * scale), length - 1)
+        width = min(max(round((span["end"] - span["start"]) * scale), 1), length - left)
         bar = typer.style("█" * width, fg="red" if span["error"] else _SERVICE_COLOURS[service])
         name = ("  " if span["parent_id"] else "") + span["name"]
-        took = show_duration(span["end"] - span["start"])
-        picture = f"{' ' * left}{bar}{' ' * (BAR - left - width)}"
-        lines.append(f"{name:22} {service:19} {picture} {took:>8}  {_details(span)}".rstrip())
+        took, details = show_duration(span["end"] - span["start"]), _details(span)
+        picture = f"{' ' * left}{bar}{' ' * (length - left - width)}"
+        gap = "  " if LABELS + length + 11 + len(details) <= screen_width() else "\n      "
+        lines.append(f"{name:22} {service:19} {picture} {took:>8}{gap}{details}".rstrip())
     return "\n".join(lines)
 
 

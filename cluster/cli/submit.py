@@ -1,5 +1,6 @@
 """`submit` and `run`."""
 
+import json
 import os
 import re
 import signal
@@ -12,7 +13,7 @@ import typer
 from raykorn.cluster.cli.logs import Printer
 from raykorn.cluster.cli.output import AsJson, note, print_json, warn
 from raykorn.cluster.client import Api, Json
-from raykorn.protocol.errors import BadInput, RaykornError, quote
+from raykorn.protocol.errors import BadInput, RaykornError, Unavailable, quote
 
 OUR_FAILURE = 125
 
@@ -121,7 +122,10 @@ def _submit(api: Api, job: Json) -> Json:
     with suppress(OSError, UnicodeError):  # the folder is gone, or its name is no text
         here = os.getcwd().encode().decode()
     try:
+        json.dumps(job, ensure_ascii=False).encode()
         receipt = api.submit(job, here)
+    except UnicodeError:
+        raise BadInput("an argument or a variable is not UTF-8 text") from None
     except BadInput as error:
         raise BadInput(re.sub(r"(?m)^job\.(\w+)\S*:", _as_option, str(error))) from None
     for warning in receipt["warnings"]:
@@ -137,6 +141,8 @@ def _as_option(field: re.Match[str]) -> str:
 def _run(api: Api, job: Json, as_json: bool) -> int:
     # Held back while there is a job but no id to cancel it by.
     interrupts = {signal.SIGINT, signal.SIGTERM}
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        interrupts.add(signal.SIGHUP)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, interrupts)
     for number in interrupts:
         signal.signal(number, _interrupt)
@@ -145,9 +151,15 @@ def _run(api: Api, job: Json, as_json: bool) -> int:
     try:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         _await(api, id) if as_json else printer.follow()
-    except BrokenPipeError:
+    except OSError as error:  # nobody can read its output
         api.cancel(id)
-        raise
+        if isinstance(error, BrokenPipeError):
+            os._exit(128 + signal.SIGPIPE)
+        raise RaykornError(
+            f"cannot write the output, so {id} is cancelled: {error.strerror}"
+        ) from None
+    except Unavailable as error:
+        raise Unavailable(f"{error}; {id} goes on, and `raykorn logs -f {id}` follows it") from None
     except KeyboardInterrupt as interrupt:
         api.cancel(id)
         note(f"cancelling {id}; interrupt again to leave without waiting")

@@ -55,7 +55,7 @@ def up(
     state.create()
     if (lock := state.try_lock()) is None:
         where = f" at {state.api_url.read_text()}" if state.api_url.exists() else ""
-        raise BadInput(f"already running{where}, with the state folder {state.path}")
+        raise BadInput(f"already running or stopping{where}, with the state folder {state.path}")
     interrupts: list[int] = []
     # Held back until both processes have their handlers, so that none can fall between.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*INTERRUPTS, *STOP_SIGNALS.values()})
@@ -120,7 +120,8 @@ def _conclude(
     if status:
         raise RaykornError(f"the supervisor died with status {status}; see {state.logs}")
     if not was_ready:
-        stopped = Stopped("stopped while starting; all that had started is released")
+        rest = "Ray and the tasks go on" if processes.owned(state) else "nothing is left"
+        stopped = Stopped(f"stopped while starting; {rest}")
         stopped.exit_status = 128 + interrupts[0] if interrupts else 1
         raise stopped
 

@@ -151,17 +151,15 @@ class Crew:
         name, member.step = member.kind.name, ""
         setup = self._setup(name, take_trap(self._traps, name))
         member.epoch, member.state = setup.epoch, State.STARTING
-        member.handle = (
-            _RAY_CLASSES[name]
-            .options(
-                num_cpus=0,
-                max_restarts=0,
-                max_concurrency=100_000,  # waiting submissions must never keep out a stop
-                name=f"raykorn-{setup.cluster}-{name}-{setup.epoch}",
-                scheduling_strategy=pinned_to(ray.get_runtime_context().get_node_id()),
-            )
-            .remote(setup)
+        options = _RAY_CLASSES[name].options(
+            name=f"raykorn-{setup.cluster}-{name}-{setup.epoch}",
+            num_cpus=0,
+            max_restarts=0,
+            max_concurrency=100_000,  # waiting submissions must never keep out a stop
+            scheduling_strategy=pinned_to(ray.get_runtime_context().get_node_id()),
         )
+        # If a stop comes now, the actor goes with its handle, which nobody holds.
+        member.handle = await in_thread(partial(options.remote, setup))
         for other in self.members.values():
             other_name = other.kind.name
             if other.handle is not None and (name == DISPATCHER) != (other_name == DISPATCHER):
@@ -199,7 +197,8 @@ class Crew:
                 with suppress(TimeoutError, ray.exceptions.RayError):
                     async with asyncio.timeout(STOP_TIMEOUT + 1):
                         report = await member.handle.stop.remote(STOP_TIMEOUT)
-            await in_thread(partial(ray.kill, member.handle))
+            with suppress(TimeoutError):  # Ray's head may be dead
+                await asyncio.wait_for(in_thread(partial(ray.kill, member.handle)), 2)
             member.handle = None
         if member.process:
             processes.send([member.process], signal.SIGKILL)

@@ -39,6 +39,7 @@ _SETTINGS = {
     "RAY_health_check_initial_delay_ms": "2000",
     "RAY_health_check_period_ms": "1000",
     "RAY_health_check_failure_threshold": "3",
+    **({"RAY_JEMALLOC_LIB_PATH": ""} if "LD_PRELOAD" in os.environ else {}),  # it would replace it
     "RAY_worker_niceness": "0",
     "RAY_worker_oom_score_adjustment": "0",
     "RAY_memory_monitor_refresh_ms": "0",  # it could kill only our own actors
@@ -133,17 +134,22 @@ class LocalRay:
 
     async def tend(self, node: Node) -> None:
         """Start the node again whenever it dies, more slowly each time that it does not last."""
+        from raykorn.cluster.backends.ray.nodes import live_nodes
+
         pause = 1.0
         while True:
             since = time.monotonic()
             raylet = await in_thread(partial(processes.named, self._state, node.role, "raylet"))
-            while raylet and processes.is_alive(raylet):
+            # One that hangs is dead to Ray, which is about to run its tasks elsewhere.
+            while (
+                raylet and processes.is_alive(raylet) and node.name in await in_thread(live_nodes)
+            ):
                 await asyncio.sleep(0.5)
             pause = 1.0 if time.monotonic() - since > 5 else min(2 * pause, 60)
             log.warning("node %s is down, and starts again in %.0fs", node.name, pause)
+            await in_thread(partial(processes.kill_all, self._state, node.role))
             await asyncio.sleep(pause)
             try:
-                await in_thread(partial(processes.kill_all, self._state, node.role))
                 launcher = await self._spawn(node.role, _visible_gpus(node))
                 self._send(launcher, self._options(node))
                 await self._finish(node.name, launcher)

@@ -56,6 +56,7 @@ class Supervisor:
         self._mode = Mode.STOP
         self._adopted = False
         self._was_ready = False
+        self._head_has_died = False
         self._error: BaseException | None = None
 
     async def run(self) -> int:
@@ -165,9 +166,7 @@ class Supervisor:
 
         await in_thread(load)
         self._backend = self._make_backend()
-        self._life.own(
-            "agents and reservations", lambda: self._backend.dismantle(self._keeps_tasks)
-        )
+        self._life.own("agents and reservations", self._dismantle)
 
     async def _start_actors(self) -> None:
         from raykorn.cluster.launch.crew import Crew
@@ -226,13 +225,15 @@ class Supervisor:
     @property
     def _keeps_tasks(self) -> bool:
         """A start that does not finish leaves alone the work that it came to adopt."""
-        if self._was_ready:
-            return self._mode is Mode.KEEP_TASKS
-        return self._adopted
+        wanted = self._mode is Mode.KEEP_TASKS if self._was_ready else self._adopted
+        return wanted and not self._head_has_died
 
     def _request_stop(self, mode: Mode) -> None:
         log.info("asked to stop: %s", mode)
-        if self._life.state in (State.NEW, State.STARTING, State.RUNNING):
+        # Only a drain can be changed: the others have begun what cannot be taken back.
+        if not self._ending.is_set() or (
+            self._mode is Mode.DRAIN and self._life.state is State.RUNNING
+        ):
             self._mode = mode
         self._ending.set()
 
@@ -247,6 +248,7 @@ class Supervisor:
 
     async def _watch_head(self) -> None:
         await self._ray.watch_head()
+        self._head_has_died = True
         raise RaykornError("Ray's head has died; `raykorn up` resumes the jobs")
 
     async def _end_tasks(self) -> None:
@@ -267,6 +269,10 @@ class Supervisor:
     async def _stop_actors(self) -> None:
         for name, report in (await self._crew.stop()).items():
             log.info("the %s stopped: %s", name, report or "it gave no report")
+
+    async def _dismantle(self) -> None:
+        if not self._head_has_died:
+            await asyncio.wait_for(self._backend.dismantle(self._keeps_tasks), 10)
 
     async def _stop_ray(self) -> None:
         if not self._keeps_tasks and (

@@ -127,10 +127,9 @@ class Users:
             if job is None or job.state not in FINAL:
                 raise Violation(f"{id} was acknowledged, but is {job.state if job else 'lost'}")
             spec = job.spec
-            fails = "false" in spec.command
+            too_long = float(spec.command[1]) > (spec.time_limit or float("inf"))
+            fails = "false" in spec.command or too_long
             allowed = {FAILED} if fails else {SUCCEEDED}
-            if spec.time_limit:  # a late shim may enforce it too late, or hear of the end too late
-                allowed |= {FAILED}
             before = [journal.job(parse_id(other)[0]) for other in spec.after]
             if any(other and other.state != SUCCEEDED for other in before):
                 allowed = {CANCELLED}
@@ -142,5 +141,5 @@ class Users:
                 used_up = task.failures == spec.retries or id in self._cancelled
                 if task.outcome is Outcome.FAILED and not used_up:
                     raise Violation(f"{task.id} failed with retries left")
-                if task.failures and not (fails or spec.time_limit):
+                if task.failures and not fails:
                     raise Violation(f"{task.id} used a retry through no fault of its own")

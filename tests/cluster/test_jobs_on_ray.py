@@ -8,6 +8,7 @@ import signal
 import stat
 import sys
 from contextlib import closing
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -44,6 +45,8 @@ def shared(tmp_path_factory, collector):
 @pytest.fixture
 def cluster(shared):
     yield shared
+    for job in shared.get("/jobs"):  # so that a test that fails does not starve the next
+        shared.run("cancel", job["id"])
     eventually(lambda: shared.get("/jobs") == [])
     assert shared.get("/audit")["differences"] == []
 
@@ -69,7 +72,14 @@ print(json.dumps([sys.argv[1:], dict(os.environ), os.getcwd(), [*signal.pthread_
         "RAYKORN_ATTEMPT": "1",
     }
     assert expected.items() | {("CUDA_VISIBLE_DEVICES", "")} <= env.items()
-    assert not [name for name in env if name.startswith("RAY_")]
+    added = {name for name, value in env.items() if cluster.env.get(name) != value}
+    assert added - {"PWD", "LC_CTYPE"} <= {
+        *expected,
+        "CUDA_VISIBLE_DEVICES",
+        "RAYKORN_JOB_ID",
+        "RAYKORN_OWNER",
+        "TRACEPARENT",
+    }
     task = cluster.json("job", env["RAYKORN_JOB_ID"])["tasks"][0]
     assert env["TRACEPARENT"].split("-")[1] == task["trace_id"]
 
@@ -147,12 +157,26 @@ def test_cancel_sends_sigterm_then_after_the_grace_sigkill(cluster):
     assert read(cluster.folder / "stubborn").split() == [pid, "term"]
 
 
-def test_ctrl_c_cancels_a_run(cluster):
-    run = cluster.spawn("run", "sh", "-c", "echo $RAYKORN_JOB_ID; sleep 600")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_ctrl_c_or_a_closed_terminal_cancels_a_run(cluster, number):
+    as_in_a_terminal = partial(signal.signal, number, signal.SIG_DFL)  # we may run under nohup
+    run = cluster.spawn(
+        "run", "sh", "-c", "echo $RAYKORN_JOB_ID; sleep 600", preexec_fn=as_in_a_terminal
+    )
     job = run.stdout.readline().strip()
-    run.send_signal(signal.SIGINT)
+    run.send_signal(number)
     run.communicate()
-    assert (run.returncode, cluster.json("job", job)["state"]) == (130, "cancelled")
+    assert (run.returncode, cluster.json("job", job)["state"]) == (128 + number, "cancelled")
+
+
+def test_a_chatty_task_does_not_starve_another_and_a_closed_pipe_cancels(cluster):
+    script = (
+        "[ $RAYKORN_TASK_INDEX = 1 ] && exec echo quiet; while :; do seq 30000; sleep 0.01; done"
+    )
+    with cluster.spawn("run", "--count", 2, "sh", "-c", script) as run:
+        assert any(line.endswith("quiet\n") for line in run.stdout)
+        run.stdout.close()
+        assert run.wait() == 141
 
 
 def test_a_team_borrows_the_cluster_and_gives_back_just_enough(cluster):

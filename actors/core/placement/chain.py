@@ -73,6 +73,7 @@ class Placement:
         if path not in self._tree.by_path and not rule.create:
             dotted = rule.name == "provided" and name != self._app.queue.lower() and path != name
             hint = " (a path must begin with root.)" if dotted else ""
+            hint = " (root itself takes no jobs)" if name == ROOT else hint
             self.misses[f"queue {path} does not exist{hint}"] = None
             return ""
         return path

@@ -10,7 +10,10 @@ import ray
 
 from raykorn.cluster.backends.ray import runner
 from raykorn.cluster.backends.ray.runner.folder import SOCKET, log_path
-from raykorn.cluster.backends.ray.runner.procfs import OWNER
+from raykorn.cluster.backends.ray.runner.procfs import OWNER, kill_peer
+from raykorn.cluster.backends.ray.runner.server import LONGEST_POLL
+
+RUNNER_PATIENCE = LONGEST_POLL + 20
 
 
 class Agent:
@@ -30,7 +33,10 @@ class Agent:
                 reader, writer = await self._start_runner()
         try:
             writer.write(request + b"\n")
-            return await reader.read()
+            return await asyncio.wait_for(reader.read(), RUNNER_PATIENCE)
+        except TimeoutError:  # the next request starts another, which runs its tasks again
+            kill_peer(writer.get_extra_info("socket"))
+            return b""
         finally:
             writer.close()
 

@@ -82,7 +82,10 @@ class RayBackend:
 
     async def _running_on(self, node: NodeUp) -> list[str]:
         agent = await in_thread(partial(self.agent, node))
-        keys: list[str] = json.loads(await agent.ask.remote(b"{}"))["running"]
+        reply = await agent.ask.remote(b"{}") or await agent.ask.remote(
+            b"{}"
+        )  # a runner may be new
+        keys: list[str] = json.loads(reply)["running"]
         return keys
 
     def _dismantle(self, keep_tasks: bool) -> None:

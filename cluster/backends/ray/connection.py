@@ -12,13 +12,13 @@ from ray.util.placement_group import PlacementGroup
 
 from raykorn.actors.lifecycle import Background, in_thread
 from raykorn.cluster.backends.ray import groups
+from raykorn.cluster.backends.ray.agent import RUNNER_PATIENCE
 from raykorn.cluster.backends.ray.nodes import live_nodes
-from raykorn.cluster.backends.ray.runner.server import LONGEST_POLL
 from raykorn.protocol import backend as b
 from raykorn.protocol.messages import SHIM
 
 NODE_POLL = 1.0
-AGENT_PATIENCE = LONGEST_POLL + 20
+AGENT_PATIENCE = RUNNER_PATIENCE + 10
 
 Emit = Callable[[list[b.Event]], None]
 

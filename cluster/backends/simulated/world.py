@@ -33,6 +33,7 @@ class Process:
     code: int
     signal: int | None = None
     stopped: bool = False
+    timed_out: bool = False
 
 
 @dataclass
@@ -112,9 +113,12 @@ class World:
 
     def advance(self, now: float) -> None:
         for process in self.timers.due(now):
+            if process.timed_out and not process.stopped:
+                self._terminate(process, now)
+                continue
             key, node = process.order.key, self.nodes[process.order.node]
             del node.processes[key]
-            ending = (process.code, process.signal, process.stopped)
+            ending = (process.code, process.signal, process.stopped, process.timed_out)
             self._record(node, b.Exited(key, node.up.name, now, process.started, *ending))
 
     def inventory(self) -> b.Inventory:
@@ -188,15 +192,21 @@ class World:
         with suppress(ValueError, IndexError):
             seconds = max(0.0, float(words[1])) if words[0] == "sleep" else 0.0
         process = node.processes[order.key] = Process(order, now, int("false" in words))
+        if order.time_limit and order.time_limit < seconds:
+            process.timed_out, seconds = True, order.time_limit
         self.timers.set(process, now + seconds)
         self._record(node, b.Started(order.key, order.node, now))
 
     def signal(self, process: Process, now: float) -> None:
         if not process.stopped:
-            stubborn = "stubborn" in process.order.command
-            process.stopped, process.signal = True, 9 if stubborn else 15
-            process.code = 128 + process.signal
-            self.timers.set(process, now + process.order.grace * stubborn)
+            process.timed_out = False
+            self._terminate(process, now)
+
+    def _terminate(self, process: Process, now: float) -> None:
+        stubborn = "stubborn" in process.order.command
+        process.stopped, process.signal = True, 9 if stubborn else 15
+        process.code = 128 + process.signal
+        self.timers.set(process, now + process.order.grace * stubborn)
 
     def _record(self, node: Node, event: b.Started | b.Exited) -> None:
         node.disk[event.key] = event

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from raykorn.cluster.backends.ray.agent import Agent
+from raykorn.cluster.backends.ray import agent
 from raykorn.cluster.launch import processes
 from raykorn.cluster.statedir import StateDir
 from tests.cluster.live import alive, eventually, read
@@ -20,14 +20,20 @@ class Node:
         self.folder = self.state.nodes / "cluster" / "n"
 
     def ask(self, **request):
-        agent = Agent(self.folder, "n", self.state.owner, 3600)
-        return json.loads(asyncio.run(agent.ask(json.dumps(request).encode())) or "{}")
+        door = agent.Agent(self.folder, "n", self.state.owner, 3600)
+        return json.loads(asyncio.run(door.ask(json.dumps(request).encode())) or "{}")
 
     def order(self, kind, key="job-1.0.1", epoch=1, **fields):
         self.ask(epoch=epoch, commands=[{"type": kind, "key": key, **fields}])
 
     def start(self, script, grace=30, **fields):
-        usual = {"env": {}, "devices": [], "cwd": str(self.cwd), "fallback_cwd": ""}
+        usual = {
+            "env": {},
+            "devices": [],
+            "cwd": str(self.cwd),
+            "fallback_cwd": "",
+            "time_limit": None,
+        }
         self.order("Start", command=["sh", "-c", script], grace=grace, **usual | fields)
 
     def exit(self, key="job-1.0.1"):
@@ -124,6 +130,21 @@ def test_a_runner_killed_between_claim_and_fork_never_starts_that_attempt(node):
     eventually(lambda: not alive(runner.pid))
     node.start("touch ran")
     assert (node.exit()["lost"], (node.cwd / "ran").exists()) == (True, False)
+
+
+def test_a_time_limit_holds_with_no_scheduler_there(node):
+    node.start("echo $$ >pid; sleep 600", time_limit=0.5)
+    assert (node.exit()["timed_out"], node.exit()["signal"]) == (True, 15)
+
+
+def test_a_runner_that_hangs_is_replaced(node, monkeypatch):
+    node.start("sleep 600")
+    (hung := node.runner()).suspend()
+    with monkeypatch.context() as patch:
+        patch.setattr(agent, "RUNNER_PATIENCE", 0.2)
+        assert node.ask() == {}
+    eventually(lambda: not alive(hung.pid))
+    assert node.exit()["lost"]
 
 
 def test_a_folder_that_is_missing_is_named(node):

@@ -21,6 +21,8 @@ def test_an_unreachable_url_is_named(cluster):
         url = f"http://127.0.0.1:{reserved.getsockname()[1]}"
         cluster.env |= {"RAYKORN_URL": url, "RAYKORN_TOKEN": "t"}
         assert f"cannot reach the scheduler at {url}" in cluster.refuses("jobs", status=3)
+        assert "RAYKORN_URL names another cluster" in cluster.refuses("down")
+        del cluster.env["RAYKORN_URL"]
 
 
 def test_a_port_in_use_is_reported_before_anything_starts(cluster):

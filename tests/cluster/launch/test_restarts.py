@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from raykorn.actors.shell import Trap
+from raykorn.cluster.launch import processes
 from raykorn.cluster.launch.traps import set_trap
 from tests.cluster.live import QUEUES, Cluster, alive, eventually, read
 
@@ -86,6 +87,20 @@ def test_down_ends_the_tasks_of_a_supervisor_that_was_killed(cluster):
     eventually(lambda: not alive(supervisor))
     cluster.run("down")
     assert read(cluster.folder / "a").split() == ["up", "term"]
+
+
+def test_a_node_that_hangs_loses_its_task_and_a_dead_head_ends_the_scheduler(cluster):
+    cluster.env["RAY_health_check_timeout_ms"] = "2000"
+    up = cluster.spawn("up", "--config", "ray-config.yaml", "--foreground")
+    assert up.stdout.readline().startswith("Raykorn is up")
+    _, pid = cluster.hold("a")
+    processes.named(cluster.state, "ray/node/a/", "raylet").suspend()
+    eventually(lambda: len(read(cluster.folder / "a").split()) == 2)
+    assert not alive(pid)
+
+    processes.named(cluster.state, "ray/head", "gcs_server").kill()
+    assert "Ray's head has died" in up.communicate()[1]
+    cluster.assert_nothing_is_left()
 
 
 def test_a_hung_actor_is_replaced_and_a_crash_loop_is_slowed_and_shown(cluster):

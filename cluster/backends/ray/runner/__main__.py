@@ -9,6 +9,15 @@ from raykorn.cluster.backends.ray.runner.server import Server
 from raykorn.cluster.backends.ray.runner.tasks import Tasks
 
 
+def without_ray(env: dict[str, str]) -> dict[str, str]:
+    """The node's environment as it was before Ray, and with none of our credentials."""
+    env = {k: v for k, v in env.items() if not k.startswith(("RAY_", "RAYKORN_TOKEN", "SPT_NOENV"))}
+    for name, rays in (("LD_PRELOAD", "/ray/core/"), ("PYTHONBREAKPOINT", "ray.util.")):
+        if own := [part for part in env.pop(name, "").split(":") if part and rays not in part]:
+            env[name] = ":".join(own)
+    return env
+
+
 def main(folder: Path, node: str, owner: str, raylet: int, keep_logs: float) -> None:
     if os.fork():  # Ray kills an actor's direct children, but not their orphans
         return
@@ -19,10 +28,9 @@ def main(folder: Path, node: str, owner: str, raylet: int, keep_logs: float) -> 
     except BlockingIOError:
         return
     ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)  # PR_SET_CHILD_SUBREAPER
-    # Tasks get the node's environment, not that of a Ray worker, and none of our credentials.
-    private = ("RAY_", "RAYKORN_TOKEN", "SPT_NOENV")
-    inherited = {name: v for name, v in environment(raylet).items() if not name.startswith(private)}
-    Server(folder, Tasks(folder, node, owner, inherited), raylet, keep_logs).serve()
+    Server(
+        folder, Tasks(folder, node, owner, without_ray(environment(raylet))), raylet, keep_logs
+    ).serve()
 
 
 if __name__ == "__main__":

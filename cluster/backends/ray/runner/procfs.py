@@ -2,6 +2,8 @@
 
 import os
 import signal
+import socket
+import struct
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,6 +31,13 @@ def environment(pid: int) -> dict[str, str]:
         )
         return {name: value for name, _, value in pairs if name}
     return {}
+
+
+def kill_peer(connection: socket.socket) -> None:
+    """Kill the process at the other end of a Unix socket."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    with suppress(ProcessLookupError):
+        os.kill(struct.unpack("3i", credentials)[0], signal.SIGKILL)
 
 
 def kill_recorded(notes: Json) -> None:

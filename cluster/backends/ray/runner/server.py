@@ -5,13 +5,12 @@ import os
 import selectors
 import signal
 import socket
-import struct
 import time
 from contextlib import suppress
 from pathlib import Path
 
 from raykorn.cluster.backends.ray.runner.folder import SOCKET, Json
-from raykorn.cluster.backends.ray.runner.procfs import birth
+from raykorn.cluster.backends.ray.runner.procfs import birth, kill_peer
 from raykorn.cluster.backends.ray.runner.tasks import Tasks
 
 LONGEST_POLL = 10.0
@@ -108,11 +107,7 @@ class Server:
         with suppress(FileNotFoundError):
             victim = (trap := self._folder / "trap").read_text().strip()
             trap.unlink()
-            peer = struct.unpack(
-                "3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            )
-            with suppress(ProcessLookupError):
-                os.kill(peer[0] if victim == "agent" else os.getpid(), signal.SIGKILL)
+            kill_peer(connection) if victim == "agent" else os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _reply(connection: socket.socket, reply: Json) -> None:

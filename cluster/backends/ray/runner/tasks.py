@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import os
 import shutil
 import signal
@@ -31,9 +32,20 @@ class Task:
     pid: int
     started: float
     grace: float
+    deadline: float
+    timed_out: bool = False
     kill_at: float | None = None  # set once we have signalled it
     end: Json = field(default_factory=dict)  # set once its first process is reaped
     report_at: float = 0.0
+
+    def terminate(self) -> bool:
+        """Returns whether this is what ends it."""
+        if self.kill_at is not None or self.end:
+            return False
+        self.kill_at = time.monotonic() + self.grace
+        signal_group(self.pid, signal.SIGTERM)
+        signal_group(self.pid, signal.SIGCONT)
+        return True
 
 
 class Tasks:
@@ -76,7 +88,8 @@ class Tasks:
         except OSError as error:
             self._end(key, code=127 if error.errno == errno.ENOENT else 126, error=error.strerror)
             return
-        self.running[key] = Task(key, pid, now, order["grace"])
+        deadline = time.monotonic() + (order["time_limit"] or math.inf)
+        self.running[key] = Task(key, pid, now, order["grace"], deadline)
         with suppress(OSError):
             self._note(key, {"pid": pid, "birth": birth(pid), "started": now})
         self._announce(key, {"type": "Started", "at": now})
@@ -86,10 +99,8 @@ class Tasks:
         if (task := self.running.get(key)) is None:
             if key not in self._news:
                 self._end(key, lost=True)
-        elif task.kill_at is None and not task.end:
-            task.kill_at = time.monotonic() + task.grace
-            signal_group(task.pid, signal.SIGTERM)
-            signal_group(task.pid, signal.SIGCONT)
+        else:
+            task.terminate()
 
     def forget(self, key: str) -> None:
         if key not in self.running and key in self._news:
@@ -117,6 +128,8 @@ class Tasks:
                 if task := by_pid.get(ended[0]):
                     self._first_process_ended(task, os.waitstatus_to_exitcode(ended[1]), now)
         for task in list(self.running.values()):
+            if task.deadline <= now and task.terminate():
+                task.timed_out = True
             if task.kill_at is not None and task.kill_at <= now:
                 signal_group(task.pid, signal.SIGKILL)
             # Under a stop, a shell's children keep the rest of the grace after the shell has gone.
@@ -144,7 +157,7 @@ class Tasks:
             "signal": killer,
             "stopped": stopped,
         }
-        task.end["at"] = time.time()
+        task.end |= {"at": time.time(), "timed_out": task.timed_out}
         if not stopped:
             signal_group(task.pid, signal.SIGKILL)
             task.report_at = now + SIGNAL_DOUBT * (killer in (signal.SIGKILL, signal.SIGTERM))
@@ -166,6 +179,7 @@ class Tasks:
         for stream, descriptor in STREAMS.items():
             path = str(log_path(self._folder, order["key"], stream))
             files.append((os.POSIX_SPAWN_OPEN, descriptor, path, os.O_WRONLY | os.O_APPEND, 0))
+        program = None
         try:
             os.chdir(cwd)
             what = f"cannot run {name!r} on node {self._node}"
@@ -181,7 +195,14 @@ class Tasks:
                 setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
             )
         except OSError as error:
-            raise OSError(error.errno, f"{what}: {error.strerror}") from None
+            number, cause = error.errno, error.strerror
+            if number == errno.ENOEXEC:
+                cause = "a script needs a first line such as #!/bin/sh"
+            elif number == errno.ENOENT and what.startswith("cannot enter"):
+                number = errno.ENOTDIR  # 127 is for a command that does not exist
+            elif number == errno.ENOENT and program and os.path.exists(program):
+                cause = "the interpreter in its first line is missing, or that line ends in CRLF"
+            raise OSError(number, f"{what}: {cause}") from None
         except ValueError as error:
             raise OSError(errno.EINVAL, f"{what}: {error}") from None
         finally:
