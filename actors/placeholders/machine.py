@@ -13,6 +13,8 @@ from raykorn.protocol import messages as m
 from raykorn.protocol.views import Books
 from raykorn.tracing.spans import PLACEHOLDER, Phase
 
+PER_MEMBER = 0.05  # they are made one after another, so a large gang gets longer
+
 
 @dataclass(eq=False)
 class Forming:
@@ -71,7 +73,7 @@ class PlaceholderManager(Peer):
         for forming in self.timers.due(now):
             late = next(p for p in forming.order.members if p.reservation not in forming.ready)
             self._conclude(forming, now, f"node {late.node} did not give the room in time")
-            self._report_lost(late, f"was still pending after {PENDING_LIMIT:.0f}s")
+            self._report_lost(late, f"was still pending after {now - forming.order.since:.0f}s")
         if self._reservations:
             self._reservations.advance(now)
 
@@ -83,7 +85,8 @@ class PlaceholderManager(Peer):
         return Books(placeholders={id: p.node for id, p in self._placeholders.items()})
 
     def _place(self, gang: m.PlaceGang, reservations: Reservations, now: float) -> None:
-        forming, deadline = Forming(gang), gang.since + PENDING_LIMIT
+        forming = Forming(gang)
+        deadline = gang.since + PENDING_LIMIT + PER_MEMBER * len(gang.members)
         for rank, member in enumerate(gang.members):
             self._placeholders[member.reservation] = member
             reservations.adopt(member.reservation, ready=gang.handed_over)

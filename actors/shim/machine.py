@@ -203,6 +203,9 @@ class Shim(Peer):
     def advance(self, now: float) -> None:
         self.state.now = now
         self.jobs.advance()
+        # An attempt that ended within this turn must not start: its node may be a new one by now.
+        live = self.state.attempts
+        self.commands[:] = [c for c in self.commands if not isinstance(c, b.Start) or c.key in live]
         if self.jobs.queue_emptied:
             self.jobs.queue_emptied = False
             self._configuration.drop_drained_queues(self.jobs.per_queue)

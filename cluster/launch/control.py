@@ -56,6 +56,7 @@ def up(
     if (lock := state.try_lock()) is None:
         where = f" at {state.api_url.read_text()}" if state.api_url.exists() else ""
         raise BadInput(f"already running or stopping{where}, with the state folder {state.path}")
+    state.api_url.unlink(missing_ok=True)  # a killed supervisor's port may be anyone's by now
     interrupts: list[int] = []
     # Held back until both processes have their handlers, so that none can fall between.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*INTERRUPTS, *STOP_SIGNALS.values()})

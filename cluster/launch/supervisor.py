@@ -46,6 +46,8 @@ log = logging.getLogger("raykorn.supervisor")
 
 class Supervisor:
     def __init__(self, state: StateDir, config_path: Path | None, foreground: bool) -> None:
+        self._reports = os.dup(1)
+        os.dup2(2, 1)  # what Ray prints is no report
         self._state = state
         self._config_path = config_path
         self._foreground = foreground
@@ -211,11 +213,8 @@ class Supervisor:
         )
 
     def _setup(self, actor: str, trap: Trap | None) -> Setup:
-        state, epoch, kept = (
-            self._state,
-            self._journal.next_epoch(actor),
-            self._config.retention.jobs,
-        )
+        state, kept = self._state, self._config.retention.jobs
+        epoch = self._journal.next_epoch(actor)
         return Setup(
             self._cluster, epoch, state.journal, state.spans, state.logs, self._backend, kept, trap
         )
@@ -231,9 +230,8 @@ class Supervisor:
     def _request_stop(self, mode: Mode) -> None:
         log.info("asked to stop: %s", mode)
         # Only a drain can be changed: the others have begun what cannot be taken back.
-        if not self._ending.is_set() or (
-            self._mode is Mode.DRAIN and self._life.state is State.RUNNING
-        ):
+        draining = self._mode is Mode.DRAIN and self._life.state is State.RUNNING
+        if draining or not self._ending.is_set():
             self._mode = mode
         self._ending.set()
 
@@ -275,9 +273,9 @@ class Supervisor:
             await asyncio.wait_for(self._backend.dismantle(self._keeps_tasks), 10)
 
     async def _stop_ray(self) -> None:
-        if not self._keeps_tasks and (
-            left := await in_thread(partial(processes.sweep, self._state))
-        ):
+        if self._keeps_tasks:
+            return
+        if left := await in_thread(partial(processes.sweep, self._state)):
             raise RaykornError(f"{len(left)} processes would not die")
 
     def _warn(self, warnings: list[str]) -> None:
@@ -286,12 +284,10 @@ class Supervisor:
 
     def _tell(self, **news: object) -> None:
         with suppress(OSError):  # `up` has returned
-            os.write(REPORTS, msgspec.json.encode(news) + b"\n")
+            os.write(self._reports, msgspec.json.encode(news) + b"\n")
 
 
 if __name__ == "__main__":
-    REPORTS = os.dup(1)
-    os.dup2(2, 1)
     folder, config_file, style = sys.argv[1:]
     state_dir = StateDir(Path(folder))
     log_to(state_dir.logs / "supervisor.log")

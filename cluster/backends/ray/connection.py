@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, Protocol
@@ -16,6 +17,7 @@ from raykorn.cluster.backends.ray.agent import RUNNER_PATIENCE
 from raykorn.cluster.backends.ray.nodes import live_nodes
 from raykorn.protocol import backend as b
 from raykorn.protocol.messages import SHIM
+from raykorn.protocol.resources import GPU
 
 NODE_POLL = 1.0
 AGENT_PATIENCE = RUNNER_PATIENCE + 10
@@ -55,6 +57,8 @@ class RayConnection:
         self._groups = groups.Groups(agents.cluster, owner)
         self._orders: asyncio.Queue[b.Reserve | b.Unreserve | b.ListReservations] = asyncio.Queue()
         self._waits: dict[int, asyncio.Task[None]] = {}
+        # Probes for GPUs take turns, so that they share a worker and do not each start one.
+        self._probing: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._nodes: dict[str, b.NodeUp] = {}
         self._runners: dict[str, RunnerLink] = {}
 
@@ -137,7 +141,10 @@ class RayConnection:
     ) -> None:
         try:
             await group.ready()
-            reserved = b.Reserved(order.id, await groups.devices_of(group, order))
+            reserved = b.Reserved(order.id)
+            if GPU in order.resources:
+                async with self._probing[node.name]:
+                    reserved.devices = await groups.devices_of(group, order)
             if order.rendezvous:
                 agent = await in_thread(partial(self._agents.agent, node))
                 reserved.address = await agent.free_address.remote()

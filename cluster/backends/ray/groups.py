@@ -63,8 +63,6 @@ _probe = ray.remote(num_cpus=0, max_calls=0, max_retries=3)(assigned_gpus)
 
 async def devices_of(group: PlacementGroup, order: Reserve) -> Devices:
     """Ray picks a bundle's GPUs, and tells only a task that runs inside it."""
-    if GPU not in order.resources:
-        return ()
     inside = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=0)
     probe = _probe.options(num_gpus=order.resources[GPU] / MILLI, scheduling_strategy=inside)
     devices: Devices = await probe.remote()

@@ -66,6 +66,17 @@ def test_the_device_that_the_backend_picked_is_the_one_used_and_booked():
     assert ordered(rig, b.Start)[0].devices == rig.core.requests["job-1.0.1"].devices == (1,)
 
 
+def test_an_attempt_that_ends_within_the_turn_of_its_start_is_not_started():
+    rig = Rig()
+    rig.held = {("backend", "shim")}
+    rig.submit()
+    rig.settle()
+    for event in (b.Reserved(1), b.NodeUp("n1", "its next life", {"vcore": 2000})):
+        rig.shim.on_event(event, rig.now)
+    rig.turn("shim")
+    assert (ordered(rig, b.Start), rig.task(1).attempt) == ([], 2)
+
+
 def test_retries_back_off_and_then_run_out():
     rig = Rig()
     rig.submit("false", retries=2)

@@ -57,6 +57,6 @@ def test_config_check_and_replay_need_no_scheduler(cluster):
 
 
 def test_client_commands_import_nothing_slow():
-    script = "import sys, raykorn.cluster.cli.main; print(*sys.modules)"
+    script = "import sys, raykorn.cluster.cli.app; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
     assert not {"ray", "pydantic", "fastapi", "opentelemetry"} & set(loaded)

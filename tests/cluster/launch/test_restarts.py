@@ -89,6 +89,18 @@ def test_down_ends_the_tasks_of_a_supervisor_that_was_killed(cluster):
     assert read(cluster.folder / "a").split() == ["up", "term"]
 
 
+def test_a_gang_that_loses_a_node_starts_again_whole_and_uses_no_retry(cluster):
+    cluster.configure("[{name: a, resources: {cpu: 1}}, {name: b, resources: {cpu: 1}}]")
+    cluster.up()
+    job, _ = cluster.hold("a", "--gang", "--count", 2)
+    first = eventually(lambda: len(pids := read(cluster.folder / "a").split()) == 2 and pids)
+    processes.named(cluster.state, "ray/node/b/", "raylet").kill()
+    eventually(lambda: len(read(cluster.folder / "a").split()) == 4)
+    assert not any(map(alive, first))
+    cluster.finish("a", job)
+    cluster.run("audit")
+
+
 def test_a_node_that_hangs_loses_its_task_and_a_dead_head_ends_the_scheduler(cluster):
     cluster.env["RAY_health_check_timeout_ms"] = "2000"
     up = cluster.spawn("up", "--config", "ray-config.yaml", "--foreground")
