@@ -6,6 +6,11 @@ PENDING_LIMIT = 10.0  # after this, the ask goes back to the core
 RECONCILE_EVERY = 30.0
 
 
+def pending_limit(parts: int) -> float:
+    """Placeholders and bundles are made or probed one after another, so many get longer."""
+    return PENDING_LIMIT + 0.05 * parts
+
+
 class Reservations:
     """Ids only grow, and one that is given up is never wanted again.
 

@@ -20,11 +20,14 @@ class StateDir:
         self.spans = self.path / "spans"
         self.logs = self.path / "logs"
         self.nodes = self.path / "nodes"
+        self.output = self.path / "output"
+        self.uploads = self.path / "uploads"
         self.traps = self.path / "traps"
 
         # These exist only while something runs.
         self.api_url = self.path / "api-url"
         self.ray = self.path / "ray.json"
+        self.joined = self.path / "joined.json"
         self.ray_token = self.path / "ray-token"
 
         # Marks this cluster's processes. It is the folder's, so a copied journal does not share it.
@@ -33,7 +36,7 @@ class StateDir:
     def create(self) -> None:
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            for private in (self.logs, self.spans, self.nodes):
+            for private in (self.logs, self.spans, self.nodes, self.output, self.uploads):
                 private.mkdir(mode=0o700, exist_ok=True)
         except OSError as error:
             raise BadInput(f"cannot use the state folder {self.path}: {error.strerror}") from None

@@ -23,6 +23,7 @@ class Reserve(Record):
     node: str
     resources: Resources
     rendezvous: bool = False  # also find a free port there
+    more_nodes: list[str] = []  # as much again on each of these: a Ray program's bundles
 
 
 class Unreserve(Record):
@@ -45,6 +46,10 @@ class Start(Record):
     fallback_cwd: str
     grace: float
     time_limit: float | None  # the node enforces it, so it holds while the scheduler is down
+    memory_limit: int | None = None
+    working_dir: str = ""  # an upload, of which the job gets a copy to run in
+    call: str = ""  # an upload, which runs in place of the command
+    confine_to: int = 0  # a Ray program's reservation
 
 
 class Stop(Record):
@@ -65,10 +70,14 @@ Command = Reserve | Unreserve | ListReservations | Start | Stop | Forget
 
 
 class NodeUp(Record):
+    """A node has come, or has changed."""
+
     name: str
     generation: str  # differs each time that a node of this name comes up
     capacity: Resources
     labels: dict[str, str] = {}
+    foreign: Resources = {}  # held by work that did not come through us
+    draining: bool = False  # the backend is taking it away
 
 
 class NodeDown(Record):
@@ -79,6 +88,7 @@ class Reserved(Record):
     id: int
     devices: Devices = ()
     address: tuple[str, int] = ("", 0)
+    more_devices: list[Devices] = []
 
 
 class Listed(Record):
@@ -102,6 +112,7 @@ class Exited(Record):
     signal: int | None = None
     stopped: bool = False  # we signalled it before it ended
     timed_out: bool = False  # we did so for its time limit
+    excess_memory: int = 0  # what it used when we killed it for that
     lost: bool = False  # it went down with its node or runner, or never ran
     error: str = ""  # why it could not be started
 
@@ -147,10 +158,6 @@ class Backend(Protocol):
         """Get every node ready to run tasks."""
 
     async def inventory(self) -> Inventory: ...
-
-    async def read_log(
-        self, node: str, key: str, stream: str, offset: int, limit: int
-    ) -> bytes: ...
 
     async def dismantle(self, keep_tasks: bool) -> None:
         """Remove what `prepare` made and, unless tasks are kept, every reservation."""

@@ -23,6 +23,10 @@ class Unavailable(RaykornError):
     exit_status = 3
 
 
+class JobFailed(RaykornError):
+    """A call's job ended without the call returning or raising."""
+
+
 def describe(error: BaseException) -> str:
     """One line for an error that may not be ours."""
     if isinstance(error, RaykornError):

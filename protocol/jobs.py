@@ -12,25 +12,47 @@ SUCCEEDED, FAILED, CANCELLED = "succeeded", "failed", "cancelled"
 FINAL = (SUCCEEDED, FAILED, CANCELLED)
 
 
-class Spec(Struct, frozen=True, omit_defaults=True):
-    """What to run. The journal stores this, so a new field needs a default."""
+class Group(Struct, frozen=True, omit_defaults=True):
+    """Like tasks. The journal stores this and `Spec`, so a new field needs a default."""
 
     command: list[str]
     resources: Resources
     name: str = ""
-    queue: str = ""
     count: int = 1
+    env: dict[str, str] = {}
+    selector: dict[str, str] = {}
+    limit_memory: bool = False  # the memory was asked for, and is no mere default
+    leader: bool = False  # its success is the job's, and ends the other groups
+
+
+class Spec(Group, frozen=True):
+    """What to run. A job is its own one group, or sums up its `groups`."""
+
+    groups: list[Group] = []
+    queue: str = ""
     gang: bool = False
+    bundles: int = 0  # a Ray program gets this many times its resources
     priority: int = 0
     grace: float = 30.0
     time_limit: float | None = None
     retries: int = 0
     after: list[str] = []
-    env: dict[str, str] = {}
-    selector: dict[str, str] = {}
     tags: dict[str, str] = {}
     cwd: str = ""
     submitted_from: str = ""  # the folder to use where it exists, if there is no `cwd`
+    working_dir: str = ""  # the digest of an upload
+    call: str = ""  # likewise: a pickled call, which runs in place of the command
+
+    def group(self, index: int) -> Group:
+        return self.locate(index)[0] if self.groups else self
+
+    def locate(self, index: int) -> tuple[Group, int]:
+        """A task's group, and its index within that."""
+        for group in self.groups:
+            if index < group.count:
+                return group, index
+            index -= group.count
+        return self, index
 
 
 def job_id(number: int) -> str:
@@ -44,6 +66,15 @@ def task_id(job: str, index: int) -> str:
 def attempt_key(job: str, index: int, attempt: int) -> str:
     """The one name of an attempt: its ask, its allocation, its process and its logs."""
     return f"{job}.{index}.{attempt}"
+
+
+def bundle_key(attempt: str, number: int) -> str:
+    """A Ray program has an ask for each bundle. The first bears the attempt's own key."""
+    return f"{attempt}+{number}" if number else attempt
+
+
+def attempt_of(key: str) -> str:
+    return key.partition("+")[0]
 
 
 def parse_id(text: str) -> tuple[int, int | None]:

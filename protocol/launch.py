@@ -86,6 +86,16 @@ class RaySection(Model):
     address: Text = "local"
     nodes: list[NodeEntry] = []
 
+    @field_validator("address")
+    @classmethod
+    def _joinable(cls, address: str) -> str:
+        if address.startswith(("ray://", "http://", "https://")):
+            raise ValueError("give the head's own host:port, usually port 6379, and not a URL")
+        place = re.fullmatch(r"([\w.-]{1,253}|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", address, re.ASCII)
+        if address not in ("local", "auto") and not (place and 0 < int(place[2]) < 2**16):
+            raise ValueError(f"{quote(address)} is not local, auto or host:port")
+        return address
+
 
 class Listener(Model):
     host: Annotated[str, AfterValidator(_loopback)] = "127.0.0.1"
@@ -104,6 +114,7 @@ class Defaults(Model):
 class Retention(Model):
     jobs: int = Field(10_000, ge=1, le=10**9)
     logs: Seconds = Field(14 * 86400.0, gt=0)
+    log_size: Bytes = Field(64 * 2**20, ge=2**10)
 
 
 class Supervision(Model):
@@ -134,8 +145,10 @@ def read_launch_config(path: Path) -> tuple[LaunchConfig, list[str]]:
     config = report.validate(LaunchConfig)
     if config.backend == "kubernetes":
         report.error(("backend",), "this release runs on ray or simulated")
-    if config.ray.address != "local":
-        report.error(("ray", "address"), "this release starts its own cluster, so it must be local")
+    if config.ray.address != "local" and config.ray.nodes:
+        report.error(("ray", "nodes"), "a cluster that already runs has its own nodes")
+    if config.ray.address != "local" and config.backend != "ray":
+        report.error(("ray", "address"), f"the {config.backend} backend starts its own cluster")
     if config.grpc:
         report.warn(("grpc",), "is ignored: this release serves no gRPC")
     if config.backend == "ray" and len(config.ray.nodes) > MAX_LOCAL_NODES:

@@ -70,7 +70,7 @@ class RemoveForeign(Message):
 
 
 class Demand(Struct, array_like=True, gc=False):
-    """The least that a job needs at once, to refuse one that could never start."""
+    """So many of one kind of task."""
 
     resources: Resources
     count: int
@@ -97,7 +97,7 @@ class AddApp(Message):
     placed: bool = False  # `queue` was resolved before: run no rule or ACL again
     force: bool = False  # it already runs: use the recovery queue if no rule takes it
     keep: bool = False  # it lives until it is removed, even with no asks
-    demand: Demand | None = None
+    demands: list[list[Demand]] = []  # each is needed at once; to refuse what could never start
     task_groups: TaskGroups | None = None
 
 

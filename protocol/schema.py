@@ -11,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     ValidationError,
+    WithJsonSchema,
     model_validator,
 )
 
@@ -40,11 +41,14 @@ def _passable(text: str) -> str:
     return text
 
 
+_TYPED = WithJsonSchema({"type": ["string", "number"]})
+
 Text = Annotated[str, AfterValidator(_passable)]
-Seconds = Annotated[float, BeforeValidator(parse_duration)]
-Cpus = Annotated[int, BeforeValidator(lambda value: parse_amount(CPU, value))]
-Gpus = Annotated[int, BeforeValidator(lambda value: parse_amount(GPU, value))]
-Bytes = Annotated[int, BeforeValidator(lambda value: parse_amount(MEMORY, value))]
+Scalar = Annotated[Text, WithJsonSchema({"type": ["string", "number", "boolean"]})]
+Seconds = Annotated[float, BeforeValidator(parse_duration), _TYPED]
+Cpus = Annotated[int, BeforeValidator(lambda value: parse_amount(CPU, value)), _TYPED]
+Gpus = Annotated[int, BeforeValidator(lambda value: parse_amount(GPU, value)), _TYPED]
+Bytes = Annotated[int, BeforeValidator(lambda value: parse_amount(MEMORY, value)), _TYPED]
 
 M = TypeVar("M", bound=Model)
 
@@ -131,6 +135,8 @@ def _cause(error: Mapping[str, Any], known: Iterable[str]) -> str:
         return "unknown key" + ("" if key in known else suggest(key, known))
     if kind == "missing":
         return "is required"
+    if kind == "string_pattern_mismatch":
+        return f"{quote(given)} does not match {error['ctx']['pattern']}"
     if kind == "value_error":
         return str(error["ctx"]["error"])
     expected = {

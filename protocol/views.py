@@ -20,6 +20,16 @@ class TaskView(Struct):
     started: float | None = None
     finished: float | None = None
     runs: list[tuple[int, str]] = []  # the attempts that have logs, each with its node
+    group: str = ""
+    bundles: list[str] = []  # the node of each of a Ray program's
+
+
+class GroupView(Struct):
+    name: str
+    command: list[str]
+    resources: Amounts
+    count: int
+    leader: bool
 
 
 class JobView(Struct):
@@ -39,6 +49,8 @@ class JobView(Struct):
     finished: float | None
     counts: dict[str, int]  # tasks in each state
     tasks: list[TaskView] = []
+    groups: list[GroupView] = []  # with these, `command` and `resources` are the first one's
+    bundles: int = 0  # above zero for a Ray program
 
 
 class QueueView(Struct):
@@ -65,6 +77,12 @@ class NodeView(Struct):
     gpus: list[float]  # the share of each device that is taken
     tasks: int
     reserved_for: str | None
+
+
+class UsageView(Struct):
+    queue: str | None
+    user: str | None
+    hours: Amounts  # of each resource; for memory, GiB-hours
 
 
 class ActorView(Struct):

@@ -12,6 +12,7 @@ from typing import Protocol
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 
+from raykorn.protocol.jobs import attempt_of
 from raykorn.tracing.export import Exporter, chosen_exporter
 from raykorn.tracing.spans import RUN, SUBMIT, Phase, Span, service_name, span_id, task_of, trace_id
 from raykorn.tracing.store import SpanStore
@@ -68,7 +69,7 @@ class Tracer:
         return trace, bool(decision.is_sampled())
 
     def _span(self, phase: Phase, now: float) -> Span:
-        task, _, attempt = phase.key.rpartition(".")
+        task, _, attempt = attempt_of(phase.key).rpartition(".")
         root = phase.name == SUBMIT
         attributes = {"job": task.partition(".")[0], "task": task, **(phase.attributes or {})}
         if not root:

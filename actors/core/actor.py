@@ -1,9 +1,10 @@
+from raykorn.actors.core.demand import wanted
 from raykorn.actors.core.explain import Explainer
 from raykorn.actors.core.machine import Core
 from raykorn.actors.core.state import State
 from raykorn.actors.core.views import node_views, queue_views
 from raykorn.actors.shell import Absent, PeerActor
-from raykorn.protocol.messages import CORE
+from raykorn.protocol.messages import CORE, Demand
 from raykorn.protocol.views import Books, NodeView, QueueView
 
 
@@ -25,6 +26,9 @@ class CoreActor(PeerActor[Core]):
         state = self._state()
         explainer = Explainer(state)
         return {job: explainer.reason(state.apps[job]) for job in jobs if job in state.apps}
+
+    async def demand(self) -> list[Demand]:
+        return wanted(self._state())
 
     async def books(self) -> Books:
         self._state()

@@ -6,7 +6,7 @@ from raykorn.actors.core.placement.chain import Placement, Refusal
 from raykorn.actors.core.queues import Queue, QueueTree
 from raykorn.protocol.messages import AddApp, Demand
 from raykorn.protocol.queues.config import RECOVERY_QUEUE, QueueConfig, Rule
-from raykorn.protocol.resources import Resources, exceeding, show, show_amount, times
+from raykorn.protocol.resources import Resources, exceeding, show, show_amount, times, total
 
 
 def choose_queue(
@@ -21,7 +21,7 @@ def choose_queue(
     path = placement.choose(rules)
     if not (app.queue and placement.misses):
         return path, []
-    if placement.by_default and app.demand and not rules:
+    if placement.by_default and app.demands and not rules:
         raise placement.refusal()  # a job's mistyped queue should not quietly become the default
     return path, [f"placed in {path}, as {'; '.join(placement.misses)}"]
 
@@ -33,11 +33,12 @@ def check_size(app: AddApp, groups: list[str], leaf: Queue, config: QueueConfig)
         if leaf.policy.app_order != "fifo":
             raise Refusal(f"task groups need a fifo queue, and {leaf.path} is not one")
         _check("the gang needs", app.task_groups.total, maxima)
-    if demand := app.demand:
-        for queue, (kind, name), limit in limits_on(leaf, app.user, groups):
-            maxima.append((f"{kind} {name} in {queue.title}", limit.max))
-        who = f"the gang of {demand.count} needs" if demand.count > 1 else "a task needs"
-        _check(who, times(demand.resources, demand.count), maxima)
+    for queue, (kind, name), limit in limits_on(leaf, app.user, groups) if app.demands else ():
+        maxima.append((f"{kind} {name} in {queue.title}", limit.max))
+    for together in app.demands:
+        count = sum(demand.count for demand in together)
+        who = f"the gang of {count} needs" if count > 1 else "a task needs"
+        _check(who, total(times(demand.resources, demand.count) for demand in together), maxima)
 
 
 def _check(who: str, needed: Resources, maxima: list[tuple[str, Resources]]) -> None:
@@ -47,8 +48,18 @@ def _check(who: str, needed: Resources, maxima: list[tuple[str, Resources]]) -> 
             raise Refusal(f"{who} {wanted}, but the maximum of {title} is {allowed}")
 
 
-def misfit(demand: Demand, nodes: NodeIndex) -> str:
-    """Why the present nodes could not hold the demand even if they were empty, if so."""
+def misfit(together: list[Demand], nodes: NodeIndex) -> str:
+    """Why the present nodes could not hold all this even if they were empty, if so."""
+    if alone := next(filter(None, (_misfit(demand, nodes) for demand in together)), ""):
+        return alone
+    needed = total(times(demand.resources, demand.count) for demand in together)
+    for name in exceeding(needed, nodes.capacity):
+        wanted, present = show({name: needed[name]}), show_amount(name, nodes.capacity[name])
+        return f"the gang needs {wanted}, and the present nodes have {present}"
+    return ""
+
+
+def _misfit(demand: Demand, nodes: NodeIndex) -> str:
     places, largest, matching = 0, dict.fromkeys(demand.resources, 0), False
     for node in nodes.by_name.values():
         if node.drained or not demand.selector.items() <= node.labels.items():

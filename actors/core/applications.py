@@ -61,8 +61,8 @@ class Applications:
         state.ledger.open_account(app)
         if message.task_groups:
             self.gangs[app] = Gang(state, message.task_groups)
-        if message.demand and (misfit := admission.misfit(message.demand, state.nodes)):
-            warnings.append(f"{misfit}, so the job will wait")
+        misfits = (admission.misfit(together, state.nodes) for together in message.demands)
+        warnings += [f"{misfit}, so the job will wait" for misfit in misfits if misfit]
         state.out.append(m.Accepted(app.id, path, warnings))
 
     def remove(self, app: App) -> None:

@@ -4,7 +4,6 @@ from raykorn.actors.core.admission import misfit
 from raykorn.actors.core.backlog import Line
 from raykorn.actors.core.records import App
 from raykorn.actors.core.state import State
-from raykorn.protocol.messages import Demand
 from raykorn.protocol.resources import show, show_amount
 
 
@@ -31,12 +30,10 @@ class Explainer:
             used, most = show_amount(name, quota.used[name]), show({name: quota.max[name]})
             needed = show_amount(name, shape.resources[name])
             return f"{quota.title} uses {used} of its maximum of {most}, and this needs {needed}"
-        one = shape.members[0] if shape.members else shape
-        demand = Demand(one.resources, len(shape.members) or 1, one.selector)
-        if never := misfit(demand, self._state.nodes):
+        if never := misfit(shape.demands(), self._state.nodes):
             return never
         if shape.members:
-            return f"the nodes have no room for all {demand.count} members at once"
+            return f"the nodes have no room for all {len(shape.members)} members at once"
         for node in self._state.reservations.values():
             if node.suits(shape) and node.has_room(shape) and node.reserved_for:
                 return f"the room on node {node.name} is reserved for {node.reserved_for.app.id}"

@@ -172,20 +172,6 @@ class NodeIndex:
         shape.floor = (inf,)
         return None
 
-    def find_all(self, shapes: tuple[Shape, ...]) -> list[tuple[Node, Devices]] | None:
-        """A place for each of the shapes at once, or None. Leaves the nodes as they were."""
-        places = []
-        for shape in shapes:
-            if (node := self.find(shape)) is None:
-                break
-            places.append((node, node.pick_devices(shape)))
-            node.book(shape, places[-1][1], +1)
-            self.changed(node)
-        for shape, (node, devices) in zip(shapes, places, strict=False):
-            node.book(shape, devices, -1)
-            self.changed(node)
-        return places if len(places) == len(shapes) else None
-
     def _catch_up(self, shape: Shape) -> int:
         """Note the nodes before the shape's floor that fit by now. Returns the floor's place."""
         start = bisect_left(self._order.entries, shape.floor)

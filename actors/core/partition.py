@@ -1,6 +1,6 @@
 """One partition's scheduler: messages and the time go in, decisions come out."""
 
-from raykorn.actors.core import reservations
+from raykorn.actors.core import gangs, reservations
 from raykorn.actors.core.applications import Applications
 from raykorn.actors.core.backlog import Line
 from raykorn.actors.core.nodes import Node
@@ -123,7 +123,7 @@ class Partition:
 
     def _grant_gang(self, line: Line) -> bool:
         state = self.state
-        if (places := state.nodes.find_all(line.shape.members)) is None:
+        if (places := gangs.place(line.shape.members, state.nodes)) is None:
             return False
         members = line.lanes.first().first().gang
         assert members
@@ -184,6 +184,8 @@ class Partition:
         if request and (node := request.node):
             self.state.ledger.credit(request)
             self.state.ledger.charge(request, node, message.devices)
+            for key, (shape, _) in list(node.foreign.items()):  # its devices were only a guess
+                self.state.ledger.set_foreign(node, key, shape)
 
     # Configuration
 

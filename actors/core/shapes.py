@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from raykorn.actors.core.ranking import Entry
-from raykorn.protocol.messages import Ask
+from raykorn.protocol.messages import Ask, Demand
 from raykorn.protocol.resources import GPU, Resources, nonzero, total
 
 if TYPE_CHECKING:
@@ -46,6 +47,10 @@ class Shape:
         self.lines = 0
         self.ready = 0
         self.parked: dict[Line, None] = {}
+
+    def demands(self, times: int = 1) -> list[Demand]:
+        parts = Counter(self.members or (self,))
+        return [Demand(part.resources, n * times, part.selector) for part, n in parts.items()]
 
     def covers(self, other: Shape) -> bool:
         return all(self.bulk.get(name, 0) >= amount for name, amount in other.items)

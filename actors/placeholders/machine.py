@@ -6,14 +6,12 @@ It keeps nothing on disk. The shim's snapshot says what should exist, and the ba
 from dataclasses import dataclass, field
 
 from raykorn.actors.peer import Peer
-from raykorn.actors.reservations import PENDING_LIMIT, Reservations
+from raykorn.actors.reservations import Reservations, pending_limit
 from raykorn.actors.timers import Timers, earliest
 from raykorn.protocol import backend as b
 from raykorn.protocol import messages as m
 from raykorn.protocol.views import Books
 from raykorn.tracing.spans import PLACEHOLDER, Phase
-
-PER_MEMBER = 0.05  # they are made one after another, so a large gang gets longer
 
 
 @dataclass(eq=False)
@@ -86,7 +84,7 @@ class PlaceholderManager(Peer):
 
     def _place(self, gang: m.PlaceGang, reservations: Reservations, now: float) -> None:
         forming = Forming(gang)
-        deadline = gang.since + PENDING_LIMIT + PER_MEMBER * len(gang.members)
+        deadline = gang.since + pending_limit(len(gang.members))
         for rank, member in enumerate(gang.members):
             self._placeholders[member.reservation] = member
             reservations.adopt(member.reservation, ready=gang.handed_over)

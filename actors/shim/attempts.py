@@ -9,18 +9,23 @@ from collections import Counter
 from collections.abc import Callable
 from signal import Signals
 
-from raykorn.actors.reservations import PENDING_LIMIT
+from msgspec.structs import replace
+
+from raykorn.actors.reservations import pending_limit
 from raykorn.actors.shim import orders
 from raykorn.actors.shim.pool import Pool
-from raykorn.actors.shim.records import ON_A_NODE, Outcome, Stage, Task
+from raykorn.actors.shim.records import ON_A_NODE, Bundle, Job, Outcome, Stage, Task
 from raykorn.actors.shim.state import State
 from raykorn.actors.timers import Timers
 from raykorn.protocol import backend as b
 from raykorn.protocol import messages as m
+from raykorn.protocol.jobs import bundle_key
+from raykorn.protocol.resources import MEMORY, show_amount
 from raykorn.protocol.units import show_duration
 from raykorn.tracing.spans import RESERVE, RUN, START, WAIT
 
 RUNS_KEPT = 20
+DISMISSED = "stopped, as its leader had finished"
 _SIGNALS = {signal.value: signal.name for signal in Signals}
 
 
@@ -57,24 +62,22 @@ class Attempts:
         if not unit or state.closing:
             return
         job = state.jobs[unit[0].job]
-        for task, grant in zip(unit, grants, strict=True):
-            node = state.nodes.get(grant.node)
-            if node is None or node.generation != grant.generation:
-                self.interrupt(task, Outcome.INTERRUPTED, f"node {grant.node} was lost")
-                return
-        for task, grant in zip(unit, grants, strict=True):
+        bundles = [Bundle(grant.node, grant.generation, grant.devices) for grant in grants]
+        if gone := next((bundle for bundle in bundles if not self._is_there(bundle)), None):
+            self.interrupt(unit[0], Outcome.INTERRUPTED, f"node {gone.node} was lost")
+            return
+        for task, grant in zip(unit, grants, strict=False):
             state.trace(task, WAIT, task.since, queue=job.queue, waited_for=grant.waited_for)
             task.node, task.generation, task.devices = grant.node, grant.generation, grant.devices
+            task.more_bundles = bundles[len(unit) :]
             task.claim = task.reason = ""
             state.move(task, Stage.RESERVING)
-            if (
-                not job.spec.gang
-                and (found := self.pool.reuse(task, job.spec.resources)) is not None
-            ):
+            ordinary = not (job.spec.gang or job.spec.bundles)
+            if ordinary and (found := self.pool.reuse(task, job.resources(task))) is not None:
                 self._start(task, found)
                 return
             task.reservation = self.pool.new_id()
-            self.pool.count(task, job.spec.resources)
+            self.pool.count(task, job.resources(task))
         if job.spec.gang:
             keys = [task.key for task in unit]
             state.placeholders.send(orders.placeholders(job, unit), keys, "placeholder")
@@ -85,6 +88,9 @@ class Attempts:
         task = self.pool.holders.get(event.id)
         if task and task.stage is Stage.RESERVING and self.pool.reservations.confirm(event.id):
             self._state.trace(task, RESERVE, task.since, node=task.node)
+            for number, devices in enumerate(event.more_devices):
+                task.more_bundles[number] = replace(task.more_bundles[number], devices=devices)
+                self._state.core.send(m.MoveDevices(bundle_key(task.key, number + 1), devices))
             self._start(task, event.devices)
 
     def gang_placed(self, message: m.GangPlaced) -> None:
@@ -121,9 +127,13 @@ class Attempts:
             self._state.core.send(message, [task.key for task in unit], "ask")
 
     def _reserve(self, task: Task) -> None:
-        self.timers.set(task, task.since + PENDING_LIMIT)
-        if self._state.now < task.since + PENDING_LIMIT:
-            self.pool.order(task, self._state.jobs[task.job].spec.resources)
+        self.timers.set(task, deadline := task.since + pending_limit(len(task.more_bundles)))
+        if self._state.now < deadline:
+            self.pool.order(task, self._state.jobs[task.job].resources(task))
+
+    def _is_there(self, bundle: Bundle) -> bool:
+        node = self._state.nodes.get(bundle.node)
+        return node is not None and node.generation == bundle.generation
 
     def _start(self, task: Task, devices: m.Devices) -> None:
         state = self._state
@@ -166,6 +176,10 @@ class Attempts:
         elif event.timed_out and not task.cancel:
             limit = show_duration(state.jobs[task.job].spec.time_limit or 0)
             self._end(task, Outcome.FAILED, f"it reached its time limit of {limit}")
+        elif event.excess_memory and not task.cancel:
+            asked = state.jobs[task.job].resources(task)[MEMORY]
+            used, limit = (show_amount(MEMORY, n) for n in (event.excess_memory, asked))
+            self._end(task, Outcome.FAILED, f"it used {used} of memory, and had asked for {limit}")
         elif event.stopped and task.outcome:
             self._end(task, task.outcome, task.reason)
         elif event.stopped:
@@ -198,20 +212,23 @@ class Attempts:
         self.timers.cancel(task)
         if task.started is not None:
             job.running -= 1
+            state.uses.append(job.use(task, task.finished))
             state.save(job)
         if task.reservation and job.spec.gang:
-            self.pool.uncount(task.node, job.spec.resources)
+            self.pool.uncount(task.node, job.resources(task))
             state.placeholders.send(m.RemovePlaceholder(task.reservation))
         elif task.reservation:
-            self.pool.give_back(task, job.spec.resources)
+            self.pool.give_back(task, job.resources(task))
         task.reservation = 0
-        if stage is not Stage.DELAYED:
-            state.core.send(m.Release(task.key), [task.key], "release")
+        for key in job.keys(task) if stage is not Stage.DELAYED else ():
+            state.core.send(m.Release(key), [key], "release")
         if job.spec.gang:
             self._live[job.number] -= 1
             if self._live[job.number]:
                 if outcome is not Outcome.SUCCEEDED:
                     self._doom_gang(task)
+                elif job.spec.group(task.index).leader:
+                    self._dismiss_followers(task)
                 return
             del self._live[job.number]
             self._doomed.discard(job.number)
@@ -226,6 +243,13 @@ class Attempts:
                 self.interrupt(
                     task, Outcome.CANCELLED, f"stopped with {culprit.id}: {culprit.reason}"
                 )
+
+    def _dismiss_followers(self, leader: Task) -> None:
+        job, gang = self._state.jobs[leader.job], self._state.unit(leader)
+        if leaders_succeeded(job, gang) and job.number not in self._doomed:
+            self._doomed.add(job.number)
+            for task in gang:
+                self.interrupt(task, Outcome.SUCCEEDED, DISMISSED)
 
     def _trace_end(self, task: Task, queue: str) -> None:
         state = self._state
@@ -256,31 +280,39 @@ class Attempts:
 
     def node_lost(self, name: str) -> None:
         self.pool.discard_on(name)
-        for task in [task for task in self._state.attempts.values() if task.node == name]:
-            if task.stage not in (Stage.ENDED, Stage.DONE):
+        for task in list(self._state.attempts.values()):
+            if task.node == name and task.stage not in (Stage.ENDED, Stage.DONE):
                 self.lose(task, f"node {name} was lost")
+            elif any(bundle.node == name for bundle in task.more_bundles):
+                self.interrupt(task, Outcome.INTERRUPTED, f"node {name} was lost")
 
     def resume(self) -> None:
         """Pick up each journalled attempt where it was. Every order may be given twice."""
         state = self._state
         placed = [task for task in state.attempts.values() if task.node]
         for task in placed:
-            spec = state.jobs[task.job].spec
-            self.pool.count(task, spec.resources)
-            if not spec.gang:
+            job = state.jobs[task.job]
+            self.pool.count(task, job.resources(task))
+            if not job.spec.gang:
                 self.pool.adopt(task, ready=task.stage is not Stage.RESERVING)
         stopping = [task for task in placed if task.stage is Stage.STOPPING]
         for task in placed:
-            node = state.nodes.get(task.node)
             if task.stage in (Stage.ENDED, Stage.DONE):
                 continue
-            if node is None:
+            if task.node not in state.nodes:
                 self.lose(task, f"node {task.node} was lost")
-            elif node.generation != task.generation:  # its disk may still say how the task ended
-                self.interrupt(task, Outcome.INTERRUPTED, f"node {task.node} was restarted")
+            for bundle in task.bundles:
+                if not self._is_there(bundle):  # a restarted node's disk may say how it ended
+                    fate = "restarted" if bundle.node in state.nodes else "lost"
+                    self.interrupt(task, Outcome.INTERRUPTED, f"node {bundle.node} was {fate}")
         state.commands += [b.Stop(t.key, t.node) for t in stopping if t.stage is Stage.STOPPING]
         for task in placed:
             if task.stage is Stage.RESERVING and not state.jobs[task.job].spec.gang:
                 self._reserve(task)
             elif task.stage is Stage.STARTING:
                 self._order_start(task)
+
+
+def leaders_succeeded(job: Job, gang: list[Task]) -> bool:
+    leaders = [task for task in gang if job.spec.group(task.index).leader]
+    return {(task.stage, task.outcome) for task in leaders} == {(Stage.ENDED, Outcome.SUCCEEDED)}

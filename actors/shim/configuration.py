@@ -61,7 +61,10 @@ class Configuration:
 
     def announce(self, name: str) -> None:
         if node := self._state.nodes.get(name):
-            drained = name in self._state.settings.drained
-            self._state.core.send(
-                m.SetNode(name, node.capacity, node.labels, drained, node.generation)
+            send, drained = self._state.core.send, name in self._state.settings.drained
+            send(
+                m.SetNode(
+                    name, node.capacity, node.labels, drained or node.draining, node.generation
+                )
             )
+            send(m.SetForeign(name, name, node.foreign) if node.foreign else m.RemoveForeign(name))

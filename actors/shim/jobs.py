@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from typing import NamedTuple, Protocol
 
 from raykorn.actors.shim import orders
-from raykorn.actors.shim.attempts import Attempts
+from raykorn.actors.shim.attempts import DISMISSED, Attempts, leaders_succeeded
 from raykorn.actors.shim.records import Job, Outcome, Stage, Task
 from raykorn.actors.shim.state import State
 from raykorn.protocol import messages as m
@@ -184,6 +184,10 @@ class Jobs:
     def _settle(self, unit: list[Task]) -> None:
         """Every attempt of a task, or of a gang, has ended. Is there to be another?"""
         job = self._state.jobs[unit[0].job]
+        if leaders_succeeded(job, unit):  # a follower may have tripped over their going
+            for task in unit:
+                if task.outcome is not Outcome.SUCCEEDED and not task.cancel:
+                    task.outcome, task.reason = Outcome.SUCCEEDED, DISMISSED
         outcomes = {task.outcome for task in unit}
         failures = unit[0].failures
         if any(task.cancel for task in unit) or outcomes == {Outcome.SUCCEEDED}:

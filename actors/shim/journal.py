@@ -11,6 +11,7 @@ from typing import Self, TypeVar
 import msgspec
 
 from raykorn.actors.shim.records import Changes, Counters, Job, Settings, Stage, Task
+from raykorn.actors.shim.usage import Step, steps
 from raykorn.protocol.errors import BadInput, Unavailable
 from raykorn.protocol.messages import SHIM
 
@@ -30,6 +31,10 @@ CREATE TABLE tasks (
     job INTEGER, idx INTEGER, live INTEGER NOT NULL, body BLOB NOT NULL, PRIMARY KEY (job, idx)
 ) WITHOUT ROWID;
 CREATE INDEX live_tasks ON tasks (job, idx) WHERE live;
+CREATE TABLE usage (
+    minute INTEGER, queue TEXT, user TEXT, resource TEXT, rise REAL, lateness REAL,
+    PRIMARY KEY (minute, queue, user, resource)
+) WITHOUT ROWID;
 """
 
 T = TypeVar("T")
@@ -91,6 +96,11 @@ class Journal:
                 "INSERT OR REPLACE INTO tasks VALUES (?, ?, ?, ?)",
                 [(t.job, t.index, t.stage is not Stage.DONE, _encode(t)) for t in changes.tasks],
             )
+            self._db.executemany(
+                "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE"
+                " SET rise = rise + excluded.rise, lateness = lateness + excluded.lateness",
+                steps(changes.uses),
+            )
 
     def prune(self, kept: int, rows: int = 20_000) -> bool:
         """Delete the finished jobs beyond the newest `kept`, some rows at a time. True if done."""
@@ -134,7 +144,7 @@ class Journal:
         with self.snapshot():
             return Changes(
                 self.jobs(finished=False),
-                self._all(Task, "tasks INDEXED BY live_tasks WHERE live ORDER BY job, idx"),
+                self.live_tasks(),
                 self.settings(),
                 self._one(Counters, "meta WHERE name = 'counters'"),
             )
@@ -167,8 +177,20 @@ class Journal:
             Task, f"tasks WHERE {where} ORDER BY idx", job, indexes.start, indexes.stop
         )
 
+    def live_tasks(self) -> list[Task]:
+        return self._all(Task, "tasks INDEXED BY live_tasks WHERE live ORDER BY job, idx")
+
     def first_live_task(self, job: int) -> Task | None:
         return self._one(Task, "tasks INDEXED BY live_tasks WHERE live AND job = ? LIMIT 1", job)
+
+    def usage(self, since: int, until: int) -> list[Step]:
+        """The steps of these minutes, after one for each holder that sums up all before."""
+        rows = self._db.execute(
+            "SELECT max(minute, ? - 1) AS at, queue, user, resource, sum(rise), sum(lateness)"
+            " FROM usage WHERE minute < ? GROUP BY at, queue, user, resource",
+            (since, until),
+        )
+        return [Step(*row) for row in rows]
 
     def _all(self, kind: type[T], source: str, *values: object) -> list[T]:
         rows = self._db.execute(f"SELECT body FROM {source}", values).fetchall()

@@ -5,6 +5,7 @@ acknowledgement, a start or a reply is never ahead of the journal.
 """
 
 from collections.abc import Callable
+from itertools import zip_longest
 
 from raykorn.actors.peer import Peer
 from raykorn.actors.shim import orders
@@ -16,7 +17,7 @@ from raykorn.actors.timers import earliest
 from raykorn.protocol import backend as b
 from raykorn.protocol import messages as m
 from raykorn.protocol.errors import NotFound, RaykornError, quote
-from raykorn.protocol.jobs import Spec
+from raykorn.protocol.jobs import Spec, attempt_of
 from raykorn.protocol.views import Books
 from raykorn.tracing.spans import task_of
 
@@ -165,7 +166,7 @@ class Shim(Peer):
                 self.synced = True
 
     def _interrupt(self, key: str, reason: str) -> None:
-        if task := self.state.attempts.get(key):
+        if task := self.state.attempts.get(attempt_of(key)):
             self.attempts.interrupt(task, Outcome.INTERRUPTED, reason)
 
     # The backend
@@ -228,7 +229,11 @@ class Shim(Peer):
         asked = {key: t for key, t in state.attempts.items() if t.stage is not Stage.DELAYED}
         return Books(
             apps=[job.id for job in state.jobs.values()],
-            attempts={key: task.node for key, task in asked.items()},
+            attempts={
+                key: bundle.node if bundle else ""
+                for task in asked.values()
+                for key, bundle in zip_longest(state.jobs[task.job].keys(task), task.bundles)
+            },
             processes={task.key: task.node for task in self.busy()},
             reservations={id: held.node for id, held in (pool.holders | pool.idle).items()},
             placeholders={

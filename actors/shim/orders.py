@@ -3,6 +3,7 @@
 from raykorn.actors.shim.records import Job, Stage, Task
 from raykorn.protocol import messages as m
 from raykorn.protocol.backend import Start
+from raykorn.protocol.resources import MEMORY
 
 
 def application(job: Job) -> m.AddApp:
@@ -10,35 +11,35 @@ def application(job: Job) -> m.AddApp:
     app = m.AddApp(job.id, job.user, job.groups, job.queue or spec.queue, spec.tags, keep=True)
     if job.queue:
         app.placed = True
-    else:
-        app.demand = m.Demand(spec.resources, spec.count if spec.gang else 1, spec.selector)
+        return app
+    demands = [
+        m.Demand(group.resources, group.count if spec.gang else spec.bundles or 1, group.selector)
+        for group in spec.groups or [spec]
+    ]
+    app.demands = [demands] if spec.gang else [[demand] for demand in demands]
     return app
-
-
-def ask(job: Job, task: Task) -> m.Ask:
-    return m.Ask(
-        task.key,
-        job.id,
-        job.spec.resources,
-        job.spec.priority,
-        task.since,
-        job.spec.selector,
-        node=task.node,
-        devices=task.devices,
-        leaving=task.stage is Stage.STOPPING,
-        claim=task.claim,
-    )
 
 
 def asks(job: Job, unit: list[Task]) -> list[m.Message]:
     """What the core must hold for these tasks, in whatever stage they are."""
-    live = [ask(job, task) for task in unit if task.stage not in (Stage.DELAYED, Stage.ENDED)]
-    return [m.AskGang(live)] if job.spec.gang and unit[0].stage is Stage.WAITING else [*live]
+    live = (task for task in unit if task.stage not in (Stage.DELAYED, Stage.ENDED))
+    found = [ask for task in live for ask in _asks_of(job, task)]
+    together = job.spec.gang or job.spec.bundles > 1
+    return [m.AskGang(found)] if together and unit[0].stage is Stage.WAITING else [*found]
+
+
+def _asks_of(job: Job, task: Task) -> list[m.Ask]:
+    group, leaving = job.spec.group(task.index), task.stage is Stage.STOPPING
+    common = (job.id, group.resources, job.spec.priority, task.since, group.selector)
+    found = [m.Ask(key, *common, leaving=leaving, claim=task.claim) for key in job.keys(task)]
+    for ask, bundle in zip(found, task.bundles, strict=False):
+        ask.node, ask.devices = bundle.node, bundle.devices
+    return found
 
 
 def placeholders(job: Job, gang: list[Task]) -> m.PlaceGang:
     members = [
-        m.Placeholder(task.key, task.reservation, task.node, job.spec.resources)
+        m.Placeholder(task.key, task.reservation, task.node, job.resources(task))
         for task in gang
         if task.reservation
     ]
@@ -47,6 +48,7 @@ def placeholders(job: Job, gang: list[Task]) -> m.PlaceGang:
 
 def start(job: Job, task: Task, traceparent: str) -> Start:
     spec = job.spec
+    group, place = spec.locate(task.index)
     ours: dict[str, object] = {
         "RAYKORN_JOB_ID": job.id,
         "RAYKORN_TASK_INDEX": task.index,
@@ -54,6 +56,12 @@ def start(job: Job, task: Task, traceparent: str) -> Start:
         "RAYKORN_ATTEMPT": task.attempt,
         "TRACEPARENT": traceparent,
     }
+    if spec.groups:
+        ours |= {
+            "RAYKORN_GROUP": group.name,
+            "RAYKORN_GROUP_INDEX": place,
+            "RAYKORN_GROUP_COUNT": group.count,
+        }
     if spec.gang:
         ours |= {
             "RANK": task.index,
@@ -62,15 +70,18 @@ def start(job: Job, task: Task, traceparent: str) -> Start:
             "MASTER_ADDR": job.address[0],
             "MASTER_PORT": job.address[1],
         }
-    env = spec.env | {name: str(value) for name, value in ours.items()}
     return Start(
         task.key,
         task.node,
-        spec.command,
-        env,
+        group.command,
+        group.env | {name: str(value) for name, value in ours.items()},
         task.devices,
         spec.cwd,
         spec.submitted_from,
         spec.grace,
         spec.time_limit,
+        group.resources[MEMORY] if group.limit_memory else None,
+        spec.working_dir,
+        spec.call,
+        task.reservation if spec.bundles else 0,
     )

@@ -7,7 +7,7 @@ from raykorn.actors.reservations import Reservations
 from raykorn.actors.shim.records import Task
 from raykorn.actors.shim.state import State
 from raykorn.actors.timers import Timers
-from raykorn.protocol.backend import Listed, Reserve
+from raykorn.protocol.backend import Listed, NodeUp, Reserve
 from raykorn.protocol.messages import Devices
 from raykorn.protocol.resources import GPU, Resources
 
@@ -46,10 +46,14 @@ class Pool:
 
     def count(self, task: Task, resources: Resources) -> None:
         """Note the room that a task's reservation takes, and clear idle ones out of its way."""
-        reserved, idle = self._reserved_on[task.node], self._idle_on[task.node]
+        for bundle in task.bundles:
+            self._count_on(bundle.node, resources)
+
+    def _count_on(self, name: str, resources: Resources) -> None:
+        reserved, idle = self._reserved_on[name], self._idle_on[name]
         reserved.update(resources)
-        node = self._state.nodes.get(task.node)
-        while node and idle and any(reserved[n] > node.capacity.get(n, 0) for n in resources):
+        node = self._state.nodes.get(name)
+        while node and idle and any(reserved[n] > _room(node, n) for n in resources):
             self.discard(next(iter(idle)))
         if GPU in resources:  # shares of devices do not add up, so leave Ray a free choice
             for id in [id for id in idle if GPU in idle[id].resources]:
@@ -63,7 +67,8 @@ class Pool:
 
     def order(self, task: Task, resources: Resources) -> None:
         self.holders[task.reservation] = task
-        self.reservations.make(Reserve(task.reservation, task.node, resources))
+        more = [bundle.node for bundle in task.more_bundles]
+        self.reservations.make(Reserve(task.reservation, task.node, resources, more_nodes=more))
 
     def adopt(self, task: Task, ready: bool) -> None:
         self.holders[task.reservation] = task
@@ -75,7 +80,10 @@ class Pool:
         node = state.nodes.get(task.node)
         sound = self.reservations.wanted[id] and node and node.generation == task.generation
         self.idle[id] = self._idle_on[task.node][id] = Idle(task.node, resources, task.devices)
-        if sound and not state.closing:
+        for bundle in task.more_bundles:
+            self.uncount(bundle.node, resources)
+        # Removing a Ray program's reservation is what ends the last of its tasks and actors.
+        if sound and not (state.closing or state.jobs[task.job].spec.bundles):
             self.timers.set(id, state.now + IDLE_FOR)
         else:
             self.discard(id)
@@ -108,3 +116,7 @@ class Pool:
         del self._idle_on[idle.node][id]
         self.timers.cancel(id)
         return idle
+
+
+def _room(node: NodeUp, resource: str) -> int:
+    return node.capacity.get(resource, 0) - node.foreign.get(resource, 0)

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from raykorn.protocol.jobs import PENDING, Spec, attempt_key, job_id, task_id
+from raykorn.protocol.jobs import PENDING, Spec, attempt_key, bundle_key, job_id, task_id
 from raykorn.protocol.messages import Devices
 from raykorn.protocol.queues.config import PartitionConfig
+from raykorn.protocol.resources import Resources, times
 
 
 class Stage(StrEnum):
@@ -42,6 +44,12 @@ class Outcome(StrEnum):
     INTERRUPTED = "interrupted"  # through no fault of its own: it waits again, and uses no retry
 
 
+class Bundle(Struct, frozen=True, array_like=True):
+    node: str
+    generation: str
+    devices: Devices
+
+
 class Task(Struct, omit_defaults=True, eq=False):
     """A task and its present attempt. The next attempt is a new record."""
 
@@ -59,6 +67,7 @@ class Task(Struct, omit_defaults=True, eq=False):
     node: str = ""
     generation: str = ""
     devices: Devices = ()
+    more_bundles: list[Bundle] = []  # a Ray program's, beside the one where its driver runs
     reservation: int = 0
     local_rank: int = 0
     started: float | None = None
@@ -73,6 +82,12 @@ class Task(Struct, omit_defaults=True, eq=False):
     @property
     def key(self) -> str:
         return attempt_key(job_id(self.job), self.index, self.attempt)
+
+    @property
+    def bundles(self) -> list[Bundle]:
+        """All the room that it holds."""
+        first = [Bundle(self.node, self.generation, self.devices)] if self.node else []
+        return first + self.more_bundles
 
 
 class Job(Struct, omit_defaults=True, eq=False):
@@ -100,6 +115,28 @@ class Job(Struct, omit_defaults=True, eq=False):
     def id(self) -> str:
         return job_id(self.number)
 
+    def resources(self, task: Task) -> Resources:
+        return self.spec.group(task.index).resources
+
+    def keys(self, task: Task) -> list[str]:
+        """Those of the attempt's asks."""
+        return [bundle_key(task.key, number) for number in range(self.spec.bundles or 1)]
+
+    def use(self, task: Task, until: float) -> "Use":
+        since = until if task.started is None else task.started
+        held = times(self.resources(task), self.spec.bundles or 1)
+        return Use(self.queue, self.user, held, since, max(since, until))
+
+
+class Use(NamedTuple):
+    """What an attempt held while it ran."""
+
+    queue: str
+    user: str
+    resources: Resources
+    start: float
+    end: float
+
 
 class Settings(Struct, omit_defaults=True):
     config: PartitionConfig
@@ -121,6 +158,7 @@ class Changes:
     tasks: list[Task] = field(default_factory=list)
     settings: Settings | None = None
     counters: Counters | None = None
+    uses: list[Use] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return bool(self.jobs or self.tasks or self.settings or self.counters)

@@ -11,6 +11,7 @@ from raykorn.actors.shim.records import (
     Settings,
     Stage,
     Task,
+    Use,
 )
 from raykorn.protocol.backend import Command, NodeUp
 from raykorn.tracing.spans import Attributes, Phase
@@ -47,6 +48,7 @@ class State:
         self.changed_tasks: dict[tuple[int, int], Task] = {}
         self.settings_changed = False
         self.counters_changed = False
+        self.uses: list[Use] = []
 
     def move(self, task: Task, stage: Stage) -> None:
         assert stage in TRANSITIONS[task.stage], f"{task.key}: {task.stage} to {stage}"
@@ -87,7 +89,8 @@ class State:
             list(self.changed_tasks.values()),
             self.settings if self.settings_changed else None,
             self.counters if self.counters_changed else None,
+            self.uses,
         )
-        self.changed_jobs, self.changed_tasks = {}, {}
+        self.changed_jobs, self.changed_tasks, self.uses = {}, {}, []
         self.settings_changed = self.counters_changed = False
         return changes

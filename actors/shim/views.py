@@ -3,14 +3,17 @@
 from raykorn.actors.shim.records import Job, Stage, Task
 from raykorn.protocol.jobs import CANCELLED, FINAL, PENDING, RUNNING, task_id
 from raykorn.protocol.resources import in_units
-from raykorn.protocol.views import JobView, TaskView
+from raykorn.protocol.views import GroupView, JobView, TaskView
 from raykorn.tracing.spans import trace_id
+
+
+def job_state(job: Job) -> str:
+    return job.state if job.state in FINAL else RUNNING if job.running else PENDING
 
 
 def job_view(job: Job, first_task: Task | None, obstacle: str) -> JobView:
     """`obstacle` is what the core says that the job's asks wait for."""
-    state = job.state if job.state in FINAL else RUNNING if job.running else PENDING
-    reason = job.reason
+    state, reason = job_state(job), job.reason
     if state not in FINAL:
         waiting = _waiting_reason(job, first_task, obstacle) if state == PENDING else ""
         reason = f"stopping: {job.reason}" if job.cancel else waiting
@@ -32,6 +35,11 @@ def job_view(job: Job, first_task: Task | None, obstacle: str) -> JobView:
         started=job.started,
         finished=job.finished,
         counts=counts,
+        groups=[
+            GroupView(g.name, g.command, in_units(g.resources), g.count, g.leader)
+            for g in job.spec.groups
+        ],
+        bundles=job.spec.bundles,
     )
 
 
@@ -39,10 +47,12 @@ def task_view(cluster: str, job: Job, index: int, task: Task | None, obstacle: s
     """A task that has no record yet is waiting its turn to be created."""
     id = task_id(job.id, index)
     trace = trace_id(cluster, id)
+    group = job.spec.group(index).name if job.spec.groups else ""
     if task is None:
+        state, reason = PENDING, _waiting_reason(job, None, obstacle)
         if job.cancel or index in job.skipped:
-            return TaskView(id, CANCELLED, job.reason or "cancelled", 1, None, None, trace)
-        return TaskView(id, PENDING, _waiting_reason(job, None, obstacle), 1, None, None, trace)
+            state, reason = CANCELLED, job.reason or "cancelled"
+        return TaskView(id, state, reason, 1, None, None, trace, group=group)
     if task.stage is Stage.DONE:
         state, reason = str(task.outcome), task.reason
     elif task.stage is Stage.ENDED:
@@ -64,6 +74,8 @@ def task_view(cluster: str, job: Job, index: int, task: Task | None, obstacle: s
         task.started,
         task.finished,
         task.runs,
+        group,
+        [bundle.node for bundle in task.bundles if job.spec.bundles],
     )
 
 

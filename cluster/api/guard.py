@@ -6,6 +6,8 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from raykorn.protocol.uploads import MAX_UPLOAD
+
 MAX_BODY = 2 * 2**20
 OPEN_PATHS = ("/healthz",)
 
@@ -29,6 +31,7 @@ class Guard:
             return JSONResponse({"error": error}, 401, {"WWW-Authenticate": "Bearer"})
         if "transfer-encoding" in headers:
             return JSONResponse({"error": "a body needs a Content-Length"}, 411)
-        if int(headers.get("content-length", 0)) > MAX_BODY:
-            return JSONResponse({"error": f"a body has at most {MAX_BODY // 2**20} MiB"}, 413)
+        most = MAX_UPLOAD if scope["path"].startswith("/v1/uploads/") else MAX_BODY
+        if int(headers.get("content-length", 0)) > most:
+            return JSONResponse({"error": f"a body has at most {most // 2**20} MiB"}, 413)
         return None

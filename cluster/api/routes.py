@@ -1,12 +1,13 @@
 """The routes that docs/api.md lists. Every error is `{"error": text}`."""
 
+import time
 import uuid
 from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from fastapi import FastAPI, Header, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 from starlette.exceptions import HTTPException
 
 from raykorn.cluster.api.service import Service
@@ -19,12 +20,18 @@ PAGE = 1000
 
 Count = Annotated[int, Query(ge=0, le=2**60)]
 PageSize = Annotated[int, Query(ge=0, le=PAGE)]
+Moment = Annotated[float, Field(ge=0, le=2**40)]
 M = TypeVar("M", bound=Model)
 
 
 class Submission(Model):
     job: JobFile
     submitted_from: Text = ""
+    call: Text = ""
+
+
+class Ids(Model):
+    ids: list[Text] = Field(max_length=PAGE)
 
 
 class QueuesUpload(Model):
@@ -51,7 +58,7 @@ def create_app(service: Service) -> FastAPI:
     ) -> Response:
         body = await _read(request, Submission)
         receipt = await service.submit(
-            idempotency_key or uuid.uuid4().hex, body.job, body.submitted_from
+            idempotency_key or uuid.uuid4().hex, body.job, body.submitted_from, body.call
         )
         return _json(receipt._asdict(), 201)
 
@@ -77,16 +84,38 @@ def create_app(service: Service) -> FastAPI:
     @app.get("/v1/jobs/{id}/log")
     async def log(
         id: str,
-        stream: Literal["stdout", "stderr"] = "stdout",
+        stream: Literal["stdout", "stderr", "result"] = "stdout",
         attempt: Annotated[int | None, Query(ge=1)] = None,
         offset: Count = 0,
     ) -> Response:
-        chunk = await service.log(id, attempt, stream, offset)
-        return Response(chunk, media_type="application/octet-stream")
+        start, chunk = service.log(id, attempt, stream, offset)
+        return Response(chunk, 200, {"Log-Offset": str(start)}, "application/octet-stream")
 
     @app.get("/v1/jobs/{id}/trace")
     async def trace(id: str) -> Response:
         return _json(await service.trace(id))
+
+    @app.post("/v1/states")
+    async def states(request: Request) -> Response:
+        return _json(service.states((await _read(request, Ids)).ids))
+
+    @app.get("/v1/uploads/{digest}")
+    async def has_upload(digest: str) -> Response:
+        return _json({"present": service.uploads.has(digest)})
+
+    @app.put("/v1/uploads/{digest}")
+    async def upload(digest: str, request: Request) -> Response:
+        await service.uploads.store(digest, request.stream())
+        return _json({"present": True})
+
+    @app.get("/v1/usage")
+    async def usage(
+        since: Moment = 0, until: Moment | None = None, by: Literal["queue", "user"] | None = None
+    ) -> Response:
+        end = time.time() if until is None else until
+        if end < since:
+            raise BadInput("the period ends before it begins")
+        return _json(service.usage(since, end, [by] if by else ["queue", "user"]))
 
     @app.get("/v1/queues")
     async def queues() -> Response:

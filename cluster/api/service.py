@@ -8,15 +8,18 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 from raykorn.actors.lifecycle import in_thread
 from raykorn.actors.shim.jobs import Receipt
 from raykorn.actors.shim.journal import Journal
 from raykorn.actors.shim.records import Job, Stage
-from raykorn.actors.shim.views import job_view, task_view
+from raykorn.actors.shim.views import job_state, job_view, task_view
+from raykorn.cluster.api.uploads import Uploads
+from raykorn.cluster.api.usage import usage
 from raykorn.cluster.audit import differences
+from raykorn.cluster.backends.ray.runner.logs import Log
 from raykorn.cluster.launch.crew import Crew
+from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.backend import Backend
 from raykorn.protocol.errors import NotFound, Unavailable
 from raykorn.protocol.jobfile import JobFile
@@ -24,7 +27,7 @@ from raykorn.protocol.jobs import attempt_key, job_id, parse_id, task_id
 from raykorn.protocol.launch import LaunchConfig
 from raykorn.protocol.messages import CORE, PLACEHOLDERS, SHIM
 from raykorn.protocol.queues.load import load_queues
-from raykorn.protocol.views import JobView, StatusView
+from raykorn.protocol.views import JobView, StatusView, UsageView
 from raykorn.tracing.spans import Span, trace_id
 from raykorn.tracing.store import read_trace
 
@@ -41,7 +44,7 @@ class Service:
         crew: Crew,
         backend: Backend,
         journal: Journal,
-        spans: Path,
+        state: StateDir,
         status: Callable[[], StatusView],
     ) -> None:
         self.crew = crew
@@ -49,17 +52,23 @@ class Service:
         self._config = config
         self._backend = backend
         self._journal = journal
-        self._spans = spans
+        self._spans = state.spans
         self._cluster = journal.cluster()
+        self._output = state.output / self._cluster
+        self.uploads = Uploads(state.uploads)
         self._user, self._os_groups = _owner()
         self._resolver = self._stored_resolver()
 
     # Jobs
 
-    async def submit(self, request: str, job: JobFile, submitted_from: str) -> Receipt:
+    async def submit(self, request: str, job: JobFile, submitted_from: str, call: str) -> Receipt:
         if self.status().stopping:
             raise Unavailable("the scheduler is stopping, and takes no new jobs")
-        spec = job.spec(self._config.defaults.memory, submitted_from)
+        spec = job.spec(self._config.defaults.memory, submitted_from, call)
+        if spec.working_dir:
+            await self.uploads.require("working_dir", spec.working_dir, as_folder=True)
+        if call:
+            await self.uploads.require("call", call, as_folder=False)
         groups = self._os_groups if self._resolver == "os" else []
         receipt: Receipt = await self.crew.call(SHIM, "submit", request, spec, self._user, groups)
         return receipt
@@ -83,6 +92,11 @@ class Service:
         with self._journal.snapshot():
             return self._view(self._find(id)[0], indexes, obstacles)
 
+    def states(self, ids: list[str]) -> dict[str, str | None]:
+        with self._journal.snapshot():
+            jobs = {id: self._journal.job(parse_id(id)[0]) for id in ids}
+        return {id: job_state(job) if job else None for id, job in jobs.items()}
+
     async def cancel(self, id: str) -> bool:
         """Returns whether there was anything to cancel."""
         job, index = self._find(id)
@@ -91,20 +105,16 @@ class Service:
         await self.crew.call(SHIM, "cancel", job.number, index, f"cancelled by {self._user}")
         return True
 
-    async def log(self, id: str, attempt: int | None, stream: str, offset: int) -> bytes:
+    def log(self, id: str, attempt: int | None, stream: str, offset: int) -> tuple[int, bytes]:
+        """The next bytes that are kept, and their offset."""
         job, index = self._find(id)
         index = index or 0
-        runs = {
-            a: node
-            for t in self._journal.tasks(job.number, range(index, index + 1))
-            for a, node in t.runs
-        }
-        if attempt is None and not runs:
-            return b""
-        if (attempt := attempt or max(runs)) not in runs:
+        tasks = self._journal.tasks(job.number, range(index, index + 1))
+        ran = [number for task in tasks for number, _ in task.runs]
+        if attempt and not (ran and attempt <= max(ran)):
             raise NotFound(f"attempt {attempt} of {task_id(job.id, index)} has no log")
-        key = attempt_key(job.id, index, attempt)
-        return await self._backend.read_log(runs[attempt], key, stream, offset, LOG_CHUNK)
+        key = attempt_key(job.id, index, attempt or max(ran, default=1))
+        return Log(self._output, key, stream).read(offset, LOG_CHUNK)
 
     async def trace(self, id: str) -> list[Span]:
         job, index = self._find(id)
@@ -120,6 +130,9 @@ class Service:
         )
 
     # The cluster
+
+    def usage(self, since: float, until: float, by: list[str]) -> list[UsageView]:
+        return usage(self._journal, since, until, by)
 
     def queues_text(self) -> str:
         settings = self._journal.settings()

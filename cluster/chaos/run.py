@@ -13,7 +13,7 @@ import psutil
 from raykorn.actors.shell import STOP, Trap
 from raykorn.cluster.chaos import plan, verdict
 from raykorn.cluster.chaos.workload import CONFIG, QUEUES, Workload
-from raykorn.cluster.client import Api, Json
+from raykorn.cluster.client.api import Api, Json
 from raykorn.cluster.launch import control, processes
 from raykorn.cluster.launch.traps import set_trap
 from raykorn.cluster.statedir import StateDir

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from raykorn.cluster.chaos.workload import AT_ONCE, TIME_LIMIT, Submitted
-from raykorn.cluster.client import Json
+from raykorn.cluster.client.api import Json
 
 # How long after a node's death its tasks, and the rest of their gangs, may still be ended for it.
 AFTERMATH = 30.0

@@ -8,7 +8,7 @@ import typer
 
 from raykorn.cluster.cli import render
 from raykorn.cluster.cli.output import AsJson, note, plain, print_json
-from raykorn.cluster.client import Json
+from raykorn.cluster.client.api import Json
 
 
 def chaos(

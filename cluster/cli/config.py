@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from raykorn.cluster.cli.output import AsJson, plain, print_json, warn
-from raykorn.cluster.client import Api
+from raykorn.cluster.client.api import Api
 from raykorn.protocol.errors import BadInput
 
 app = typer.Typer(help="Check, apply or show a queues.yaml.", no_args_is_help=True)

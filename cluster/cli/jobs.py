@@ -8,7 +8,7 @@ import typer
 from raykorn.cluster.cli import render
 from raykorn.cluster.cli.logs import Printer
 from raykorn.cluster.cli.output import AsJson, note, print_json
-from raykorn.cluster.client import Api, Json, canonical_id, is_task
+from raykorn.cluster.client.api import Api, Json, canonical_id, is_task
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.jobs import FINAL, SUCCEEDED
 from raykorn.protocol.units import parse_duration
@@ -54,7 +54,6 @@ def logs(
     """Print what a job's tasks wrote: their output on stdout, their errors on stderr."""
     printer = Printer(Api.find(), id, attempt)
     printer.follow() if follow else printer.print_once()
-    raise typer.Exit(0 if printer.complete else 1)
 
 
 def wait(

@@ -10,7 +10,7 @@ import typer
 
 from raykorn.cluster.cli import render
 from raykorn.cluster.cli.output import AsJson, note, plain, print_json, progress, warn
-from raykorn.cluster.client import Api, Json, own_token
+from raykorn.cluster.client.api import Api, Json, own_token
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput
 
@@ -48,25 +48,24 @@ def down(
     as_json: AsJson = False,
 ) -> None:
     """Stop the scheduler and its tasks. Unfinished jobs wait again after the next `up`."""
-    from raykorn.cluster.launch.control import Mode, down
-    from raykorn.cluster.launch.processes import owned
+    from raykorn.cluster.launch.control import Mode, down, has_remains
 
     if drain and keep_tasks:
         raise BadInput("choose one of --drain and --keep-tasks")
     mode = Mode.DRAIN if drain else Mode.KEEP_TASKS if keep_tasks else Mode.STOP
     state, url = StateDir(), os.environ.get("RAYKORN_URL", "").rstrip("/")
     own_url = state.api_url.read_text() if state.api_url.exists() else ""
-    if url and url != own_url and (own_url or not owned(state)):
+    if url and url != own_url and (own_url or not has_remains(state)):
         raise BadInput(
             f"RAYKORN_URL names another cluster, and `down` stops only that of {state.path}"
         )
     try:
         with progress() as step:
-            ran = down(state, mode, step)
+            ran = down(state, mode, step, warn)
     except KeyboardInterrupt:
         note("the stop goes on; run `raykorn down` to wait for it, or to cut a drain short")
         raise
-    kept = keep_tasks and bool(owned(state))
+    kept = keep_tasks and has_remains(state)
     if as_json:
         print_json({"was_running": ran, "tasks_kept": kept})
     elif kept:

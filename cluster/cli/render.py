@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import typer
 
 from raykorn.cluster.cli.output import amounts, plain, screen_width, shorten, table
-from raykorn.cluster.client import Json
+from raykorn.cluster.client.api import Json
 from raykorn.protocol.resources import from_units, show_amount, show_name
 from raykorn.protocol.units import show_duration
 
@@ -52,25 +52,35 @@ def jobs(listed: Iterable[Json]) -> str:
 
 
 def job(job: Json) -> str:
-    kind = "gang of " if job["gang"] else ""
+    kind = "gang of " if job["gang"] else "Ray program with " if job["bundles"] else ""
+    needs = f"{kind}{job['count'] * (job['bundles'] or 1)} x {amounts(job['resources'])}"
+    what = {"Command": shlex.join(job["command"]), "Needs": needs}
+    if job["groups"]:
+        what = {
+            f"[{g['name']}]": f"{g['count']} x {amounts(g['resources'])}: "
+            + shlex.join(g["command"])
+            for g in job["groups"]
+        }
     facts = {
         "Job": job["id"] + (f" ({job['name']})" if job["name"] else ""),
         "State": job["state"] + (f": {job['reason']}" if job["reason"] else ""),
         "Queue": f"{job['queue']}, priority {job['priority']}, user {job['user']}",
-        "Command": shlex.join(job["command"]),
-        "Needs": f"{kind}{job['count']} x {amounts(job['resources'])}",
+        **what,
         "Submitted": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(job["submitted"])),
     }
     rows = [
         (
-            *(task["id"], task["state"], task["attempt"], task["node"]),
+            *(task["id"], task["group"], task["state"], task["attempt"]),
+            ",".join(dict.fromkeys(task["bundles"])) or task["node"],
             ",".join(map(str, task["gpus"])),
             _age(task["started"], task["finished"]),
             *(task["exit_code"], task["reason"]),
         )
         for task in job["tasks"]
     ]
-    tasks = table(("TASK", "STATE", "ATTEMPT", "NODE", "GPUS", "TIME", "EXIT", "REASON"), rows)
+    tasks = table(
+        ("TASK", "GROUP", "STATE", "ATTEMPT", "NODE", "GPUS", "TIME", "EXIT", "REASON"), rows
+    )
     return "\n".join([*(f"{name:10} {plain(text)}" for name, text in facts.items()), "", tasks])
 
 
@@ -103,13 +113,22 @@ def nodes(listed: list[Json]) -> str:
         ]
         labels = ",".join(f"{name}={value}" for name, value in node["labels"].items())
         state = "drained" if node["drained"] else "ready"
-        return (node["name"], state, node["tasks"], *usage, node["reserved_for"], labels)
+        return (
+            node["name"],
+            state,
+            node["tasks"],
+            *usage,
+            amounts(node["foreign"]),
+            node["reserved_for"],
+            labels,
+        )
 
     header = (
         "NODE",
         "STATE",
         "TASKS",
         *(show_name(n).upper() for n in names),
+        "FOREIGN",
         "RESERVED FOR",
         "LABELS",
     )

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import signal
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +11,7 @@ import typer
 
 from raykorn.cluster.cli.logs import Printer
 from raykorn.cluster.cli.output import AsJson, note, print_json, warn
-from raykorn.cluster.client import Api, Json
+from raykorn.cluster.client.api import Api, Json, here
 from raykorn.protocol.errors import BadInput, RaykornError, Unavailable, quote
 
 OUR_FAILURE = 125
@@ -60,9 +59,20 @@ def submit_or_run(
     grace: Annotated[Text, _option("From SIGTERM to SIGKILL (30s).", "TIME")] = None,
     env: Annotated[Texts, _option("Set a variable; K alone passes on yours.", "K=V")] = None,
     cwd: Annotated[Text, _option("A folder on the node (this one, if it is there).", "DIR")] = None,
+    working_dir: Annotated[
+        Text, _option("Upload this folder, and run in a copy of it.", "DIR")
+    ] = None,
+    ray: Annotated[
+        bool, _option("A Ray program: keep its tasks and actors to its grant.", None, "--ray")
+    ] = False,
+    bundles: Annotated[
+        Text, _option("A Ray program gets N times the resources, on any nodes (1).", "N")
+    ] = None,
     tag: Annotated[Texts, _option("For the tag placement rule.", "K=V")] = None,
     cpu: Annotated[Text, _resource("2, 0.5 or 500m (1).", "N")] = None,
-    memory: Annotated[Text, _resource("4G, 4GB or 4GiB.", "SIZE")] = None,
+    memory: Annotated[
+        Text, _resource("4G, 4GB or 4GiB. A task that uses more is ended.", "SIZE")
+    ] = None,
     gpu: Annotated[Text, _resource("Whole GPUs, or a fraction of one.", "N")] = None,
     resource: Annotated[
         Texts, _resource("Any other resource that nodes declare.", "NAME=N")
@@ -78,7 +88,8 @@ def submit_or_run(
         "command": command, "name": name, "queue": queue, "count": count, "gang": gang,
         "priority": priority, "after": after, "retries": retries, "time_limit": time_limit,
         "grace": grace, "cpu": cpu, "memory": memory, "gpu": gpu,
-        "cwd": cwd and os.path.abspath(cwd),
+        "cwd": cwd,
+        "working_dir": working_dir, "ray": ray, "bundles": bundles,
     }  # fmt: skip
     running = context.info_name == "run"
     try:
@@ -90,6 +101,7 @@ def submit_or_run(
         }
         job = _describe(file, {key: value for key, value in given.items() if value or value == ""})
         api = Api.find()
+        job = api.with_folders(job)
         if running:
             raise typer.Exit(_run(api, job, as_json))
         receipt = _submit(api, job)
@@ -118,16 +130,15 @@ def _describe(file: Path | None, options: Json) -> Json:
 
 
 def _submit(api: Api, job: Json) -> Json:
-    here = ""
-    with suppress(OSError, UnicodeError):  # the folder is gone, or its name is no text
-        here = os.getcwd().encode().decode()
     try:
         json.dumps(job, ensure_ascii=False).encode()
-        receipt = api.submit(job, here)
+        receipt = api.submit(job, here())
     except UnicodeError:
         raise BadInput("an argument or a variable is not UTF-8 text") from None
     except BadInput as error:
-        raise BadInput(re.sub(r"(?m)^job\.(\w+)\S*:", _as_option, str(error))) from None
+        raise BadInput(
+            re.sub(r"(?m)^job\.(\w+)\S*:", _as_option, str(error).removeprefix("job: "))
+        ) from None
     for warning in receipt["warnings"]:
         warn(warning)
     return receipt
@@ -186,3 +197,10 @@ def _exit_status(job: Json) -> int:
     note(f"{job['id']} {job['state']}: {job['reason']}")
     culprits = (task for task in job["tasks"] if task["state"] == job["state"])
     return next((task["exit_code"] for task in culprits if task["exit_code"]), OUR_FAILURE)
+
+
+def schema() -> None:
+    """Print the JSON Schema of job files, for editors and other tools."""
+    from raykorn.protocol.jobfile import json_schema
+
+    print_json(json_schema())

@@ -62,7 +62,7 @@ def up(
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*INTERRUPTS, *STOP_SIGNALS.values()})
     handlers = {number: signal.getsignal(number) for number in INTERRUPTS}
     try:
-        inherited = bool(processes.owned(state))
+        inherited = has_remains(state)
         with _spawn(state, config, foreground, lock) as supervisor:
 
             def interrupt(number: int, _: object) -> None:
@@ -121,13 +121,13 @@ def _conclude(
     if status:
         raise RaykornError(f"the supervisor died with status {status}; see {state.logs}")
     if not was_ready:
-        rest = "Ray and the tasks go on" if processes.owned(state) else "nothing is left"
+        rest = "Ray and the tasks go on" if has_remains(state) else "nothing is left"
         stopped = Stopped(f"stopped while starting; {rest}")
         stopped.exit_status = 128 + interrupts[0] if interrupts else 1
         raise stopped
 
 
-def down(state: StateDir, mode: Mode, progress: Report) -> bool:
+def down(state: StateDir, mode: Mode, progress: Report, warn: Report = lambda text: None) -> bool:
     """Stop whatever state the cluster is in. Returns whether anything ran."""
     found = False
     lock = None
@@ -151,19 +151,22 @@ def down(state: StateDir, mode: Mode, progress: Report) -> bool:
         if processes.wait_gone(supervisors, 0.5):
             time.sleep(0.05)
     try:
-        return _clear(state, mode, progress) or found
+        return _clear(state, mode, progress, warn) or found
     finally:
         if lock is not None:
             os.close(lock)
 
 
-def _clear(state: StateDir, mode: Mode, progress: Report) -> bool:
+def _clear(state: StateDir, mode: Mode, progress: Report, warn: Report) -> bool:
     """What a supervisor that is gone has left."""
-    found = bool(processes.owned(state))
+    found = has_remains(state)
     with suppress(NotADirectoryError):
         state.api_url.unlink(missing_ok=True)
     if mode is Mode.KEEP_TASKS:
         return found
+    if state.joined.exists():
+        progress("Leaving the Ray cluster")
+        _leave(state, mode, warn)
     while mode is Mode.DRAIN and (tasks := processes.owned(state, processes.TASK)):
         progress("Waiting for the running tasks")
         processes.wait_gone([process for process, _ in tasks], 1)
@@ -171,3 +174,23 @@ def _clear(state: StateDir, mode: Mode, progress: Report) -> bool:
         pids = ", ".join(str(process.pid) for process, _ in left)
         raise RaykornError(f"these processes would not die: {pids}")
     return found
+
+
+def _leave(state: StateDir, mode: Mode, warn: Report) -> None:
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", "raykorn.cluster.launch.leave", state.path, mode],
+        capture_output=True,
+        cwd=state.logs,
+        env=os.environ | processes.mark(state, processes.SUPERVISOR),
+    )
+    if state.joined.exists():
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        warn(
+            f"{cause}. If that cluster still runs, tasks and placement groups of ours may too:"
+            f" run `down` again when it answers. If it is gone for good, delete {state.joined}"
+        )
+
+
+def has_remains(state: StateDir) -> bool:
+    """Whether anything of the cluster's runs, or may run on a joined cluster."""
+    return bool(processes.owned(state)) or state.joined.exists()

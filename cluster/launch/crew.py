@@ -61,12 +61,14 @@ class Crew:
         setup: Callable[[str, Trap | None], Setup],
         traps: Path,
         hang_timeout: float,
+        runtime_env: dict[str, Any],
         fail: Callable[[BaseException], None],
     ) -> None:
         """`setup` gives each incarnation its epoch. `fail` hears of a failure during `start`."""
         self._setup = setup
         self._traps = traps
         self._hang_timeout = hang_timeout
+        self._runtime_env = runtime_env
         self._background = Background(fail)
         self._up = False
         self.members = {kind.name: Member(kind) for kind in KINDS}
@@ -155,6 +157,7 @@ class Crew:
             name=f"raykorn-{setup.cluster}-{name}-{setup.epoch}",
             num_cpus=0,
             max_restarts=0,
+            runtime_env=self._runtime_env or None,
             max_concurrency=100_000,  # waiting submissions must never keep out a stop
             scheduling_strategy=pinned_to(ray.get_runtime_context().get_node_id()),
         )

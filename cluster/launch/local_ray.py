@@ -8,33 +8,40 @@ import asyncio
 import json
 import logging
 import os
+import shutil
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import psutil
 
 from raykorn.actors.lifecycle import in_thread
 from raykorn.cluster.backends.ray.labels import BOOT_LABEL, NAME_LABEL
 from raykorn.cluster.launch import processes
 from raykorn.cluster.statedir import StateDir, ensure_secret, write_private
-from raykorn.protocol.errors import RaykornError
-from raykorn.protocol.launch import NodeEntry
+from raykorn.protocol.errors import BadInput, RaykornError
+from raykorn.protocol.launch import LaunchConfig, NodeEntry
 from raykorn.protocol.resources import CPU, GPU, MEMORY, MILLI, Resources
 
 HEAD = f"{processes.RAY}head"
 THIS_MACHINE = NodeEntry(name="local")
 
-_SETTINGS = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name: bind to loopback
+LOOPBACK_MODE = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # despite its name, 0 binds to loopback
+DRIVER_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "none",
-    "RAY_AUTH_MODE": "token",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would take SIGTERM from the supervisor
+}
+_SETTINGS = {
+    **DRIVER_SETTINGS,
+    LOOPBACK_MODE: "0",
+    "RAY_AUTH_MODE": "token",
     "RAY_raylet_report_resources_period_milliseconds": "10",  # freed room is reserved again sooner
     "RAY_health_check_initial_delay_ms": "2000",
     "RAY_health_check_period_ms": "1000",
@@ -73,20 +80,26 @@ class Record(msgspec.Struct):
     nodes: list[Node]
 
 
-def nodes_for(backend: str, declared: list[NodeEntry]) -> list[Node]:
-    if backend != "ray":
+def nodes_for(config: LaunchConfig) -> list[Node]:
+    if config.backend != "ray":
         return []
-    listed = [Node(node.name, {GPU: 0} | node.capacity, node.labels) for node in declared]
+    listed = [Node(node.name, {GPU: 0} | node.capacity, node.labels) for node in config.ray.nodes]
     return listed or [Node(THIS_MACHINE.name, {}, {})]
 
 
 class LocalRay:
-    def __init__(self, state: StateDir) -> None:
+    def __init__(self, state: StateDir, config: LaunchConfig) -> None:
         self._state = state
-        self.record = Record("", "", "", [])
+        self.record = self._wanted = Record("", "", config.backend, nodes_for(config))
+
+    @property
+    def address(self) -> str:
+        return self.record.address
 
     def adopt(self) -> bool:
         """Take over the cluster that an earlier supervisor left, if it is whole."""
+        if self._state.joined.exists():
+            raise BadInput("tasks may still run on a joined cluster; run `raykorn down` first")
         try:
             record = msgspec.json.decode(self._state.ray.read_bytes(), type=Record)
         except (OSError, msgspec.DecodeError):
@@ -96,7 +109,19 @@ class LocalRay:
             self._enter_environment()
         return bool(self.record.address)
 
-    async def launch(self, backend: str, nodes: list[Node]) -> None:
+    async def start(self, progress: Callable[[str], None]) -> list[str]:
+        """Returns warnings."""
+        if not self.address:
+            await in_thread(partial(processes.sweep, self._state, progress))
+            await self._launch(self._wanted.backend, self._wanted.nodes)
+        elif self.record.backend != self._wanted.backend:
+            running = self.record.backend
+            raise BadInput(f"a {running} cluster still runs here; run `raykorn down` first")
+        elif self.record.nodes != self._wanted.nodes:
+            return ["the nodes that still run differ from the configuration, and stay until `down`"]
+        return []
+
+    async def _launch(self, backend: str, nodes: list[Node]) -> None:
         temp = tempfile.mkdtemp(prefix=processes.temp_prefix(self._state), dir=processes.TEMP)
         self.record = Record("", temp, backend, nodes)
         self._enter_environment()
@@ -106,7 +131,9 @@ class LocalRay:
         head = await self._spawn(HEAD, {"HOME": temp})
         others = [await self._spawn(node.role, _visible_gpus(node)) for node in nodes]
         assert head.stdout
-        self._send(head, {"node_name": "head", "num_cpus": 0, "num_gpus": 0, "no_monitor": True})
+        empty = {"node_name": "head", "num_cpus": 0, "num_gpus": 0, "no_monitor": True}
+        # One monitor serves the whole machine. It brings workers' output to a Ray program's driver.
+        self._send(head, empty | {"include_log_monitor": bool(nodes)})
         self.record.address = (await head.stdout.readline()).decode().strip()
         if self.record.address:
             for node, launcher in zip(nodes, others, strict=True):
@@ -116,23 +143,23 @@ class LocalRay:
         write_private(self._state.ray, msgspec.json.encode(self.record).decode())
 
     def connect(self) -> None:
-        """Become the cluster's driver. This call blocks."""
-        import ray  # only now, as Ray reads its environment on import
+        connect(self.address, self._state)
 
-        ray.init(
-            self.record.address,
-            namespace=f"raykorn-{self._state.owner}",
-            log_to_driver=False,
-            logging_level=logging.WARNING,
-        )
+    def actor_environment(self) -> dict[str, Any]:
+        return {}  # the head has ours
 
-    async def watch_head(self) -> None:
-        """Returns when the head has died."""
-        daemons = await in_thread(self._head)
-        while all(daemon and processes.is_alive(daemon) for daemon in daemons):
-            await asyncio.sleep(0.5)
+    async def keep(self) -> None:
+        """Start again the nodes that die. Raises when the head has."""
+        tending = asyncio.gather(*map(self._tend, self.record.nodes))
+        try:
+            daemons = await in_thread(self._head)
+            while all(daemon and processes.is_alive(daemon) for daemon in daemons):
+                await asyncio.sleep(0.5)
+        finally:
+            tending.cancel()
+        raise RaykornError("Ray's head has died; `raykorn up` resumes the jobs")
 
-    async def tend(self, node: Node) -> None:
+    async def _tend(self, node: Node) -> None:
         """Start the node again whenever it dies, more slowly each time that it does not last."""
         from raykorn.cluster.backends.ray.nodes import live_nodes
 
@@ -199,7 +226,7 @@ class LocalRay:
             "temp_dir": f"{self.record.temp}/ray",
             "raylet_socket_name": f"{sockets}.raylet",
             "plasma_store_socket_name": f"{sockets}.plasma",
-            "object_store_memory": 100 * 2**20,
+            "object_store_memory": _object_store_share(len(self.record.nodes) + 1),
             "include_dashboard": False,
             "include_log_monitor": False,
             "node_manager_port": 0,
@@ -218,6 +245,20 @@ class LocalRay:
             raise RaykornError(
                 f"Ray's node {name} did not start: {last or 'it was killed'} (see {errors})"
             )
+
+
+def connect(address: str, state: StateDir) -> None:
+    """Become the cluster's driver. This call blocks."""
+    import ray  # only now, as Ray reads its environment on import
+
+    namespace = f"raykorn-{state.owner}"
+    ray.init(address, namespace=namespace, log_to_driver=False, logging_level=logging.WARNING)
+
+
+def _object_store_share(nodes: int) -> int:
+    """Of what Ray would take for one node. It is used only as Ray programs fill it."""
+    whole = min(0.3 * psutil.virtual_memory().total, 0.8 * shutil.disk_usage("/dev/shm").free)
+    return max(int(whole / nodes), 100 * 2**20)
 
 
 def _visible_gpus(node: Node) -> dict[str, str | None]:

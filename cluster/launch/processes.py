@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import psutil
 
-from raykorn.cluster.backends.ray.runner.folder import recorded
+from raykorn.cluster.backends.ray.runner.folder import CODE, UPLOADS, WORK, recorded
 from raykorn.cluster.backends.ray.runner.procfs import OWNER, environment, kill_recorded
 from raykorn.cluster.statedir import StateDir
 
-SUPERVISOR, RAY, RUNNER, TASK = "supervisor", "ray/", "runner/", "task/"
+SUPERVISOR, ACTOR, RAY, RUNNER, TASK = "supervisor", "actor", "ray/", "runner/", "task/"
 TEMP = Path("/tmp")  # not $TMPDIR: Ray's socket paths must be short
 
 
@@ -105,7 +105,8 @@ def sweep(state: StateDir, progress: Callable[[str], None] = lambda text: None) 
     for notes in attempts:
         kill_recorded(notes)
     left = kill_all(state)
-    for temp in TEMP.glob(f"{temp_prefix(state)}*"):
+    copies = [folder / kind for folder in folders for kind in (CODE, UPLOADS, WORK)]
+    for temp in [*TEMP.glob(f"{temp_prefix(state)}*"), *copies]:
         shutil.rmtree(temp, ignore_errors=True)
     sockets = [path for folder in folders for path in folder.glob("runner.[sl]ock")]
     for path in (state.api_url, state.ray, state.ray_token, *sockets):

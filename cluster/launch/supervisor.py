@@ -24,7 +24,8 @@ from raykorn.actors.shim.journal import Journal, prepare_journal
 from raykorn.cluster.api.listener import listen, url_of
 from raykorn.cluster.launch import processes
 from raykorn.cluster.launch.control import STOP_SIGNALS, Mode
-from raykorn.cluster.launch.local_ray import THIS_MACHINE, LocalRay, nodes_for
+from raykorn.cluster.launch.joined_ray import JoinedRay
+from raykorn.cluster.launch.local_ray import THIS_MACHINE, LocalRay
 from raykorn.cluster.launch.settings import read_queues, store_queues
 from raykorn.cluster.statedir import StateDir, ensure_secret, write_private
 from raykorn.protocol.backend import Backend
@@ -53,12 +54,12 @@ class Supervisor:
         self._foreground = foreground
         self._life = Lifecycle()
         self._background = Background(self._fail)
-        self._ray = LocalRay(state)
+        self._ray: LocalRay | JoinedRay
         self._ending = asyncio.Event()
         self._mode = Mode.STOP
         self._adopted = False
         self._was_ready = False
-        self._head_has_died = False
+        self._ray_has_died = False
         self._error: BaseException | None = None
 
     async def run(self) -> int:
@@ -94,7 +95,7 @@ class Supervisor:
 
     def status(self) -> StatusView:
         return StatusView(
-            self._crew.status(), self._url, None, self._ray.record.address, os.getpid(),
+            self._crew.status(), self._url, None, self._ray.address, os.getpid(),
             self._cluster, self._config.backend, str(self._state.path), self._ending.is_set(),
         )  # fmt: skip
 
@@ -143,22 +144,12 @@ class Supervisor:
         self._warn(store_queues(self._journal, self._queues))
 
     async def _start_ray(self) -> None:
-        config, wanted = self._config, nodes_for(self._config.backend, self._config.ray.nodes)
+        state, address = self._state, self._config.ray.address
+        local = address == "local"
+        self._ray = LocalRay(state, self._config) if local else JoinedRay(state, address)
         self._adopted = self._ray.adopt()
         self._life.own("Ray", self._stop_ray)
-        if not self._adopted:
-            await in_thread(
-                partial(processes.sweep, self._state, lambda text: self._tell(progress=text))
-            )
-            await self._ray.launch(config.backend, wanted)
-        elif self._ray.record.backend != config.backend:
-            raise BadInput(
-                f"a {self._ray.record.backend} cluster still runs here; run `raykorn down` first"
-            )
-        elif self._ray.record.nodes != wanted:
-            self._warn(
-                ["the nodes that still run differ from the configuration, and stay until `down`"]
-            )
+        self._warn(await self._ray.start(lambda text: self._tell(progress=text)))
 
     async def _connect(self) -> None:
         def load() -> None:
@@ -173,13 +164,11 @@ class Supervisor:
     async def _start_actors(self) -> None:
         from raykorn.cluster.launch.crew import Crew
 
-        hang_timeout = self._config.supervisor.hang_timeout
-        self._crew: Crew = Crew(self._setup, self._state.traps, hang_timeout, self._fail)
+        hang_timeout, env = self._config.supervisor.hang_timeout, self._ray.actor_environment()
+        self._crew: Crew = Crew(self._setup, self._state.traps, hang_timeout, env, self._fail)
         self._life.own("actors", self._stop_actors)
         self._life.own("watchers", self._background.cancel)
-        self._background.spawn(self._watch_head())
-        for node in self._ray.record.nodes:
-            self._background.spawn(self._ray.tend(node))
+        self._background.spawn(self._keep_ray())
         await asyncio.gather(self._backend.prepare(), self._crew.start())
 
     async def _serve(self) -> None:
@@ -188,24 +177,37 @@ class Supervisor:
 
         reader = Journal.open(self._state.journal, writable=False)
         self._life.own("journal reader", reader.close)
-        service = Service(
-            self._config, self._crew, self._backend, reader, self._state.spans, self.status
-        )
+        service = Service(self._config, self._crew, self._backend, reader, self._state, self.status)
         self._server = Server(service, ensure_secret(self._state.token), self._fail)
         self._life.own("API", self._server.close)
         self._life.own("API address", partial(self._state.api_url.unlink, missing_ok=True))
         await self._server.open(self._listener)
         write_private(self._state.api_url, self._url)
+        self._start_chores(reader)
+
+    def _start_chores(self, journal: Journal) -> None:
+        from raykorn.cluster.launch import chores
+
+        busy = Background(self._fail)
+        self._life.own("chores", busy.cancel)
+        kept = self._config.retention.logs
+        busy.spawn(chores.repeat(600, partial(chores.expire_files, self._state, journal, kept)))
+        if isinstance(self._ray, JoinedRay):
+            busy.spawn(
+                chores.repeat(2, partial(chores.tell_the_autoscaler, self._crew, self._cluster))
+            )
 
     def _make_backend(self) -> Backend:
+        from raykorn.cluster.backends.ray.agents import Agents
         from raykorn.cluster.backends.ray.backend import RayBackend
+        from raykorn.cluster.backends.ray.runner_link import Files
         from raykorn.cluster.backends.simulated.backend import SimulatedBackend
 
         config, state = self._config, self._state
         if config.backend == "ray":
-            return RayBackend(
-                self._cluster, state.owner, state.nodes / self._cluster, config.retention.logs
-            )
+            folder = state.nodes / self._cluster if isinstance(self._ray, LocalRay) else None
+            files = Files(state.uploads, state.output / self._cluster, config.retention.log_size)
+            return RayBackend(Agents(self._cluster, state.owner, folder), files)
         usual = {CPU: (os.cpu_count() or 1) * MILLI, MEMORY: 64 * 2**30}
         nodes = config.ray.nodes or [THIS_MACHINE]
         return SimulatedBackend(
@@ -225,7 +227,8 @@ class Supervisor:
     def _keeps_tasks(self) -> bool:
         """A start that does not finish leaves alone the work that it came to adopt."""
         wanted = self._mode is Mode.KEEP_TASKS if self._was_ready else self._adopted
-        return wanted and not self._head_has_died
+        # Tasks die with a local cluster's head, but not with our node of a joined one.
+        return isinstance(self._ray, JoinedRay) if self._ray_has_died else wanted
 
     def _request_stop(self, mode: Mode) -> None:
         log.info("asked to stop: %s", mode)
@@ -244,10 +247,12 @@ class Supervisor:
         if self._foreground or not self._was_ready:
             self._request_stop(Mode.STOP)
 
-    async def _watch_head(self) -> None:
-        await self._ray.watch_head()
-        self._head_has_died = True
-        raise RaykornError("Ray's head has died; `raykorn up` resumes the jobs")
+    async def _keep_ray(self) -> None:
+        try:
+            await self._ray.keep()
+        except RaykornError:
+            self._ray_has_died = True
+            raise
 
     async def _end_tasks(self) -> None:
         """Through the shim, so that each end is journalled and traced. The sweep gets the rest."""
@@ -269,8 +274,10 @@ class Supervisor:
             log.info("the %s stopped: %s", name, report or "it gave no report")
 
     async def _dismantle(self) -> None:
-        if not self._head_has_died:
-            await asyncio.wait_for(self._backend.dismantle(self._keeps_tasks), 10)
+        if not self._ray_has_died:
+            await self._backend.dismantle(self._keeps_tasks)
+            if not self._keeps_tasks:
+                self._state.joined.unlink(missing_ok=True)
 
     async def _stop_ray(self) -> None:
         if self._keeps_tasks:

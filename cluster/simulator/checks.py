@@ -97,8 +97,9 @@ class WatchedWorld(World):
             members = self._journal.tasks(job.number, range(job.spec.count))
             if any(member.stage in (Stage.WAITING, Stage.RESERVING) for member in members):
                 raise Violation(f"{order.key} started before its gang was whole")
-        jobs = [self._records(key)[0] for key in [*running, order.key]]
-        used = total(other.spec.resources for other in jobs if other and other.queue == job.queue)
+        records = [self._records(key) for key in [*running, order.key]]
+        uses = [other.use(its_task, now) for other, its_task in records if other and its_task]
+        used = total(use.resources for use in uses if use.queue == job.queue)
         if exceeding(used, self.maxima.get(job.queue, {})):
             raise Violation(f"{order.key} took queue {job.queue} to {used}")
         super().spawn(node, order, now)
@@ -125,7 +126,8 @@ class WatchedWorld(World):
         if task.reservation in self.removed_by_hand:
             return
         held = self.reservations.get(task.reservation)
-        if held is None or (held.order.node, held.devices) != (order.node, order.devices):
+        granted = [(bundle.node, bundle.devices) for bundle in task.bundles]
+        if held is None or [(node.up.name, devices) for node, devices in held.held] != granted:
             raise Violation(f"{order.key} started without its reservation: {held}")
         for key in self.nodes[order.node].processes:
             _, other = self._records(key)

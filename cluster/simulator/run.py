@@ -67,6 +67,7 @@ class Run:
             self._users.cancel: random.choice([0, 1, 3]),
             self._reload: random.choice([0, 0, 2]),
             self._drain: random.choice([0, 0, 1]),
+            self._run_foreign_work: random.choice([0, 0, 2]),
             self._steal_reservation: random.choice([0, 0, 1]),
         }
         for happening, times in happenings.items():
@@ -133,6 +134,12 @@ class Run:
         leaves = tuple(self._random.sample(LEAVES, self._random.choice([2, 3])))
         self._system.fault("reload", leaves)
         self._users.reload(self._new_queues(leaves))
+
+    def _run_foreign_work(self) -> None:
+        name, world = self._random.choice(list(NODES)), self._system.world
+        self._system.fault("foreign work", name)
+        world.occupy(name, {CPU: self._random.choice([1000, 4000])})
+        self._clock.after(self._random.choice([1, 15]), partial(world.occupy, name, {}))
 
     def _steal_reservation(self) -> None:
         world = self._system.world

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from random import Random
 
+from msgspec.structs import replace
+
 from raykorn.actors.shim.configuration import Offer
 from raykorn.actors.shim.jobs import Receipt
 from raykorn.actors.shim.machine import Shim
@@ -11,7 +13,7 @@ from raykorn.actors.shim.records import Outcome
 from raykorn.cluster.simulator.checks import Violation
 from raykorn.cluster.simulator.hosts import PeerHost, System
 from raykorn.protocol.errors import BadInput
-from raykorn.protocol.jobs import CANCELLED, FAILED, FINAL, SUCCEEDED, Spec, parse_id
+from raykorn.protocol.jobs import CANCELLED, FAILED, FINAL, SUCCEEDED, Group, Spec, parse_id
 from raykorn.protocol.messages import SHIM
 from raykorn.protocol.queues.config import Acl, Limit, PartitionConfig, QueueConfig, Rule
 from raykorn.protocol.resources import CPU, GPU
@@ -53,18 +55,26 @@ def random_job(random: Random, earlier: list[str]) -> Spec:
     words = ["sleep", str(random.choice([0, 0.1, 1, 3, 8]))]
     words += [word for word in ("false", "stubborn") if random.random() < 0.15]
     cpu = 1000 if gang else random.choice([500, 1000, 1000, 2000, 4000])
-    return Spec(
+    bundles = 0 if gang else random.choice([0, 0, 0, 1, 3])
+    cpu = min(cpu, 1000) if bundles else cpu
+    spec = Spec(
         words,
         {CPU: cpu} | random.choice([{}, {}, {GPU: 1000}, {GPU: 500}]),
         queue=random.choice([*LEAVES, "root.made"]),
         count=random.randint(2, 4) if gang else random.choice([1, 1, 3, 6]),
         gang=gang,
+        bundles=bundles,
         priority=random.choice([0, 0, 0, 5]),
         grace=2.0,
         time_limit=2.0 if random.random() < 0.1 else None,
         retries=random.choice([0, 0, 1]),
         after=[random.choice(earlier)] if earlier and random.random() < 0.15 else [],
     )
+    if gang and random.random() < 0.3:  # a driver, and workers that would run on and on
+        driver = Group(words, {CPU: 500}, "driver", leader=True)
+        workers = Group(["sleep", "9999"], spec.resources, "worker", spec.count - 1)
+        return replace(spec, groups=[driver, workers], time_limit=None)
+    return spec
 
 
 class Users:

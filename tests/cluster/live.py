@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from raykorn.cluster.client import Api
+from raykorn.cluster.client.api import Api
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import Unavailable
 

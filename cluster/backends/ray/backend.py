@@ -1,97 +1,107 @@
 import asyncio
 import json
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any
-
-import ray
+from typing import TypeVar
 
 from raykorn.actors.lifecycle import in_thread
 from raykorn.cluster.backends.ray import groups
-from raykorn.cluster.backends.ray.agent import Agent
-from raykorn.cluster.backends.ray.connection import Emit, RayConnection
-from raykorn.cluster.backends.ray.nodes import live_nodes, pinned_to
-from raykorn.protocol.backend import Connection, Inventory, NodeUp
-from raykorn.protocol.errors import NotFound, Unavailable
+from raykorn.cluster.backends.ray.agents import Agents, Door
+from raykorn.cluster.backends.ray.autoscaler import show_demand
+from raykorn.cluster.backends.ray.connection import RayConnection
+from raykorn.cluster.backends.ray.nodes import live_nodes
+from raykorn.cluster.backends.ray.runner.folder import PROTOCOL
+from raykorn.cluster.backends.ray.runner_link import Emit, Files
+from raykorn.protocol.backend import Connection, Inventory
+from raykorn.protocol.errors import BadInput, RaykornError, describe
 
 PATIENCE = 10.0
+FIRST_ANSWER = 60.0
 
-_Agent = ray.remote(Agent)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class RayBackend:
-    cluster: str
-    owner: str  # marks this cluster's processes
-    folder: Path  # each node works in a folder of its own below this
-    keep_logs: float
+    agents: Agents
+    files: Files
 
     def connect(
         self, owner: str, epoch: int, emit: Emit, fail: Callable[[BaseException], None]
     ) -> Connection:
-        return RayConnection(self, owner, epoch, emit, fail)
-
-    def agent(self, node: NodeUp) -> Any:
-        """The node's agent, made if there is none. This call blocks."""
-        return _Agent.options(
-            name=f"{self._agent_prefix}{node.name}-{node.generation[:12]}",
-            get_if_exists=True,
-            lifetime="detached",
-            num_cpus=0,
-            scheduling_strategy=pinned_to(node.generation),
-        ).remote(self.folder / node.name, node.name, self.owner, self.keep_logs)
+        return RayConnection(self.agents, self.files, owner, epoch, emit, fail)
 
     async def prepare(self) -> None:
-        nodes = await in_thread(live_nodes)
-        await asyncio.gather(*(self._running_on(node) for node in nodes.values()))
+        for name, answer in (await _on_each_node(self.agents, _running, FIRST_ANSWER)).items():
+            if isinstance(answer, RaykornError):
+                raise answer
+            if isinstance(answer, BaseException):
+                raise RaykornError(f"no agent starts on node {name}: {describe(answer)}")
 
     async def inventory(self) -> Inventory:
-        nodes = await in_thread(live_nodes)
-        names = {node.generation: name for name, node in nodes.items()}
-        found = await in_thread(partial(groups.existing, self.cluster))
-        inventory = Inventory(list(nodes), {g.id: names.get(g.node_id, "") for g in found}, {})
-        asks = (asyncio.wait_for(self._running_on(node), PATIENCE) for node in nodes.values())
-        for name, keys in zip(
-            nodes, await asyncio.gather(*asks, return_exceptions=True), strict=True
-        ):
-            if isinstance(keys, BaseException):
-                inventory.silent.append(name)
-            else:
-                inventory.processes |= dict.fromkeys(keys, name)
-        return inventory
-
-    async def read_log(self, node: str, key: str, stream: str, offset: int, limit: int) -> bytes:
-        if (up := (await in_thread(live_nodes)).get(node)) is None:
-            raise NotFound(f"the log of {key} is on node {node}, which is gone")
-        try:
-            async with asyncio.timeout(PATIENCE):
-                agent = await in_thread(partial(self.agent, up))
-                chunk: bytes = await agent.read_log.remote(key, stream, offset, limit)
-                return chunk
-        except (TimeoutError, ray.exceptions.RayError):
-            raise Unavailable(f"the agent of node {node} does not answer") from None
+        return await take_inventory(self.agents)
 
     async def dismantle(self, keep_tasks: bool) -> None:
-        await in_thread(partial(self._dismantle, keep_tasks))
+        await dismantle(self.agents, keep_tasks)
 
-    @property
-    def _agent_prefix(self) -> str:
-        return f"raykorn-{self.cluster}-agent-"
 
-    async def _running_on(self, node: NodeUp) -> list[str]:
-        agent = await in_thread(partial(self.agent, node))
-        reply = await agent.ask.remote(b"{}") or await agent.ask.remote(
-            b"{}"
-        )  # a runner may be new
-        keys: list[str] = json.loads(reply)["running"]
-        return keys
+async def take_inventory(agents: Agents) -> Inventory:
+    nodes = await in_thread(live_nodes)
+    names = {node.generation: name for name, node in nodes.items()}
+    found = await in_thread(partial(groups.existing, agents.cluster))
+    inventory = Inventory(list(nodes), {g.id: names.get(g.node_id, "") for g in found}, {})
+    for name, keys in (await _on_each_node(agents, _running, PATIENCE)).items():
+        if isinstance(keys, BaseException):
+            inventory.silent.append(name)
+        else:
+            inventory.processes |= dict.fromkeys(keys, name)
+    return inventory
 
-    def _dismantle(self, keep_tasks: bool) -> None:
-        for name in ray.util.list_named_actors():
-            if isinstance(name, str) and name.startswith(self._agent_prefix):
-                ray.kill(ray.get_actor(name))
-        if not keep_tasks:
-            for group in groups.existing(self.cluster):
-                groups.Groups(self.cluster, group.owner).remove(group.id)
+
+async def dismantle(agents: Agents, keep_tasks: bool, grace: float = 0.0) -> None:
+    """On nodes that are not ours, nothing else will end the runners."""
+    answers = {}
+    if agents.folder is None and not keep_tasks:
+        answers = await _on_each_node(
+            agents, lambda door: door.call("leave", patience=None), grace + 3 * PATIENCE
+        )
+    await asyncio.wait_for(in_thread(partial(_remove_from_ray, agents, keep_tasks)), 3 * PATIENCE)
+    if silent := [name for name, answer in answers.items() if answer]:
+        raise RaykornError(f"these nodes did not answer: {', '.join(silent)}")
+
+
+def _remove_from_ray(agents: Agents, keep_tasks: bool) -> None:
+    agents.remove_all()
+    show_demand(agents.cluster, [])
+    for group in [] if keep_tasks else groups.existing(agents.cluster):
+        groups.Groups(agents.cluster, group.owner).remove(group.id)
+
+
+async def _running(door: Door) -> list[str]:
+    reply = json.loads(await door.ask_runner(b"{}"))
+    if reply["protocol"] != PROTOCOL:
+        raise BadInput(
+            f"node {door.node.name} has a runner of version {reply['protocol']}, and this release"
+            f" needs version {PROTOCOL}; run `raykorn down`, which ends its tasks, then `up`"
+        )
+    return list(reply["running"])
+
+
+async def _on_each_node(
+    agents: Agents, ask: Callable[[Door], Awaitable[T]], patience: float
+) -> dict[str, T | BaseException]:
+    """A node that goes away meanwhile is left out."""
+    nodes = await in_thread(live_nodes)
+    asks = {
+        name: asyncio.ensure_future(asyncio.wait_for(ask(agents.of(node)), patience))
+        for name, node in nodes.items()
+    }
+    try:
+        while asks and (await asyncio.wait(asks.values(), timeout=1))[1]:
+            for name in asks.keys() - (await in_thread(live_nodes)).keys():
+                asks.pop(name).cancel()
+        return {name: task.exception() or task.result() for name, task in asks.items()}
+    finally:
+        for task in asks.values():
+            task.cancel()

@@ -5,50 +5,39 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
-import msgspec
 import ray
 from ray.util.placement_group import PlacementGroup
 
 from raykorn.actors.lifecycle import Background, in_thread
 from raykorn.cluster.backends.ray import groups
-from raykorn.cluster.backends.ray.agent import RUNNER_PATIENCE
-from raykorn.cluster.backends.ray.nodes import live_nodes
+from raykorn.cluster.backends.ray.agents import Agents
+from raykorn.cluster.backends.ray.nodes import Census, live_nodes
+from raykorn.cluster.backends.ray.runner.folder import Json
+from raykorn.cluster.backends.ray.runner_link import Emit, Files, RunnerLink
 from raykorn.protocol import backend as b
-from raykorn.protocol.messages import SHIM
+from raykorn.protocol.messages import SHIM, Devices
 from raykorn.protocol.resources import GPU
 
 NODE_POLL = 1.0
-AGENT_PATIENCE = RUNNER_PATIENCE + 10
-
-Emit = Callable[[list[b.Event]], None]
 
 log = logging.getLogger(__name__)
-
-
-class Agents(Protocol):
-    @property
-    def cluster(self) -> str: ...
-
-    def agent(self, node: b.NodeUp) -> Any: ...
-
-
-class News(msgspec.Struct):
-    cursor: tuple[str, int]
-    events: list[b.Started | b.Exited]
 
 
 class RayConnection:
     def __init__(
         self,
         agents: Agents,
+        files: Files,
         owner: str,
         epoch: int,
         emit: Emit,
         fail: Callable[[BaseException], None],
     ) -> None:
         self._agents = agents
+        self._files = files
+        self._look = Census(groups.prefix(agents.cluster)).take if owner == SHIM else live_nodes
         self._owner = owner
         self._epoch = epoch
         self._emit = emit
@@ -89,18 +78,20 @@ class RayConnection:
                 self._emit(news)
 
     async def _look_at_nodes(self) -> list[b.Event]:
-        now = await in_thread(live_nodes)
+        now = await in_thread(self._look)
         before, self._nodes = self._nodes, now
-        gone = [name for name, node in before.items() if now.get(name) != node]
-        come = [node for name, node in now.items() if before.get(name) != node]
         if self._owner != SHIM:
             return []
+        alive = {node.generation for node in now.values()}
+        gone = [name for name, node in before.items() if node.generation not in alive]
         for name in gone:
             self._background.spawn(self._runners.pop(name).background.cancel())
-        for node in come:
-            agent = partial(self._agents.agent, node)
-            self._runners[node.name] = RunnerLink(agent, self._epoch, self._emit, self._fail)
-        return [*map(b.NodeDown, gone), *come]
+        for name in now.keys() - self._runners.keys():
+            door = self._agents.of(now[name])
+            link = RunnerLink(door, self._epoch, self._files, self._describe_grant, self._fail)
+            link.open(self._emit, rests=self._agents.folder is None)
+            self._runners[name] = link
+        return [*map(b.NodeDown, gone), *(n for n in now.values() if before.get(n.name) != n)]
 
     # Placement groups
 
@@ -109,18 +100,22 @@ class RayConnection:
         while True:
             match order := await self._orders.get():
                 case b.Reserve():
-                    if order.node not in self._nodes and self._owner != SHIM:
-                        await self._look_at_nodes()  # the shim has seen it first
-                    if node := self._nodes.get(order.node):
-                        group = await in_thread(
-                            partial(self._groups.create, order, node.generation)
-                        )
-                        self._wait_for(order.id, self._report_when_ready(group, order, node))
+                    await self._reserve(order)
                 case b.Unreserve():
                     self._wait_for(order.id, None)
                     await in_thread(partial(self._groups.remove, order.id))
                 case b.ListReservations():
                     await self._list()
+
+    async def _reserve(self, order: b.Reserve) -> None:
+        names = [order.node, *order.more_nodes]
+        if order.node not in self._nodes and self._owner != SHIM:
+            await self._look_at_nodes()  # the shim has seen it first
+        if all(name in self._nodes for name in names):
+            nodes = [self._nodes[name] for name in names]
+            ids = [node.generation for node in nodes]
+            group = await in_thread(partial(self._groups.create, order, ids))
+            self._wait_for(order.id, self._report_when_ready(group, order, nodes))
 
     async def _list(self) -> None:
         waiting = [id for id, wait in self._waits.items() if not wait.done()]
@@ -137,73 +132,35 @@ class RayConnection:
             self._waits[id] = self._background.spawn(report)
 
     async def _report_when_ready(
-        self, group: PlacementGroup, order: b.Reserve, node: b.NodeUp
+        self, group: PlacementGroup, order: b.Reserve, nodes: list[b.NodeUp]
     ) -> None:
+        async def probe(bundle: int) -> Devices:
+            async with self._probing[nodes[bundle].name]:
+                return await groups.devices_of(group, bundle, order)
+
         try:
             await group.ready()
             reserved = b.Reserved(order.id)
             if GPU in order.resources:
-                async with self._probing[node.name]:
-                    reserved.devices = await groups.devices_of(group, order)
+                found = await asyncio.gather(*map(probe, range(len(nodes))))
+                reserved.devices, *reserved.more_devices = found
             if order.rendezvous:
-                agent = await in_thread(partial(self._agents.agent, node))
-                reserved.address = await agent.free_address.remote()
-        except ray.exceptions.RayError as error:  # its owner gives up on it at its deadline
-            log.warning("reservation %d on node %s failed: %s", order.id, node.name, error)
+                reserved.address = await self._agents.of(nodes[0]).call("free_address")
+        except (ray.exceptions.RayError, OSError) as error:  # its owner gives up at its deadline
+            log.warning("reservation %d on node %s failed: %s", order.id, order.node, error)
         else:
             self._emit([reserved])
 
-
-class RunnerLink:
-    """Commands to one node's runner, in order and until they arrive, and its news back."""
-
-    def __init__(
-        self,
-        find_agent: Callable[[], Any],
-        epoch: int,
-        emit: Emit,
-        fail: Callable[[BaseException], None],
-    ) -> None:
-        self._find_agent = find_agent
-        self._epoch = epoch
-        self._agent: Any = None
-        self._commands: list[b.Command] = []
-        self._has_commands = asyncio.Event()
-        self.background = Background(fail)
-        self.background.spawn(self._send_commands())
-        self.background.spawn(self._follow(emit))
-
-    def send(self, command: b.Command) -> None:
-        self._commands.append(command)
-        self._has_commands.set()
-
-    async def _send_commands(self) -> None:
-        while await self._has_commands.wait():
-            self._has_commands.clear()
-            commands, self._commands = self._commands, []
-            await self._ask({"commands": commands})
-
-    async def _follow(self, emit: Emit) -> None:
-        cursor = ("", 0)
-        while True:
-            news = msgspec.json.decode(await self._ask({"cursor": cursor}), type=News)
-            cursor = news.cursor
-            if news.events:
-                emit([*news.events])
-
-    async def _ask(self, fields: dict[str, object]) -> bytes:
-        request = msgspec.json.encode({"epoch": self._epoch, **fields})
-        while True:
-            try:
-                agent = self._agent = self._agent or await in_thread(self._find_agent)
-                async with asyncio.timeout(AGENT_PATIENCE):
-                    reply: bytes = await agent.ask.remote(request)
-                if reply.endswith(b"}"):  # else the runner died while it answered
-                    return reply
-            except TimeoutError:
-                log.warning("an agent hangs, and is replaced")
-                await in_thread(partial(ray.kill, agent))
-            except (ray.exceptions.RayError, ValueError) as error:
-                log.info("an agent did not answer: %s", error)
-            self._agent = None
-            await asyncio.sleep(0.1)
+    async def _describe_grant(self, start: b.Start) -> Json:
+        """What `confine` needs to know within a Ray program."""
+        try:
+            group = await in_thread(partial(self._groups.find, start.confine_to))
+        except ValueError:
+            raise LookupError(f"its reservation on node {start.node} was lost") from None
+        return {
+            "address": ray.get_runtime_context().gcs_address,
+            "group": group.id.hex(),
+            "env": list(start.env),
+            "counts_memory": start.memory_limit is not None,
+            "ships_cwd": bool(start.working_dir),
+        }

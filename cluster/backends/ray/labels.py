@@ -2,3 +2,4 @@
 
 NAME_LABEL = "raykorn/node"
 BOOT_LABEL = "raykorn/boot"
+ID_LABEL = "ray.io/node-id"

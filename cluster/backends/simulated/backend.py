@@ -97,9 +97,6 @@ class SimulatedBackend:
         inventory: b.Inventory = await (await self.world()).inventory.remote()
         return inventory
 
-    async def read_log(self, node: str, key: str, stream: str, offset: int, limit: int) -> bytes:
-        return b""
-
     async def dismantle(self, keep_tasks: bool) -> None:
         if not keep_tasks:
             with suppress(ValueError):  # it was never made

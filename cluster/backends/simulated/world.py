@@ -9,6 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 
+from msgspec.structs import replace
+
 from raykorn.actors.timers import Timers
 from raykorn.protocol import backend as b
 from raykorn.protocol.messages import SHIM, Devices
@@ -21,9 +23,14 @@ Client = tuple[str, int]  # an actor's name and epoch
 class Reservation:
     order: b.Reserve
     owner: str
-    generation: str
-    waiters: list[Client]
-    devices: Devices | None = None  # None while it holds no room
+    nodes: list["Node"]  # one for each bundle
+    waiters: list[Client] = field(default_factory=list)
+    held: list[tuple["Node", Devices]] = field(default_factory=list)
+
+    @property
+    def devices(self) -> Devices | None:
+        """The first bundle's. None unless every bundle holds its room."""
+        return self.held[0][1] if self.held and all(node.alive for node in self.nodes) else None
 
 
 @dataclass(eq=False)
@@ -36,7 +43,7 @@ class Process:
     timed_out: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class Node:
     up: b.NodeUp
     alive: bool = True
@@ -76,10 +83,21 @@ class World:
             self.timers.cancel(process)
             node.disk[key] = b.Exited(key, name, now, process.started, lost=True)
         node.processes.clear()
-        for reservation in self.reservations.values():
-            if reservation.order.node == name:
-                reservation.devices = None
         self._broadcast(b.NodeDown(name))
+
+    def occupy(self, name: str, foreign: Resources) -> None:
+        """Others' work on a node becomes this much, as far as there is room for it."""
+        node = self.nodes[name]
+        if node.alive:
+            for resource, amount in node.up.foreign.items():
+                node.free[resource] += amount
+            node.up = replace(
+                node.up, foreign={n: min(a, node.free[n]) for n, a in foreign.items()}
+            )
+            for resource, amount in node.up.foreign.items():
+                node.free[resource] -= amount
+            self._broadcast(node.up)
+            self._retry(node)
 
     # Clients
 
@@ -131,45 +149,44 @@ class World:
     # Reservations
 
     def _reserve(self, client: Client, order: b.Reserve) -> None:
-        node = self.nodes.get(order.node)
         if (reservation := self.reservations.get(order.id)) is None:
-            if node is None or not node.alive:
+            names = [order.node, *order.more_nodes]
+            if not all(name in self.nodes and self.nodes[name].alive for name in names):
                 return
-            reservation = Reservation(order, client[0], node.up.generation, [])
-            self.reservations[order.id] = node.pending[order.id] = reservation
+            reservation = Reservation(order, client[0], [self.nodes[name] for name in names])
+            self.reservations[order.id] = reservation
+            for node in reservation.nodes:
+                node.pending[order.id] = reservation
         reservation.waiters.append(client)
-        if node and node.alive and node.up.generation == reservation.generation:
-            self._try(node, reservation)
+        self._try(reservation)
 
     def unreserve(self, id: int) -> None:
-        if (reservation := self.reservations.pop(id, None)) is None:
-            return
-        node = self.nodes[reservation.order.node]
-        node.pending.pop(id, None)
-        if reservation.devices is not None:
-            _book(node, reservation, -1)
-            for waiting in list(node.pending.values()):
-                self._try(node, waiting)
+        if reservation := self.reservations.pop(id, None):
+            _let_go(reservation)
+            for node in reservation.nodes:
+                node.pending.pop(id, None)
+            for node in reservation.nodes:
+                self._retry(node)
 
-    def _try(self, node: Node, reservation: Reservation) -> None:
+    def _retry(self, node: Node) -> None:
+        for waiting in list(node.pending.values()):
+            self._try(waiting)
+
+    def _try(self, reservation: Reservation) -> None:
         order = reservation.order
-        if reservation.devices is None:
-            gpu = order.resources.get(GPU, 0)
-            needed = -(-gpu // MILLI)
-            # From the far end, so that the core's own guess is often corrected, as on Ray.
-            roomy = [
-                d for d, free in reversed(list(enumerate(node.gpus))) if free >= min(gpu, MILLI)
-            ]
-            roomy.sort(key=lambda device: node.gpus[device])
-            if len(roomy) < needed or any(
-                node.free.get(n, 0) < a for n, a in order.resources.items()
-            ):
+        if not all(node.alive for node in reservation.nodes):
+            return
+        for node in reservation.nodes[len(reservation.held) :]:
+            if (devices := _find_room(node, order.resources)) is None:
+                _let_go(reservation)
                 return
-            reservation.devices = tuple(sorted(roomy[:needed]))
-            del node.pending[order.id]
-            _book(node, reservation, +1)
+            reservation.held.append((node, devices))
+            _book(node, order.resources, devices, +1)
+        for node in reservation.nodes:
+            node.pending.pop(order.id, None)
+        first, *more = (devices for _, devices in reservation.held)
         for client in reservation.waiters:
-            self._tell(client, b.Reserved(order.id, reservation.devices, ("127.0.0.1", 29500)))
+            self._tell(client, b.Reserved(order.id, first, ("127.0.0.1", 29500), more))
         reservation.waiters.clear()
 
     # Processes
@@ -217,8 +234,25 @@ class World:
             self._tell(client, event)
 
 
-def _book(node: Node, reservation: Reservation, sign: int) -> None:
-    for name, amount in reservation.order.resources.items():
+def _find_room(node: Node, resources: Resources) -> Devices | None:
+    gpu = resources.get(GPU, 0)
+    needed = -(-gpu // MILLI)
+    # From the far end, so that the core's own guess is often corrected, as on Ray.
+    roomy = [d for d, free in reversed(list(enumerate(node.gpus))) if free >= min(gpu, MILLI)]
+    roomy.sort(key=lambda device: node.gpus[device])
+    if len(roomy) < needed or any(node.free.get(n, 0) < a for n, a in resources.items()):
+        return None
+    return tuple(sorted(roomy[:needed]))
+
+
+def _let_go(reservation: Reservation) -> None:
+    while reservation.held:
+        node, devices = reservation.held.pop()
+        _book(node, reservation.order.resources, devices, -1)
+
+
+def _book(node: Node, resources: Resources, devices: Devices, sign: int) -> None:
+    for name, amount in resources.items():
         node.free[name] -= sign * amount
-    for device in reservation.devices or ():
-        node.gpus[device] -= sign * min(reservation.order.resources[GPU], MILLI)
+    for device in devices:
+        node.gpus[device] -= sign * min(resources[GPU], MILLI)

@@ -132,14 +132,14 @@ def test_a_blocked_backlog_costs_nothing_until_its_obstacle_changes(core, monkey
 def test_a_job_that_cannot_start_is_told_so_with_the_numbers(demand, answer):
     core = Harness("[{name: q, resources: {max: {vcore: 4}}}]")
     core.node("n1", cpu=2)
-    core.app("a", demand=demand)
+    core.app("a", demands=[[demand]])
     said = core.said[-1]
     assert answer in (said.reason if "maximum" in answer else said.warnings[0])
 
 
 def test_a_jobs_mistyped_queue_is_refused_rather_than_made_the_default():
     core = Harness("[{name: ml}, {name: default}]")
-    core.app("a", "mll", demand=m.Demand(amounts(1), 1, {}))
+    core.app("a", "mll", demands=[[m.Demand(amounts(1), 1, {})]])
     assert (
         core.said[-1].reason
         == "queue root.mll does not exist (you can submit to root.ml, root.default)"

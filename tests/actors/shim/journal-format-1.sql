@@ -22,6 +22,11 @@ CREATE TABLE tasks (
 INSERT INTO "tasks" VALUES(1,0,0,CAST('{"job":1,"index":0,"attempt":1,"stage":"done","since":1798195962.6240788,"runs":[[1,"a"]],"outcome":"succeeded","node":"a","generation":"8c75a8f8385a9a0ba3efc7eb8dbd9133267f51651c489b7d67b06f0f","started":1798195962.6113055,"finished":1798195962.6191242,"exit_code":0}' AS BLOB));
 INSERT INTO "tasks" VALUES(2,0,1,CAST('{"job":2,"index":0,"attempt":1,"stage":"running","since":1798195964.770101,"runs":[[1,"a"]],"node":"a","generation":"8c75a8f8385a9a0ba3efc7eb8dbd9133267f51651c489b7d67b06f0f","devices":[0],"reservation":2,"started":1798195964.760412}' AS BLOB));
 INSERT INTO "tasks" VALUES(2,1,1,CAST('{"job":2,"index":1,"attempt":1,"stage":"running","since":1798195964.7669022,"runs":[[1,"b"]],"node":"b","generation":"a96d175c0c2b2f577ffdcad65bf014d52db1aee4d587d8af5e5fbda5","devices":[0],"reservation":3,"started":1798195964.7605124}' AS BLOB));
+CREATE TABLE usage (
+    minute INTEGER, queue TEXT, user TEXT, resource TEXT, rise REAL, lateness REAL,
+    PRIMARY KEY (minute, queue, user, resource)
+) WITHOUT ROWID;
+INSERT INTO "usage" VALUES(29969932,'root.default','root','vcore',0.0,-12.0);
 CREATE INDEX jobs_by_end ON jobs (finished);
 CREATE INDEX live_tasks ON tasks (job, idx) WHERE live;
 COMMIT;

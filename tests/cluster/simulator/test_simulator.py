@@ -26,7 +26,7 @@ def test_no_seed_loses_or_leaks_anything(first):
     results = [simulate(seed) for seed in range(first, first + 100)]
     failures = [f"--replay {r.seed}: {r.failure}" for r in results if r.failure]
     assert failures == []
-    assert len(sum((result.faults for result in results), Counter())) == 14, (
+    assert len(sum((result.faults for result in results), Counter())) == 15, (
         "a kind of fault is unused"
     )
 

@@ -7,7 +7,7 @@ import struct
 from contextlib import suppress
 from pathlib import Path
 
-from raykorn.cluster.backends.ray.runner.folder import Json
+from .folder import Json
 
 OWNER = "RAYKORN_OWNER"  # in the environment of every process that a cluster starts
 
@@ -31,6 +31,15 @@ def environment(pid: int) -> dict[str, str]:
         )
         return {name: value for name, _, value in pairs if name}
     return {}
+
+
+def children(pid: int) -> list[int]:
+    found: list[int] = []
+    with suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError):
+                found += map(int, Path(f"/proc/{pid}/task/{thread}/children").read_bytes().split())
+    return found
 
 
 def kill_peer(connection: socket.socket) -> None:

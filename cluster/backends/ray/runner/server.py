@@ -1,4 +1,4 @@
-"""The runner's loop: requests from its agent, its children's signals, its raylet's life."""
+"""The runner's loop: its agent's requests, its children's output and signals, its raylet's life."""
 
 import json
 import os
@@ -7,27 +7,33 @@ import signal
 import socket
 import time
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
-from raykorn.cluster.backends.ray.runner.folder import SOCKET, Json
-from raykorn.cluster.backends.ray.runner.procfs import birth, kill_peer
-from raykorn.cluster.backends.ray.runner.tasks import Tasks
+from .folder import PROTOCOL, SOCKET, Json
+from .output import Output
+from .procfs import birth, environment, kill_peer
+from .spawn import Spawner
+from .tasks import Tasks
 
 LONGEST_POLL = 10.0
-TICK = 0.25
+TICK = 0.2
+TIDY_EVERY = 600.0
 
 
 class Server:
-    def __init__(self, folder: Path, tasks: Tasks, raylet: int, keep_logs: float) -> None:
+    def __init__(self, folder: Path, node: str, owner: str, raylet: int) -> None:
         self._folder = folder
-        self._tasks = tasks
         self._raylet = (raylet, birth(raylet))
-        self._keep_logs = keep_logs
+        self._selector = selectors.DefaultSelector()
+        self._output = Output(folder, self._selector)
+        spawner = Spawner(folder, node, environment(raylet))
+        self._tasks = Tasks(folder, node, owner, spawner, self._output)
         self._id = f"{os.getpid()}/{time.time()}"
         self._epoch = 0
         self._closing = False
         self._polls: dict[socket.socket, tuple[int, float]] = {}  # the version seen, and a deadline
-        self._selector = selectors.DefaultSelector()
+        self._logs_at = 0.0  # output alone makes a reply at most once a tick
 
     def serve(self) -> None:
         listener = socket.socket(socket.AF_UNIX)
@@ -45,23 +51,30 @@ class Server:
             listener, selectors.EVENT_READ, lambda: self._answer(listener.accept()[0])
         )
         self._selector.register(signals, selectors.EVENT_READ, lambda: signals.recv(4096))
-        check_at = expire_at = 0.0
+        check_at = tidy_at = 0.0
         while self._tasks.running or not self._closing:
-            for ready, _ in self._selector.select(TICK):
+            events = self._selector.select(max(check_at - time.monotonic(), 0))
+            for ready, _ in events:
                 ready.data()
-            if (now := time.monotonic()) >= check_at:
+            if ticked := (now := time.monotonic()) >= check_at:
                 check_at = now + TICK
-                if birth(self._raylet[0]) is None or birth(self._raylet[0]) != self._raylet[1]:
-                    self._closing = True
-                    self._tasks.abandon()
+                self._check_raylet()
+                self._tasks.enforce_memory()
             if self._closing:
                 self._stop_all()
-            self._tasks.reap()
+            if ticked or any(ready.fileobj is signals for ready, _ in events):
+                self._tasks.reap()
             self._answer_polls(now)
-            if now >= expire_at:
-                expire_at = now + 3600
-                self._tasks.expire_logs(self._keep_logs)
+            if now >= tidy_at:
+                tidy_at = now + TIDY_EVERY
+                self._tasks.tidy()
         (self._folder / SOCKET).unlink(missing_ok=True)
+
+    def _check_raylet(self) -> None:
+        pid, born = self._raylet
+        if born is None or birth(pid) != born:
+            self._closing = True
+            self._tasks.abandon()
 
     def _stop_all(self) -> None:
         for task in list(self._tasks.running.values()):
@@ -78,29 +91,48 @@ class Server:
         except (OSError, ValueError):
             connection.close()
             return
-        self._epoch = max(self._epoch, request.get("epoch", 0))
+        # Every version understands these two, so that any release can see and end any runner.
+        self._closing |= request.get("close", False)
+        if request.get("protocol") != PROTOCOL:
+            _reply(connection, {"protocol": PROTOCOL, "running": list(self._tasks.running)})
+            return
+        self._epoch = max(self._epoch, request["epoch"])
         if "cursor" in request:
             id, version = request["cursor"]
-            self._polls[connection] = (
-                version if id == self._id else 0,
-                time.monotonic() + LONGEST_POLL,
-            )
+            self._output.acknowledge(request["copied"])
+            deadline = time.monotonic() + LONGEST_POLL
+            self._polls[connection] = (version if id == self._id else 0, deadline)
             return
-        if request.get("epoch") == self._epoch:  # a shim that has been replaced is not obeyed
+        if request["epoch"] == self._epoch:  # a shim that has been replaced is not obeyed
             for order in request["commands"]:
                 if order["type"] == "Forget":
                     self._tasks.forget(order["key"])
                 elif order["type"] == "Stop" or self._closing:
                     self._tasks.stop(order["key"])
                 else:
+                    order["log_size"] = request["log_size"]
                     self._tasks.start(order, lambda: self._spring_trap(connection))
-        _reply(connection, {"running": [] if "commands" in request else list(self._tasks.running)})
+        _reply(connection, {})
 
     def _answer_polls(self, now: float) -> None:
+        wrote = bool(self._output.uncopied) and self._logs_at <= now
         for connection, (seen, deadline) in list(self._polls.items()):
-            if (events := self._tasks.news_since(seen)) or deadline <= now:
+            if (news := self._tasks.news_since(seen)) or wrote or deadline <= now:
                 del self._polls[connection]
-                _reply(connection, {"cursor": [self._id, self._tasks.version], "events": events})
+                _reply(connection, self._report(news, seen))
+                self._logs_at = now + TICK * bool(self._output.uncopied)
+
+    def _report(self, news: list[tuple[int, Json]], seen: int) -> Json:
+        """An end is told only with the last of its output, so an ended task's log is whole."""
+        chunks, behind = self._output.take()
+        ended = behind - self._tasks.running.keys()
+        told = list(takewhile(lambda item: item[1]["key"] not in ended, news))
+        return {
+            "cursor": [self._id, told[-1][0] if told else seen],
+            "events": [event for _, event in told],
+            "logs": chunks,
+            "idle": not self._tasks.news,
+        }
 
     def _spring_trap(self, connection: socket.socket) -> None:
         """For chaos tests: a file named `trap` says whom to kill between a claim and its fork."""
@@ -112,4 +144,4 @@ class Server:
 
 def _reply(connection: socket.socket, reply: Json) -> None:
     with connection, suppress(OSError):  # its agent may have died; the next one asks again
-        connection.sendall(json.dumps(reply).encode())
+        connection.sendall(json.dumps(reply).encode() + b"\n")

@@ -4,23 +4,20 @@ import errno
 import json
 import math
 import os
-import shutil
 import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from raykorn.cluster.backends.ray.runner.folder import STREAMS, Json, log_path, recorded
-from raykorn.cluster.backends.ray.runner.procfs import (
-    OWNER,
-    birth,
-    environment,
-    kill_recorded,
-    signal_group,
-)
+from . import memory
+from .folder import ATTEMPTS, FORGOTTEN, WORK, Json, expire, job_of, recorded
+from .output import Output
+from .procfs import OWNER, birth, children, environment, kill_recorded, signal_group
+from .spawn import Spawner
 
 # A machine that is going down signals a task first, and its runner a moment later.
 SIGNAL_DOUBT = 0.5
@@ -33,6 +30,8 @@ class Task:
     started: float
     grace: float
     deadline: float
+    memory_limit: int | None
+    excess_memory: int = 0
     timed_out: bool = False
     kill_at: float | None = None  # set once we have signalled it
     end: Json = field(default_factory=dict)  # set once its first process is reaped
@@ -49,47 +48,56 @@ class Task:
 
 
 class Tasks:
-    def __init__(self, folder: Path, node: str, owner: str, inherited: dict[str, str]) -> None:
+    def __init__(
+        self, folder: Path, node: str, owner: str, spawner: Spawner, output: Output
+    ) -> None:
         self._folder = folder
         self._node = node
         self._mark = f"{owner}/task/{node}/"
-        self._inherited = inherited
+        self._spawner = spawner
+        self._output = output
         self.running: dict[str, Task] = {}
         self.version = 0
-        self._news: dict[str, tuple[int, Json]] = {}  # the latest of each attempt, oldest first
-        (folder / "attempts").mkdir(exist_ok=True)
+        self.news: dict[str, tuple[int, Json]] = {}  # the latest of each attempt, oldest first
+        for name in (ATTEMPTS, FORGOTTEN):
+            (folder / name).mkdir(exist_ok=True)
         self._bury_predecessor()
 
-    def news_since(self, version: int) -> list[Json]:
-        fresh = []
-        for seen, event in reversed(self._news.values()):
-            if seen <= version:
-                break
-            fresh.append(event)
-        return fresh[::-1]
+    def news_since(self, version: int) -> list[tuple[int, Json]]:
+        return list(takewhile(lambda news: news[0] > version, reversed(self.news.values())))[::-1]
 
     def start(self, order: Json, before_fork: Callable[[], None]) -> None:
         key = order["key"]
-        if key in self._news:
+        if key in self.news:
             return
+        if (self._folder / FORGOTTEN / key).exists():
+            self._end(key, lost=True)
+            return
+        if "failure" in order:  # what it needs could not be brought here
+            self._end(key, **order["failure"])
+            return
+        pipes: dict[int, int] = {}
         try:
-            log_path(self._folder, key, "stdout").parent.mkdir(parents=True, exist_ok=True)
             self._note(key, {"grace": order["grace"]}, os.O_EXCL)
-            # A log outlasts the claim, so even an attempt that was forgotten cannot start again.
-            for stream in STREAMS:
-                log_path(self._folder, key, stream).touch(exist_ok=False)
+            streams = ["stdout", "stderr", *["result"] * bool(order["call"])]
+            self._output.open(key, streams, order["log_size"], pipes)
         except OSError as error:
             self._end(key, lost=True, error=f"node {self._node} cannot record it: {error.strerror}")
-            return
-        before_fork()
-        now = time.time()
+        else:
+            before_fork()
+            self._fork(order, pipes)
+        for pipe in pipes.values():
+            os.close(pipe)
+
+    def _fork(self, order: Json, pipes: dict[int, int]) -> None:
+        key, now = order["key"], time.time()
         try:
-            pid = self._spawn(order)
+            pid = self._spawner.spawn(order, {OWNER: self._mark + key}, pipes)
         except OSError as error:
             self._end(key, code=127 if error.errno == errno.ENOENT else 126, error=error.strerror)
             return
         deadline = time.monotonic() + (order["time_limit"] or math.inf)
-        self.running[key] = Task(key, pid, now, order["grace"], deadline)
+        self.running[key] = Task(key, pid, now, order["grace"], deadline, order["memory_limit"])
         with suppress(OSError):
             self._note(key, {"pid": pid, "birth": birth(pid), "started": now})
         self._announce(key, {"type": "Started", "at": now})
@@ -97,15 +105,18 @@ class Tasks:
     def stop(self, key: str) -> None:
         self.reap()  # one that has just ended by itself keeps its own result
         if (task := self.running.get(key)) is None:
-            if key not in self._news:
+            if key not in self.news:
                 self._end(key, lost=True)
         else:
             task.terminate()
 
     def forget(self, key: str) -> None:
-        if key not in self.running and key in self._news:
-            del self._news[key]
-            (self._folder / "attempts" / key).unlink(missing_ok=True)
+        if key not in self.running and key in self.news:
+            del self.news[key]
+            self._output.forget(key)
+            with suppress(OSError):
+                (self._folder / ATTEMPTS / key).replace(self._folder / FORGOTTEN / key)
+                os.utime(self._folder / WORK / job_of(key))
 
     def abandon(self) -> None:
         """The node is dead, and its tasks are about to be started elsewhere."""
@@ -141,13 +152,17 @@ class Tasks:
         if reaped:
             self._kill_strays()
 
-    def expire_logs(self, seconds: float) -> None:
-        busy = {key.partition(".")[0] for key in self._news}
-        for job in (self._folder / "logs").glob("*"):
-            with suppress(OSError):
-                newest = max(path.stat().st_mtime for path in [job, *job.iterdir()])
-                if job.name not in busy and newest < time.time() - seconds:
-                    shutil.rmtree(job)
+    def enforce_memory(self) -> None:
+        limited = [task for task in self.running.values() if task.memory_limit and not task.end]
+        orphans = self._orphans() if limited else {}
+        for task in limited:
+            roots = [task.pid, *(pid for pid, key in orphans.items() if key == task.key)]
+            if used := memory.excess(roots, task.memory_limit or 0):
+                task.excess_memory, task.kill_at = used, 0.0
+                signal_group(task.pid, signal.SIGKILL)
+
+    def tidy(self) -> None:
+        expire(self._folder, set(map(job_of, self.news)))
 
     def _first_process_ended(self, task: Task, status: int, now: float) -> None:
         stopped = task.kill_at is not None
@@ -157,66 +172,29 @@ class Tasks:
             "signal": killer,
             "stopped": stopped,
         }
-        task.end |= {"at": time.time(), "timed_out": task.timed_out}
+        task.end |= {
+            "at": time.time(),
+            "timed_out": task.timed_out,
+            "excess_memory": task.excess_memory,
+        }
         if not stopped:
             signal_group(task.pid, signal.SIGKILL)
             task.report_at = now + SIGNAL_DOUBT * (killer in (signal.SIGKILL, signal.SIGTERM))
 
-    def _spawn(self, order: Json) -> int:
-        env = self._inherited | order["env"]
-        visible = self._inherited.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        named = [
-            visible[d] if visible[0] and d < len(visible) else str(d) for d in order["devices"]
-        ]
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(named)
-        env[OWNER] = self._mark + order["key"]
-        usual = (
-            order["fallback_cwd"] if os.access(order["fallback_cwd"], os.X_OK) else env.get("HOME")
-        )
-        cwd = env["PWD"] = order["cwd"] or (usual if usual and os.path.isdir(usual) else "/")
-        name, what = order["command"][0], f"cannot enter {cwd!r} on node {self._node}"
-        files = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)]
-        for stream, descriptor in STREAMS.items():
-            path = str(log_path(self._folder, order["key"], stream))
-            files.append((os.POSIX_SPAWN_OPEN, descriptor, path, os.O_WRONLY | os.O_APPEND, 0))
-        program = None
-        try:
-            os.chdir(cwd)
-            what = f"cannot run {name!r} on node {self._node}"
-            if not (program := name if "/" in name else shutil.which(name, path=env.get("PATH"))):
-                raise OSError(errno.ENOENT, "command not found")
-            return os.posix_spawn(
-                program,
-                order["command"],
-                env,
-                file_actions=files,
-                setsid=True,
-                setsigmask=(),  # Ray's workers block and ignore signals that a task must get
-                setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
-            )
-        except OSError as error:
-            number, cause = error.errno, error.strerror
-            if number == errno.ENOEXEC:
-                cause = "a script needs a first line such as #!/bin/sh"
-            elif number == errno.ENOENT and what.startswith("cannot enter"):
-                number = errno.ENOTDIR  # 127 is for a command that does not exist
-            elif number == errno.ENOENT and program and os.path.exists(program):
-                cause = "the interpreter in its first line is missing, or that line ends in CRLF"
-            raise OSError(number, f"{what}: {cause}") from None
-        except ValueError as error:
-            raise OSError(errno.EINVAL, f"{what}: {error}") from None
-        finally:
-            os.chdir("/")
+    def _orphans(self) -> dict[int, str]:
+        """The processes that came to us when their parents died, each with its attempt's key."""
+        leaders = {task.pid: task.key for task in self.running.values()}
+        found = {}
+        for pid in set(children(os.getpid())) - leaders.keys():
+            with suppress(OSError):
+                marked = environment(pid).get(OWNER, "").removeprefix(self._mark)
+                found[pid] = leaders.get(os.getsid(pid)) or marked
+        return found
 
     def _kill_strays(self) -> None:
-        """A process that left its task's group comes to us when its parent dies."""
-        with suppress(OSError):
-            children = Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()
-            leaders = {task.pid for task in self.running.values()}
-            for pid in set(map(int, children)) - leaders:
-                key = environment(pid).get(OWNER, "").removeprefix(self._mark)
-                nobodys = key not in self.running if key else not self.running
-                if nobodys and os.getsid(pid) not in leaders:
+        for pid, key in self._orphans().items():
+            if key not in self.running if key else not self.running:
+                with suppress(OSError):
                     os.kill(pid, signal.SIGKILL)
 
     def _bury_predecessor(self) -> None:
@@ -227,6 +205,7 @@ class Tasks:
         if any("end" not in notes for _, notes in attempts):
             self._kill_marked()
         for key, notes in attempts:
+            self._output.adopt(key)
             if "end" in notes:
                 self._announce(key, notes["end"])
             else:
@@ -244,6 +223,7 @@ class Tasks:
             time.sleep(0.01)
 
     def _end(self, key: str, **fields: Any) -> None:
+        self._output.close(key)
         event = {"type": "Exited", "at": time.time(), **fields}
         with suppress(OSError):
             self._note(key, {"end": event})
@@ -251,12 +231,12 @@ class Tasks:
 
     def _announce(self, key: str, event: Json) -> None:
         self.version += 1
-        self._news.pop(key, None)
-        self._news[key] = (self.version, event | {"key": key, "node": self._node})
+        self.news.pop(key, None)
+        self.news[key] = (self.version, event | {"key": key, "node": self._node})
 
     def _note(self, key: str, notes: Json, flags: int = 0) -> None:
         file = os.open(
-            self._folder / "attempts" / key, os.O_WRONLY | os.O_CREAT | os.O_APPEND | flags, 0o600
+            self._folder / ATTEMPTS / key, os.O_WRONLY | os.O_CREAT | os.O_APPEND | flags, 0o600
         )
         try:
             os.write(file, json.dumps(notes).encode() + b"\n")

@@ -1,10 +1,12 @@
 """Talks to the HTTP API. It imports little, so that commands start quickly."""
 
+import hashlib
 import http.client
 import json
 import os
 import uuid
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlencode, urlsplit
 
@@ -52,27 +54,53 @@ class Api:
         )
 
     @classmethod
-    def at(cls, state: StateDir) -> "Api":
+    def at(cls, state: StateDir, token: str | None = None) -> "Api":
         # A dead supervisor's port may be someone else's by now, and must not be sent the token.
         if not state.is_locked():
             raise Unavailable(
                 f"the scheduler is not running in {state.path}; start it with `raykorn up`"
             )
         try:
-            return cls(state.api_url.read_text(), own_token(state))
+            return cls(state.api_url.read_text(), token or own_token(state))
         except OSError:
             raise Unavailable("the scheduler is starting or stopping; try again shortly") from None
+
+    def is_at(self, state: StateDir) -> bool:
+        try:
+            return state.is_locked() and state.api_url.read_text() == self.url
+        except OSError:
+            return False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._connection.close()
 
-    def submit(self, job: Json, submitted_from: str = "") -> Json:
-        body = {"job": job, "submitted_from": submitted_from}
+    def submit(self, job: Json, submitted_from: str = "", call: str = "") -> Json:
+        body = {"job": job, "submitted_from": submitted_from, "call": call}
         receipt: Json = self.call("POST", "/jobs", body, key=uuid.uuid4().hex)
         return receipt
+
+    def with_folders(self, job: Json) -> Json:
+        """The job with its `cwd` absolute, and its `working_dir` uploaded."""
+        if isinstance(folder := job.get("cwd"), str) and folder:
+            return job | {"cwd": os.path.abspath(folder)}
+        if isinstance(folder := job.get("working_dir"), str) and folder:
+            from raykorn.cluster.client.packing import pack
+
+            return job | {"working_dir": self.upload(pack(Path(folder).expanduser()))}
+        return job
+
+    def upload(self, data: bytes) -> str:
+        """Returns its digest."""
+        path = f"/uploads/{(digest := hashlib.sha256(data).hexdigest())}"
+        if len(data) < 2**16 or not self.call("GET", path)["present"]:
+            self._request("PUT", path, data, {"Content-Type": "application/octet-stream"})
+        return digest
 
     def job(self, id: str, **query: float) -> Json:
         """One page of the job's tasks, or the one task that `id` names."""
@@ -96,19 +124,23 @@ class Api:
     def cancel(self, id: str) -> bool:
         return bool(self.call("POST", f"/jobs/{canonical_id(id)}/cancel")["cancelled"])
 
-    def log(self, task: str, attempt: int, stream: str, offset: int) -> bytes:
+    def log(self, task: str, attempt: int, stream: str, offset: int) -> tuple[int, bytes]:
+        """The next bytes that are kept, and their offset: beyond ours if some were dropped."""
         query = urlencode({"attempt": attempt, "stream": stream, "offset": offset})
-        return self._request("GET", f"/jobs/{task}/log?{query}", None, {})
+        response, data = self._request("GET", f"/jobs/{task}/log?{query}", None, {})
+        return int(response.getheader("Log-Offset", offset)), data
 
     def call(self, method: str, path: str, body: object = None, key: str = "") -> Any:
         data = None if body is None else json.dumps(body).encode()
-        reply = self._request(method, path, data, {"Idempotency-Key": key} if key else {})
+        _, reply = self._request(method, path, data, {"Idempotency-Key": key} if key else {})
         try:
             return json.loads(reply)
         except ValueError:
             raise Unavailable(f"what answers at {self.url} is not Raykorn") from None
 
-    def _request(self, method: str, path: str, body: bytes | None, extra: dict[str, str]) -> bytes:
+    def _request(
+        self, method: str, path: str, body: bytes | None, extra: dict[str, str]
+    ) -> tuple[http.client.HTTPResponse, bytes]:
         # Every request may be repeated: a submission carries a key that makes it count once.
         for retries_left in (2, 1, 0):
             try:
@@ -129,7 +161,7 @@ class Api:
                 self._connection.close()
                 raise
         if response.status < 300:
-            return reply
+            return response, reply
         try:
             message = json.loads(reply)["error"]
         except (ValueError, LookupError, TypeError):
@@ -137,6 +169,14 @@ class Api:
         raise {400: BadInput, 413: BadInput, 404: NotFound}.get(response.status, Unavailable)(
             message
         )
+
+
+def here() -> str:
+    """The submitter's folder, unless it is gone or its name is no text."""
+    try:
+        return os.getcwd().encode().decode()
+    except (OSError, UnicodeError):
+        return ""
 
 
 def canonical_id(id: str) -> str:

@@ -1,0 +1,31 @@
+"""Resource-hours over a period: the journal's account, and what still runs."""
+
+import math
+import time
+from collections import defaultdict
+
+from raykorn.actors.shim.journal import Journal
+from raykorn.actors.shim.records import ON_A_NODE
+from raykorn.actors.shim.usage import seconds_held, steps
+from raykorn.protocol.resources import DIVISIBLE, MEMORY, MILLI
+from raykorn.protocol.views import UsageView
+
+_UNITS = {MEMORY: 2**30} | dict.fromkeys(DIVISIBLE, MILLI)
+
+
+def usage(journal: Journal, since: float, until: float, by: list[str]) -> list[UsageView]:
+    first, last, now = math.floor(since / 60), math.ceil(until / 60), time.time()
+    with journal.snapshot():
+        history = journal.usage(first, last)
+        jobs = {job.number: job for job in journal.jobs(finished=False)}
+        running = [task for task in journal.live_tasks() if task.stage in ON_A_NODE]
+    history += steps(jobs[task.job].use(task, now) for task in running)
+    rows: dict[tuple[str, str], dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for (queue, user, resource), seconds in seconds_held(history, first, last).items():
+        hours = seconds / 3600 / _UNITS.get(resource, 1)
+        if round(hours, 7):
+            rows[queue * ("queue" in by), user * ("user" in by)][resource] += hours
+    return [
+        UsageView(queue or None, user or None, {name: round(n, 7) for name, n in hours.items()})
+        for (queue, user), hours in sorted(rows.items())
+    ]

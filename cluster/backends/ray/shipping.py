@@ -1,0 +1,22 @@
+"""The code that a node needs, for nodes that have only Python and Ray."""
+
+from functools import cache
+from pathlib import Path
+
+import cloudpickle
+
+PACKAGE = "raykorn_node"
+
+
+@cache
+def node_code() -> dict[str, bytes]:
+    """Each file, by its path below the folder that a node unpacks it into."""
+    here = Path(__file__).parent
+    modules = [here / "__init__.py", here / "private.py"]
+    modules += [*here.glob("runner/*.py"), *here.glob("confine/*.py")]
+    files = {f"{PACKAGE}/{path.relative_to(here)}": path for path in modules}
+    files["sitecustomize.py"] = files.pop(f"{PACKAGE}/confine/sitecustomize.py")
+    files["call/call.py"] = here / "call.py"
+    for path in Path(cloudpickle.__file__).parent.glob("*.py"):
+        files[f"call/cloudpickle/{path.name}"] = path
+    return {name: path.read_bytes() for name, path in sorted(files.items())}

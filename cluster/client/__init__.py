@@ -1,0 +1,1 @@
+"""`api` speaks HTTP for both the commands and `client`, which is what Python programs use."""

@@ -1,0 +1,158 @@
+"""A Ray cluster that someone else runs, and of which this machine is a node."""
+
+import asyncio
+import os
+import platform
+import shlex
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import msgspec
+import psutil
+
+from raykorn.actors.lifecycle import in_thread
+from raykorn.cluster.backends.ray.runner.procfs import OWNER, environment
+from raykorn.cluster.launch import processes
+from raykorn.cluster.launch.local_ray import DRIVER_SETTINGS, LOOPBACK_MODE, connect
+from raykorn.cluster.statedir import StateDir, write_private
+from raykorn.protocol.errors import BadInput, RaykornError, Unavailable, describe
+
+PATIENCE = 20.0
+
+
+class Record(msgspec.Struct):
+    """joined.json: where something of ours may still run."""
+
+    address: str
+
+
+class Raylet(NamedTuple):
+    process: psutil.Process
+    node_id: str
+    address: str  # of its cluster's head
+    env: dict[str, str]
+
+
+class JoinedRay:
+    def __init__(self, state: StateDir, address: str) -> None:
+        self._state = state
+        self._raylets: list[Raylet] = []
+        self.address = address
+
+    def adopt(self) -> bool:
+        if processes.owned(self._state, processes.RAY):
+            raise BadInput("a local cluster still runs here; run `raykorn down` first")
+        return self._state.joined.exists()
+
+    async def start(self, progress: Callable[[str], None]) -> list[str]:
+        self.address = await in_thread(self._choose)
+        if (earlier := last_joined(self._state)) not in ("", self.address):
+            raise BadInput(f"tasks may still run on Ray at {earlier}; run `raykorn down` first")
+        await self.check()
+        write_private(self._state.joined, msgspec.json.encode(Record(self.address)).decode())
+        return []
+
+    async def check(self) -> None:
+        """Ray itself retries for minutes, or ends the process, where this names the cause."""
+        try:
+            await asyncio.wait_for(in_thread(self._check), PATIENCE + 20)
+        except TimeoutError:
+            raise Unavailable(
+                f"what listens at {self.address} does not answer as Ray's head"
+            ) from None
+
+    def connect(self) -> None:
+        connect(self.address, self._state)
+
+    def actor_environment(self) -> dict[str, Any]:
+        """The node's own Python need not have Raykorn, so the four actors run on ours."""
+        ours = {k: v for k, v in os.environ.items() if k.startswith(("OTEL_", "PYTHONPATH"))}
+        mark = processes.mark(self._state, processes.ACTOR)
+        return {"py_executable": shlex.quote(sys.executable), "env_vars": ours | mark}
+
+    async def keep(self) -> None:
+        """Raises when Ray can no longer hold the four actors."""
+        import ray
+
+        own = ray.get_runtime_context().get_node_id()
+        (raylet,) = (raylet.process for raylet in self._raylets if raylet.node_id == own)
+        while processes.is_alive(raylet):
+            await asyncio.sleep(0.5)
+        raise RaykornError("this machine's Ray node has died; `raykorn up` resumes the jobs")
+
+    def _choose(self) -> str:
+        address = self.address
+        if address != "auto":
+            return address
+        if ":" in (named := os.environ.get("RAY_ADDRESS", "")) and "//" not in named:
+            return named
+        found = sorted({r.address for r in _raylets() if OWNER not in r.env})
+        if len(found) != 1:
+            some = f"several Ray clusters have nodes here ({', '.join(found)}); name one"
+            raise BadInput(f"ray.address is auto, but {some if found else 'no Ray node runs here'}")
+        return found[0]
+
+    def _check(self) -> None:
+        host, _, port = self.address.rpartition(":")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise Unavailable(f"cannot reach Ray at {self.address}: {cause}") from None
+        stranger = BadInput(
+            f"this machine is no node of the Ray cluster at {self.address}; run `up` on its head"
+        )
+        self._raylets = [raylet for raylet in _raylets() if raylet.address.endswith(f":{port}")]
+        if not self._raylets:
+            raise stranger
+        # Ray reads its environment on import, and must listen where the node does.
+        os.environ.update(DRIVER_SETTINGS)
+        if mode := self._raylets[0].env.get(LOOPBACK_MODE):
+            os.environ.setdefault(LOOPBACK_MODE, mode)
+        from raykorn.cluster.backends.ray.private import describe_cluster
+
+        try:
+            their_ray, their_python, ids = describe_cluster(self.address)
+        except Exception as error:
+            if "authenticat" in describe(error).lower():
+                raise BadInput(
+                    f"Ray at {self.address} refused our token; give `up` the cluster's own"
+                    " RAY_AUTH_MODE and RAY_AUTH_TOKEN_PATH"
+                ) from None
+            first_line = describe(error).partition("\n")[0]
+            raise Unavailable(f"cannot join Ray at {self.address}: {first_line}") from None
+        self._check_versions(their_ray, their_python)
+        if not any(raylet.node_id in ids for raylet in self._raylets):
+            raise stranger
+
+    def _check_versions(self, their_ray: str, their_python: str) -> None:
+        parts = 2 if os.environ.get("RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL") == "minor" else 3
+        our_ray, our_python = version("ray"), platform.python_version()
+        same_python = their_python.split(".")[:parts] == our_python.split(".")[:parts]
+        if their_ray != our_ray or not same_python:
+            raise BadInput(
+                f"the cluster at {self.address} runs Ray {their_ray} on Python {their_python},"
+                f" and Raykorn is installed with Ray {our_ray} on Python {our_python}"
+            )
+
+
+def last_joined(state: StateDir) -> str:
+    try:
+        return msgspec.json.decode(state.joined.read_bytes(), type=Record).address
+    except (OSError, msgspec.DecodeError):
+        return ""
+
+
+def _raylets() -> list[Raylet]:
+    found = []
+    for process in psutil.process_iter(["name"]):
+        with suppress(psutil.Error, KeyError):
+            if process.info["name"] == "raylet":
+                flags = dict(word.partition("=")[::2] for word in process.cmdline())
+                id, address = flags["--node_id"], flags["--gcs-address"]
+                found.append(Raylet(process, id, address, environment(process.pid)))
+    return found

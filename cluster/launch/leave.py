@@ -1,0 +1,41 @@
+"""Takes all that is ours off a joined cluster, for a `down` that finds no supervisor.
+
+It is a process of its own, as Ray may end one that loses its cluster. Its last line is its error.
+"""
+
+import asyncio
+import os
+import sys
+from contextlib import closing
+from pathlib import Path
+
+from raykorn.actors.shim.journal import Journal
+from raykorn.cluster.launch.joined_ray import JoinedRay, last_joined
+from raykorn.cluster.statedir import StateDir
+from raykorn.protocol.errors import describe
+
+
+async def leave(state: StateDir, drain: bool) -> None:
+    cluster = JoinedRay(state, last_joined(state))
+    await cluster.check()
+    cluster.connect()
+    from raykorn.cluster.backends.ray.agents import Agents
+    from raykorn.cluster.backends.ray.backend import dismantle, take_inventory
+
+    with closing(Journal.open(state.journal, writable=False)) as journal:
+        agents = Agents(journal.cluster(), state.owner, None)
+        grace = max((job.spec.grace for job in journal.jobs(finished=False)), default=0.0)
+    while drain and (await take_inventory(agents)).processes:
+        await asyncio.sleep(1)
+    await dismantle(agents, keep_tasks=False, grace=grace)
+    state.joined.unlink()
+
+
+if __name__ == "__main__":
+    try:
+        asyncio.new_event_loop().run_until_complete(
+            leave(StateDir(Path(sys.argv[1])), sys.argv[2] == "drain")
+        )
+    except Exception as error:
+        print(describe(error), file=sys.stderr, flush=True)
+    os._exit(0)  # a normal exit would wait for Ray's threads
