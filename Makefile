@@ -17,10 +17,10 @@ demo: install  ## Two teams and a gang compete on a local cluster
 	@$(BIN)/python examples/demo.py
 
 test: install  ## Every test
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 test-quick: install  ## The tests that start no Ray cluster
-	$(BIN)/pytest -m 'not ray'
+	$(BIN)/pytest -n 2 -m 'not ray'
 
 lint: install build/names  ## ruff, strict mypy and the import rules
 	$(BIN)/ruff check .

@@ -17,6 +17,5 @@ with PlainRay() as ray:
     finally:
         print(ray.raykorn("down"))
     raylets = [process for process in ray.processes() if process.name() == "raylet"]
-    print(
-        f"{len(raylets)} nodes still run, with {len(list(ray.folder.glob('*/raykorn-*')))} folders of ours"
-    )
+    folders = list(ray.folder.glob("*/raykorn-*"))
+    print(f"{len(raylets)} nodes still run, with {len(folders)} folders of ours")

@@ -28,6 +28,4 @@ with PlainRay() as ray:
     steps = sorted(line.split() for line in diary.read_text().splitlines())
     starts = [who for _, step, who in steps if step == "+1"]
     peak = max(accumulate(int(step) for _, step, _ in steps))
-    print(
-        f"{starts.count('native')} native and {starts.count('ours')} of ours: {peak} of 3 CPUs at most"
-    )
+    print(f"{starts.count('native')} native, {starts.count('ours')} ours, {peak} of 3 CPUs at most")

@@ -19,7 +19,7 @@ import psutil
 
 # `ray start` cannot keep to loopback, so the launcher's one function for that is run by path.
 START = """import json, runpy, sys
-runpy.run_path(sys.argv[1])["start_node"](json.loads(sys.argv[2]), lambda address: print(address))"""
+runpy.run_path(sys.argv[1])["start_node"](json.loads(sys.argv[2]), print)"""
 
 
 class PlainRay:

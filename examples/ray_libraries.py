@@ -27,7 +27,7 @@ def summarize(library: str, runs: list[dict]) -> None:
 
 
 ray.init()
-summarize("Data", ray.data.range(8, override_num_blocks=8).map(work).take_all())
+summarize("Data", ray.data.range(16, override_num_blocks=16).map(work).take_all())
 
 with tempfile.TemporaryDirectory() as folder:
     config = tune.RunConfig(storage_path=folder, verbose=0)

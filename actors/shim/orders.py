@@ -66,7 +66,7 @@ def start(job: Job, task: Task, traceparent: str) -> Start:
         ours |= {
             "RANK": task.index,
             "WORLD_SIZE": spec.count,
-            "LOCAL_RANK": task.local_rank,
+            "LOCAL_RANK": group.env.get("LOCAL_RANK", task.local_rank),
             "MASTER_ADDR": job.address[0],
             "MASTER_PORT": job.address[1],
         }

@@ -110,7 +110,9 @@ class WatchedWorld(World):
         if task is None or task.key != key or task.stage is not Stage.STOPPING:
             raise Violation(f"{key} was signalled, but the journal has it as {task}")
         held = self.reservations.get(task.reservation)
-        if held and held.devices is not None and task.reason.startswith(("its ", "node ")):
+        same_nodes = all(self.nodes[x.node].up.generation == x.generation for x in task.bundles)
+        sound = held and held.devices is not None and same_nodes
+        if sound and task.reason.startswith(("its ", "node ")):
             raise Violation(f"{key} was disturbed for no cause: {task.reason}")
         super().signal(process, now)
 

@@ -326,7 +326,7 @@ def test_half_a_gangs_placeholders_are_adopted_and_no_member_starts_early(actor)
     rig.wait(2)
     assert rig.running == []
     rig.world.nodes["n2"].free["vcore"] = 1000
-    rig.world._try(rig.world.nodes["n2"], rig.world.reservations[2])
+    rig.world._try(rig.world.reservations[2])
     rig.settle()
     assert rig.running == ["job-1.0.1", "job-1.1.1"]
     assert list(rig.world.reservations) == [1, 2]

@@ -1,5 +1,6 @@
 """Drives a real cluster through the `raykorn` command, as a user would."""
 
+import importlib.util
 import json
 import os
 import shutil
@@ -51,6 +52,11 @@ def eventually(condition, timeout=90):
 def need(program):
     if not shutil.which(program):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+
+
+def need_module(name):
+    if not importlib.util.find_spec(name):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
 
 
 def alive(pid):
@@ -161,24 +167,27 @@ class Cluster:
 class RayObserver:
     """A second driver on a cluster's Ray, which evaluates expressions for a test."""
 
-    def __init__(self, cluster):
-        record = json.loads(cluster.state.ray.read_text())
-        env = os.environ | {
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN_PATH": str(cluster.state.ray_token),
-            "RAY_TMPDIR": record["temp"],
-        }
+    def __init__(self, cluster=None, address=None, env=None):
+        if cluster:
+            record = json.loads(cluster.state.ray.read_text())
+            address = record["address"]
+            env = {
+                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+                "RAY_USAGE_STATS_ENABLED": "0",
+                "RAY_AUTH_MODE": "token",
+                "RAY_AUTH_TOKEN_PATH": str(cluster.state.ray_token),
+                "RAY_TMPDIR": record["temp"],
+            }
+        namespace = f"raykorn-{cluster.state.owner}" if cluster else "tests"
         script = f"""
 import json, sys, ray
-ray.init({record["address"]!r}, namespace="raykorn-{cluster.state.owner}", log_to_driver=False)
+ray.init({address!r}, namespace={namespace!r}, log_to_driver=False)
 for line in sys.stdin:
     print("=", json.dumps(eval(line)), flush=True)
 """
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", script], env=env, text=True, **pipes
+            [sys.executable, "-P", "-c", script], env=os.environ | env, text=True, **pipes
         )
 
     def __enter__(self):

@@ -16,39 +16,16 @@ import psutil
 import pytest
 
 from raykorn.protocol.messages import ACTORS
-from tests.cluster.live import QUEUES, Cluster, RayObserver, alive, eventually, read
-from tests.tracing.test_tracer import Collector
+from tests.cluster.live import QUEUES, RayObserver, alive, eventually, read
 
 pytestmark = pytest.mark.ray
 
-NODES = """[{name: a, resources: {cpu: 3, memory: 8Gi, gpu: 2}, labels: {rack: r1}},
-            {name: b, resources: {cpu: 3, memory: 8Gi, licence: 1}, labels: {rack: r2}}]"""
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-@pytest.fixture(scope="module")
-def collector():
-    with Collector() as collector:
-        yield collector
-
-
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory, collector):
-    folder = tmp_path_factory.mktemp("shared")
-    with Cluster(folder, folder / ("a long state folder " * 8) / "état") as cluster:
-        cluster.configure(NODES)
-        cluster.env["OTEL_EXPORTER_OTLP_ENDPOINT"] = collector.endpoint
-        cluster.up()
-        yield cluster
-
-
 @pytest.fixture
-def cluster(shared):
-    yield shared
-    for job in shared.get("/jobs"):  # so that a test that fails does not starve the next
-        shared.run("cancel", job["id"])
-    eventually(lambda: shared.get("/jobs") == [])
-    assert shared.get("/audit")["differences"] == []
+def cluster(running):
+    return running
 
 
 def test_run_streams_both_outputs_and_gives_the_tasks_status(cluster):

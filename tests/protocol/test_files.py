@@ -61,7 +61,7 @@ def test_options_override_a_job_file():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "command: is required"),
+        ("", "a command is required"),
         ("command: python train.py", "job.yaml:1: command: must be a list"),
         ("command: [x]\ngpu: 1.5", "job.yaml:2: gpu: ask for whole GPUs"),
         ("command: [x]\nmemory: 4", "add a unit"),

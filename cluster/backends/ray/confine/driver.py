@@ -12,7 +12,7 @@ from typing import Any
 import ray
 
 from .. import private
-from . import grant, routing, slices
+from . import grant, horizon, routing, slices
 
 # What a program says of a cluster that it expects to start itself.
 FOR_A_NEW_CLUSTER = (
@@ -48,7 +48,7 @@ def install() -> None:
 
 def _worker_hook(own: Callable[[], None] | str | None) -> Callable[[], None]:
     """It carries our modules' source, as a worker's node need not have them."""
-    modules = (private, grant, slices, routing)
+    modules = (private, grant, horizon, slices, routing)
     packages = [module.__name__.rpartition(".")[0] for module in (private, grant)]
     sources = dict.fromkeys(packages, "") | {m.__name__: inspect.getsource(m) for m in modules}
     last = routing.__name__

@@ -1,7 +1,8 @@
-"""Sends tasks and actors into the grant, and makes the grant look like the whole cluster."""
+"""Sends tasks, actors and placement groups into the grant."""
 
 import sys
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -19,16 +20,22 @@ from ray.util.scheduling_strategies import (
 )
 
 from ..private import Options, intercept_submissions
+from . import horizon
 from .grant import Amounts, counted, grant, terms
 from .slices import Slice, clerk, pack
 
 NODE_ID = "ray.io/node-id"
 
-_ray_totals, _ray_free = ray.cluster_resources, ray.available_resources
+_get_actor = ray.get_actor
 _actors_in: dict[PlacementGroup, WeakSet[Any]] = defaultdict(WeakSet)
 
 
+class Routed(PlacementGroupSchedulingStrategy):
+    """Ray passes some options through twice."""
+
+
 def install() -> None:
+    horizon.install()
     intercept_submissions(_route, _note_actor)
     replacements = {
         "placement_group": _make_group,
@@ -38,19 +45,18 @@ def install() -> None:
     }
     for module in (ray.util, sys.modules[PlacementGroup.__module__]):
         vars(module).update(replacements)
-    vars(ray).update(cluster_resources=_totals, available_resources=_free)
+    vars(ray).update(get_actor=_find_actor)
 
 
 def _route(module: str, options: Options) -> Options:
     group, index = _wanted_group(options)
     ours = grant()
-    needs_nothing = options.get("num_cpus") == 0 and not options.get("num_gpus")
-    if group is None and needs_nothing and module.startswith("ray."):
-        return options  # Ray's libraries share such helpers between jobs
+    if isinstance(strategy := options.get("scheduling_strategy"), Routed):
+        return options
     if group is not None and group != ours.group and not isinstance(group, Slice):
         return options  # a group that someone else made
     labels = dict(options.get("label_selector") or {})
-    node, strategy = labels.pop(NODE_ID, None), options.get("scheduling_strategy")
+    node = labels.pop(NODE_ID, None)
     if isinstance(strategy, NodeAffinitySchedulingStrategy) and not strategy.soft:
         node = strategy.node_id
     if isinstance(group, Slice):
@@ -59,8 +65,12 @@ def _route(module: str, options: Options) -> Options:
         index = ours.nodes.index(node)
     else:
         index = -1
+    if options.get("namespace") and module.startswith("ray."):
+        # Ray's libraries share their helpers between jobs. Here each job has its own.
+        options = options | {"namespace": _own_namespace(options["namespace"])}
+        options["max_restarts"] = 0  # else Ray warns that it cannot outlive the grant
     return options | {
-        "scheduling_strategy": PlacementGroupSchedulingStrategy(ours.group, index, True),
+        "scheduling_strategy": Routed(ours.group, index, True),
         "placement_group": "default",
         "placement_group_bundle_index": -1,
         "label_selector": labels or None,
@@ -76,6 +86,17 @@ def _wanted_group(options: Options) -> tuple[PlacementGroup | None, int]:
     if not isinstance(group, PlacementGroup) or group.is_empty:
         return None, -1
     return group, chosen.get("placement_group_bundle_index", -1)
+
+
+def _own_namespace(shared: str) -> str:
+    return f"{shared.removesuffix(terms()['group'])}{terms()['group']}"
+
+
+def _find_actor(name: str, namespace: str | None = None) -> Any:
+    if namespace:
+        with suppress(ValueError):
+            return _get_actor(name, _own_namespace(namespace))
+    return _get_actor(name, namespace)
 
 
 def _note_actor(options: Options, handle: Any) -> None:
@@ -125,27 +146,4 @@ def _describe_group(placement_group: Any = None) -> dict[str, Any]:
         "bundles": dict(enumerate(placement_group.bundle_specs)),
         "bundles_to_node_id": {n: grant().nodes[place] for n, place in enumerate(places or ())},
         "state": "CREATED" if places else "PENDING" if known else "REMOVED",
-    }
-
-
-def _totals() -> Amounts:
-    _, bundle, nodes = grant()
-    return _beyond_the_grant(_ray_totals()) | {
-        n: a * len(nodes) for n, a in counted(bundle).items()
-    }
-
-
-def _free() -> Amounts:
-    group, bundle, _ = grant()
-    free = _ray_free()
-    ours = {name: free.get(f"{name}_group_{group.id.hex()}", 0) for name in counted(bundle)}
-    return _beyond_the_grant(free) | counted(ours)
-
-
-def _beyond_the_grant(resources: Amounts) -> Amounts:
-    """What a job may use although it is not counted."""
-    return {
-        name: amount
-        for name, amount in resources.items()
-        if "_group_" not in name and (name == "object_store_memory" or not counted({name: 1}))
     }

@@ -105,7 +105,8 @@ def clerk() -> Any:
     """It lives in the grant, and so ends with the job."""
     group, bundle, nodes = grant()
     options: Any = ray.remote(Clerk).options(
-        name=f"raykorn-clerk-{group.id.hex()}",
+        name="clerk",
+        namespace=f"raykorn-{group.id.hex()}",
         get_if_exists=True,
         lifetime="detached",
         num_cpus=0,

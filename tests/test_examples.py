@@ -1,0 +1,98 @@
+"""Each example, as its docstring says to run it."""
+
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.live import Cluster, need, need_module
+
+pytestmark = pytest.mark.ray
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """In a network of their own, as PyTorch's store listens on every interface."""
+    for program in ("unshare", "nsenter", "ip"):
+        need(program)
+    hold = ["unshare", "-rn", "sh", "-c", "ip link set lo up && echo && cat"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        subprocess.Popen(hold, **pipes) as holder,
+        Cluster(tmp_path_factory.mktemp("ex")) as cluster,
+    ):
+        if not holder.stdout.readline():
+            pytest.skip("this machine allows no network namespace")
+        enter = ["nsenter", "-t", str(holder.pid), "-U", "-n", "--preserve-credentials"]
+        env = cluster.env | {"PATH": f"{Path(sys.executable).parent}:{cluster.env['PATH']}"}
+
+        def run(line):
+            done = subprocess.run(
+                enter + shlex.split(line), env=env, cwd=ROOT, text=True, capture_output=True
+            )
+            assert done.returncode == 0, done.stdout + done.stderr
+            return done.stdout
+
+        run("raykorn up --config ray-config.yaml")
+        yield run
+        run("raykorn audit")
+        run("raykorn down")
+
+
+def usage_of(example):
+    lines = (ROOT / "examples" / example).read_text().splitlines()
+    return next(line.strip("# ") for line in lines if "raykorn run" in line)
+
+
+def test_a_ray_script_granted_two_cpus_runs_two_tasks_at_once(run):
+    assert "100 tasks, at most 2 at once" in run(usage_of("ray_program.py"))
+
+
+def test_data_tune_and_train_stay_within_the_grant(run):
+    need_module("pyarrow")
+    lines = [line for line in run(usage_of("ray_libraries.py")).splitlines() if " runs, " in line]
+    assert [line.partition(":")[0] for line in lines] == ["Data", "Tune", "Train"]
+    assert all("at most 1 " in line or "at most 2 " in line for line in lines)
+    (groups,) = {line.rpartition(" in ")[2] for line in lines}
+    assert (groups[:8], "," in groups) == ("raykorn-", False)
+
+
+def test_a_torch_gang_is_preempted_and_resumes_from_its_checkpoint(run):
+    need_module("torch")
+    first, second, total, end = run("python examples/preempted_training.py").splitlines()
+    assert first == "attempt 1: starting at step 0 with 4 ranks"
+    assert 0 < int(second.removeprefix("attempt 2: starting at step ").split()[0]) < 30
+    assert (total.split()[-1], end.split()[1]) == ("300", "succeeded")
+
+
+def test_a_driver_ends_its_workers(run):
+    assert run(usage_of("groups.yaml")).count("is ready") == 3
+
+
+def test_functions_run_as_jobs(run):
+    assert run("python examples/executor.py").splitlines() == [
+        "[4, 168, 9592]",
+        "ValueError('the limit is negative')",
+    ]
+
+
+def test_a_burst_runs_in_order_and_waiting_jobs_hold_nothing(run):
+    assert run("python examples/burst.py").splitlines()[1:] == [
+        "while they wait behind one job: 1 placement group, 1 process",
+        "1,000 succeeded; by priority, then age: True",
+    ]
+
+
+def test_a_running_cluster_is_joined_and_left_as_it_was(run):
+    output = run("python examples/join.py")
+    assert all(f"/{node}/raykorn-node-" in output for node in ("left", "right"))
+    assert output.count("No module named 'raykorn'") == output.count("crunch.py") == 2
+    assert output.endswith("3 nodes still run, with 0 folders of ours\n")
+
+
+def test_native_tasks_and_ours_never_hold_more_than_the_node_has(run):
+    assert run("python examples/native_task.py") == "12 native, 7 ours, 3 of 3 CPUs at most\n"
