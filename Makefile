@@ -2,7 +2,7 @@ PYTHON ?= python3
 SEEDS ?= 20000
 BIN := .venv/bin
 
-.PHONY: install demo test test-quick lint bench simulator soak clean
+.PHONY: install demo jaeger test test-quick lint bench simulator soak clean
 
 install: .venv/installed  ## Build .venv with the pinned versions
 
@@ -15,6 +15,9 @@ install: .venv/installed  ## Build .venv with the pinned versions
 
 demo: install  ## Two teams and a gang compete on a local cluster
 	@$(BIN)/python examples/demo.py
+
+jaeger: install  ## The Jaeger on PATH, on loopback
+	@$(BIN)/raykorn jaeger
 
 test: install  ## Every test
 	$(BIN)/pytest -n 2

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import threading
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -10,11 +11,16 @@ from enum import StrEnum
 from typing import Any, TypeVar
 
 from raykorn.protocol.errors import RaykornError, describe
+from raykorn.tracing import spans
 
 STOP_TIMEOUT = 10.0
 
 Step = tuple[str, Callable[[], Awaitable[None]]]
 Release = Callable[[], object]  # its result is awaited if it can be
+
+Observer = Callable[[str, spans.Step], None]  # hears of each step of a START or a STOP
+
+START, STOP = "start", "stop"
 
 T = TypeVar("T")
 
@@ -39,7 +45,8 @@ class StopReport:
 
 
 class Lifecycle:
-    def __init__(self) -> None:
+    def __init__(self, observe: Observer = lambda event, step: None) -> None:
+        self._observe = observe
         self.state = State.NEW
         self.step = ""
         self.failure: BaseException | None = None
@@ -90,12 +97,22 @@ class Lifecycle:
     async def _run(self, steps: Iterable[Step]) -> None:
         try:
             for self.step, run in steps:
-                await run()
+                await self._run_step(run)
                 if self.state is not State.STARTING:
                     return
             self.state, self.step = State.RUNNING, ""
         except Exception as error:
             self.fail(error)
+
+    async def _run_step(self, run: Callable[[], Awaitable[None]]) -> None:
+        began, problem = time.time(), ""
+        try:
+            await run()
+        except BaseException as error:
+            problem = describe(error) if isinstance(error, Exception) else "it was stopped"
+            raise
+        finally:
+            self._observe(START, spans.Step(self.step, began, time.time(), problem))
 
     async def _release_all(self, timeout: float) -> StopReport:
         clock, report = asyncio.get_running_loop().time, StopReport()
@@ -114,9 +131,11 @@ class Lifecycle:
         if self._starting:
             await attempt(f"the step {self.step!r}", self._starting)
         while self._owned:
-            name, release = self._owned.pop()
+            (name, release), began = self._owned.pop(), time.time()
             if await attempt(name, asyncio.create_task(_call(release))):
                 report.released.append(name)
+            problem = report.failed.get(name, "")
+            self._observe(STOP, spans.Step(f"release {name}", began, time.time(), problem))
         self.state = State.FAILED if self.failure else State.STOPPED
         return report
 

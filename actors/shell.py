@@ -9,13 +9,15 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from raykorn.actors.lifecycle import (
+    START,
+    STOP,
     STOP_TIMEOUT,
     Background,
     Lifecycle,
@@ -27,9 +29,8 @@ from raykorn.actors.peer import Peer, Turn
 from raykorn.protocol.backend import Backend, Connection, Event, NodeUp
 from raykorn.protocol.errors import RaykornError, Unavailable, describe
 from raykorn.protocol.messages import DISPATCHER, Batch
+from raykorn.tracing.spans import Step
 from raykorn.tracing.tracer import Tracer
-
-STOP = "stop"  # where a trap can be set, beside the start steps
 
 Action = Literal["fail", "pause", "kill"]
 
@@ -53,6 +54,7 @@ class Setup:
     backend: Backend
     kept_jobs: int = 10_000
     trap: Trap | None = None
+    otel: dict[str, str] = field(default_factory=dict)  # Ray's own may be from an earlier `up`
 
 
 class Health(NamedTuple):
@@ -81,11 +83,13 @@ class Actor:
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self.life = Lifecycle()
+        self.life = Lifecycle(self._trace_step)
+        self._steps: dict[str, list[Step]] = {START: [], STOP: []}
         self.background = Background(self.fail)
 
     async def start(self) -> None:
         await self.life.start((step, partial(self._run_step, step)) for step in self.steps)
+        self._trace_whole(START)
 
     async def stop(self, timeout: float = STOP_TIMEOUT) -> StopReport:
         return await self.life.stop(timeout)
@@ -98,8 +102,29 @@ class Actor:
 
     async def start_tracing(self) -> None:
         log_to(self.setup.logs / f"{self.name}.log")
+        for name in [name for name in os.environ if name.startswith("OTEL_")]:
+            del os.environ[name]
+        os.environ.update(self.setup.otel)
         self.tracer = Tracer(self.setup.cluster, self.name, self.setup.spans)
-        self.life.own("tracer", partial(in_thread, self.tracer.close))
+        self.life.own("tracer", self._close_tracer)
+
+    async def _close_tracer(self) -> None:
+        """It is the last release, so the stop is known in full, and a start that did not finish."""
+        self._trace_whole(START)
+        self._trace_whole(STOP)
+        await in_thread(self.tracer.close)
+
+    def _trace_step(self, event: str, step: Step) -> None:
+        if event in self._steps and hasattr(self, "tracer"):
+            self._steps[event].append(step)
+            self.tracer.record_life(self.name, self.setup.epoch, event, [step], None)
+
+    def _trace_whole(self, event: str) -> None:
+        if (steps := self._steps.pop(event, None)) is not None:
+            now, failure = time.time(), self.life.failure
+            error = describe(failure) if failure else next((s.error for s in steps if s.error), "")
+            whole = Step(f"{event} {self.name}", steps[0].start if steps else now, now, error)
+            self.tracer.record_life(self.name, self.setup.epoch, event, [], whole)
 
     def fail(self, error: BaseException) -> None:
         log.error("%s failed", self.name, exc_info=error)
@@ -117,6 +142,7 @@ class Actor:
         if trap.action == "fail":
             raise RaykornError(f"a fault was injected at {trap.step}")
         if trap.action == "kill":
+            self.tracer.close()  # so that its trace shows how far it got
             os.kill(os.getpid(), signal.SIGKILL)
         log.warning("paused at %s", trap.step)
         await asyncio.Future()

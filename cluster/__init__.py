@@ -5,12 +5,27 @@ The offered Python surface is what `__all__` lists. Every other module is intern
 
 from typing import TYPE_CHECKING
 
-from raykorn.protocol.errors import BadInput, JobFailed, NotFound, RaykornError, Unavailable
+from raykorn.protocol.errors import (
+    BadInput,
+    Forbidden,
+    JobFailed,
+    NotFound,
+    RaykornError,
+    Unavailable,
+)
 
 if TYPE_CHECKING:
     from raykorn.cluster.client.client import Client
 
-__all__ = ["BadInput", "Client", "JobFailed", "NotFound", "RaykornError", "Unavailable"]
+__all__ = [
+    "BadInput",
+    "Client",
+    "Forbidden",
+    "JobFailed",
+    "NotFound",
+    "RaykornError",
+    "Unavailable",
+]
 
 
 def __getattr__(name: str) -> object:

@@ -17,6 +17,7 @@ class StateDir:
         self.path = chosen.expanduser().resolve()
         self.journal = self.path / "journal.db"
         self.token = self.path / "token"
+        self.tokens = self.path / "tokens.json"
         self.spans = self.path / "spans"
         self.logs = self.path / "logs"
         self.nodes = self.path / "nodes"
@@ -27,6 +28,7 @@ class StateDir:
         # These exist only while something runs.
         self.api_url = self.path / "api-url"
         self.ray = self.path / "ray.json"
+        self.busy = self.path / "busy"  # how many tasks a stopping supervisor waits for
         self.joined = self.path / "joined.json"
         self.ray_token = self.path / "ray-token"
 
@@ -73,6 +75,8 @@ def write_private(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.new")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
         file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
     draft.replace(path)
 
 

@@ -17,6 +17,10 @@ class NotFound(BadInput):
     """The job or task that was named does not exist."""
 
 
+class Forbidden(BadInput):
+    """The caller's token does not allow it."""
+
+
 class Unavailable(RaykornError):
     """The scheduler cannot answer now."""
 

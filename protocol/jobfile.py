@@ -213,14 +213,16 @@ def read_job_file(path: Path, overrides: dict[str, Any]) -> dict[str, Any]:
 
 
 def json_schema() -> dict[str, Any]:
-    schema = JobFile.model_json_schema()
-    for part in (schema, *schema["$defs"].values()):
-        for name, field in part["properties"].items():
-            for key in (
-                "title",
-                "default",
-                *("maximum", "le") * (name in ("cpu", "gpu", "memory")),
-            ):
-                field.pop(key, None)  # those of amounts are in our own units
     needs = [{"required": ["command"]}, {"required": ["groups"]}]
+    schema = published(JobFile.model_json_schema())
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "anyOf": needs}
+
+
+def published(schema: dict[str, Any]) -> dict[str, Any]:
+    """Without defaults, or bounds on amounts: they are in our own units."""
+    for part in (schema, *schema.get("$defs", {}).values()):
+        for name, field in part["properties"].items():
+            bounds = ("maximum", "le") * (name in ("cpu", "gpu", "memory"))
+            for key in ("title", "default", *bounds):
+                field.pop(key, None)
+    return schema

@@ -42,6 +42,7 @@ class Spec(Group, frozen=True):
     submitted_from: str = ""  # the folder to use where it exists, if there is no `cwd`
     working_dir: str = ""  # the digest of an upload
     call: str = ""  # likewise: a pickled call, which runs in place of the command
+    caller: str = ""  # the submitter's W3C trace context
 
     def group(self, index: int) -> Group:
         return self.locate(index)[0] if self.groups else self
@@ -79,6 +80,8 @@ def attempt_of(key: str) -> str:
 
 def parse_id(text: str) -> tuple[int, int | None]:
     """The job's number and, for a task, its index. `7` will do for `job-7`."""
-    if not (match := re.fullmatch(r"(?:job-)?([0-9]{1,18})(?:\.([0-9]{1,18}))?", text.strip())):
+    if not (
+        match := re.fullmatch(r"(?:job-)?([0-9]{1,18})(?:\.([0-9]{1,18}))?", str(text).strip())
+    ):
         raise NotFound(f"no job {quote(text)}; ids look like job-7, or job-7.0 for a task")
     return int(match[1]), int(match[2]) if match[2] else None

@@ -103,6 +103,7 @@ class AddApp(Message):
 
 class RemoveApp(Message):
     id: str
+    failed: bool = False
 
 
 class Ask(Message):

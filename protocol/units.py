@@ -15,7 +15,8 @@ _NUMBER = r"[0-9]{1,24}(?:\.[0-9]{0,24})?|\.[0-9]{1,24}"
 _TYPED = re.compile(rf"((?:{_NUMBER})(?:[eE][+-]?[0-9]{{1,2}})?)\s*([A-Za-z]{{0,3}})")
 _STRICT = re.compile(r"([0-9]{1,24})\s*(m|k|[MGTPE]|[KMGTPE]i)?")
 
-_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_SECONDS |= {"d": 86400, "w": 7 * 86400}
 _TERM = re.compile(rf"({_NUMBER})\s*({'|'.join(_SECONDS)})\s*")
 LONGEST = 100 * 365 * 86400
 

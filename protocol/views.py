@@ -53,6 +53,47 @@ class JobView(Struct):
     bundles: int = 0  # above zero for a Ray program
 
 
+class Holder(Struct):
+    job: str  # empty for foreign work
+    resources: Amounts  # what it holds there, or for a job that is ahead, what it wants
+
+
+class Obstacle(Struct):
+    """One thing that keeps a job waiting. docs/jobs.md lists the kinds."""
+
+    kind: str
+    text: str
+    holders: list[Holder] = []
+    more_holders: int = 0  # beyond those listed
+    nodes: list[str] = []
+
+
+class WhyView(Struct):
+    id: str
+    state: str
+    summary: str
+    obstacles: list[Obstacle]
+
+
+class Sample(Struct):
+    """The cluster at one moment."""
+
+    time: float
+    jobs: int
+    tasks: int
+    capacity: Amounts
+    used: dict[str, Amounts]  # by leaf queue
+
+
+class TokenView(Struct):
+    id: str
+    user: str
+    groups: list[str]
+    role: str
+    created: float
+    token: str | None = None  # only when it is made
+
+
 class QueueView(Struct):
     name: str
     leaf: bool
@@ -77,6 +118,7 @@ class NodeView(Struct):
     gpus: list[float]  # the share of each device that is taken
     tasks: int
     reserved_for: str | None
+    queues: dict[str, Amounts] = {}  # what each leaf holds there
 
 
 class UsageView(Struct):
@@ -105,6 +147,7 @@ class StatusView(Struct):
     backend: str
     state_dir: str
     stopping: bool
+    jaeger_url: str | None = None
 
 
 class Books(Struct):

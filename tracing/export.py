@@ -6,7 +6,7 @@ from opentelemetry.sdk.resources import SERVICE_NAME, Resource
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.sdk.trace.export import SpanExporter
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
+from opentelemetry.trace import Link, SpanContext, Status, StatusCode, TraceFlags
 
 from raykorn.protocol.errors import BadInput, quote
 from raykorn.tracing.spans import Span
@@ -53,9 +53,9 @@ class Exporter:
             self._exporter.shutdown()
 
     def _readable(self, span: Span) -> ReadableSpan:
-        def context(span_id: str) -> SpanContext:
+        def context(span_id: str, trace_id: str = span.trace_id) -> SpanContext:
             sampled = TraceFlags(TraceFlags.SAMPLED)
-            return SpanContext(int(span.trace_id, 16), int(span_id, 16), False, sampled)
+            return SpanContext(int(trace_id, 16), int(span_id, 16), False, sampled)
 
         return ReadableSpan(
             span.name,
@@ -63,6 +63,7 @@ class Exporter:
             context(span.parent_id) if span.parent_id else None,
             self._resource,
             span.attributes,
+            links=[Link(context(id, trace)) for trace, id in span.links],
             status=Status(StatusCode.ERROR, span.error) if span.error else Status(),
             start_time=int(span.start * 1e9),
             end_time=int(span.end * 1e9),

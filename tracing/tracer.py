@@ -12,9 +12,21 @@ from typing import Protocol
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 
-from raykorn.protocol.jobs import attempt_of
 from raykorn.tracing.export import Exporter, chosen_exporter
-from raykorn.tracing.spans import RUN, SUBMIT, Phase, Span, service_name, span_id, task_of, trace_id
+from raykorn.tracing.spans import (
+    RUN,
+    SUBMIT,
+    Attributes,
+    Phase,
+    Span,
+    Step,
+    life_key,
+    service_name,
+    span_id,
+    span_of,
+    task_of,
+    trace_id,
+)
 from raykorn.tracing.store import SpanStore
 
 BUFFERED_SPANS = 50_000  # beyond this, the oldest are dropped
@@ -32,8 +44,9 @@ class Sink(Protocol):
 class Tracer:
     def __init__(self, cluster: str, actor: str, folder: Path) -> None:
         self._cluster = cluster
+        self._actor = actor
         self._service = service_name(actor)
-        disabled = os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
+        self._disabled = disabled = os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
         self._sampler = ALWAYS_OFF if disabled else TracerProvider(shutdown_on_exit=False).sampler
         self._context = lru_cache(maxsize=4096)(self._work_out_context)
         sinks: list[Sink] = [SpanStore(folder, actor)]
@@ -51,9 +64,28 @@ class Tracer:
 
     def record(self, phases: list[Phase]) -> None:
         now = time.time()
-        if spans := [self._span(phase, now) for phase in phases if self.sampled(phase.key)]:
+        if spans := [
+            span_of(self._cluster, self._actor, p, now) for p in phases if self.sampled(p.key)
+        ]:
             for writer in self._writers:
                 writer.put(spans)
+
+    def record_life(
+        self, actor: str, epoch: int, event: str, steps: list[Step], whole: Step | None
+    ) -> None:
+        """Parts of a start or a stop and, once it is over, its root. Samplers do not thin these."""
+        key = life_key(actor, epoch, event)
+        trace, root = trace_id(self._cluster, task_of(key)), span_id(self._cluster, key, SUBMIT)
+        about: Attributes = {"raykorn.actor": actor, "raykorn.epoch": epoch}
+        ids = [(span_id(self._cluster, key, step.name), root, step) for step in steps]
+        spans = [
+            Span(
+                self._service, step.name, trace, id, parent, step.start, step.end, about, step.error
+            )
+            for id, parent, step in [*ids, *([(root, None, whole)] if whole else [])]
+        ]
+        for writer in [] if self._disabled else self._writers:
+            writer.put(spans)
 
     def close(self, patience: float = 1.0) -> None:
         """Flush what can be flushed in time. A collector that is down does not hold up a stop."""
@@ -67,24 +99,6 @@ class Tracer:
         trace = trace_id(self._cluster, task)
         decision = self._sampler.should_sample(None, int(trace, 16), SUBMIT).decision
         return trace, bool(decision.is_sampled())
-
-    def _span(self, phase: Phase, now: float) -> Span:
-        task, _, attempt = attempt_of(phase.key).rpartition(".")
-        root = phase.name == SUBMIT
-        attributes = {"job": task.partition(".")[0], "task": task, **(phase.attributes or {})}
-        if not root:
-            attributes["attempt"] = int(attempt)
-        return Span(
-            self._service,
-            phase.name,
-            self._context(task)[0],
-            span_id(self._cluster, phase.key, phase.name),
-            None if root else span_id(self._cluster, phase.key, SUBMIT),
-            phase.start,
-            max(phase.start, now if phase.end is None else phase.end),  # nodes' clocks differ
-            {f"raykorn.{name}": value for name, value in attributes.items()},
-            phase.error,
-        )
 
 
 class _Writer(threading.Thread):

@@ -1,11 +1,18 @@
+import asyncio
+import time
+from contextlib import suppress
+
+from raykorn.actors.core import views
 from raykorn.actors.core.demand import wanted
-from raykorn.actors.core.explain import Explainer
+from raykorn.actors.core.explain.explainer import Explainer
 from raykorn.actors.core.machine import Core
-from raykorn.actors.core.state import State
-from raykorn.actors.core.views import node_views, queue_views
+from raykorn.actors.core.partition import Partition
+from raykorn.actors.core.reports import REPORTS
+from raykorn.actors.core.reports.common import Source
 from raykorn.actors.shell import Absent, PeerActor
+from raykorn.protocol.errors import NotFound, quote
 from raykorn.protocol.messages import CORE, Demand
-from raykorn.protocol.views import Books, NodeView, QueueView
+from raykorn.protocol.views import Books, NodeView, Obstacle, QueueView, Sample
 
 
 class CoreActor(PeerActor[Core]):
@@ -17,25 +24,48 @@ class CoreActor(PeerActor[Core]):
         await super().start_links()
 
     async def queues(self) -> list[QueueView]:
-        return queue_views(self._state())
+        return views.queue_views(self._partition().state)
 
-    async def nodes(self) -> list[NodeView]:
-        return node_views(self._state())
+    async def nodes(self, offset: int, limit: int) -> tuple[list[NodeView], int]:
+        """One page, and how many there are."""
+        state = self._partition().state
+        return views.node_views(state, offset, limit), len(state.nodes.by_name)
+
+    async def sample(self) -> Sample:
+        return views.sample(self._partition().state, time.time())
 
     async def reasons(self, jobs: list[str]) -> dict[str, str]:
-        state = self._state()
+        state = self._partition().state
         explainer = Explainer(state)
         return {job: explainer.reason(state.apps[job]) for job in jobs if job in state.apps}
 
+    async def why(self, job: str) -> list[Obstacle]:
+        state = self._partition().state
+        return Explainer(state).obstacles(state.apps[job], time.time()) if job in state.apps else []
+
+    async def report(self, partition: str, name: str, *arguments: object) -> object:
+        if partition.lower() != self._partition().state.config.name:
+            raise NotFound(f"no partition {quote(partition)}")
+        return REPORTS[name](Source(self._partition(), self.machine.history), *arguments)
+
+    async def event_ids(self, beyond: int, patience: float) -> tuple[int, range]:
+        """This incarnation's epoch and the ids that it has, once those go beyond the one given."""
+        self._partition()
+        history = self.machine.history
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                await self.until(lambda: history.next_id != beyond)
+        return self.setup.epoch, range(history.lowest_id, history.next_id)
+
     async def demand(self) -> list[Demand]:
-        return wanted(self._state())
+        return wanted(self._partition().state)
 
     async def books(self) -> Books:
-        self._state()
+        self._partition()
         return self.machine.books()
 
-    def _state(self) -> State:
+    def _partition(self) -> Partition:
         self.require_running()
         if not (self.machine.partition and self.machine.partition.whole):
             raise Absent("the core is taking a snapshot from the shim")
-        return self.machine.partition.state
+        return self.machine.partition

@@ -70,6 +70,7 @@ class Line:
         "entry",
         "obstacle",
         "waited_for",
+        "explained",
     )
 
     def __init__(self, leaf: Queue, shape: Shape, limits: tuple[Quota, ...], slot: bool) -> None:
@@ -80,7 +81,8 @@ class Line:
         self.lanes: Ranking[Lane] = Ranking()
         self.entry: Entry | None = None
         self.obstacle: Quota | Shape | None = None
-        self.waited_for = ""
+        self.waited_for = ""  # the last obstacle: its title at once, and a sentence in time
+        self.explained: Quota | Shape | None = None  # the obstacle that the sentence is about
 
     def blocker(self) -> Quota | None:
         for quota in self.limits:
@@ -186,7 +188,8 @@ class Backlog:
         """One failed search rules out the shape in every queue."""
         self._full[line.shape] = None
         self._hopeful -= line.shape.ready
-        line.waited_for = NO_ROOM
+        if line.explained is not line.shape:
+            line.waited_for, line.explained = NO_ROOM, None
 
     def all_lines(self, queue: Queue | None = None) -> Iterator[Line]:
         """Every line in policy order, parked or not."""
@@ -228,7 +231,9 @@ class Backlog:
 
     def _park(self, line: Line, obstacle: Quota | Shape, title: str) -> None:
         self._withdraw(line)
-        line.obstacle, line.waited_for = obstacle, title
+        line.obstacle = obstacle
+        if line.explained is not obstacle:
+            line.waited_for, line.explained = title, None
         obstacle.parked[line] = None
 
     def _unpark(self, line: Line, obstacle: Quota | Shape) -> None:

@@ -96,7 +96,7 @@ def limits_on(
 ) -> list[tuple[Queue, tuple[str, str], Limit]]:
     """The user's limits on the way up from a leaf, and those of the one group that counts."""
     found = []
-    group = _charged_group(leaf, groups)
+    group = charged_group(leaf, groups)
     for queue in leaf.chain:
         by_user, by_group = queue.config.user_limits, queue.config.group_limits
         if limit := by_user.get(user) or by_user.get(WILDCARD):
@@ -106,7 +106,7 @@ def limits_on(
     return found
 
 
-def _charged_group(leaf: Queue, groups: list[str]) -> str:
+def charged_group(leaf: Queue, groups: list[str]) -> str:
     """The first with a limit, from the leaf up. All whom only `*` matches share one allowance."""
     named = (name for queue in leaf.chain for name in queue.config.group_limits)
     return next((name for name in named if name in groups or name == WILDCARD), "")

@@ -1,11 +1,13 @@
 """The core as a peer: the shim's link on one side, a partition on the other."""
 
+from raykorn.actors.core.history import History
 from raykorn.actors.core.invariants import violations
 from raykorn.actors.core.partition import Partition
+from raykorn.actors.core.phases import phases_of
 from raykorn.actors.peer import Peer
 from raykorn.protocol import messages as m
 from raykorn.protocol.views import Books
-from raykorn.tracing.spans import ALLOCATE, PREEMPT, RELEASE, Attributes, Phase
+from raykorn.tracing.spans import RELEASE, Phase
 
 
 class Core(Peer):
@@ -13,6 +15,7 @@ class Core(Peer):
         super().__init__(m.CORE, epoch, (m.SHIM,))
         self._shim = self.links[m.SHIM]
         self.partition: Partition | None = None
+        self.history = History()
 
     def on_session(self, peer: str, now: float) -> None:
         self.partition = None
@@ -22,25 +25,30 @@ class Core(Peer):
             self.partition = Partition(message.config)
             return
         assert self.partition, "a session begins with a snapshot"
-        if isinstance(message, m.Release) and message.key in self.partition.state.requests:
+        state = self.partition.state
+        if isinstance(message, m.Release) and message.key in state.requests:
             self.phases.append(Phase(message.key, RELEASE, now))
+        if is_news := self.partition.whole or not self.synced:  # a later snapshot repeats itself
+            self.history.hear(message, state, now)
+        said = len(state.out)
         self.partition.handle(message, now)
-        self.synced |= isinstance(message, m.End)
+        if is_news:
+            self.history.note(state.out[said:], state, now)
+        if isinstance(message, m.End):
+            self.history.resume(state)
+            self.synced = True
 
     def advance(self, now: float) -> None:
         if self.partition is None:
             return
-        for message in self.partition.schedule(now, may_grant=not self._shim.congested):
-            grants = []
-            match message:
-                case m.Granted():
-                    grants = [message]
-                case m.GangGranted():
-                    grants = message.members
-                case m.Evict(cause=m.Cause.PREEMPTED):
-                    self.phases.append(Phase(message.key, PREEMPT, now, None, {"by": message.by}))
-            self.phases += [Phase(g.key, ALLOCATE, now, None, _placement(g)) for g in grants]
-            self._shim.send(message, [grant.key for grant in grants], "allocation")
+        said = len(self.partition.state.out)
+        decisions = self.partition.schedule(now, may_grant=not self._shim.congested)
+        self.history.note(decisions[said:], self.partition.state, now)
+        self.phases += phases_of(decisions, now)
+        for message in decisions:
+            grants = message.members if isinstance(message, m.GangGranted) else [message]
+            keys = [grant.key for grant in grants if isinstance(grant, m.Granted)]
+            self._shim.send(message, keys, "allocation")
 
     def next_timer(self) -> float | None:
         return self.partition.deadline() if self.partition and not self._shim.congested else None
@@ -58,8 +66,3 @@ class Core(Peer):
             nodes=list(state.nodes.by_name),
             violations=violations(self.partition),
         )
-
-
-def _placement(grant: m.Granted) -> Attributes:
-    gpus = {"gpus": ",".join(map(str, grant.devices))} if grant.devices else {}
-    return {"node": grant.node, **gpus}

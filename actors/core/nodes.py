@@ -43,7 +43,10 @@ class Node:
 
     def suits(self, shape: Shape) -> bool:
         """Whether the shape may run here at all. A drain lets through what needs this node."""
-        if shape.required_node != self.name and (self.drained or shape.required_node):
+        return self.matches(shape) and (not self.drained or shape.required_node == self.name)
+
+    def matches(self, shape: Shape) -> bool:
+        if shape.required_node and shape.required_node != self.name:
             return False
         return not shape.selector or shape.selector.items() <= self.labels.items()
 
@@ -60,11 +63,14 @@ class Node:
     def accepts(self, shape: Shape) -> bool:
         if not (self.has_room(shape) and self.suits(shape)):
             return False
-        # A reservation stops smaller asks from overtaking. Among the others, policy decides.
+        return self.reserved_for is None or not self.is_reserved_against(shape)
+
+    def is_reserved_against(self, shape: Shape) -> bool:
+        """A reservation stops smaller asks from overtaking. Among the others, policy decides."""
         holder = self.reserved_for
         if holder is None or shape.required_node:
-            return True
-        return not holder.shape.required_node and shape.covers(holder.shape)
+            return False
+        return bool(holder.shape.required_node) or not shape.covers(holder.shape)
 
     def could_hold(self, shape: Shape) -> bool:
         """Whether the shape would fit if all our work here ended."""

@@ -3,6 +3,7 @@
 from raykorn.actors.core import gangs, reservations
 from raykorn.actors.core.applications import Applications
 from raykorn.actors.core.backlog import Line
+from raykorn.actors.core.explain.explainer import Explainer
 from raykorn.actors.core.nodes import Node
 from raykorn.actors.core.preemption.review import Preemption
 from raykorn.actors.core.shapes import Shape
@@ -13,6 +14,7 @@ from raykorn.protocol.queues.config import PartitionConfig
 
 STEPS_PER_PASS = 1000  # so that messages, queries and a stop get their turn
 REVIEW_INTERVAL = 0.5
+NODES_EXPLAINED = 10_000  # looks at a node, in one review
 
 
 class Partition:
@@ -153,6 +155,15 @@ class Partition:
             when = max(when, state.now + REVIEW_INTERVAL)
         self._review_at = when
         self._unfinished = before != (len(state.out), state.reservations)
+        self._explain_lines()
+
+    def _explain_lines(self) -> None:
+        """So that a grant's trace can say what it waited for, as `why` would have."""
+        explainer, nodes = Explainer(self.state), len(self.state.nodes.by_name)
+        for line in self.state.backlog.all_lines():
+            if line.explained is None and len(explainer.shapes) * nodes < NODES_EXPLAINED:
+                line.explained = line.blocker() or line.shape
+                line.waited_for = explainer.summary(line) or line.waited_for
 
     # Nodes
 

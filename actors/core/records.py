@@ -22,8 +22,9 @@ class Request:
     """Waiting while it has a `lane`, holding room while it has a `node`; never both."""
 
     __slots__ = (
-        "key", "app", "shape", "priority", "serial", "since", "task_group", "placeholder",
-        "preemptible", "may_preempt", "gang", "lane", "node", "devices", "granted", "leaving",
+        "key", "app", "shape", "priority", "serial", "asked", "since", "task_group",
+        "placeholder", "preemptible", "may_preempt", "gang", "lane", "node", "devices", "granted",
+        "leaving",
     )  # fmt: skip
 
     def __init__(self, ask: Ask, app: App, shape: Shape, serial: int, now: float) -> None:
@@ -32,7 +33,7 @@ class Request:
         self.shape = shape
         self.priority = ask.priority
         self.serial = serial
-        self.since = now if ask.since is None else ask.since
+        self.asked = self.since = now if ask.since is None else ask.since
         self.task_group = ask.task_group
         self.placeholder = ask.placeholder
         self.preemptible = ask.preemptible

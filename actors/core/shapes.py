@@ -52,6 +52,11 @@ class Shape:
         parts = Counter(self.members or (self,))
         return [Demand(part.resources, n * times, part.selector) for part, n in parts.items()]
 
+    def constraint(self) -> str:
+        if self.required_node:
+            return f"the name {self.required_node}"
+        return ", ".join(f"{name}={value}" for name, value in self.selector.items())
+
     def covers(self, other: Shape) -> bool:
         return all(self.bulk.get(name, 0) >= amount for name, amount in other.items)
 

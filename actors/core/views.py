@@ -1,23 +1,20 @@
 """The partition as users see it."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from raykorn.actors.core.queues import Queue
 from raykorn.actors.core.records import Request
 from raykorn.actors.core.state import State
 from raykorn.protocol.resources import MILLI, Resources, in_units, nonzero, total
-from raykorn.protocol.views import NodeView, QueueView
+from raykorn.protocol.views import NodeView, QueueView, Sample
 
 
 def queue_views(state: State) -> list[QueueView]:
     """Depth first, each parent before its children."""
-    used: dict[Queue, Counter[str]] = defaultdict(Counter)
-    pending: dict[Queue, Counter[str]] = defaultdict(Counter)
-    for app in state.apps.values():
-        for books, granted in ((used, True), (pending, False)):
-            amounts = _sum(app.requests, granted)
-            for queue in app.queue.chain:
-                books[queue].update(amounts)
+    requests = state.requests.values()
+    used = by_queue(request for request in requests if request.granted)
+    pending = by_queue(request for request in requests if not request.granted)
     return [
         QueueView(
             name=queue.path,
@@ -36,22 +33,49 @@ def queue_views(state: State) -> list[QueueView]:
     ]
 
 
-def node_views(state: State) -> list[NodeView]:
-    return [
-        NodeView(
-            name=name,
-            drained=node.drained,
-            labels=node.labels,
-            capacity=in_units(node.capacity),
-            used=in_units(_sum(node.requests, granted=True)),
-            foreign=in_units(total(shape.resources for shape, _ in node.foreign.values())),
-            gpus=[min(node.gpu_use[device] / MILLI, 1.0) for device in node.gpus],
-            tasks=sum(request.granted for request in node.requests.values()),
-            reserved_for=node.reserved_for.app.id if node.reserved_for else None,
+def node_views(state: State, offset: int, limit: int) -> list[NodeView]:
+    views = []
+    for name in sorted(state.nodes.by_name)[offset : offset + limit]:
+        node = state.nodes.by_name[name]
+        granted = [request for request in node.requests.values() if request.granted]
+        views.append(
+            NodeView(
+                name=name,
+                drained=node.drained,
+                labels=node.labels,
+                capacity=in_units(node.capacity),
+                used=in_units(held(granted)),
+                foreign=in_units(total(shape.resources for shape, _ in node.foreign.values())),
+                gpus=[min(node.gpu_use[device] / MILLI, 1.0) for device in node.gpus],
+                tasks=len(granted),
+                reserved_for=node.reserved_for.app.id if node.reserved_for else None,
+                queues={q.path: in_units(n) for q, n in by_queue(granted).items() if q.leaf},
+            )
         )
-        for name, node in sorted(state.nodes.by_name.items())
-    ]
+    return views
 
 
-def _sum(requests: dict[str, Request], granted: bool) -> Resources:
-    return total(r.shape.resources for r in requests.values() if r.granted == granted)
+def sample(state: State, now: float) -> Sample:
+    """It costs no look at any ask, so it can be taken often."""
+    used = {leaf.path: in_units(nonzero(leaf.used)) for leaf in state.tree.root.leaves()}
+    return Sample(
+        now,
+        len(state.apps),
+        sum(len(node.requests) for node in state.nodes.by_name.values()),
+        in_units(nonzero(state.nodes.capacity)),
+        {path: amounts for path, amounts in used.items() if amounts},
+    )
+
+
+def held(requests: Iterable[Request]) -> Resources:
+    return total(request.shape.resources for request in requests)
+
+
+def by_queue(requests: Iterable[Request]) -> dict[Queue, Counter[str]]:
+    """Each counts in its leaf and in all above it."""
+    sums: dict[Queue, Counter[str]] = defaultdict(Counter)
+    for (leaf, shape), count in Counter((r.app.queue, r.shape) for r in requests).items():
+        for queue in leaf.chain:
+            for name, amount in shape.items:
+                sums[queue][name] += count * amount
+    return sums

@@ -12,7 +12,7 @@ from signal import Signals
 from msgspec.structs import replace
 
 from raykorn.actors.reservations import pending_limit
-from raykorn.actors.shim import orders
+from raykorn.actors.shim import orders, phases
 from raykorn.actors.shim.pool import Pool
 from raykorn.actors.shim.records import ON_A_NODE, Bundle, Job, Outcome, Stage, Task
 from raykorn.actors.shim.state import State
@@ -22,7 +22,7 @@ from raykorn.protocol import messages as m
 from raykorn.protocol.jobs import bundle_key
 from raykorn.protocol.resources import MEMORY, show_amount
 from raykorn.protocol.units import show_duration
-from raykorn.tracing.spans import RESERVE, RUN, START, WAIT
+from raykorn.tracing.spans import RESERVE, START, WAIT
 
 RUNS_KEPT = 20
 DISMISSED = "stopped, as its leader had finished"
@@ -67,7 +67,7 @@ class Attempts:
             self.interrupt(unit[0], Outcome.INTERRUPTED, f"node {gone.node} was lost")
             return
         for task, grant in zip(unit, grants, strict=False):
-            state.trace(task, WAIT, task.since, queue=job.queue, waited_for=grant.waited_for)
+            state.trace(task, WAIT, task.since, waited_for=grant.waited_for, after=task.reason)
             task.node, task.generation, task.devices = grant.node, grant.generation, grant.devices
             task.more_bundles = bundles[len(unit) :]
             task.claim = task.reason = ""
@@ -87,7 +87,7 @@ class Attempts:
     def reserved(self, event: b.Reserved) -> None:
         task = self.pool.holders.get(event.id)
         if task and task.stage is Stage.RESERVING and self.pool.reservations.confirm(event.id):
-            self._state.trace(task, RESERVE, task.since, node=task.node)
+            self._state.trace(task, RESERVE, task.since)
             for number, devices in enumerate(event.more_devices):
                 task.more_bundles[number] = replace(task.more_bundles[number], devices=devices)
                 self._state.core.send(m.MoveDevices(bundle_key(task.key, number + 1), devices))
@@ -119,7 +119,7 @@ class Attempts:
             state.save(job)
             state.save(task)
             if task.stage is Stage.STARTING:
-                state.trace(task, START, task.since, at, node=task.node)
+                state.trace(task, START, task.since, at)
                 state.move(task, Stage.RUNNING)
 
     def _ask(self, unit: list[Task]) -> None:
@@ -206,7 +206,7 @@ class Attempts:
         job = state.jobs[task.job]
         task.outcome, task.reason, task.claim = outcome, reason, ""
         task.finished = task.finished or state.now
-        self._trace_end(task, job.queue)
+        self._trace_end(task)
         state.move(task, Stage.ENDED)
         del state.attempts[task.key]
         self.timers.cancel(task)
@@ -251,18 +251,13 @@ class Attempts:
             for task in gang:
                 self.interrupt(task, Outcome.SUCCEEDED, DISMISSED)
 
-    def _trace_end(self, task: Task, queue: str) -> None:
+    def _trace_end(self, task: Task) -> None:
         state = self._state
-        error = "" if task.outcome is Outcome.SUCCEEDED else task.reason
         if task.started is not None:
-            code = "" if task.exit_code is None else task.exit_code
-            ending = {"outcome": str(task.outcome), "exit_code": code}
-            state.trace(task, RUN, task.started, task.finished, error, node=task.node, **ending)
-        elif task.stage is Stage.WAITING:
-            state.trace(task, WAIT, task.since, error=error, queue=queue)
+            state.phases.append(phases.run(state.jobs[task.job], task, state.now))
         elif task.stage is not Stage.DELAYED:
-            name = RESERVE if task.stage is Stage.RESERVING else START
-            state.trace(task, name, task.since, error=error, node=task.node)
+            name = {Stage.WAITING: WAIT, Stage.RESERVING: RESERVE}.get(task.stage, START)
+            state.trace(task, name, task.since, error=task.reason)
 
     # Time, nodes and recovery
 

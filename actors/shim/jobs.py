@@ -3,14 +3,13 @@
 from collections import Counter, OrderedDict, defaultdict, deque
 from typing import NamedTuple, Protocol
 
-from raykorn.actors.shim import orders
+from raykorn.actors.shim import orders, phases
 from raykorn.actors.shim.attempts import DISMISSED, Attempts, leaders_succeeded
 from raykorn.actors.shim.records import Job, Outcome, Stage, Task
 from raykorn.actors.shim.state import State
 from raykorn.protocol import messages as m
 from raykorn.protocol.errors import BadInput, RaykornError, Unavailable
 from raykorn.protocol.jobs import CANCELLED, FAILED, SUCCEEDED, Spec, parse_id
-from raykorn.tracing.spans import SUBMIT
 
 WAITING_WINDOW = 1000  # tasks of one job that exist before they run
 MAX_LIVE_TASKS = 1_000_000
@@ -28,6 +27,7 @@ class History(Protocol):
 
     def job(self, number: int) -> Job | None: ...
     def job_for(self, request: str) -> Job | None: ...
+    def last_touched(self) -> list[tuple[Job, Task]]: ...
 
 
 class Jobs:
@@ -86,7 +86,7 @@ class Jobs:
         state.save(job)
         for task in [*self._ended_early.pop(job.number, ()), *state.tasks[job.number].values()]:
             state.save(task)
-            self.trace_submission(task)
+            self._trace_submission(task)
         state.replies.append((job.request, Receipt(job.id, job.queue, message.warnings)))
 
     def rejected(self, message: m.Rejected) -> None:
@@ -130,10 +130,8 @@ class Jobs:
             else:
                 self._expand(self.hungry.popitem(last=False)[1])
 
-    def trace_submission(self, task: Task) -> None:
-        job = self._state.jobs[task.job]
-        about = {"queue": job.queue, "user": job.user, "job_name": job.spec.name}
-        self._state.trace(task, SUBMIT, job.submitted, job.accepted, "", **about)
+    def _trace_submission(self, task: Task) -> None:
+        self._state.phases.append(phases.submission(self._state.jobs[task.job], task))
 
     def _expand(self, job: Job) -> None:
         state, count = self._state, job.spec.count
@@ -152,7 +150,7 @@ class Jobs:
             self._open(unit)
         if job.queue:
             for task in tasks:
-                self.trace_submission(task)
+                self._trace_submission(task)
         for index in [index for index in job.skipped if index in indexes]:
             job.skipped.remove(index)
             self.cancel(job.number, index, "cancelled")
@@ -260,7 +258,7 @@ class Jobs:
             job.reason = job.reason or "a task was cancelled"
         job.finished = state.now
         state.save(job)
-        state.core.send(m.RemoveApp(job.id))
+        state.core.send(m.RemoveApp(job.id, job.state == FAILED))
         self._forget(job)
 
     def _forget(self, job: Job) -> None:

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import msgspec
 
@@ -24,7 +24,8 @@ PRAGMA user_version = {FORMAT};
 CREATE TABLE meta (name TEXT PRIMARY KEY, body BLOB NOT NULL) WITHOUT ROWID;
 CREATE TABLE epochs (actor TEXT PRIMARY KEY, epoch INTEGER NOT NULL) WITHOUT ROWID;
 CREATE TABLE jobs (
-    number INTEGER PRIMARY KEY, request TEXT NOT NULL UNIQUE, finished REAL, body BLOB NOT NULL
+    number INTEGER PRIMARY KEY, request TEXT NOT NULL UNIQUE, finished REAL,
+    state TEXT, queue TEXT, user TEXT, name TEXT, body BLOB NOT NULL
 );
 CREATE INDEX jobs_by_end ON jobs (finished);
 CREATE TABLE tasks (
@@ -43,6 +44,26 @@ _encode = msgspec.json.Encoder().encode
 
 class JournalError(Unavailable):
     """A write did not happen. Whatever was committed before is safe."""
+
+
+class Filter(NamedTuple):
+    """Which jobs. An empty field admits all."""
+
+    finished: bool  # those too
+    state: str = ""
+    queue: str = ""  # or any below it
+    user: str = ""
+    search: str = ""  # in the name or the id
+
+    def sql(self) -> tuple[str, list[str]]:
+        terms = {
+            "state = ?": self.state,
+            "instr(queue || '.', ? || '.') = 1": self.queue,
+            "user = ?": self.user,
+            "instr(lower('job-' || number || ' ' || name), lower(?))": self.search,
+        }
+        used = {term: value for term, value in terms.items() if value}
+        return " AND ".join(["1" if self.finished else "finished IS NULL", *used]), [*used.values()]
 
 
 class Journal:
@@ -88,9 +109,9 @@ class Journal:
                         "INSERT OR REPLACE INTO meta VALUES (?, ?)", (name, _encode(record))
                     )
             self._db.executemany(
-                "INSERT INTO jobs VALUES (?, ?, ?, ?) ON CONFLICT (number)"
-                " DO UPDATE SET finished = excluded.finished, body = excluded.body",
-                [(job.number, job.request, job.finished, _encode(job)) for job in changes.jobs],
+                "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (number) DO UPDATE"
+                " SET finished = excluded.finished, state = excluded.state, body = excluded.body",
+                map(_job_row, changes.jobs),
             )
             self._db.executemany(
                 "INSERT OR REPLACE INTO tasks VALUES (?, ?, ?, ?)",
@@ -165,11 +186,41 @@ class Journal:
     def job_for(self, request: str) -> Job | None:
         return self._one(Job, "jobs WHERE request = ?", request)
 
-    def jobs(self, finished: bool, after: int = 0, limit: int = -1) -> list[Job]:
-        which = "" if finished else "finished IS NULL AND"
+    def jobs(self, finished: bool) -> list[Job]:
+        return self.page(Filter(finished), 0, -1, newest_first=False)
+
+    def page(self, filter: Filter, after: int, limit: int, newest_first: bool) -> list[Job]:
+        """The jobs that follow this number in the order given. Zero comes before all."""
+        where, values = filter.sql()
+        order = "< ? ORDER BY number DESC" if newest_first else "> ? ORDER BY number"
+        after = after or (2**62 if newest_first else 0)
         return self._all(
-            Job, f"jobs WHERE {which} number > ? ORDER BY number LIMIT ?", after, limit
+            Job, f"jobs WHERE {where} AND number {order} LIMIT ?", *values, after, limit
         )
+
+    def count(self, filter: Filter) -> dict[str, int]:
+        """By state."""
+        where, values = filter.sql()
+        return dict(
+            self._db.execute(
+                f"SELECT state, count(*) FROM jobs WHERE {where} GROUP BY state", values
+            )
+        )
+
+    def last_touched(self, seconds: float = 10.0, most: int = 2000) -> list[tuple[Job, Task]]:
+        """The tasks that changed within moments of the last change, as far as is quick to find."""
+        jobs = self._all(
+            Job, "jobs WHERE finished IS NOT NULL ORDER BY finished DESC LIMIT ?", most
+        )
+        live = {job.number: job for job in self.jobs(finished=False)}
+        found = [(live[task.job], task) for task in self.live_tasks()]
+        times = [task.since for _, task in found if task.stage is not Stage.DELAYED]
+        since = max([*times, *(job.finished or 0 for job in jobs[:1])], default=0) - seconds
+        for job in [*(j for j in jobs if (j.finished or 0) >= since), *live.values()]:
+            if job.results:
+                done = "tasks WHERE job = ? AND NOT live ORDER BY idx DESC LIMIT ?"
+                found += [(job, task) for task in self._all(Task, done, job.number, most)]
+        return [(job, task) for job, task in found if task.since >= since]
 
     def tasks(self, job: int, indexes: range) -> list[Task]:
         where = "job = ? AND idx >= ? AND idx < ?"
@@ -198,6 +249,11 @@ class Journal:
 
     def _one(self, kind: type[T], source: str, *values: object) -> T | None:
         return next(iter(self._all(kind, source, *values)), None)
+
+
+def _job_row(job: Job) -> tuple[object, ...]:
+    searchable = (job.shown_state, job.queue, job.user, job.spec.name or job.spec.command[0][:256])
+    return (job.number, job.request, job.finished, *searchable, _encode(job))
 
 
 def prepare_journal(path: Path) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from itertools import zip_longest
 
 from raykorn.actors.peer import Peer
-from raykorn.actors.shim import orders
+from raykorn.actors.shim import orders, phases
 from raykorn.actors.shim.configuration import Configuration, Offer
 from raykorn.actors.shim.jobs import History, Jobs
 from raykorn.actors.shim.records import ON_A_NODE, Changes, Counters, Outcome, Stage, Task
@@ -49,13 +49,19 @@ class Shim(Peer):
         self.attempts = self.jobs.attempts
         self._configuration = Configuration(state)
         self._recover(journalled)
+        for (
+            job,
+            task,
+        ) in history.last_touched():  # the spans that are parents may have died in a buffer
+            self.phases.append(phases.submission(job, task))
+            if task.started is not None and task.finished is not None:
+                self.phases.append(phases.run(job, task, now))
 
     def _recover(self, journalled: Changes) -> None:
         for job in journalled.jobs:
             self.jobs.hold(job)
         for task in journalled.tasks:
             self.state.tasks[task.job][task.index] = task
-            self.jobs.trace_submission(task)  # the root may have died in a buffer
         for job in journalled.jobs:
             for unit in self.state.units(job):
                 self.attempts.open(unit)

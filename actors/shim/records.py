@@ -6,7 +6,16 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from raykorn.protocol.jobs import PENDING, Spec, attempt_key, bundle_key, job_id, task_id
+from raykorn.protocol.jobs import (
+    FINAL,
+    PENDING,
+    RUNNING,
+    Spec,
+    attempt_key,
+    bundle_key,
+    job_id,
+    task_id,
+)
 from raykorn.protocol.messages import Devices
 from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.resources import Resources, times
@@ -114,6 +123,10 @@ class Job(Struct, omit_defaults=True, eq=False):
     @property
     def id(self) -> str:
         return job_id(self.number)
+
+    @property
+    def shown_state(self) -> str:
+        return self.state if self.state in FINAL else RUNNING if self.running else PENDING
 
     def resources(self, task: Task) -> Resources:
         return self.spec.group(task.index).resources

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from raykorn.actors.link import Link
+from raykorn.actors.shim.phases import phase
 from raykorn.actors.shim.records import (
     TRANSITIONS,
     Changes,
@@ -14,7 +15,7 @@ from raykorn.actors.shim.records import (
     Use,
 )
 from raykorn.protocol.backend import Command, NodeUp
-from raykorn.tracing.spans import Attributes, Phase
+from raykorn.tracing.spans import Phase
 
 
 class State:
@@ -42,7 +43,7 @@ class State:
         self.commands = commands
         self.traceparent = traceparent
         self.replies: list[tuple[str, object]] = []  # by ticket: a result or an error
-        self._phases = phases
+        self.phases = phases
 
         self.changed_jobs: dict[int, Job] = {}
         self.changed_tasks: dict[tuple[int, int], Task] = {}
@@ -80,8 +81,8 @@ class State:
         **attributes: str | int,
     ) -> None:
         """A phase that ends now, unless told otherwise."""
-        known: Attributes = {key: value for key, value in attributes.items() if value != ""}
-        self._phases.append(Phase(task.key, name, start, end or self.now, known, error))
+        job = self.jobs[task.job]
+        self.phases.append(phase(job, task, name, start, end or self.now, error, attributes))
 
     def take_changes(self) -> Changes:
         changes = Changes(

@@ -1,19 +1,18 @@
 """Journalled jobs and tasks as users see them."""
 
+import time
+
 from raykorn.actors.shim.records import Job, Stage, Task
 from raykorn.protocol.jobs import CANCELLED, FINAL, PENDING, RUNNING, task_id
 from raykorn.protocol.resources import in_units
-from raykorn.protocol.views import GroupView, JobView, TaskView
+from raykorn.protocol.units import show_duration
+from raykorn.protocol.views import GroupView, Holder, JobView, Obstacle, TaskView
 from raykorn.tracing.spans import trace_id
-
-
-def job_state(job: Job) -> str:
-    return job.state if job.state in FINAL else RUNNING if job.running else PENDING
 
 
 def job_view(job: Job, first_task: Task | None, obstacle: str) -> JobView:
     """`obstacle` is what the core says that the job's asks wait for."""
-    state, reason = job_state(job), job.reason
+    state, reason = job.shown_state, job.reason
     if state not in FINAL:
         waiting = _waiting_reason(job, first_task, obstacle) if state == PENDING else ""
         reason = f"stopping: {job.reason}" if job.cancel else waiting
@@ -79,12 +78,20 @@ def task_view(cluster: str, job: Job, index: int, task: Task | None, obstacle: s
     )
 
 
-def _waiting_reason(job: Job, task: Task | None, obstacle: str) -> str:
+def own_obstacle(job: Job, task: Task | None) -> Obstacle | None:
+    """What keeps a task waiting that the core knows nothing of."""
     if job.waiting_for:
-        return f"waiting for {', '.join(job.waiting_for)} to succeed"
-    if task is None:
-        return obstacle
-    if task.node:
-        return f"starting on node {task.node}"
-    now = "backing off" if task.stage is Stage.DELAYED else obstacle
-    return "; ".join(filter(None, [now, task.reason]))
+        text = f"waiting for {', '.join(job.waiting_for)} to succeed"
+        return Obstacle("dependency", text, [Holder(id, {}) for id in job.waiting_for])
+    if task and task.node and task.started is None:
+        return Obstacle("starting", f"starting on node {task.node}", nodes=[task.node])
+    if task and task.stage is Stage.DELAYED:
+        pause = show_duration(max(round(task.since - time.time()), 1))
+        return Obstacle("back-off", f"backing off for {pause} more; {task.reason}")
+    return None
+
+
+def _waiting_reason(job: Job, task: Task | None, obstacle: str) -> str:
+    if own := own_obstacle(job, task):
+        return own.text
+    return "; ".join(filter(None, [obstacle, task.reason if task and not task.node else ""]))

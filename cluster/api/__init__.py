@@ -1,1 +1,1 @@
-"""The HTTP API: `routes` are thin, `service` does the work, and `guard` stands before both."""
+"""The HTTP API: `guard` comes first, `routes` are thin, and `jobs` and `service` do the work."""

@@ -1,37 +1,40 @@
-"""Refuses a request without the token, or with too large a body, before any route sees it."""
-
-import hmac
+"""Refuses a request without a token, or with too large a body, before any route sees it."""
 
 from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from raykorn.cluster.api.replies import failure
+from raykorn.cluster.api.tokens import READER, Tokens
 from raykorn.protocol.uploads import MAX_UPLOAD
 
 MAX_BODY = 2 * 2**20
-OPEN_PATHS = ("/healthz",)
+OPEN_PATHS = ("/", "/healthz")
+CONSOLE = "/console/"  # its files hold no data
+ONLY_ASK = ("/v1/states", "/ws/v1/validate-conf")  # they are POSTs, but change nothing
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, token: str) -> None:
+    def __init__(self, app: ASGIApp, tokens: Tokens) -> None:
         self._app = app
-        self._token = token.encode()
+        self._tokens = tokens
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await (self._refusal(scope) or self._app)(scope, receive, send)
 
-    def _refusal(self, scope: Scope) -> JSONResponse | None:
-        headers = Headers(scope=scope)
+    def _refusal(self, scope: Scope) -> Response | None:
+        headers, path = Headers(scope=scope), scope["path"]
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        known = scheme.lower() == "bearer" and hmac.compare_digest(
-            token.strip().encode(), self._token
-        )
-        if not known and scope["path"] not in OPEN_PATHS:
-            error = "the token is missing or wrong; `raykorn token` prints it"
-            return JSONResponse({"error": error}, 401, {"WWW-Authenticate": "Bearer"})
+        caller = scope["user"] = self._tokens.identify(token.strip() * (scheme.lower() == "bearer"))
+        if caller is None and not (path in OPEN_PATHS or path.startswith(CONSOLE)):
+            refusal = failure(path, 401, "the token is missing or wrong; `raykorn token` prints it")
+            refusal.headers["WWW-Authenticate"] = "Bearer"
+            return refusal
+        if caller and caller.role == READER and scope["method"] != "GET" and path not in ONLY_ASK:
+            return failure(path, 403, "this token may only read")
         if "transfer-encoding" in headers:
-            return JSONResponse({"error": "a body needs a Content-Length"}, 411)
-        most = MAX_UPLOAD if scope["path"].startswith("/v1/uploads/") else MAX_BODY
+            return failure(path, 411, "a body needs a Content-Length")
+        most = MAX_UPLOAD if path.startswith("/v1/uploads/") else MAX_BODY
         if int(headers.get("content-length", 0)) > most:
-            return JSONResponse({"error": f"a body has at most {most // 2**20} MiB"}, 413)
+            return failure(path, 413, f"a body has at most {most // 2**20} MiB")
         return None

@@ -20,9 +20,9 @@ class _Embedded(uvicorn.Server):
 
 
 class Server:
-    def __init__(self, service: Service, token: str, fail: Callable[[BaseException], None]) -> None:
+    def __init__(self, service: Service, fail: Callable[[BaseException], None]) -> None:
         config = uvicorn.Config(
-            Guard(create_app(service), token),
+            Guard(create_app(service), service.tokens),
             lifespan="off",
             ws="none",
             log_config=None,

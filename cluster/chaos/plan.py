@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from raykorn.actors.core.actor import CoreActor
 from raykorn.actors.dispatcher.actor import DispatcherActor
+from raykorn.actors.lifecycle import STOP
 from raykorn.actors.placeholders.actor import PlaceholderActor
-from raykorn.actors.shell import STOP
 from raykorn.actors.shim.actor import ShimActor
 from raykorn.protocol.errors import BadInput, quote
 from raykorn.protocol.messages import ACTORS

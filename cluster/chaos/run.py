@@ -10,7 +10,8 @@ from random import Random
 
 import psutil
 
-from raykorn.actors.shell import STOP, Trap
+from raykorn.actors.lifecycle import STOP
+from raykorn.actors.shell import Trap
 from raykorn.cluster.chaos import plan, verdict
 from raykorn.cluster.chaos.workload import CONFIG, QUEUES, Workload
 from raykorn.cluster.client.api import Api, Json

@@ -111,7 +111,9 @@ class Workload:
         while True:
             try:
                 with Api.at(self._state) as api:
-                    id: str = api.call("POST", "/jobs", {"job": job}, key)["id"]
+                    id: str = api.call("POST", "/jobs", {"job": job}, {"Idempotency-Key": key})[
+                        "id"
+                    ]
                 break
             except Unavailable:
                 if time.monotonic() > deadline:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from raykorn.cluster.cli import chaos, config, jobs, operate
+from raykorn.cluster.cli import access, chaos, config, jobs, operate
 from raykorn.cluster.cli.submit import schema, submit_or_run
 from raykorn.cluster.cli.usage import usage
 
@@ -53,10 +53,11 @@ for name, help in {
     # The command's own options are not ours, even where the -- is left out.
     settings = {"allow_interspersed_args": False}
     _add("Jobs", submit_or_run, name=name, help=help, context_settings=settings)
-_add("Jobs", jobs.jobs, jobs.job, jobs.logs, jobs.wait, jobs.cancel, jobs.trace, schema)
+_add("Jobs", jobs.jobs, jobs.job, jobs.why, jobs.logs, jobs.wait, jobs.cancel, jobs.trace, schema)
 _add("Cluster", operate.up, operate.down, operate.status, operate.queues, operate.nodes, usage)
 _add("Cluster", operate.drain, help="Place no new tasks on these nodes. Running ones go on.")
 _add("Cluster", operate.drain, name="undrain", help="Place tasks on these nodes again.")
-_add("Cluster", operate.token)
+_add("Cluster", access.console, access.jaeger)
+app.add_typer(access.token, name="token", rich_help_panel="Cluster")
 app.add_typer(config.app, name="config", rich_help_panel="Cluster")
 _add("Checks", operate.audit, chaos.chaos, config.replay)

@@ -11,6 +11,7 @@ from raykorn.cluster.cli.output import AsJson, note, print_json
 from raykorn.cluster.client.api import Api, Json, canonical_id, is_task
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.jobs import FINAL, SUCCEEDED
+from raykorn.protocol.messages import ACTORS
 from raykorn.protocol.units import parse_duration
 
 TIMED_OUT = 124
@@ -42,6 +43,12 @@ def job(id: Id, as_json: AsJson = False) -> None:
     typer.echo(render.job(shown := api.job(id)))
     if not is_task(id) and (more := shown["count"] - len(shown["tasks"])):
         note(f"and {more:,} more tasks; --json lists all")
+
+
+def why(id: Id, as_json: AsJson = False) -> None:
+    """Show everything that keeps a job waiting, with amounts and holders."""
+    answer = Api.find().call("GET", f"/jobs/{canonical_id(id)}/why")
+    print_json(answer) if as_json else typer.echo(render.why(answer))
 
 
 def logs(
@@ -103,12 +110,20 @@ def cancel(ids: Ids, as_json: AsJson = False) -> None:
             note(f"{result['id']} had already ended")
 
 
-def trace(id: Id, as_json: AsJson = False) -> None:
-    """Show a task's path through the four actors; for a job, that of its first 100 tasks."""
-    spans = Api.find().call("GET", f"/jobs/{canonical_id(id)}/trace")
+def trace(
+    id: Annotated[
+        str, typer.Argument(metavar="ID", help="A task, a job, or an actor such as shim.")
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Show a task's path through the four actors, or an actor's latest starts and stops."""
+    api, is_actor = Api.find(), id in ACTORS
+    spans = api.call(
+        "GET", f"/actors/{id}/trace" if is_actor else f"/jobs/{canonical_id(id)}/trace"
+    )
     if as_json:
         print_json(spans)
     elif spans:
-        typer.echo(render.waterfalls(spans))
+        typer.echo(render.waterfalls(spans, api.call("GET", "/status")["jaeger_url"]))
     if not spans:
         note(f"{id} has no spans: it has not begun, was not sampled, or is older than the store")

@@ -10,7 +10,7 @@ import typer
 
 from raykorn.cluster.cli import render
 from raykorn.cluster.cli.output import AsJson, note, plain, print_json, progress, warn
-from raykorn.cluster.client.api import Api, Json, own_token
+from raykorn.cluster.client.api import Api, Json
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput
 
@@ -25,6 +25,10 @@ def up(
     foreground: Annotated[
         bool, typer.Option("--foreground", help="Stay until Ctrl-C or SIGTERM, then stop.")
     ] = False,
+    jaeger: Annotated[
+        bool,
+        typer.Option("--jaeger", help="Also start the Jaeger on PATH, and send it the traces."),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Start the scheduler. With no file: this machine as one node, with open queues."""
@@ -34,10 +38,17 @@ def up(
 
         def ready(status: Json) -> None:
             starting.close()
-            print_json(status) if as_json else print(f"Raykorn is up at {status['api_url']}")
+            if as_json:
+                print_json(status)
+            else:
+                print(f"Raykorn is up at {status['api_url']}; `raykorn console` opens it")
+                if status["jaeger_url"]:
+                    print(f"Its traces go to Jaeger at {status['jaeger_url']}")
             typer.echo(nl=False)  # flushes
 
-        control.up(StateDir(), config, foreground, starting.enter_context(progress()), warn, ready)
+        control.up(
+            StateDir(), config, foreground, starting.enter_context(progress()), warn, ready, jaeger
+        )
 
 
 def down(
@@ -83,17 +94,19 @@ def status(as_json: AsJson = False) -> None:
     typer.echo(render.actors(found))
     print(f"\nAPI    {found['api_url']}{' (stopping)' * found['stopping']}")
     print(f"Ray    {found['ray_address']}\nState  {plain(found['state_dir'])}")
+    if found["jaeger_url"]:
+        print(f"Jaeger {plain(found['jaeger_url'])}")
 
 
 def queues(as_json: AsJson = False) -> None:
     """Show each queue's use against its guarantee and maximum."""
-    listed = Api.find().call("GET", "/queues")
+    listed = Api.find().every("/queues")
     print_json(listed) if as_json else typer.echo(render.queues(listed))
 
 
 def nodes(as_json: AsJson = False) -> None:
     """Show each node's use against its capacity."""
-    listed = Api.find().call("GET", "/nodes")
+    listed = Api.find().every("/nodes")
     print_json(listed) if as_json else typer.echo(render.nodes(listed))
 
 
@@ -120,9 +133,3 @@ def audit(as_json: AsJson = False) -> None:
     if not result["clean"]:
         note(f"{len(result['differences'])} found")
         raise typer.Exit(1)
-
-
-def token(as_json: AsJson = False) -> None:
-    """Print your bearer token for the HTTP API."""
-    secret = own_token(StateDir())
-    print_json({"token": secret}) if as_json else print(secret)

@@ -3,7 +3,6 @@
 import shlex
 import time
 from collections import defaultdict
-from collections.abc import Iterable
 
 import typer
 
@@ -13,6 +12,12 @@ from raykorn.protocol.resources import from_units, show_amount, show_name
 from raykorn.protocol.units import show_duration
 
 BAR = 32
+HOLDERS_SHOWN = 5
+_HOLDERS_DO = {
+    **dict.fromkeys(("ahead", "rivals", "reserved"), "wants"),
+    "preemption": "would give up",
+    "victims": "is giving up",
+}
 LABELS = 43  # the width of a span's name and service
 _SERVICE_COLOURS = {
     "shim": "green",
@@ -38,16 +43,27 @@ def actors(status: Json) -> str:
     return table(("ACTOR", "STATE", "PID", "EPOCH", "STEP", "RESTARTS", "LAST FAILURE"), rows)
 
 
-def jobs(listed: Iterable[Json]) -> str:
+def jobs(listed: list[Json]) -> str:
+    several = len({job["user"] for job in listed}) > 1
+
     def row(job: Json) -> tuple[object, ...]:
         counts = job["counts"]
         done = job["count"] - counts["pending"] - counts["running"]
         name = shorten(job["name"] or shlex.join(job["command"]), 28)
         tally = (counts["running"], f"{done}/{job['count']}", _age(job["submitted"], None))
-        return (job["id"], name, job["queue"], job["state"], *tally, job["reason"])
+        return (
+            job["id"],
+            name,
+            job["user"] * several,
+            job["queue"],
+            job["state"],
+            *tally,
+            job["reason"],
+        )
 
     return table(
-        ("JOB", "NAME", "QUEUE", "STATE", "RUNNING", "DONE", "AGE", "REASON"), map(row, listed)
+        ("JOB", "NAME", "USER", "QUEUE", "STATE", "RUNNING", "DONE", "AGE", "REASON"),
+        map(row, listed),
     )
 
 
@@ -82,6 +98,29 @@ def job(job: Json) -> str:
         ("TASK", "GROUP", "STATE", "ATTEMPT", "NODE", "GPUS", "TIME", "EXIT", "REASON"), rows
     )
     return "\n".join([*(f"{name:10} {plain(text)}" for name, text in facts.items()), "", tasks])
+
+
+def why(answer: Json) -> str:
+    head = f"{answer['id']} is {answer['state']}"
+    if not answer["obstacles"]:
+        ending = ", and nothing of it waits" if answer["state"] == "running" else ""
+        return plain(f"{head}: {answer['summary']}" if answer["summary"] else head + ending)
+    lines = [f"{head}{', and more of its tasks wait' * (answer['state'] == 'running')}:"]
+    for obstacle in answer["obstacles"]:
+        where = shorten(", ".join(obstacle["nodes"]), 40)
+        named = where and where not in obstacle["text"]
+        lines.append(plain(f"  * {obstacle['text']}{f' ({where})' * bool(named)}"))
+        holders = obstacle["holders"][: HOLDERS_SHOWN * (obstacle["kind"] != "dependency")]
+        verb = _HOLDERS_DO.get(obstacle["kind"], "holds")
+        lines += [
+            plain(
+                f"      {h['job'] or 'foreign work'} {verb} {amounts(h['resources']) or 'a place'}"
+            )
+            for h in holders
+        ]
+        if holders and (more := len(obstacle["holders"]) - len(holders) + obstacle["more_holders"]):
+            lines.append(f"      and {more:,} more")
+    return "\n".join(lines)
 
 
 def queues(listed: list[Json]) -> str:
@@ -135,24 +174,30 @@ def nodes(listed: list[Json]) -> str:
     return table(header, map(row, listed))
 
 
-def waterfalls(spans: list[Json]) -> str:
+def waterfalls(spans: list[Json], jaeger: str | None = None) -> str:
     traces = defaultdict(list)
     for span in spans:
         traces[span["trace_id"]].append(span)
-    return "\n\n".join(map(_waterfall, traces.values()))
+    links = {id: plain(f"{jaeger}/trace/{id}") if jaeger else f"trace {id}" for id in traces}
+    return "\n\n".join(_waterfall(spans, links[id]) for id, spans in traces.items())
 
 
-def _waterfall(spans: list[Json]) -> str:
+def _waterfall(spans: list[Json], link: str) -> str:
     begin, end = min(s["start"] for s in spans), max(s["end"] for s in spans)
     length = max(min(BAR, screen_width() - LABELS - 10), 4)
     scale = length / max(end - begin, 1e-6)
-    task = spans[0]["attributes"]["raykorn.task"]
-    lines = [f"{task}  trace {spans[0]['trace_id']}  {show_duration(end - begin)}"]
+    about = spans[0]["attributes"]
+    subject = (
+        about.get("raykorn.task") or f"{about['raykorn.actor']}, epoch {about['raykorn.epoch']}"
+    )
+    lines = [f"{subject}  {link}  {show_duration(end - begin)}"]
     for span in spans:
         service = span["service"].removeprefix("raykorn-")
         left = min(int((span["start"] - begin) * scale), length - 1)
         width = min(max(round((span["end"] - span["start"]) * scale), 1), length - left)
-        bar = typer.style("█" * width, fg="red" if span["error"] else _SERVICE_COLOURS[service])
+        bar = typer.style(
+            "█" * width, fg="red" if span["error"] else _SERVICE_COLOURS.get(service, "white")
+        )
         name = ("  " if span["parent_id"] else "") + span["name"]
         took, details = show_duration(span["end"] - span["start"]), _details(span)
         picture = f"{' ' * left}{bar}{' ' * (length - left - width)}"
@@ -166,11 +211,13 @@ def _details(span: Json) -> str:
     shown = (
         ["queue"]
         if span["parent_id"] is None
-        else ["node", "gpus", "waited_for", "by", "exit_code"]
+        else ["node", "gpus", "waited_for", "by", "victims", "exit_code"]
     )
     shown += ["attempt"] * (known.get("attempt", 1) > 1)
     details = [f"{name.replace('_', ' ')} {known[name]}" for name in shown if name in known]
-    return plain(", ".join([*details, *filter(None, [span["error"]])]))
+    return plain(
+        ", ".join([*["so far"] * ("open" in known), *details, *filter(None, [span["error"]])])
+    )
 
 
 def _age(start: float | None, end: float | None) -> str:

@@ -52,7 +52,8 @@ def _moment(option: str, text: str, now: float) -> float:
     with suppress(ValueError, OverflowError):
         return max(datetime.fromisoformat(text.strip()).timestamp(), 0)
     with suppress(BadInput):
-        return max(now - parse_duration(text), 0)
+        if not text.strip().isdecimal():  # a year, or seconds?
+            return max(now - parse_duration(text), 0)
     raise BadInput(f"{option}: {quote(text)} is not like 7d, 2026-03-01 or 2026-03-01T09:30")
 
 

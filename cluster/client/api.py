@@ -4,6 +4,8 @@ import hashlib
 import http.client
 import json
 import os
+import re
+import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Any, Self
 from urllib.parse import urlencode, urlsplit
 
 from raykorn.cluster.statedir import StateDir
-from raykorn.protocol.errors import BadInput, NotFound, Unavailable, quote
+from raykorn.protocol.errors import BadInput, Forbidden, NotFound, Unavailable, quote
 from raykorn.protocol.jobs import job_id, parse_id, task_id
 
 PAGE = 1000
@@ -82,13 +84,15 @@ class Api:
 
     def submit(self, job: Json, submitted_from: str = "", call: str = "") -> Json:
         body = {"job": job, "submitted_from": submitted_from, "call": call}
-        receipt: Json = self.call("POST", "/jobs", body, key=uuid.uuid4().hex)
+        receipt: Json = self.call(
+            "POST", "/jobs", body, {"Idempotency-Key": uuid.uuid4().hex, **_trace_context()}
+        )
         return receipt
 
     def with_folders(self, job: Json) -> Json:
         """The job with its `cwd` absolute, and its `working_dir` uploaded."""
         if isinstance(folder := job.get("cwd"), str) and folder:
-            return job | {"cwd": os.path.abspath(folder)}
+            return job | {"cwd": os.path.abspath(os.path.expanduser(folder))}
         if isinstance(folder := job.get("working_dir"), str) and folder:
             from raykorn.cluster.client.packing import pack
 
@@ -121,6 +125,13 @@ class Api:
                 return
             query["after"] = parse_id(page[-1]["id"])[0]
 
+    def every(self, path: str) -> list[Json]:
+        """All pages of the queues or the nodes."""
+        found: list[Json] = []
+        while len(page := self.call("GET", f"{path}?offset={len(found)}")) == PAGE:
+            found += page
+        return found + list(page)
+
     def cancel(self, id: str) -> bool:
         return bool(self.call("POST", f"/jobs/{canonical_id(id)}/cancel")["cancelled"])
 
@@ -130,9 +141,11 @@ class Api:
         response, data = self._request("GET", f"/jobs/{task}/log?{query}", None, {})
         return int(response.getheader("Log-Offset", offset)), data
 
-    def call(self, method: str, path: str, body: object = None, key: str = "") -> Any:
+    def call(
+        self, method: str, path: str, body: object = None, headers: dict[str, str] | None = None
+    ) -> Any:
         data = None if body is None else json.dumps(body).encode()
-        _, reply = self._request(method, path, data, {"Idempotency-Key": key} if key else {})
+        _, reply = self._request(method, path, data, headers or {})
         try:
             return json.loads(reply)
         except ValueError:
@@ -166,9 +179,21 @@ class Api:
             message = json.loads(reply)["error"]
         except (ValueError, LookupError, TypeError):
             raise Unavailable(f"{self.url} answered {response.status} {response.reason}") from None
-        raise {400: BadInput, 413: BadInput, 404: NotFound}.get(response.status, Unavailable)(
-            message
-        )
+        raise {400: BadInput, 413: BadInput, 403: Forbidden, 404: NotFound}.get(
+            response.status, Unavailable
+        )(message)
+
+
+def _trace_context() -> dict[str, str]:
+    """The caller's present span if it uses OpenTelemetry, or else the one that it runs under."""
+    headers = {"traceparent": os.environ.get("TRACEPARENT", "")}
+    if tracing := sys.modules.get("opentelemetry.trace"):
+        span = tracing.get_current_span().get_span_context()
+        if span.is_valid:
+            headers["traceparent"] = (
+                f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
+            )
+    return headers if re.fullmatch(r"[0-9a-f-]+", headers["traceparent"]) else {}
 
 
 def here() -> str:

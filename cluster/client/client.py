@@ -124,8 +124,8 @@ class Client:
 
     def executor(self, **options: Unpack[Options]) -> JobExecutor:
         """A `concurrent.futures.Executor` that runs each call as a job with these options."""
-        if several := options.keys() & {"count", "gang"}:
-            raise BadInput(f"a call is one task, so an executor takes no {', '.join(several)}")
+        if odd := options.keys() - (Options.__optional_keys__ - {"count", "gang"}):
+            raise BadInput(f"an executor takes no option {', '.join(sorted(odd))}")
         with self._api() as api:
             return JobExecutor(self._api, prepared(api, options))
 

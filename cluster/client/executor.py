@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Executor, Future
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any, ParamSpec, TypeVar
 
 import cloudpickle
@@ -74,7 +74,7 @@ class JobExecutor(Executor):
 
     def _cancel_job(self, future: JobFuture[Any]) -> None:
         if future.cancelled():
-            with self._api() as api:
+            with suppress(Unavailable), self._api() as api:
                 api.cancel(future.job)
 
     def _watch(self) -> None:
@@ -104,6 +104,8 @@ class JobExecutor(Executor):
                 states |= api.call("POST", "/states", {"ids": ids})
             for future in futures:
                 state = states[future.job]
+                if future.cancelled() and state not in (None, *FINAL):
+                    api.cancel(future.job)  # the first try may have met no scheduler
                 if future.cancelled() or (state == CANCELLED and future.cancel()):
                     self._settle(future, None, None)
                 elif state is None:

@@ -48,6 +48,7 @@ def up(
     progress: Report,
     warn: Report,
     ready: Callable[[dict[str, Any]], None],
+    jaeger: bool = False,
 ) -> None:
     """Returns once the scheduler is ready or, in the foreground, once it has stopped."""
     if sys.platform != "linux":
@@ -57,13 +58,14 @@ def up(
         where = f" at {state.api_url.read_text()}" if state.api_url.exists() else ""
         raise BadInput(f"already running or stopping{where}, with the state folder {state.path}")
     state.api_url.unlink(missing_ok=True)  # a killed supervisor's port may be anyone's by now
+    flags = ["foreground"] * foreground + ["jaeger"] * jaeger
     interrupts: list[int] = []
     # Held back until both processes have their handlers, so that none can fall between.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*INTERRUPTS, *STOP_SIGNALS.values()})
     handlers = {number: signal.getsignal(number) for number in INTERRUPTS}
     try:
         inherited = has_remains(state)
-        with _spawn(state, config, foreground, lock) as supervisor:
+        with _spawn(state, config, flags, lock) as supervisor:
 
             def interrupt(number: int, _: object) -> None:
                 interrupts.append(number)
@@ -97,9 +99,9 @@ def up(
 
 
 def _spawn(
-    state: StateDir, config: Path | None, foreground: bool, lock: int
+    state: StateDir, config: Path | None, flags: list[str], lock: int
 ) -> subprocess.Popen[bytes]:
-    arguments = [state.path, config or "", "foreground" if foreground else "detached"]
+    arguments = [state.path, config or "", *flags]
     with (state.logs / "supervisor.stderr").open("wb") as errors:
         return subprocess.Popen(
             # -P, so that no cluster.py or ray/ in the user's folder is imported.
@@ -139,11 +141,11 @@ def down(state: StateDir, mode: Mode, progress: Report, warn: Report = lambda te
         processes.send(set(supervisors) - told, STOP_SIGNALS[mode])
         processes.send(set(supervisors) - told, signal.SIGCONT)
         told |= set(supervisors)
-        tasks = {role for _, role in processes.owned(state, processes.TASK)}
+        tasks = _running_tasks(state)
         if tasks and mode is not Mode.KEEP_TASKS:
             quiet_since = time.monotonic()
             verb = "Waiting for" if mode is Mode.DRAIN else "Stopping"
-            progress(f"{verb} {len(tasks)} running task{'s' * (len(tasks) > 1)}")
+            progress(f"{verb} {tasks} running task{'s' * (tasks > 1)}")
         else:
             progress("Stopping the scheduler")
         if mode is not Mode.DRAIN and time.monotonic() - quiet_since > SILENCE:
@@ -155,6 +157,15 @@ def down(state: StateDir, mode: Mode, progress: Report, warn: Report = lambda te
     finally:
         if lock is not None:
             os.close(lock)
+
+
+def _running_tasks(state: StateDir) -> int:
+    """Those on other machines show only in what the supervisor keeps noting."""
+    here = len({role for _, role in processes.owned(state, processes.TASK)})
+    with suppress(OSError, ValueError):
+        if state.busy.stat().st_mtime > time.time() - 2:
+            return max(here, int(state.busy.read_text()))
+    return here
 
 
 def _clear(state: StateDir, mode: Mode, progress: Report, warn: Report) -> bool:

@@ -16,7 +16,7 @@ import ray
 
 from raykorn.actors.core.actor import CoreActor
 from raykorn.actors.dispatcher.actor import DispatcherActor
-from raykorn.actors.lifecycle import Background, State, StopReport, in_thread
+from raykorn.actors.lifecycle import START, Background, State, StopReport, in_thread
 from raykorn.actors.placeholders.actor import PlaceholderActor
 from raykorn.actors.shell import Absent, Actor, Health, Setup, Trap
 from raykorn.actors.shim.actor import ShimActor
@@ -26,6 +26,8 @@ from raykorn.cluster.launch.traps import take_trap
 from raykorn.protocol.errors import RaykornError, Unavailable, describe
 from raykorn.protocol.messages import DISPATCHER
 from raykorn.protocol.views import ActorView
+from raykorn.tracing.spans import Step
+from raykorn.tracing.tracer import Tracer
 
 KINDS: tuple[type[Actor], ...] = (ShimActor, CoreActor, DispatcherActor, PlaceholderActor)
 
@@ -62,6 +64,7 @@ class Crew:
         traps: Path,
         hang_timeout: float,
         runtime_env: dict[str, Any],
+        tracer: Tracer,
         fail: Callable[[BaseException], None],
     ) -> None:
         """`setup` gives each incarnation its epoch. `fail` hears of a failure during `start`."""
@@ -69,6 +72,7 @@ class Crew:
         self._traps = traps
         self._hang_timeout = hang_timeout
         self._runtime_env = runtime_env
+        self._tracer = tracer
         self._background = Background(fail)
         self._up = False
         self.members = {kind.name: Member(kind) for kind in KINDS}
@@ -122,6 +126,7 @@ class Crew:
     async def _keep(self, member: Member) -> None:
         name = member.kind.name
         while True:
+            began = time.time()
             try:
                 await self._launch(member)
                 await self._watch(member)
@@ -129,6 +134,9 @@ class Crew:
                 died = not isinstance(error, RaykornError)
                 member.error = "its process died" if died else describe(error)
             where = f" at the step {member.step}" if member.step else ""
+            if member.running_since is None and member.state != State.FAILED:
+                cut_short = Step(f"{START} {name}", began, time.time(), member.error + where)
+                self._tracer.record_life(name, member.epoch, START, [], cut_short)  # it could not
             if not self._up:
                 raise RaykornError(f"the {name} failed to start{where}: {member.error}")
             log.warning("the %s of epoch %d ended%s: %s", name, member.epoch, where, member.error)
@@ -179,6 +187,7 @@ class Crew:
             health = await self._health(member, 0.5 if running else 0.05, self._hang_timeout)
             member.step = health.step
             if health.state in (State.STOPPED, State.FAILED):
+                member.state = State.FAILED
                 raise RaykornError(health.error or "it was stopped")
             if health.state is State.RUNNING and not running:
                 member.state, member.running_since = State.RUNNING, time.monotonic()

@@ -70,7 +70,7 @@ class JoinedRay:
 
     def actor_environment(self) -> dict[str, Any]:
         """The node's own Python need not have Raykorn, so the four actors run on ours."""
-        ours = {k: v for k, v in os.environ.items() if k.startswith(("OTEL_", "PYTHONPATH"))}
+        ours = {k: v for k, v in os.environ.items() if k == "PYTHONPATH"}
         mark = processes.mark(self._state, processes.ACTOR)
         return {"py_executable": shlex.quote(sys.executable), "env_vars": ours | mark}
 

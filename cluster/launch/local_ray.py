@@ -112,7 +112,7 @@ class LocalRay:
     async def start(self, progress: Callable[[str], None]) -> list[str]:
         """Returns warnings."""
         if not self.address:
-            await in_thread(partial(processes.sweep, self._state, progress))
+            await in_thread(partial(processes.sweep, self._state, progress, spare=processes.JAEGER))
             await self._launch(self._wanted.backend, self._wanted.nodes)
         elif self.record.backend != self._wanted.backend:
             running = self.record.backend

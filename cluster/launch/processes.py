@@ -15,7 +15,8 @@ from raykorn.cluster.backends.ray.runner.folder import CODE, UPLOADS, WORK, reco
 from raykorn.cluster.backends.ray.runner.procfs import OWNER, environment, kill_recorded
 from raykorn.cluster.statedir import StateDir
 
-SUPERVISOR, ACTOR, RAY, RUNNER, TASK = "supervisor", "actor", "ray/", "runner/", "task/"
+SUPERVISOR, ACTOR, JAEGER = "supervisor", "actor", "jaeger"
+RAY, RUNNER, TASK = "ray/", "runner/", "task/"
 TEMP = Path("/tmp")  # not $TMPDIR: Ray's socket paths must be short
 
 
@@ -74,10 +75,12 @@ def wait_gone(processes: list[psutil.Process], timeout: float) -> bool:
     return True
 
 
-def kill_all(state: StateDir, role: str = "") -> list[Owned]:
+def kill_all(state: StateDir, role: str = "", spare: str | None = None) -> list[Owned]:
     """Returns what would not die."""
     deadline = time.monotonic() + 10
-    while (left := owned(state, role)) and time.monotonic() < deadline:
+    while (
+        left := [p for p in owned(state, role) if p.role != spare]
+    ) and time.monotonic() < deadline:
         send(processes := [process for process, _ in left], signal.SIGKILL)
         wait_gone(processes, 2)
     return left
@@ -87,7 +90,9 @@ def temp_prefix(state: StateDir) -> str:
     return f"raykorn-{state.owner}-"
 
 
-def sweep(state: StateDir, progress: Callable[[str], None] = lambda text: None) -> list[Owned]:
+def sweep(
+    state: StateDir, progress: Callable[[str], None] = lambda text: None, spare: str | None = None
+) -> list[Owned]:
     """End all that the cluster runs, tasks with their grace. Returns what would not die."""
     folders = list(state.nodes.glob("*/*"))
     attempts = [notes for folder in folders for _, notes in recorded(folder) if "end" not in notes]
@@ -104,11 +109,11 @@ def sweep(state: StateDir, progress: Callable[[str], None] = lambda text: None) 
         wait_gone(polite, grace + 2)
     for notes in attempts:
         kill_recorded(notes)
-    left = kill_all(state)
+    left = kill_all(state, spare=spare)
     copies = [folder / kind for folder in folders for kind in (CODE, UPLOADS, WORK)]
     for temp in [*TEMP.glob(f"{temp_prefix(state)}*"), *copies]:
         shutil.rmtree(temp, ignore_errors=True)
     sockets = [path for folder in folders for path in folder.glob("runner.[sl]ock")]
-    for path in (state.api_url, state.ray, state.ray_token, *sockets):
+    for path in (state.api_url, state.busy, state.ray, state.ray_token, *sockets):
         path.unlink(missing_ok=True)
     return left

@@ -10,6 +10,7 @@ import importlib
 import logging
 import os
 import signal
+import subprocess
 import sys
 from contextlib import suppress
 from functools import partial
@@ -22,12 +23,12 @@ from raykorn.actors.lifecycle import Background, Interrupted, Lifecycle, State, 
 from raykorn.actors.shell import Setup, Trap, log_to
 from raykorn.actors.shim.journal import Journal, prepare_journal
 from raykorn.cluster.api.listener import listen, url_of
-from raykorn.cluster.launch import processes
+from raykorn.cluster.launch import jaeger, processes
 from raykorn.cluster.launch.control import STOP_SIGNALS, Mode
 from raykorn.cluster.launch.joined_ray import JoinedRay
 from raykorn.cluster.launch.local_ray import THIS_MACHINE, LocalRay
 from raykorn.cluster.launch.settings import read_queues, store_queues
-from raykorn.cluster.statedir import StateDir, ensure_secret, write_private
+from raykorn.cluster.statedir import StateDir, write_private
 from raykorn.protocol.backend import Backend
 from raykorn.protocol.errors import BadInput, RaykornError, Unavailable, describe
 from raykorn.protocol.launch import LaunchConfig, read_launch_config
@@ -35,8 +36,10 @@ from raykorn.protocol.messages import SHIM
 from raykorn.protocol.resources import CPU, MEMORY, MILLI
 from raykorn.protocol.views import StatusView
 from raykorn.tracing.export import chosen_exporter
+from raykorn.tracing.tracer import Tracer
 
 if TYPE_CHECKING:
+    from raykorn.cluster.api.service import Service
     from raykorn.cluster.launch.crew import Crew
 
 START_TIMEOUT = 180.0
@@ -46,12 +49,13 @@ log = logging.getLogger("raykorn.supervisor")
 
 
 class Supervisor:
-    def __init__(self, state: StateDir, config_path: Path | None, foreground: bool) -> None:
+    def __init__(self, state: StateDir, config_path: Path | None, flags: list[str]) -> None:
         self._reports = os.dup(1)
         os.dup2(2, 1)  # what Ray prints is no report
         self._state = state
         self._config_path = config_path
-        self._foreground = foreground
+        self._foreground = "foreground" in flags
+        self._wants_jaeger = "jaeger" in flags
         self._life = Lifecycle()
         self._background = Background(self._fail)
         self._ray: LocalRay | JoinedRay
@@ -97,6 +101,7 @@ class Supervisor:
         return StatusView(
             self._crew.status(), self._url, None, self._ray.address, os.getpid(),
             self._cluster, self._config.backend, str(self._state.path), self._ending.is_set(),
+            os.environ.get(jaeger.UI_VARIABLE, "").rstrip("/") or None,
         )  # fmt: skip
 
     # Starting
@@ -105,6 +110,7 @@ class Supervisor:
         steps = {
             "Reading the configuration": self._read_config,
             "Opening the journal": self._open_journal,
+            **({"Starting Jaeger": self._start_jaeger} if self._wants_jaeger else {}),
             "Starting Ray": self._start_ray,
             "Connecting to Ray": self._connect,
             "Starting the four actors": self._start_actors,
@@ -143,6 +149,21 @@ class Supervisor:
         self._cluster = self._journal.cluster()
         self._warn(store_queues(self._journal, self._queues))
 
+    async def _start_jaeger(self) -> None:
+        """Before Ray, so that tasks inherit the variables and can send spans of their own."""
+        state, log_file = self._state, self._state.logs / "jaeger.log"
+        end_it = partial(in_thread, partial(processes.kill_all, state, processes.JAEGER))
+        await end_it()  # a killed supervisor's
+        plan = await in_thread(partial(jaeger.plan, state.logs))
+        self._life.own("Jaeger", end_it)
+        env = os.environ | processes.mark(state, processes.JAEGER)
+        with log_file.open("wb") as output:
+            process = subprocess.Popen(
+                plan.command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env
+            )
+        await in_thread(partial(jaeger.wait_until_ready, plan, process, log_file))
+        os.environ.update(plan.environment)
+
     async def _start_ray(self) -> None:
         state, address = self._state, self._config.ray.address
         local = address == "local"
@@ -165,7 +186,11 @@ class Supervisor:
         from raykorn.cluster.launch.crew import Crew
 
         hang_timeout, env = self._config.supervisor.hang_timeout, self._ray.actor_environment()
-        self._crew: Crew = Crew(self._setup, self._state.traps, hang_timeout, env, self._fail)
+        tracer = Tracer(self._cluster, "supervisor", self._state.spans)
+        self._life.own("tracer", partial(in_thread, tracer.close))
+        self._crew: Crew = Crew(
+            self._setup, self._state.traps, hang_timeout, env, tracer, self._fail
+        )
         self._life.own("actors", self._stop_actors)
         self._life.own("watchers", self._background.cancel)
         self._background.spawn(self._keep_ray())
@@ -178,20 +203,24 @@ class Supervisor:
         reader = Journal.open(self._state.journal, writable=False)
         self._life.own("journal reader", reader.close)
         service = Service(self._config, self._crew, self._backend, reader, self._state, self.status)
-        self._server = Server(service, ensure_secret(self._state.token), self._fail)
+        self._server = Server(service, self._fail)
         self._life.own("API", self._server.close)
         self._life.own("API address", partial(self._state.api_url.unlink, missing_ok=True))
         await self._server.open(self._listener)
         write_private(self._state.api_url, self._url)
-        self._start_chores(reader)
+        self._start_chores(service)
 
-    def _start_chores(self, journal: Journal) -> None:
+    def _start_chores(self, service: Service) -> None:
+        from raykorn.cluster.api.service import SAMPLE_EVERY
         from raykorn.cluster.launch import chores
 
         busy = Background(self._fail)
         self._life.own("chores", busy.cancel)
         kept = self._config.retention.logs
-        busy.spawn(chores.repeat(600, partial(chores.expire_files, self._state, journal, kept)))
+        busy.spawn(
+            chores.repeat(600, partial(chores.expire_files, self._state, service.journal, kept))
+        )
+        busy.spawn(chores.repeat(SAMPLE_EVERY, service.take_sample))
         if isinstance(self._ray, JoinedRay):
             busy.spawn(
                 chores.repeat(2, partial(chores.tell_the_autoscaler, self._crew, self._cluster))
@@ -217,9 +246,9 @@ class Supervisor:
     def _setup(self, actor: str, trap: Trap | None) -> Setup:
         state, kept = self._state, self._config.retention.jobs
         epoch = self._journal.next_epoch(actor)
-        return Setup(
-            self._cluster, epoch, state.journal, state.spans, state.logs, self._backend, kept, trap
-        )
+        otel = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
+        files = (state.journal, state.spans, state.logs)
+        return Setup(self._cluster, epoch, *files, self._backend, kept, trap, otel)
 
     # Stopping
 
@@ -267,6 +296,8 @@ class Supervisor:
                 deadline = deadline or clock() + grace + 10
             if not busy or (deadline and clock() > deadline):
                 return
+            with suppress(OSError):
+                self._state.busy.write_text(str(int(busy)))
             await asyncio.sleep(0.05 if stopping else 0.2)
 
     async def _stop_actors(self) -> None:
@@ -295,11 +326,9 @@ class Supervisor:
 
 
 if __name__ == "__main__":
-    folder, config_file, style = sys.argv[1:]
+    folder, config_file, *given_flags = sys.argv[1:]
     state_dir = StateDir(Path(folder))
     log_to(state_dir.logs / "supervisor.log")
-    supervisor = Supervisor(
-        state_dir, Path(config_file) if config_file else None, style == "foreground"
-    )
+    supervisor = Supervisor(state_dir, Path(config_file) if config_file else None, given_flags)
     # Not asyncio.run or sys.exit: they would wait for Ray's threads, and Ray may be gone.
     os._exit(asyncio.new_event_loop().run_until_complete(supervisor.run()))

@@ -1,15 +1,19 @@
 """Drives a real cluster through the `raykorn` command, as a user would."""
 
+import http.client
 import importlib.util
 import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+import urllib.request
+from contextlib import closing, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
@@ -30,6 +34,7 @@ partitions:
           - name: default
           - name: two
             resources: {max: {vcore: 2}}
+            adminacl: " leads"
           - name: owner
             resources: {guaranteed: {vcore: 2}}
             properties: {preemption.delay: 1s}
@@ -52,6 +57,20 @@ def eventually(condition, timeout=90):
 def need(program):
     if not shutil.which(program):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def fetch(url):
+    """The JSON there, or None if there is none yet."""
+    with (
+        suppress(OSError),
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply,
+    ):
+        return json.load(reply)
 
 
 def need_module(name):
@@ -137,8 +156,24 @@ class Cluster:
         with Api.at(self.state) as api:
             return api.call("GET", path)
 
+    def http(self, method, path, body=None, token=None, **headers):
+        """The status, the headers and the body, as they are."""
+        address = urlsplit(self.state.api_url.read_text()).netloc
+        headers["Authorization"] = (
+            f"Bearer {self.state.token.read_text() if token is None else token}"
+        )
+        with closing(http.client.HTTPConnection(address, timeout=90)) as connection:
+            connection.request(method, path, body, headers)
+            response = connection.getresponse()
+            return response.status, response.headers, response.read()
+
     def actor(self, name):
         return next(actor for actor in self.get("/status")["actors"] if actor["name"] == name)
+
+    def kill(self, name):
+        """Returns once its successor runs."""
+        os.kill((before := self.actor(name))["pid"], signal.SIGKILL)
+        eventually(lambda: self.replaced(before))
 
     def replaced(self, before):
         now = self.actor(before["name"])

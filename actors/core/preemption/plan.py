@@ -61,7 +61,7 @@ class Planner:
     """Finds room for asks among one set of candidates."""
 
     def __init__(self, candidates: Candidates) -> None:
-        self._candidates = candidates
+        self.candidates = candidates
         self._in_order = sorted(candidates, key=reluctance)
         self._hopeless: list[Request] = []
         self._by_node: dict[Node, list[Request]] = {}
@@ -96,7 +96,7 @@ class Planner:
             else:
                 short = [name for name, amount in shape.items if node.free[name] < amount]
                 contested = (short or [GPU]) if victim.node is node else []
-            branch = self._candidates[victim]
+            branch = self.candidates[victim]
             return (
                 any(size(victim, name) for name in contested)
                 and is_borrowed(branch, victim)

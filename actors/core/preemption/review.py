@@ -51,7 +51,7 @@ class Preemption:
                 self._evict(quota_cut.victims(queue), f"the lowered maximum of {queue.title}")
 
     def _serve(self, line: Line) -> None:
-        if line.shape.members or not self._may_preempt(line):
+        if objection(self._state, line, None):
             return
         fruitless: set[int] = set()
         for lane in list(line.lanes):
@@ -60,50 +60,30 @@ class Preemption:
 
     def _serve_lane(self, lane: Lane) -> bool:
         """False if an ask that was entitled to preempt found no plan."""
-        state, line = self._state, lane.line
-        pinned = state.nodes.by_name.get(line.shape.required_node)
-        delay = 0 if pinned else line.leaf.policy.preemption_delay
-        nodes: Iterable[Node] = [pinned] if pinned else state.nodes
-        while lane.priorities and (pinned or lane.first().may_preempt):
-            asker = lane.first()
-            if not self._is_ripe(asker.since + delay):
+        state = self._state
+        while lane.priorities and _may_preempt(asker := lane.first()):
+            if not self._is_ripe(ripe_at(lane.line, asker)):
                 break
-            if not self._may_preempt(lane.line):
+            if objection(state, lane.line, asker):
                 return False
             if self._budget <= 0:
                 self._soonest = state.now
                 return False
-            if (plan := self._planner(asker, pinned).plan(asker, nodes)) is None:
+            if (plan := self._planner(asker).plan(asker, nodes_for(state, asker))) is None:
                 return False
             self._budget -= 1
             self._evict(plan.victims, asker.key)
             self.claims.make(asker, plan.node)
         return True
 
-    def _planner(self, asker: Request, pinned: Node | None) -> Planner:
+    def _planner(self, asker: Request) -> Planner:
         """Finding candidates is the costly part, so like asks share them within a review."""
-        if pinned:
-            return Planner(required_node.candidates(asker, pinned))
+        if asker.shape.required_node:
+            return planner_for(self._state, asker)
         leaf = asker.app.queue
-        owed = laws.creditor(leaf, asker.shape)
-        assert owed
-        if (key := (leaf, owed, asker.priority)) not in self._planners:
-            self._planners[key] = Planner(laws.candidates(*key))
+        if (key := (leaf, laws.creditor(leaf, asker.shape), asker.priority)) not in self._planners:
+            self._planners[key] = planner_for(self._state, asker)
         return self._planners[key]
-
-    def _may_preempt(self, line: Line) -> bool:
-        state, shape = self._state, line.shape
-        if line.needs_slot and any(quota.has_no_slot() for quota in line.limits):
-            return False
-        if shape.required_node:
-            return shape.required_node in state.nodes.by_name and not line.blocker()
-        # Only a parent's maximum can be relieved by evicting from other queues.
-        own = (quota for quota in line.limits if quota not in line.leaf.chain[1:])
-        return (
-            state.config.preemption
-            and laws.creditor(line.leaf, shape) is not None
-            and not any(quota.lacks(shape) for quota in own)
-        )
 
     def _evict(self, victims: list[Request], by: str) -> None:
         for victim in victims:
@@ -114,3 +94,49 @@ class Preemption:
         if when > self._state.now:
             self._soonest = earliest(self._soonest, when)
         return when <= self._state.now
+
+
+def objection(state: State, line: Line, asker: Request | None) -> str:
+    """Why this line, or this ask of it, may evict nothing."""
+    shape, leaf = line.shape, line.leaf
+    if shape.members:
+        return "a gang does not preempt"
+    if line.needs_slot and any(quota.has_no_slot() for quota in line.limits):
+        return "it frees no place among the running jobs"
+    if shape.required_node:
+        if shape.required_node not in state.nodes.by_name:
+            return f"there is no node {shape.required_node}"
+        return "it cannot lift a maximum" if line.blocker() else ""
+    if not state.config.preemption:
+        return "it is off in this partition"
+    if asker and not _may_preempt(asker):
+        return "this job may not preempt"
+    # Only a parent's maximum can be relieved by evicting from other queues.
+    for quota in line.limits:
+        if quota not in leaf.chain[1:] and quota.lacks(shape):
+            return f"it cannot lift the maximum of {quota.title}"
+    if laws.creditor(leaf, shape) is None:
+        return f"no guarantee of {leaf.title} covers this"
+    return ""
+
+
+def ripe_at(line: Line, asker: Request) -> float:
+    return asker.since + (0 if asker.shape.required_node else line.leaf.policy.preemption_delay)
+
+
+def planner_for(state: State, asker: Request) -> Planner:
+    if pinned := state.nodes.by_name.get(asker.shape.required_node):
+        return Planner(required_node.candidates(asker, pinned))
+    leaf = asker.app.queue
+    owed = laws.creditor(leaf, asker.shape)
+    assert owed
+    return Planner(laws.candidates(leaf, owed, asker.priority))
+
+
+def nodes_for(state: State, asker: Request) -> Iterable[Node]:
+    pinned = state.nodes.by_name.get(asker.shape.required_node)
+    return [pinned] if pinned else state.nodes
+
+
+def _may_preempt(asker: Request) -> bool:
+    return asker.may_preempt or bool(asker.shape.required_node)

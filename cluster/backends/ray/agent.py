@@ -94,8 +94,9 @@ class Agent:
             await self.ask(b'{"close": true}')
             with (self._folder / LOCK).open("rb") as lock:
                 await asyncio.to_thread(fcntl.flock, lock, fcntl.LOCK_EX)
-            if not any((self._folder / ATTEMPTS).iterdir()):
-                await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
+            unheard = any((self._folder / ATTEMPTS).iterdir())
+            for part in (CODE, UPLOADS, WORK) if unheard else (".",):
+                await asyncio.to_thread(shutil.rmtree, self._folder / part, ignore_errors=True)
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:

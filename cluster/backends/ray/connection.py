@@ -160,7 +160,6 @@ class RayConnection:
         return {
             "address": ray.get_runtime_context().gcs_address,
             "group": group.id.hex(),
-            "env": list(start.env),
             "counts_memory": start.memory_limit is not None,
             "ships_cwd": bool(start.working_dir),
         }

@@ -15,6 +15,8 @@ Amounts = dict[str, float]
 Request = list[tuple[Amounts, dict[str, str]]]  # bundles, each with its label selector
 Options = dict[str, Any]
 
+WITHOUT_ENV_HOOK = {"_skip_env_hook": True}  # for `ray.init`
+
 
 def start_node(options: Options, on_address: Callable[[str], None]) -> None:
     """Start a node's daemons, which outlive this process. With no `gcs_address`, a head.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from raykorn.actors.core.explain import Explainer
+from raykorn.actors.core.explain.explainer import Explainer
 from raykorn.actors.core.nodes import Node
 from raykorn.protocol import messages as m
 from tests.actors.core.harness import Harness, amounts
@@ -154,6 +154,6 @@ def test_a_waiting_application_is_told_its_obstacle():
     core.ask("a-1", "a-2", "b-1", "b-2")
     reasons = [Explainer(core.state).reason(app) for app in core.state.apps.values()]
     assert reasons == [
-        "queue root.q uses 1 of its maximum of 1 CPU, and this needs 1",
-        "no node has 1 CPU free",
+        "queue root.q is at 1 of 1 CPU, and this needs 1",
+        "1 node has less than 1 CPU free",
     ]

@@ -4,7 +4,7 @@ import inspect
 
 import ray
 from ray._common.usage import usage_lib
-from ray._private import node, parameter, state
+from ray._private import node, parameter, state, worker
 from ray._raylet import CoreWorker, InnerGcsClient
 from ray.autoscaler._private import commands
 from ray.core.generated.autoscaler_pb2 import ClusterResourceState
@@ -31,6 +31,11 @@ def test_a_cluster_tells_its_versions_nodes_drains_and_free_resources():
     assert callable(state.state.get_draining_nodes)
     assert callable(state.total_resources_per_node)
     assert callable(state.available_resources_per_node)
+
+
+def test_init_loads_a_hook_from_the_environment_unless_told_not_to():
+    source = inspect.getsource(worker)
+    assert all(word in source for word in ("RAY_RUNTIME_ENV_HOOK", *private.WITHOUT_ENV_HOOK))
 
 
 def test_the_request_for_resources_can_be_read_back():

@@ -105,7 +105,8 @@ def test_ending_a_program_ends_its_tasks_and_even_its_detached_actors(running, h
             print(os.getpid(), file=open({str(pids)!r}, "a"), flush=True)
             time.sleep(600)
         ray.init(namespace="users")
-        detached = Actor.options(name="keeper", lifetime="detached", num_cpus=0).remote()
+        forever = dict(lifetime="detached", max_restarts=-1)
+        detached = Actor.options(name="keeper", num_cpus=0, **forever).remote()
         ray.get([detached.run.remote(stay), task.remote(stay)])
     """
     job = running.run("submit", "--cpu", 3, "--bundles", 2, *program(running, text)).stdout.strip()
@@ -119,3 +120,28 @@ def test_ending_a_program_ends_its_tasks_and_even_its_detached_actors(running, h
     eventually(lambda: not any(map(alive, first)))
     with RayObserver(running) as ray:
         assert "keeper" not in [actor["name"] for actor in ray.actors()]
+
+
+def test_a_program_that_cannot_be_confined_does_not_run(running):
+    *_, python, path = program(running, "ray.init()")
+    result = running.run("run", "--ray", "sh", "-c", f"PYTHONPATH=src {python} {path}", status=1)
+    assert "write PYTHONPATH=yours:$PYTHONPATH" in result.stderr
+
+
+def test_workers_have_the_programs_folder_and_variables_and_groups_go_with_their_makers(running):
+    text = """
+        os.environ["LATE"] = "set"
+        del os.environ["GONE"]
+        seen = ray.get(task.remote(lambda: [os.getcwd(), os.environ["LATE"]]))
+        maker = Actor.options(num_cpus=0).remote()
+        assert ray.get(maker.run.remote(lambda: placement_group([{"CPU": 1}]).wait(60)))
+        second = placement_group([{"CPU": 1}])
+        early = task.options(scheduling_strategy=PlacementGroupSchedulingStrategy(second)).remote()
+        ray.kill(maker)
+        ray.get([second.ready(), early])
+        print("=", json.dumps(seen))
+    """
+    assert answer(running, "--env", "GONE=1", *program(running, text)) == [
+        str(running.folder),
+        "set",
+    ]

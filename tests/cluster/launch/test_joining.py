@@ -87,7 +87,7 @@ def test_others_work_counts_as_foreign_and_outlasts_down(cluster, plain, ray):
     cluster.up()
     _, pid = cluster.hold("ours", "--gpu", 1)
     waiting = cluster.submit("true")
-    eventually(lambda: "no node has 1 CPU" in cluster.json("job", waiting)["reason"])
+    eventually(lambda: "less than 1 CPU" in cluster.json("job", waiting)["reason"])
     first = node(cluster, "first")
     assert (first["foreign"], first["used"]["vcore"]) == ({"vcore": 1}, 1)
     cluster.run("down")

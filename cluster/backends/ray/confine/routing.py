@@ -2,7 +2,9 @@
 
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import count
 from typing import Any
 from weakref import WeakSet
 
@@ -27,6 +29,7 @@ from .slices import Slice, clerk, pack
 NODE_ID = "ray.io/node-id"
 
 _get_actor = ray.get_actor
+_turns: dict[str, Iterator[int]] = defaultdict(count)
 _actors_in: dict[PlacementGroup, WeakSet[Any]] = defaultdict(WeakSet)
 
 
@@ -62,13 +65,15 @@ def _route(module: str, options: Options) -> Options:
     if isinstance(group, Slice):
         index = group.bundle_in_grant(index)
     elif node in ours.nodes and len(set(ours.nodes)) > 1:
-        index = ours.nodes.index(node)
+        there = [index for index, id in enumerate(ours.nodes) if id == node]
+        index = there[next(_turns[node]) % len(there)]
     else:
         index = -1
     if options.get("namespace") and module.startswith("ray."):
         # Ray's libraries share their helpers between jobs. Here each job has its own.
         options = options | {"namespace": _own_namespace(options["namespace"])}
-        options["max_restarts"] = 0  # else Ray warns that it cannot outlive the grant
+    if options.get("lifetime") == "detached":  # else it would hold its name for ever, restarting
+        options = options | {"max_restarts": 0}
     return options | {
         "scheduling_strategy": Routed(ours.group, index, True),
         "placement_group": "default",
@@ -105,7 +110,12 @@ def _note_actor(options: Options, handle: Any) -> None:
 
 
 def _make_group(
-    bundles: list[Amounts], strategy: str | None = None, name: str = "", *more: Any, **hints: Any
+    bundles: list[Amounts],
+    strategy: str | None = None,
+    name: str = "",
+    lifetime: str | None = None,
+    *more: Any,
+    **hints: Any,
 ) -> Slice:
     validate_placement_group(bundles, strategy)
     _, bundle, nodes = grant()
@@ -115,7 +125,9 @@ def _make_group(
             f"a {wanted.strategy} placement group of {bundles} does not fit this Raykorn job's"
             f" {len(nodes)} x {bundle} on {len(set(nodes))} node(s); give the job more"
         )
-    wanted.ready()
+    wanted.bundle_in_grant(-1)  # so that the clerk hears of groups in the order of their making
+    if lifetime != "detached":
+        clerk().tie.remote(wanted, [clerk().until_removed.remote(wanted)])
     return wanted
 
 

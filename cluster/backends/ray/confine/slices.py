@@ -32,10 +32,10 @@ class Slice(PlacementGroup):
         return bool(ray.wait([self.ready()], timeout=timeout_seconds)[0])
 
     def bundle_in_grant(self, index: int) -> int:
-        """Waits until the slice is ready. -1 is any, as for Ray."""
-        self.places = self.places or ray.get(self.ready()).places
+        """-1 is any. A submission must not wait, so that is the answer while it is pending."""
+        self.places = self.places or ray.get(clerk().admit.remote(self, wait=False)).places
         if not self.places:
-            raise ValueError("the placement group has been removed")
+            return -1
         return self.places[index] if index >= 0 or len(set(self.places)) == 1 else -1
 
 
@@ -68,20 +68,33 @@ class Clerk:
         self._nodes = nodes
         self._slices: dict[Slice, Slice] = {}
         self._decided: dict[Slice, asyncio.Event] = defaultdict(asyncio.Event)
+        self._removed: dict[Slice, asyncio.Event] = defaultdict(asyncio.Event)
 
-    async def admit(self, wanted: Slice) -> Slice:
+    async def admit(self, wanted: Slice, wait: bool = True) -> Slice:
         """Returns it once it has its places, or has been removed."""
         if wanted not in self._decided:
             self._slices[wanted] = wanted
             self._serve()
-        await self._decided[wanted].wait()
+        if wait:
+            await self._decided[wanted].wait()
         return self._slices.get(wanted, wanted)
 
     async def remove(self, unwanted: Slice) -> None:
         self._decided[unwanted].set()
+        self._removed[unwanted].set()
         if held := self._slices.pop(unwanted, None):
             self._book(held, +1)
             self._serve()
+
+    async def until_removed(self, held: Slice) -> None:
+        await self._removed[held].wait()
+
+    async def tie(self, held: Slice, removal: list[Any]) -> None:
+        """The slice's maker owns that reference, so waiting on it fails when the maker dies."""
+        try:
+            await removal[0]
+        except ray.exceptions.RayError:
+            await self.remove(held)
 
     async def slices(self) -> list[Slice]:
         return list(self._slices)

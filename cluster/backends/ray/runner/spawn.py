@@ -6,12 +6,17 @@ import os
 import shutil
 import signal
 import sys
+import zlib
 from pathlib import Path
 
 from .folder import UPLOADS, WORK, Json, job_of
 
 CODE = Path(__file__).parents[2]  # as shipped
 GRANT = "RAYKORN_RAY_GRANT"  # what `confine` needs to know
+# Ray tries to import this, and so fails with it, in a program that `confine` has not reached.
+TRIPWIRE = (
+    "Raykorn cannot confine this program: write PYTHONPATH=yours:$PYTHONPATH, and no -I or -E.x"
+)
 
 
 class Spawner:
@@ -69,7 +74,11 @@ class Spawner:
         )
         env["CUDA_VISIBLE_DEVICES"] = ",".join(named)
         if grant:
+            # So that the program's workers can be given whatever differs from a node's own.
+            usual = self._inherited | self._ray_settings
+            grant["usual"] = {name: zlib.crc32(os.fsencode(value)) for name, value in usual.items()}
             env[GRANT], env["RAY_ADDRESS"] = json.dumps(grant), grant["address"]
+            env["RAY_RUNTIME_ENV_HOOK"] = TRIPWIRE
             env["PYTHONPATH"] = ":".join(filter(None, [str(CODE), env.get("PYTHONPATH")]))
         return env
 

@@ -1,0 +1,65 @@
+from collections.abc import Iterator
+from functools import cached_property
+
+from raykorn.actors.core.backlog import Line
+from raykorn.actors.core.explain import preemption, quotas, room
+from raykorn.actors.core.explain.order import Order
+from raykorn.actors.core.explain.words import obstacle
+from raykorn.actors.core.records import App, Request
+from raykorn.actors.core.shapes import Shape
+from raykorn.actors.core.state import State
+from raykorn.protocol.views import Obstacle
+
+IN_A_SUMMARY = 3
+
+
+class Explainer:
+    """Good for one look at the state. Applications that share a line share the work."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._lines: dict[Line, str] = {}
+        self.shapes: dict[Shape, list[Obstacle]] = {}
+
+    def obstacles(self, app: App, now: float) -> list[Obstacle]:
+        """All of them, with their holders."""
+        state, found = self._state, list(self._promised(app))
+        for lane in app.lanes.values():
+            found += quotas.obstacles(lane.line, state.apps.values())
+            found += room.obstacles(lane.line.shape, state.nodes, with_holders=True)
+        if app.lanes:
+            found += self._order.obstacles(app)
+        found += [preemption.prospect(state, lane, now) for lane in app.lanes.values()]
+        return list({one.text: one for one in found}.values())
+
+    def reason(self, app: App) -> str:
+        """The first of them, in one sentence."""
+        for lane in app.lanes.values():
+            return "; ".join(filter(None, [self.summary(lane.line), self._order.ahead(app)]))
+        return next((one.text for one in self._promised(app)), "")
+
+    def summary(self, line: Line) -> str:
+        if line not in self._lines:
+            found = list(quotas.obstacles(line, ())) or self._room(line.shape)
+            self._lines[line] = "; ".join(one.text for one in found[:IN_A_SUMMARY])
+        return self._lines[line]
+
+    def _room(self, shape: Shape) -> list[Obstacle]:
+        if shape not in self.shapes:
+            found = list(room.obstacles(shape, self._state.nodes, with_holders=False))
+            self.shapes[shape] = [one for one in found if one.kind == "no-node"] or found
+        return self.shapes[shape]
+
+    def _promised(self, app: App) -> Iterator[Obstacle]:
+        """Of the asks that wait outside the backlog."""
+        outside: list[Request] = [r for r in app.requests.values() if not (r.granted or r.lane)]
+        for request in outside:
+            if request.node:
+                yield preemption.under_way(self._state, request)
+            elif request.task_group:
+                text = f"task group {request.task_group} waits for its placeholders"
+                yield obstacle("placeholders", text)
+
+    @cached_property
+    def _order(self) -> Order:
+        return Order(self._state.backlog)

@@ -1,0 +1,44 @@
+"""Who else is waiting, and is served first."""
+
+from collections.abc import Iterator
+from heapq import merge
+from itertools import groupby
+
+from raykorn.actors.core.backlog import Backlog, Lane
+from raykorn.actors.core.explain.words import Holdings, counted, obstacle
+from raykorn.actors.core.records import App
+from raykorn.protocol.views import Obstacle
+
+
+class Order:
+    """The waiting applications, as policy would serve them at this moment."""
+
+    def __init__(self, backlog: Backlog) -> None:
+        self._lanes: dict[App, Lane] = {}  # each one's first
+        for _, lines in groupby(backlog.all_lines(), key=lambda line: line.leaf):
+            for entry in merge(*(line.lanes.entries for line in lines)):
+                self._lanes.setdefault(entry[-1].app, entry[-1])
+        self._ahead: dict[App, int] = {}  # counting only its own leaf's
+        for _, apps in groupby(self._lanes, key=lambda app: app.queue):
+            self._ahead |= {app: place for place, app in enumerate(apps)}
+
+    def ahead(self, app: App) -> str:
+        count = self._ahead.get(app, 0)
+        return f"{counted(count, 'job', 'is', 'are')} ahead in {app.queue.path}" * bool(count)
+
+    def obstacles(self, app: App) -> Iterator[Obstacle]:
+        neighbours = [other for other in self._lanes if other.queue is app.queue]
+        place = self._ahead[app]
+        if place:
+            yield obstacle("ahead", self.ahead(app), self._wants(neighbours[:place]))
+        # Their turn depends on who holds what when room comes free, or on what that room fits.
+        rivals = [other for other in self._lanes if other.queue is not app.queue]
+        if app.queue.policy.app_order != "fifo":
+            rivals += neighbours[place + 1 :]
+        if rivals:
+            others = counted(len(rivals), "other job", "waits", "wait")
+            text = f"{others} too, and may go first by fair share"
+            yield obstacle("rivals", text, self._wants(rivals))
+
+    def _wants(self, apps: list[App]) -> Holdings:
+        return ((app.id, self._lanes[app].line.shape.resources) for app in apps)

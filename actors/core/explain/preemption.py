@@ -1,0 +1,34 @@
+"""Why preemption has not made room, or is about to."""
+
+from raykorn.actors.core.backlog import Lane
+from raykorn.actors.core.explain.words import obstacle
+from raykorn.actors.core.preemption import review
+from raykorn.actors.core.records import Request
+from raykorn.actors.core.state import State
+from raykorn.protocol.units import show_duration
+from raykorn.protocol.views import Obstacle
+
+
+def prospect(state: State, lane: Lane, now: float) -> Obstacle:
+    asker = lane.first()
+    if objection := review.objection(state, lane.line, asker):
+        return obstacle("preemption", f"preemption does not help: {objection}")
+    planner = review.planner_for(state, asker)
+    if not planner.candidates:
+        cause = "no task that it may evict is beyond its queue's guarantee"
+        return obstacle("preemption", f"preemption does not help: {cause}")
+    if (plan := planner.plan(asker, review.nodes_for(state, asker))) is None:
+        cause = "evicting what it may would not make enough room on one node"
+        return obstacle("preemption", f"preemption does not help: {cause}")
+    left = review.ripe_at(lane.line, asker) - now
+    when = f"in {show_duration(round(left, 1))}" if left > 0.1 else "now"
+    victims = ((victim.app.id, victim.shape.resources) for victim in plan.victims)
+    return obstacle("preemption", f"it will preempt on node {plan.node.name} {when}", victims)
+
+
+def under_way(state: State, claim: Request) -> Obstacle:
+    assert claim.node
+    near = [victim for victim in state.leaving.values() if victim.node is claim.node]
+    victims = ((v.app.id, v.shape.resources) for v in near or state.leaving.values())
+    text = f"waiting for preempted tasks on node {claim.node.name} to stop"
+    return obstacle("victims", text, victims, [claim.node.name])

@@ -1,0 +1,72 @@
+"""Why no node takes a shape."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from raykorn.actors.core import gangs
+from raykorn.actors.core.admission import misfit
+from raykorn.actors.core.explain.words import Holdings, counted, obstacle
+from raykorn.actors.core.nodes import Node, NodeIndex
+from raykorn.actors.core.shapes import Shape
+from raykorn.protocol.resources import GPU, exceeding, show, show_amount
+from raykorn.protocol.views import Obstacle
+
+Fault = tuple[str, str, str, str]  # its kind, its words for one node and for several, the resource
+
+
+def obstacles(shape: Shape, nodes: NodeIndex, with_holders: bool) -> Iterator[Obstacle]:
+    if gangs.place(shape.members, nodes) if shape.members else nodes.find(shape):
+        return
+    if never := misfit(shape.demands(), nodes):
+        yield obstacle("no-node", never)
+    found: dict[Fault, dict[Node, None]] = defaultdict(dict)
+    partial: dict[Node, None] = {}  # they would take one more member, but not enough of them
+    for part in dict.fromkeys(shape.members or (shape,)):
+        pieces = {name: Shape({name: amount}) for name, amount in part.items}
+        for node in nodes.by_name.values():
+            for fault in _faults(node, part, pieces):
+                found[fault][node] = None
+            if node.accepts(part):
+                partial[node] = None
+    if partial and not never:
+        fit = gangs.how_many_fit(shape.members, nodes)
+        text = f"there is room for only {fit} of its {len(shape.members)} members"
+        holdings = _holdings(partial, shape, "") if with_holders else ()
+        yield obstacle("room", text, holdings, (node.name for node in partial))
+    for (kind, one, several, resource), where in sorted(found.items(), key=lambda f: -len(f[1])):
+        holdings = ()
+        if with_holders and kind == "room":
+            holdings = _holdings(where, shape, resource)
+        elif kind == "reserved":
+            holdings = [(r.app.id, r.shape.resources) for n in where if (r := n.reserved_for)]
+        text = counted(len(where), "node", one, several)
+        yield obstacle(kind, text, holdings, (node.name for node in where))
+
+
+def _faults(node: Node, shape: Shape, pieces: dict[str, Shape]) -> Iterator[Fault]:
+    if not node.matches(shape):
+        what = shape.constraint()
+        yield "selector", f"does not match {what}", f"do not match {what}", ""
+        return
+    if small := exceeding(shape.resources, {n: node.capacity.get(n, 0) for n in pieces}):
+        needed = show({name: shape.resources[name] for name in small})
+        yield "too-small", f"is too small for {needed}", f"are too small for {needed}", ""
+        return
+    if not node.suits(shape):
+        yield "drained", "is drained", "are drained", ""
+    for name, piece in pieces.items():
+        if not node.has_room(piece):
+            lack = f"less than {show(piece.resources)} free"
+            if name == GPU and node.free[GPU] >= piece.gpu:
+                lack = f"{show_amount(GPU, piece.gpu)} GPU free only in pieces of several devices"
+            yield "room", f"has {lack}", f"have {lack}", name
+    if node.is_reserved_against(shape):
+        yield "reserved", "is reserved for a larger task", "are reserved for larger tasks", ""
+
+
+def _holdings(nodes: dict[Node, None], shape: Shape, resource: str) -> Holdings:
+    names = [resource] if resource else list(shape.resources)
+    held = [(r.app.id, r.shape) for node in nodes for r in node.requests.values()]
+    held += [("", foreign) for node in nodes for foreign, _ in node.foreign.values()]
+    amounts = ((job, {n: s.resources[n] for n in names if n in s.resources}) for job, s in held)
+    return [(job, resources) for job, resources in amounts if resources]

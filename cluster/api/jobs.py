@@ -1,0 +1,169 @@
+"""What the API does with jobs. They come from the journal, so they show while an actor is down."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from raykorn.actors.shim.jobs import Receipt
+from raykorn.actors.shim.journal import Filter
+from raykorn.actors.shim.records import Job, Stage, Task
+from raykorn.actors.shim.views import job_view, own_obstacle, task_view
+from raykorn.cluster.api.service import Service
+from raykorn.cluster.api.tokens import ADMIN, Caller, os_groups
+from raykorn.cluster.backends.ray.runner.logs import Log
+from raykorn.protocol.errors import Forbidden, NotFound, Unavailable
+from raykorn.protocol.jobs import Spec, attempt_key, job_id, parse_id, task_id
+from raykorn.protocol.messages import CORE, SHIM
+from raykorn.protocol.queues.config import lineage
+from raykorn.protocol.views import JobView, Obstacle, WhyView
+
+LOG_CHUNK = 2**20
+NO_CORE = "the core is not running"
+
+
+class Jobs:
+    """As one caller may see and change them."""
+
+    def __init__(self, service: Service, caller: Caller) -> None:
+        self._service = service
+        self._journal = service.journal
+        self._caller = caller
+
+    async def submit(self, request: str, spec: Spec) -> Receipt:
+        service, user = self._service, self._caller.user
+        if service.status().stopping:
+            raise Unavailable("the scheduler is stopping, and takes no new jobs")
+        if spec.working_dir:
+            await service.uploads.require("working_dir", spec.working_dir, as_folder=True)
+        if spec.call:
+            await service.uploads.require("call", spec.call, as_folder=False)
+        own_request = f"{user}/{request}"
+        receipt: Receipt = await service.crew.call(
+            SHIM, "submit", own_request, spec, user, self._groups()
+        )
+        return receipt
+
+    async def page(
+        self, filter: Filter, after: int, limit: int, newest_first: bool, tasks: int
+    ) -> list[JobView]:
+        """Everyone's. Of another user's job, the command and the tasks are left out."""
+        jobs = self._journal.page(filter, after, limit, newest_first)
+        reasons = await self._reasons(jobs)
+        with self._journal.snapshot():
+            views = [
+                self._view(job, range(tasks), reasons)
+                for job in self._journal.page(filter, after, limit, newest_first)
+            ]
+        return [
+            view if self._may_open(view) else replace(view, command=[], tasks=[], groups=[])
+            for view in views
+        ]
+
+    async def one(self, id: str, offset: int, limit: int, wait: float) -> JobView:
+        """For a task's id, its job with that task alone. `wait` is for the job or task to end."""
+        deadline, pause = time.monotonic() + wait, 0.005
+        while not self._has_ended(*(found := self.find(id))) and time.monotonic() < deadline:
+            await asyncio.sleep(pause := min(1.5 * pause, 0.1))
+        job, index = found
+        reasons = await self._reasons([job])
+        indexes = range(offset, offset + limit) if index is None else range(index, index + 1)
+        with self._journal.snapshot():
+            return self._view(self.find(id)[0], indexes, reasons)
+
+    async def why(self, id: str) -> WhyView:
+        job, index = self.find(id)
+        view = await self.one(id, 0, 0, 0)
+        seen = view if index is None else view.tasks[0]
+        obstacles = []
+        if not self._has_ended(job, index) and (seen is view or seen.state == "pending"):
+            task = (
+                self._journal.first_live_task(job.number)
+                if index is None
+                else self._task(job, index)
+            )
+            if self._service.status().stopping:
+                obstacles.append(Obstacle("stopping", "the scheduler is stopping"))
+            obstacles += filter(None, [own_obstacle(job, task)])
+            try:
+                obstacles += await self._service.crew.call(CORE, "why", job.id, patience=5)
+            except Unavailable:
+                obstacles.append(Obstacle("stopping", NO_CORE))
+        return WhyView(seen.id, seen.state, seen.reason, obstacles)
+
+    def states(self, ids: list[str]) -> dict[str, str | None]:
+        with self._journal.snapshot():
+            jobs = {id: self._journal.job(parse_id(id)[0]) for id in ids}
+        return {id: job.shown_state if job else None for id, job in jobs.items()}
+
+    async def cancel(self, id: str) -> bool:
+        """Returns whether there was anything to cancel."""
+        job, index = self.find(id)
+        if self._has_ended(job, index):
+            return False
+        reason = f"cancelled by {self._caller.user}"
+        await self._service.crew.call(SHIM, "cancel", job.number, index, reason)
+        return True
+
+    def log(
+        self, id: str, attempt: int | None, stream: str, offset: int, tail: int
+    ) -> tuple[int, bytes]:
+        """The next bytes that are kept, and their offset."""
+        job, index = self.find(id)
+        task = self._task(job, index := index or 0)
+        latest = task.runs[-1][0] if task and task.runs else 0
+        if attempt and attempt > latest:
+            raise NotFound(f"attempt {attempt} of {task_id(job.id, index)} has no log")
+        log = Log(self._service.output, attempt_key(job.id, index, attempt or latest), stream)
+        return log.read(max(offset, log.end() - tail) if tail else offset, LOG_CHUNK)
+
+    def find(self, id: str) -> tuple[Job, int | None]:
+        number, index = parse_id(id)
+        if (job := self._journal.job(number)) is None:
+            raise NotFound(f"no job {job_id(number)}")
+        if not self._may_open(job):
+            raise Forbidden(f"{job.id} belongs to {job.user}")
+        if index is not None and index >= job.spec.count:
+            raise NotFound(f"no task {task_id(job.id, index)}; the last is .{job.spec.count - 1}")
+        return job, index
+
+    def _may_open(self, job: Job | JobView) -> bool:
+        caller = self._caller
+        if caller.role == ADMIN or caller.user == job.user:
+            return True
+        above, groups = lineage(job.queue), self._groups() or [caller.user]
+        queues = (queue for queue in self._service.partition.queues if queue.path in above)
+        return any(queue.admin_acl.admits(caller.user, groups) for queue in queues)
+
+    def _groups(self) -> list[str]:
+        by_os = self._service.partition.group_resolver == "os"
+        return self._caller.groups or (os_groups(self._caller.user) if by_os else [])
+
+    def _task(self, job: Job, index: int) -> Task | None:
+        return next(iter(self._journal.tasks(job.number, range(index, index + 1))), None)
+
+    def _has_ended(self, job: Job, index: int | None) -> bool:
+        task = None if index is None else self._task(job, index)
+        return job.finished is not None or bool(task and task.stage is Stage.DONE)
+
+    async def _reasons(self, jobs: list[Job]) -> dict[str, str]:
+        busy = (job for job in jobs if job.finished is None)
+        ids = [job.id for job in busy if job.running + sum(job.results.values()) < job.spec.count]
+        if ids:
+            with suppress(Unavailable, TimeoutError):
+                async with asyncio.timeout(2):
+                    reasons: dict[str, str] = await self._service.crew.call(
+                        CORE, "reasons", ids, patience=0
+                    )
+                    return reasons
+        return dict.fromkeys(ids, NO_CORE)
+
+    def _view(self, job: Job, indexes: range, reasons: dict[str, str]) -> JobView:
+        reason, cluster = reasons.get(job.id, ""), self._service.cluster
+        first = None if job.finished else self._journal.first_live_task(job.number)
+        view = job_view(job, first, reason)
+        if indexes := range(indexes.start, min(indexes.stop, job.spec.count)):
+            stored = {task.index: task for task in self._journal.tasks(job.number, indexes)}
+            view.tasks = [task_view(cluster, job, i, stored.get(i), reason) for i in indexes]
+        return view

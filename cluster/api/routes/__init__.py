@@ -1,0 +1,48 @@
+"""The routes that docs/api.md lists."""
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from raykorn.cluster import web
+from raykorn.cluster.api.replies import failure
+from raykorn.cluster.api.routes import cluster, events, jobs, tokens, yunikorn
+from raykorn.cluster.api.service import Service
+from raykorn.protocol.errors import BadInput, Forbidden, NotFound, RaykornError
+
+_STATUSES = {NotFound: 404, Forbidden: 403, BadInput: 400}
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPI(
+        openapi_url=None,
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.service = service
+    for own in (jobs, cluster, tokens):
+        app.include_router(own.router)
+    for other in (yunikorn, events, web):
+        app.include_router(other.router, include_in_schema=False)
+    for kind in (RaykornError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _explain)
+    return app
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    match error:
+        case RaykornError():
+            status = next((s for kind, s in _STATUSES.items() if isinstance(error, kind)), 503)
+            text = str(error)
+        case RequestValidationError():
+            status, text = 400, "\n".join(f"{e['loc'][-1]}: {e['msg']}" for e in error.errors())
+        case HTTPException():
+            status, text = error.status_code, error.detail
+        case ClientDisconnect():
+            status, text = 400, "the body was cut short"
+        case _:
+            status, text = 500, "the scheduler has a fault; see its supervisor.log"
+    response = failure(request.scope["path"], status, text)
+    response.headers.update(getattr(error, "headers", None) or {})
+    return response

@@ -1,0 +1,129 @@
+import time
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from msgspec import Struct
+from pydantic import Field
+
+from raykorn.cluster.api import traces
+from raykorn.cluster.api.openapi import describe, documented
+from raykorn.cluster.api.replies import page, read, reply
+from raykorn.cluster.api.routes.context import PAGE, Admin, Anyone, Count, PageSize
+from raykorn.cluster.api.usage import usage
+from raykorn.protocol.errors import BadInput
+from raykorn.protocol.messages import CORE, SHIM
+from raykorn.protocol.schema import Model, Text
+from raykorn.protocol.views import NodeView, QueueView, Sample, StatusView, UsageView
+from raykorn.tracing.spans import Span
+
+router = APIRouter()
+
+Moment = Annotated[float, Field(ge=0, le=2**40)]
+
+
+class QueuesUpload(Model):
+    text: Text
+    source: Text = "queues.yaml"
+
+
+class Applied(Struct):
+    changes: list[str]
+    warnings: list[str]
+
+
+class Drained(Struct):
+    name: str
+    drained: bool
+
+
+class Audit(Struct):
+    clean: bool
+    differences: list[str]
+
+
+@router.get("/healthz", **documented(dict[str, bool]))
+async def health(service: Anyone) -> Response:
+    healthy = all(actor.state == "running" for actor in service.status().actors)
+    return reply({"healthy": healthy}, 200 if healthy else 503)
+
+
+@router.get("/v1/openapi.json", **documented(dict[str, Any]))
+async def openapi(request: Request) -> Response:
+    return reply(describe(request.app))
+
+
+@router.get("/v1/status", **documented(StatusView))
+async def status(service: Anyone) -> Response:
+    return reply(service.status())
+
+
+@router.get("/v1/actors/{name}/trace", **documented(list[Span]))
+async def actor_trace(service: Anyone, name: str) -> Response:
+    """Its latest starts and stops."""
+    return reply(await traces.of_actor(service, name))
+
+
+@router.get("/v1/queues", **documented(list[QueueView]))
+async def list_queues(
+    request: Request, service: Anyone, offset: Count = 0, limit: PageSize = PAGE
+) -> Response:
+    found = await service.crew.call(CORE, "queues")
+    return _slice(request, found[offset : offset + limit], offset, len(found))
+
+
+@router.get("/v1/nodes", **documented(list[NodeView]))
+async def list_nodes(
+    request: Request, service: Anyone, offset: Count = 0, limit: PageSize = PAGE
+) -> Response:
+    found, total = await service.crew.call(CORE, "nodes", offset, limit)
+    return _slice(request, found, offset, total)
+
+
+@router.post("/v1/nodes/{name}/{action}", **documented(Drained))
+async def drain(service: Admin, name: str, action: Literal["drain", "undrain"]) -> Response:
+    await service.crew.call(SHIM, "drain", name, action == "drain")
+    return reply(Drained(name, action == "drain"))
+
+
+@router.get("/v1/history", **documented(list[Sample]))
+async def history(
+    service: Anyone, span: Literal["hour", "day"] = "hour", since: Moment = 0
+) -> Response:
+    """Use since `up`: every 5 seconds of the last hour, or every minute of the last day."""
+    samples = service.last_hour if span == "hour" else service.last_day
+    return reply([sample for sample in samples if sample.time > since])
+
+
+@router.get("/v1/usage", **documented(list[UsageView]))
+async def resource_hours(
+    service: Anyone,
+    since: Moment = 0,
+    until: Moment | None = None,
+    by: Literal["queue", "user"] | None = None,
+) -> Response:
+    end = time.time() if until is None else until
+    if end < since:
+        raise BadInput("the period ends before it begins")
+    return reply(usage(service.journal, since, end, [by] if by else ["queue", "user"]))
+
+
+@router.get("/v1/config", **documented(dict[str, str]))
+async def get_config(service: Anyone) -> Response:
+    return reply({"text": service.settings().text})
+
+
+@router.put("/v1/config", **documented(Applied, QueuesUpload))
+async def apply_config(request: Request, service: Admin) -> Response:
+    body = await read(request, QueuesUpload)
+    return reply(Applied(*await service.apply_queues(body.text, body.source)))
+
+
+@router.get("/v1/audit", **documented(Audit))
+async def audit(service: Admin) -> Response:
+    found = await service.audit()
+    return reply(Audit(not found, found))
+
+
+def _slice(request: Request, items: list[Any], offset: int, total: int) -> Response:
+    more = items and offset + len(items) < total
+    return page(request, items, total, **({"offset": offset + len(items)} if more else {}))

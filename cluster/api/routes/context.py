@@ -1,0 +1,34 @@
+"""What a route can ask to be given. All are async, or FastAPI would call them on a thread."""
+
+from typing import Annotated
+
+from fastapi import Depends, Query, Request
+
+from raykorn.cluster.api.jobs import Jobs
+from raykorn.cluster.api.service import Service
+from raykorn.cluster.api.tokens import require_admin
+
+PAGE = 1000
+
+
+async def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+async def _as_admin(request: Request) -> Service:
+    require_admin(request.user)
+    return await _service(request)
+
+
+async def _jobs(request: Request) -> Jobs:
+    return Jobs(await _service(request), request.user)
+
+
+Anyone = Annotated[Service, Depends(_service)]
+Admin = Annotated[Service, Depends(_as_admin)]
+CallersJobs = Annotated[Jobs, Depends(_jobs)]
+
+Count = Annotated[int, Query(ge=0, le=2**60)]
+PageSize = Annotated[int, Query(ge=0, le=PAGE)]
+Words = Annotated[str, Query(max_length=4096)]

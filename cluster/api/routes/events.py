@@ -1,0 +1,73 @@
+"""YuniKorn's events, in a batch or as a stream. They begin again with each new core."""
+
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Annotated
+
+import msgspec
+from fastapi import APIRouter, Query, Response
+from fastapi.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from raykorn.cluster.api.replies import reply
+from raykorn.cluster.api.routes.context import Anyone, Count
+from raykorn.cluster.api.service import Service
+from raykorn.protocol.errors import Unavailable
+from raykorn.protocol.messages import CORE
+
+LARGEST_BATCH = 10_000
+MAX_STREAMS = 100
+
+router = APIRouter(prefix="/ws/v1/events")
+
+
+class Stream(StreamingResponse):
+    """Counts those that are open, however each ends."""
+
+    open = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        Stream.open += 1
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            Stream.open -= 1
+
+
+@router.get("/batch")
+async def batch(
+    service: Anyone,
+    start: Annotated[int | None, Query(ge=0, le=2**63)] = None,
+    count: Annotated[int, Query(ge=1)] = LARGEST_BATCH,
+) -> Response:
+    epoch, _ = await service.crew.call(CORE, "event_ids", -1, 0)
+    found = await service.report(service.partition.name, "events", start, min(count, LARGEST_BATCH))
+    return reply({"InstanceUUID": _instance(service, epoch), **found})
+
+
+@router.get("/stream")
+async def stream(service: Anyone, count: Count = 0) -> Response:
+    epoch, ids = await service.crew.call(CORE, "event_ids", -1, 0)
+    if Stream.open >= MAX_STREAMS:
+        raise Unavailable(f"{MAX_STREAMS} streams are open already")
+    lines = _follow(service, epoch, max(ids.stop - count, ids.start))
+    return Stream(lines, media_type="application/json")
+
+
+async def _follow(service: Service, epoch: int, start: int) -> AsyncIterator[bytes]:
+    """It ends with the core, and for a reader who has fallen behind what is kept."""
+    yield msgspec.json.encode({"InstanceUUID": _instance(service, epoch)}) + b"\n"
+    with suppress(Unavailable):
+        while not service.status().stopping:
+            now_at, ids = await service.crew.call(CORE, "event_ids", start, 1.0, patience=2)
+            if now_at != epoch or start < ids.start:
+                return
+            if start < ids.stop:
+                found = await service.report(service.partition.name, "events", start, LARGEST_BATCH)
+                start += len(found["EventRecords"])
+                yield msgspec.json.Encoder().encode_lines(found["EventRecords"])
+
+
+def _instance(service: Service, epoch: int) -> str:
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{service.cluster}/{epoch}"))

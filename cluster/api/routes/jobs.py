@@ -1,0 +1,145 @@
+import uuid
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Header, Query, Request, Response
+from msgspec import Struct
+from msgspec.structs import replace
+from pydantic import Field
+
+from raykorn.actors.shim.journal import Filter
+from raykorn.cluster.api import traces
+from raykorn.cluster.api.openapi import documented
+from raykorn.cluster.api.replies import page, read, reply
+from raykorn.cluster.api.routes.context import PAGE, Anyone, CallersJobs, Count, PageSize, Words
+from raykorn.protocol.jobfile import JobFile
+from raykorn.protocol.jobs import FINAL, parse_id
+from raykorn.protocol.schema import Model, Text
+from raykorn.protocol.views import JobView, WhyView
+from raykorn.tracing.spans import Span, parse_traceparent
+
+router = APIRouter(prefix="/v1")
+
+State = Literal["", "pending", "running", "succeeded", "failed", "cancelled"]
+
+
+class Submission(Model):
+    job: JobFile
+    submitted_from: Text = ""
+    call: Text = ""
+
+
+class Ids(Model):
+    ids: list[Text] = Field(max_length=PAGE)
+
+
+class Submitted(Struct):
+    id: str
+    queue: str
+    warnings: list[str]
+
+
+@router.post("/jobs", **documented(Submitted, Submission, 201))
+async def submit(
+    request: Request,
+    service: Anyone,
+    jobs: CallersJobs,
+    idempotency_key: Annotated[str, Header(max_length=200)] = "",
+    traceparent: Annotated[str, Header()] = "",
+) -> Response:
+    body = await read(request, Submission)
+    spec = body.job.spec(service.config.defaults.memory, body.submitted_from, body.call)
+    if parse_traceparent(traceparent):
+        spec = replace(spec, caller=traceparent)
+    return reply(Submitted(*await jobs.submit(idempotency_key or uuid.uuid4().hex, spec)), 201)
+
+
+@router.get("/jobs", **documented(list[JobView]))
+async def list_jobs(
+    request: Request,
+    service: Anyone,
+    jobs: CallersJobs,
+    all: bool = False,
+    state: State = "",
+    queue: Words = "",
+    user: Words = "",
+    search: Words = "",
+    order: Literal["oldest", "newest"] = "oldest",
+    after: Count = 0,
+    limit: PageSize = PAGE,
+    tasks: PageSize = 0,
+) -> Response:
+    """One page. `Link` names the next, and `Total-Count` counts all that match."""
+    filter = Filter(all or state in FINAL, state, queue.lower(), user, search)
+    found = await jobs.page(filter, after, limit, order == "newest", tasks)
+    following = {"after": parse_id(found[-1].id)[0]} if found and len(found) == limit else {}
+    return page(request, found, sum(service.journal.count(filter).values()), **following)
+
+
+@router.get("/counts", **documented(dict[str, int]))
+async def count_jobs(
+    service: Anyone, queue: Words = "", user: Words = "", search: Words = ""
+) -> Response:
+    """The jobs that are kept, by state."""
+    return reply(service.journal.count(Filter(True, "", queue.lower(), user, search)))
+
+
+@router.post("/states", **documented(dict[str, str | None], Ids))
+async def job_states(request: Request, jobs: CallersJobs) -> Response:
+    return reply(jobs.states((await read(request, Ids)).ids))
+
+
+@router.get("/jobs/{id}", **documented(JobView))
+async def get_job(
+    request: Request,
+    jobs: CallersJobs,
+    id: str,
+    offset: Count = 0,
+    limit: PageSize = PAGE,
+    wait: Annotated[float, Query(ge=0, le=60)] = 0,
+) -> Response:
+    """With one page of its tasks. `wait` holds the answer until it ends."""
+    job = await jobs.one(id, offset, limit, wait)
+    more = limit and offset + limit < job.count and parse_id(id)[1] is None
+    return page(request, job, job.count, **({"offset": offset + limit} if more else {}))
+
+
+@router.get("/jobs/{id}/why", **documented(WhyView))
+async def why(jobs: CallersJobs, id: str) -> Response:
+    return reply(await jobs.why(id))
+
+
+@router.post("/jobs/{id}/cancel", **documented(dict[str, bool]))
+async def cancel(jobs: CallersJobs, id: str) -> Response:
+    return reply({"cancelled": await jobs.cancel(id)})
+
+
+@router.get("/jobs/{id}/log", **documented(bytes))
+async def log(
+    jobs: CallersJobs,
+    id: str,
+    stream: Literal["stdout", "stderr", "result"] = "stdout",
+    attempt: Annotated[int | None, Query(ge=1)] = None,
+    offset: Count = 0,
+    tail: Count = 0,
+) -> Response:
+    """Up to 1 MiB from `offset`, or from the last `tail` bytes. `Log-Offset` says from where."""
+    start, chunk = jobs.log(id, attempt, stream, offset, tail)
+    headers = {"Log-Offset": str(start), "X-Content-Type-Options": "nosniff"}
+    return Response(chunk, 200, headers, "application/octet-stream")
+
+
+@router.get("/jobs/{id}/trace", **documented(list[Span]))
+async def job_trace(service: Anyone, jobs: CallersJobs, id: str) -> Response:
+    return reply(await traces.of_job(service, jobs, id))
+
+
+@router.get("/uploads/{digest}", **documented(dict[str, bool]))
+async def has_upload(service: Anyone, digest: str) -> Response:
+    return reply({"present": service.uploads.has(digest)})
+
+
+@router.put("/uploads/{digest}", **documented(dict[str, bool]))
+async def upload(request: Request, service: Anyone, digest: str) -> Response:
+    """The body is the file, and `digest` its SHA-256."""
+    await service.uploads.store(digest, request.stream())
+    return reply({"present": True})

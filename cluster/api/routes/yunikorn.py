@@ -1,0 +1,256 @@
+"""YuniKorn's read API. The core's `reports` give most of its JSON."""
+
+import hashlib
+import platform
+import re
+import time
+from importlib.metadata import version
+from typing import Any, Literal
+
+import yaml
+from fastapi import APIRouter, Request, Response
+
+from raykorn.actors.core.reports.common import Json, nanoseconds
+from raykorn.actors.lifecycle import in_thread
+from raykorn.cluster.api.metrics import CONTENT_TYPE, exposition
+from raykorn.cluster.api.replies import reply
+from raykorn.cluster.api.routes.context import Anyone
+from raykorn.cluster.api.service import Service
+from raykorn.protocol.errors import BadInput, NotFound, Unavailable, quote
+from raykorn.protocol.messages import AppState
+from raykorn.protocol.queues.config import ROOT
+from raykorn.protocol.queues.export import as_yunikorn_json
+from raykorn.protocol.yamlfile import Document
+
+router = APIRouter()
+PARTITION = "/ws/v1/partition/{partition}"
+ACTIVE = [state.lower() for state in AppState if state not in (AppState.COMPLETED, AppState.FAILED)]
+
+
+@router.get("/ws/v1/clusters")
+async def clusters(service: Anyone) -> Response:
+    return reply(_clusters(service))
+
+
+@router.get("/ws/v1/partitions")
+async def partitions(service: Anyone) -> Response:
+    return reply(await _partitions(service))
+
+
+@router.get(f"{PARTITION}/placementrules")
+async def placement_rules(service: Anyone, partition: str) -> Response:
+    return reply(await service.report(partition, "rules"))
+
+
+@router.get(f"{PARTITION}/queues")
+async def queues(service: Anyone, partition: str) -> Response:
+    return reply(await service.report(partition, "queue", ROOT, True))
+
+
+@router.get(f"{PARTITION}/applications/{{state}}")
+@router.get(f"{PARTITION}/queue/{{queue:path}}/applications")
+@router.get(f"{PARTITION}/queue/{{queue:path}}/applications/{{state}}")
+async def applications(
+    request: Request, service: Anyone, partition: str, status: str = ""
+) -> Response:
+    queue, state = (
+        request.path_params.get("queue", ""),
+        request.path_params.get("state", "active").lower(),
+    )
+    allowed = ["active"] if queue else ["active", "rejected", "completed"]
+    if state not in allowed:
+        raise BadInput(f"the state {quote(state)} is not one of {', '.join(allowed)}")
+    if state == "active" and status.lower() not in ("", *ACTIVE):
+        raise BadInput(f"the status {quote(status)} is not one of {', '.join(ACTIVE)}")
+    wanted = status.lower() * (state == "active")
+    return reply(await service.report(partition, "applications", state, queue, wanted))
+
+
+@router.get(f"{PARTITION}/application/{{id}}")
+@router.get(f"{PARTITION}/queue/{{queue:path}}/application/{{id}}")
+async def application(request: Request, service: Anyone, partition: str, id: str) -> Response:
+    return reply(
+        await service.report(partition, "application", id, request.path_params.get("queue", ""))
+    )
+
+
+@router.get(f"{PARTITION}/queue/{{queue:path}}")
+async def queue(request: Request, service: Anyone, partition: str, queue: str) -> Response:
+    return reply(await service.report(partition, "queue", queue, "subtree" in request.query_params))
+
+
+@router.get(f"{PARTITION}/nodes")
+async def nodes(service: Anyone, partition: str) -> Response:
+    return reply(await service.report(partition, "nodes"))
+
+
+@router.get(f"{PARTITION}/node/{{name}}")
+async def node(service: Anyone, partition: str, name: str) -> Response:
+    return reply(await service.report(partition, "node", name))
+
+
+@router.get(f"{PARTITION}/usage/{{kind}}")
+async def usage_of_all(
+    service: Anyone, partition: str, kind: Literal["users", "groups"]
+) -> Response:
+    return reply(list((await service.report(partition, "usage", kind[:-1])).values()))
+
+
+@router.get(f"{PARTITION}/usage/{{kind}}/{{name:path}}")
+async def usage_of_one(
+    service: Anyone, partition: str, kind: Literal["user", "group"], name: str
+) -> Response:
+    if (found := (await service.report(partition, "usage", kind)).get(name)) is None:
+        raise NotFound(f"the {kind} {quote(name)} has nothing running")
+    return reply(found)
+
+
+@router.get("/ws/v1/scheduler/node-utilizations")
+async def node_utilizations(service: Anyone) -> Response:
+    return reply(
+        [
+            {
+                "clusterId": service.cluster,
+                "partition": name,
+                "utilizations": await service.report(name, "utilization"),
+            }
+            for name in service.partitions
+        ]
+    )
+
+
+@router.get("/ws/v1/history/{kind}")
+async def history(service: Anyone, kind: Literal["apps", "containers"]) -> Response:
+    return reply(_history(service, kind))
+
+
+@router.get("/ws/v1/scheduler/healthcheck")
+async def healthcheck(service: Anyone) -> Response:
+    ailing = [f"the {a.name} is {a.state}" for a in service.status().actors if a.state != "running"]
+    try:
+        miscounts = [
+            fault for name in service.partitions for fault in await service.report(name, "health")
+        ]
+    except Unavailable as error:
+        miscounts = [str(error)]
+    checks = [
+        _check("Actors", "Check that the four actors run", ailing),
+        _check(
+            "Consistency of data",
+            "Recount every node, queue and application from its allocations",
+            miscounts,
+        ),
+    ]
+    return reply({"Healthy": all(check["Succeeded"] for check in checks), "HealthChecks": checks})
+
+
+@router.get("/ws/v1/config")
+async def config(request: Request, service: Anyone) -> Response:
+    text = service.settings().text
+    if "application/json" in request.headers.get("accept", ""):
+        return reply(await _config(service))
+
+    def with_checksum() -> str:
+        data = yaml.safe_load(text) | {"checksum": _checksum(text)}
+        return yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
+
+    return Response(await in_thread(with_checksum), media_type="application/x-yaml; charset=UTF-8")
+
+
+@router.post("/ws/v1/validate-conf")
+async def validate_config(request: Request, service: Anyone) -> Response:
+    try:
+        text = (await request.body()).decode("utf-8-sig")
+        await service.read_queues(text, "queues.yaml")
+    except (BadInput, UnicodeError) as error:
+        return reply({"allowed": False, "reason": str(error).encode(errors="replace").decode()})
+    checksum = _checksum(text)
+    claimed = re.search(r"(?m)^checksum:\W*(\w+)", text)
+    return reply(
+        {
+            "allowed": True,
+            "checksum": checksum,
+            "checksumMatch": bool(claimed and claimed[1] == checksum),
+        }
+    )
+
+
+@router.get("/ws/v1/metrics")
+async def metrics(service: Anyone) -> Response:
+    return Response(await exposition(service), media_type=CONTENT_TYPE)
+
+
+@router.get("/ws/v1/fullstatedump")
+@router.get("/debug/fullstatedump")
+async def state_dump(service: Anyone) -> Response:
+    async def each(report: str, *arguments: object) -> dict[str, Any]:
+        return {name: await service.report(name, report, *arguments) for name in service.partitions}
+
+    apps = [
+        await each("applications", state, "", "") for state in ("active", "completed", "rejected")
+    ]
+    return reply(
+        {
+            "timestamp": nanoseconds(time.time()),
+            "partitions": await _partitions(service),
+            "applications": [app for found in apps for listed in found.values() for app in listed],
+            "appHistory": _history(service, "apps"),
+            "nodes": [
+                {"partitionName": p, "nodesInfo": found}
+                for p, found in (await each("nodes")).items()
+            ],
+            "clusterInfo": _clusters(service),
+            "containerHistory": _history(service, "containers"),
+            "queues": list((await each("queue", ROOT, True)).values()),
+            "config": await _config(service),
+            "placementRules": [
+                {"partition": p, "rules": found} for p, found in (await each("rules")).items()
+            ],
+        }
+    )
+
+
+def _clusters(service: Service) -> list[Json]:
+    build = {
+        "rmId": service.cluster,
+        "buildVersion": version("raykorn"),
+        "arch": platform.machine(),
+    }
+    about = {"startTime": nanoseconds(service.started), "rmBuildInformation": [build]}
+    return [
+        about | {"partition": name, "clusterName": service.config.backend}
+        for name in service.partitions
+    ]
+
+
+async def _partitions(service: Service) -> list[Json]:
+    about = {"clusterId": service.cluster, "lastStateTransitionTime": nanoseconds(service.started)}
+    return [about | await service.report(name, "partition") for name in service.partitions]
+
+
+def _history(service: Service, kind: str) -> list[Json]:
+    name, field = ("totalApplications", "jobs") if kind == "apps" else ("totalContainers", "tasks")
+    return [
+        {"timestamp": nanoseconds(s.time), name: str(getattr(s, field))} for s in service.last_day
+    ]
+
+
+async def _config(service: Service) -> Json:
+    text = service.settings().text
+    converted = await in_thread(lambda: as_yunikorn_json(Document(text, "queues.yaml").data))
+    return converted | {"Checksum": _checksum(text)}
+
+
+def _checksum(text: str) -> str:
+    without_its_own = re.sub(r"(?m)^checksum:.*\n?", "", text)
+    return hashlib.sha256(without_its_own.encode()).hexdigest().upper()
+
+
+def _check(name: str, description: str, faults: list[str]) -> Json:
+    message = "; ".join(faults[:20]) or "Nothing is wrong"
+    return {
+        "Name": name,
+        "Succeeded": not faults,
+        "Description": description,
+        "DiagnosisMessage": message,
+    }

@@ -1,0 +1,61 @@
+"""Traces from the local store, with the phases that are still going on."""
+
+import asyncio
+import time
+
+from raykorn.actors.lifecycle import START, STOP, in_thread
+from raykorn.actors.shim import phases
+from raykorn.actors.shim.records import Job, Stage, Task
+from raykorn.cluster.api.jobs import Jobs
+from raykorn.cluster.api.service import Service
+from raykorn.protocol.errors import NotFound, quote
+from raykorn.protocol.jobs import task_id
+from raykorn.protocol.messages import ACTORS, SHIM
+from raykorn.tracing.spans import WAIT, Phase, Span, life_key, span_of, task_of, trace_id
+from raykorn.tracing.store import read_trace
+
+TRACES_PER_JOB = 100
+INCARNATIONS = 3
+
+
+async def of_job(service: Service, jobs: Jobs, id: str) -> list[Span]:
+    job, index = jobs.find(id)
+    indexes = (
+        range(min(job.spec.count, TRACES_PER_JOB)) if index is None else range(index, index + 1)
+    )
+    # The four actors write their spans a moment after the fact.
+    changes = [task.since for task in service.journal.tasks(job.number, indexes)]
+    await asyncio.sleep(min(max(changes, default=0) + 0.4 - time.time(), 0.4))
+    views = (await jobs.one(id, 0, len(indexes), 0)).tasks
+    tasks = {task.index: task for task in service.journal.tasks(job.number, indexes)}
+    found = await _read(service, [task_id(job.id, index) for index in indexes])
+    for index, view, spans in zip(indexes, views, found, strict=True):
+        if spans and index in tasks and (phase := _open_phase(job, tasks[index], view.reason)):
+            span = span_of(service.cluster, SHIM, phase, time.time())
+            span.attributes["raykorn.open"] = True
+            spans += [span] * all(span.span_id != other.span_id for other in spans)
+    return [span for spans in found for span in spans]
+
+
+async def of_actor(service: Service, name: str) -> list[Span]:
+    """The starts and stops of its last few incarnations."""
+    if name not in ACTORS:
+        raise NotFound(f"no actor {quote(name)}; there are {', '.join(ACTORS)}")
+    last = service.journal.epoch(name)
+    epochs = range(max(last - 2 * INCARNATIONS, 1), last + 1)  # an `up` may skip one
+    names = [task_of(life_key(name, epoch, event)) for epoch in epochs for event in (START, STOP)]
+    found = [spans for spans in await _read(service, names) if spans]
+    return [span for spans in found[-2 * INCARNATIONS + 1 :] for span in spans]
+
+
+async def _read(service: Service, names: list[str]) -> list[list[Span]]:
+    traces = [trace_id(service.cluster, name) for name in names]
+    return await in_thread(lambda: [read_trace(service.spans, trace) for trace in traces])
+
+
+def _open_phase(job: Job, task: Task, reason: str) -> Phase | None:
+    if task.stage is Stage.WAITING:
+        return phases.phase(job, task, WAIT, task.since, time.time(), more={"waited_for": reason})
+    if task.started is not None and task.finished is None:
+        return phases.run(job, task, time.time())
+    return None

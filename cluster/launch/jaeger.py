@@ -1,0 +1,129 @@
+"""How to run whichever Jaeger is on PATH: in memory, with every listener on loopback."""
+
+import json
+import re
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+from raykorn.protocol.errors import BadInput, RaykornError
+
+UI_VARIABLE = "RAYKORN_JAEGER_URL"
+USUAL_PORT = 16686
+MAX_TRACES = 100_000
+PATIENCE = 60.0
+HOW_TO_GET_IT = (
+    "there is no `jaeger` or `jaeger-all-in-one` on PATH. Download one from"
+    " https://www.jaegertracing.io/download/, or: conda install -c conda-forge jaeger-all-in-one"
+)
+
+
+class Plan(NamedTuple):
+    command: list[str]
+    ui: str  # host:port
+    collector: str
+    settings: dict[str, str]  # the variables that send spans there
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return self.settings | {UI_VARIABLE: f"http://{self.ui}"}
+
+
+def plan(folder: Path) -> Plan:
+    """Version 2 gets a configuration file in the folder."""
+    for program in filter(None, map(shutil.which, ("jaeger", "jaeger-all-in-one"))):
+        try:
+            help = subprocess.run(
+                [program, "--help"], capture_output=True, text=True, timeout=30
+            ).stdout
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise BadInput(f"{program} does not run: {error}") from None
+        if "--query.http-server.host-port" in help:
+            return _for_version_1(program, help)
+        if "--config" in help:
+            return _for_version_2(program, folder / "jaeger.json")
+    raise BadInput(HOW_TO_GET_IT)
+
+
+def wait_until_ready(plan: Plan, process: subprocess.Popen[bytes], log: Path) -> None:
+    deadline = time.monotonic() + PATIENCE
+    while not all(map(_listens, (plan.ui, plan.collector))):
+        if process.poll() is not None or time.monotonic() > deadline:
+            last = log.read_text(errors="replace").strip().rpartition("\n")[2][:400]
+            raise RaykornError(f"Jaeger did not start: {last}")
+        time.sleep(0.05)
+
+
+def _for_version_1(program: str, help: str) -> Plan:
+    """Its listeners differ from release to release, so its own help says which there are."""
+    flags = set(re.findall(r"(?m)^\s+(--[\w.-]*host-port)\s", help))
+    flags = {flag for flag in flags if not flag.startswith("--reporter.")}  # those name a peer
+    ui, *others = _free_addresses(1 + len(flags))
+    chosen = dict(zip(sorted(flags), others, strict=True)) | {"--query.http-server.host-port": ui}
+    command = [
+        program,
+        f"--memory.max-traces={MAX_TRACES}",
+        *(f"{k}={v}" for k, v in chosen.items()),
+    ]
+    if collector := chosen.get("--collector.otlp.grpc.host-port"):
+        return Plan([*command, "--collector.otlp.enabled"], ui, collector, _otlp(collector))
+    collector = chosen["--collector.zipkin.host-port"]  # it predates OTLP
+    endpoint = f"http://{collector}/api/v2/spans"
+    settings = {"OTEL_TRACES_EXPORTER": "zipkin", "OTEL_EXPORTER_ZIPKIN_ENDPOINT": endpoint}
+    return Plan(command, ui, collector, settings)
+
+
+def _for_version_2(program: str, file: Path) -> Plan:
+    ui, query, collector = _free_addresses(3)
+    viewer = {
+        "storage": {"traces": "memory"},
+        "http": {"endpoint": ui},
+        "grpc": {"endpoint": query},
+    }
+    config = {
+        "receivers": {"otlp": {"protocols": {"grpc": {"endpoint": collector}}}},
+        "exporters": {"jaeger_storage_exporter": {"trace_storage": "memory"}},
+        "extensions": {
+            "jaeger_storage": {"backends": {"memory": {"memory": {"max_traces": MAX_TRACES}}}},
+            "jaeger_query": viewer,
+        },
+        "service": {
+            "extensions": ["jaeger_storage", "jaeger_query"],
+            "pipelines": {
+                "traces": {"receivers": ["otlp"], "exporters": ["jaeger_storage_exporter"]}
+            },
+            "telemetry": {"metrics": {"level": "none"}},
+        },
+    }
+    file.write_text(json.dumps(config))  # JSON is YAML
+    return Plan([program, f"--config=file:{file}"], ui, collector, _otlp(collector))
+
+
+def _otlp(collector: str) -> dict[str, str]:
+    return {
+        "OTEL_TRACES_EXPORTER": "otlp",
+        "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "grpc",
+        "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"http://{collector}",
+    }
+
+
+def _free_addresses(count: int) -> list[str]:
+    """The first has Jaeger's usual port, if that is free."""
+    with ExitStack() as held:
+        sockets = [held.enter_context(socket.socket()) for _ in range(count)]
+        for one in sockets:
+            try:
+                one.bind(("127.0.0.1", USUAL_PORT if one is sockets[0] else 0))
+            except OSError:
+                one.bind(("127.0.0.1", 0))
+        return ["{}:{}".format(*one.getsockname()) for one in sockets]
+
+
+def _listens(address: str) -> bool:
+    host, _, port = address.partition(":")
+    with socket.socket() as probe:
+        return probe.connect_ex((host, int(port))) == 0

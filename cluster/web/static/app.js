@@ -1,0 +1,95 @@
+// Routing, signing in, and drawing the present page again and again.
+
+import actors from "./actors.js";
+import { Refusal, get, hasToken, signIn, signOut } from "./api.js";
+import { h, patch } from "./dom.js";
+import job from "./job.js";
+import jobs from "./jobs.js";
+import nodes from "./nodes.js";
+import overview from "./overview.js";
+
+const PAGES = { "": ["Overview", overview], jobs: ["Jobs", jobs], nodes: ["Nodes", nodes], actors: ["Actors", actors] };
+const REFRESH = 1500;
+
+const [header, main] = ["header", "main"].map((name) => document.querySelector(name));
+let timer, latest, shownPath;
+
+function currentRoute() {
+  const [path, search] = location.hash.slice(1).split("?");
+  const [, page = "", id] = path.split("/");
+  const query = Object.fromEntries(new URLSearchParams(search));
+  const route = {
+    path, id, query,
+    page: Object.hasOwn(PAGES, page) ? page : "",
+    with(changes) {
+      const kept = Object.entries({ ...currentRoute().query, ...changes }).filter(([, value]) => value !== "");
+      return `#${path || "/"}?${new URLSearchParams(kept)}`;
+    },
+    replace: (changes) => location.replace(route.with(changes)),
+    act: (promise) => promise.catch((error) => alert(error.message)).then(draw),
+  };
+  return route;
+}
+
+async function draw() {
+  clearTimeout(timer);
+  if (location.hash.startsWith("#token=")) {
+    signIn(location.hash.slice("#token=".length));
+    history.replaceState(null, "", "#/");
+  }
+  if (!hasToken()) return askForToken("");
+  const route = (latest = currentRoute());
+  let status, content, problem;
+  try {
+    status = await get("status");
+    if (route === latest) drawHeader(route, status);
+    content = await (route.id ? job : PAGES[route.page][1])(route, status);
+  } catch (error) {
+    if (error.status === 401) return askForToken("That token is not valid.");
+    if (!(error instanceof Refusal || error.message.match(/fetch|load/i))) console.error(error);
+    problem = error instanceof Refusal ? error.message : "The scheduler cannot be reached.";
+  }
+  if (route !== latest) return; // a newer page is on its way
+  if (!status) drawHeader(route, null);
+  if (route.path !== shownPath) main.replaceChildren(h("div"), h("div.page"));
+  shownPath = route.path;
+  // On a failure, what was last shown stays, under the reason.
+  patch(main.firstChild, [problem && h("p.problem", { role: "alert" }, problem)]);
+  if (content) patch(main.lastChild, [content]);
+  timer = setTimeout(() => document.hidden || draw(), REFRESH);
+}
+
+function drawHeader(route, status) {
+  const link = ([page, [title]]) => h("a", { href: `#/${page}`, "aria-current": page === route.page && "page" }, title);
+  const dot = (actor) => h("span", { "data-state": actor.state, title: actor.state }, h("i.dot"), actor.name);
+  patch(header, [
+    h("a.brand", { href: "#/" }, h("img", { src: "console/logo.svg", alt: "" }), "Raykorn"),
+    h("nav", {}, Object.entries(PAGES).map(link)),
+    h("a.health", { href: "#/actors" }, status ? status.actors.map(dot) : dot({ name: "offline", state: "failed" })),
+    h("button", { onclick: () => askForToken("") }, "Sign out"),
+  ]);
+  document.title = `${route.id ?? PAGES[route.page][0]} · Raykorn`;
+}
+
+function askForToken(problem) {
+  clearTimeout(timer);
+  signOut();
+  latest = shownPath = null;
+  const onsubmit = (event) => {
+    event.preventDefault();
+    signIn(event.target.token.value);
+    draw();
+  };
+  header.replaceChildren();
+  main.replaceChildren(
+    h("form.card.sign-in", { onsubmit },
+      h("h1.brand", {}, h("img", { src: "console/logo.svg", alt: "" }), "Raykorn"),
+      h("p.muted", {}, "Paste what ", h("code", {}, "raykorn token"), " prints, or open the link from ", h("code", {}, "raykorn console"), "."),
+      h("input", { type: "password", name: "token", "aria-label": "Token", placeholder: "Token", required: true, autofocus: true }),
+      problem && h("p.problem", { role: "alert" }, problem),
+      h("button.primary", {}, "Sign in")));
+}
+
+addEventListener("hashchange", draw);
+document.addEventListener("visibilitychange", () => document.hidden || !hasToken() || draw());
+draw();

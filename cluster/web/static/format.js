@@ -1,0 +1,51 @@
+export const CPU = "vcore", GPU = "nvidia.com/gpu", MEMORY = "memory";
+
+const NAMES = { [CPU]: "CPU", [GPU]: "GPU" };
+const COLOURS = 8;
+
+export const number = (value) => value.toLocaleString("en", { maximumFractionDigits: 2 });
+export const resourceName = (name) => NAMES[name] ?? name;
+export const leafName = (queue) => queue.replace(/^root\./, "");
+
+export function amount(name, value = 0) {
+  if (name !== MEMORY || value < 1024) return number(value);
+  const power = Math.min(Math.floor(Math.log2(value) / 10), 5);
+  return `${number(Number((value / 1024 ** power).toPrecision(3)))} ${" KMGTP"[power]}iB`;
+}
+
+export function amounts(resources) {
+  const one = ([name, value]) => `${amount(name, value)} ${name === MEMORY ? "" : resourceName(name)}`;
+  return Object.entries(resources).map((entry) => one(entry).trim()).join(", ");
+}
+
+export function inOrder(resources) {
+  const usual = [CPU, GPU, MEMORY].filter((name) => name in resources);
+  return [...new Set([...usual, ...Object.keys(resources).sort()])];
+}
+
+export function duration(seconds) {
+  if (seconds < 1) return `${Number((Math.max(seconds, 0) * 1000).toPrecision(2))} ms`;
+  if (seconds < 60) return `${Number(seconds.toPrecision(2))} s`;
+  const minutes = Math.floor(seconds / 60), hours = Math.floor(minutes / 60);
+  if (!hours) return `${minutes} min ${Math.floor(seconds % 60)} s`;
+  return hours < 24 ? `${hours} h ${minutes % 60} min` : `${Math.floor(hours / 24)} d ${hours % 24} h`;
+}
+
+export const between = (start, end) => (start ? duration((end ?? Date.now() / 1000) - start) : "");
+
+// As a terminal would leave it: no escapes or control characters, and a progress bar's last state.
+export function withoutEscapes(text) {
+  return text
+    .replace(/\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)|[ -~])/g, "")
+    .split("\n")
+    .map((line) => line.split("\r").findLast(Boolean) ?? "")
+    .join("\n")
+    .replace(/[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g, "");
+}
+
+// Each queue keeps the colour that it first got, on every page.
+const seen = new Map();
+export function colour(queue) {
+  if (!seen.has(queue)) seen.set(queue, seen.size % COLOURS);
+  return `var(--series-${seen.get(queue)})`;
+}

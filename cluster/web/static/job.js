@@ -1,0 +1,86 @@
+import { get, request } from "./api.js";
+import { h } from "./dom.js";
+import { amounts, between, number, withoutEscapes } from "./format.js";
+import { needs } from "./jobs.js";
+import { card, choices, empty, jaegerLink, jobLink, pager, pill, table, waterfall } from "./widgets.js";
+
+const TASKS = 20, HOLDERS = 12, LOG_TAIL = 200_000;
+
+export default async function job(route, status) {
+  const path = `jobs/${encodeURIComponent(route.id.split(".")[0])}`;
+  const offset = Number(route.query.from) || 0;
+  const index = Number(route.query.task ?? route.id.split(".")[1]) || 0;
+  const { stream = "stdout", attempt } = route.query;
+  const [job, why, one, spans, log] = await Promise.all([
+    get(path, { offset, limit: TASKS }),
+    get(`${path}/why`),
+    get(`${path}.${index}`),
+    get(`${path}.${index}/trace`),
+    readLog(`${path}.${index}`, { stream, attempt }),
+  ]);
+  const [task] = one.tasks;
+  const attempts = task.runs.map(([n]) => [String(n), `attempt ${n}`]);
+  const logChoices = h("div.controls", {},
+    attempts.length > 1 && choices(route, "attempt", attempts.slice(-6), attempt ?? attempts.at(-1)[0]),
+    choices(route, "stream", [["stdout", "stdout"], ["stderr", "stderr"]], stream));
+  // Each part keeps its place, so that one that comes or goes disturbs no other.
+  return [
+    heading(route, job),
+    h("div", {}, why.obstacles.length > 0 && card("Why it waits", null, h("ul.obstacles", {}, why.obstacles.map(obstacle)))),
+    card("Tasks", pager(route, "from", offset, TASKS, job.count), tasks(route, job, task)),
+    card(`Log of ${task.id}`, logChoices, h("pre.log", { tabindex: 0 }, log), !log && empty("Nothing has been written here.")),
+    card(`Trace of ${task.id}`, jaegerLink(status, task.trace_id), waterfall(spans)),
+  ];
+}
+
+async function readLog(path, query) {
+  const response = await request(`${path}/log`, { ...query, tail: LOG_TAIL });
+  const skipped = Number(response.headers.get("Log-Offset"));
+  const note = skipped ? `[${number(skipped)} earlier bytes are not shown]\n` : "";
+  return note + withoutEscapes(await response.text());
+}
+
+function heading(route, job) {
+  const cancel = () => {
+    if (confirm(`Cancel ${job.id}?`)) route.act(request(`jobs/${job.id}/cancel`, {}, "POST"));
+  };
+  const facts = {
+    Queue: job.queue,
+    User: job.user,
+    Needs: `${job.gang ? "a gang of " : ""}${needs(job)}`,
+    Priority: job.priority,
+    Submitted: new Date(job.submitted * 1000).toLocaleString("en-GB"),
+    Waited: between(job.submitted, job.started ?? job.finished),
+    Ran: between(job.started, job.finished) || "not yet",
+  };
+  return h("section.card.heading", {},
+    h("div.title", {}, h("h1", {}, job.id, h("span.muted", {}, job.name), pill(job.state)),
+      !job.finished && h("button.danger", { onclick: cancel }, "Cancel job")),
+    h("code", {}, job.command.join(" ")),
+    job.finished && job.reason && h("p.reason", {}, job.reason),
+    h("dl", {}, Object.entries(facts).map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value)))));
+}
+
+function obstacle({ kind, text, holders, more_holders, nodes }) {
+  const more = more_holders + Math.max(holders.length - HOLDERS, 0);
+  const holder = ({ job, resources }) => h("span.chip", {}, job ? jobLink(job) : "foreign work", " ", amounts(resources));
+  return h("li", { "data-kind": kind }, h("span.kind", {}, kind),
+    h("div", {},
+      h("p", {}, text, nodes.length > 0 && kind !== "starting" && h("span.muted", {}, ` (${nodes.slice(0, 8).join(", ")}${nodes.length > 8 ? ", …" : ""})`)),
+      holders.slice(0, HOLDERS).map(holder),
+      more > 0 && h("span.muted", {}, `and ${number(more)} more`)));
+}
+
+function tasks(route, job, chosen) {
+  const row = (task) => [
+    h("a.id", { href: route.with({ task: task.id.split(".")[1], attempt: "" }), "aria-current": task.id === chosen.id && "true" }, task.id, task.group && ` ${task.group}`),
+    pill(task.state),
+    task.attempt,
+    [...new Set(task.bundles)].join(", ") || task.node,
+    task.gpus.join(", "),
+    between(task.started, task.finished),
+    task.exit_code,
+    h("span.reason", {}, task.reason),
+  ];
+  return table(["Task", "State", "Attempt", "Node", "GPUs", "Time", "Exit", "Reason"], job.tasks.map(row));
+}

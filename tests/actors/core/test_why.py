@@ -1,0 +1,136 @@
+import pytest
+from msgspec.structs import replace
+
+from raykorn.actors.core.explain.explainer import Explainer
+from raykorn.protocol import messages as m
+from raykorn.protocol.resources import total
+from tests.actors.core.harness import Harness, amounts
+from tests.actors.core.test_properties import Driver
+
+ADVICE = ("preemption", "selector", "too-small")  # they explain, and are not to be removed
+
+
+def why(core, app):
+    return Explainer(core.state).obstacles(core.state.apps[app], core.now)
+
+
+def texts(core, app):
+    return [obstacle.text for obstacle in why(core, app)]
+
+
+def remedies(state, app, obstacle):
+    """Only what the obstacle itself names is touched."""
+    for holder in obstacle.holders:
+        if holder.job == app.id:
+            yield from (m.Release(key) for key, r in app.requests.items() if r.granted)
+        elif holder.job:
+            yield m.RemoveApp(holder.job)
+        else:
+            nodes = (state.nodes.by_name[name] for name in obstacle.nodes)
+            yield from (m.RemoveForeign(key) for node in nodes for key in node.foreign)
+    if obstacle.kind == "drained":
+        for node in map(state.nodes.by_name.get, obstacle.nodes):
+            yield m.SetNode(node.name, node.capacity, node.labels)
+    if obstacle.kind == "no-node":
+        shape = next(iter(app.lanes.values())).line.shape
+        labels = (shape.members or [shape])[0].selector
+        yield m.SetNode(
+            shape.required_node or "new", total([shape.resources, amounts(1, 3)]), labels
+        )
+
+
+def without_maxima(config, obstacles):
+    named = [obstacle.text.partition(" is at ")[0] for obstacle in obstacles]
+    for queue in config.queues:
+        if f"queue {queue.path}" in named:
+            queue = replace(queue, max={})
+        if any(title.endswith(f" in queue {queue.path}") for title in named):
+            queue = replace(queue, user_limits={}, group_limits={})
+        yield queue
+
+
+def waits_for_one_thing(app):
+    plain = not any(r.task_group or (r.node and not r.granted) for r in app.requests.values())
+    return plain and len(app.lanes) == 1 and not (app.queue.dynamic or app.queue.draining)
+
+
+@pytest.mark.parametrize("first", range(0, 1000, 250))
+def test_a_job_starts_once_the_obstacles_that_are_named_are_gone(first):
+    kinds = set()
+    for seed in range(first, first + 250):
+        driver = Driver(seed)
+        for _ in range(driver.random.randint(20, 90)):
+            driver.event()
+        state = driver.state
+        if not (stuck := list(filter(waits_for_one_thing, state.apps.values()))):
+            continue
+        app = driver.random.choice(stuck)
+        waiting = [request for request in app.requests.values() if not request.granted]
+        found = [o for o in Explainer(state).obstacles(app, driver.now) if o.kind not in ADVICE]
+        assert {o.kind for o in found} - {"ahead", "rivals"}, f"seed {seed}: nothing stops it"
+        kinds |= {obstacle.kind for obstacle in found}
+        messages = [message for obstacle in found for message in remedies(state, app, obstacle)]
+        if too_large := [obstacle for obstacle in found if obstacle.kind == "too-large"]:
+            queues = list(without_maxima(state.config, too_large))
+            messages.append(m.Reload(0, replace(state.config, queues=queues)))
+        for message in messages:
+            driver.partition.handle(message, driver.now)
+        driver.partition.schedule(driver.now)
+        assert any(request.granted for request in waiting), f"seed {seed}: {found}"
+    assert kinds >= {"quota", "too-large", "room", "no-node", "reserved", "ahead", "rivals"}
+
+
+def test_every_quota_in_the_way_is_named_with_its_holders():
+    core = Harness(
+        """[{name: q, maxapplications: 2, resources: {max: {nvidia.com/gpu: 3}},
+             limits: [{users: [ines], maxresources: {vcore: 2}}]}]"""
+    )
+    core.node("n1", cpu=9, gpu=9)
+    for app, gpus in (("a", 1), ("b", 2), ("c", 1)):
+        core.app(app)
+        core.ask(f"{app}-1", gpu=gpus)
+    slots, gpus, limit, preemption = why(core, "c")
+    assert (slots.text, gpus.text, limit.text) == (
+        "queue root.q runs 2 of at most 2 jobs",
+        "queue root.q is at 3 of 3 GPU, and this needs 1",
+        "user ines in queue root.q is at 2 of 2 CPU, and this needs 1",
+    )
+    assert [(h.job, *h.resources.values()) for h in gpus.holders] == [("b", 2), ("a", 1)]
+    assert preemption.text.endswith("it frees no place among the running jobs")
+
+
+def test_each_node_is_accounted_for_and_so_is_who_goes_first():
+    core = Harness()
+    for name in ("full-1", "full-2"):
+        core.node(name, {"rack": "x"}, cpu=4, gpu=2)
+    core.node("tiny", {"rack": "x"}, cpu=1)
+    core.node("elsewhere", {"rack": "y"}, cpu=9, gpu=9)
+    for app in "abc":
+        core.app(app)
+    core.ask("a-1", "a-2", "a-3", "a-4", gpu=0.6, cpu=0.5, selector={"rack": "x"})
+    core.ask("b-1", "c-1", gpu=0.5, cpu=2, selector={"rack": "x"})
+    assert texts(core, "c") == [
+        "2 nodes have 0.5 GPU free only in pieces of several devices",
+        "1 node is too small for 2 CPU, 0.5 GPU",
+        "1 node does not match rack=x",
+        "1 job is ahead in root.q",
+        "preemption does not help: no guarantee of queue root.q covers this",
+    ]
+    assert Explainer(core.state).reason(core.state.apps["c"]) == "; ".join(texts(core, "c")[:4])
+
+
+def test_a_preemption_is_foretold_then_followed_and_its_grant_says_what_it_waited_for():
+    core = Harness("[{name: q}, {name: owner, resources: {guaranteed: {vcore: 1}}}]")
+    core.node("n1", cpu=1)
+    core.app("a")
+    core.app("b", "owner")
+    core.ask("a-1", "a-2")
+    core.ask("b-1")
+    core.wait(10)
+    assert texts(core, "b")[-1] == "it will preempt on node n1 in 20s"
+    core.wait(21)
+    (victims,) = why(core, "b")
+    assert (victims.kind, victims.holders[0].job) == ("victims", "a")
+    core.release("a-1")
+    core.release("b-1")
+    assert core.heard(m.Granted)[-1].waited_for == "1 node has less than 1 CPU free"

@@ -1,0 +1,102 @@
+"""Headless Chromium walks the console of a real cluster."""
+
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.cluster.live import eventually, need
+
+pytestmark = pytest.mark.ray
+
+MARKUP = "<script>window.pwned = 1</script><img src=x onerror='window.pwned = 1'>"
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    need("chromium")
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
+
+
+@pytest.fixture
+def page(browser, running):
+    """It may raise nothing, and may ask nobody but the scheduler."""
+    with browser.new_context() as context:
+        page, problems, urls = context.new_page(), [], []
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda m: "Failed to load" in m.text or problems.append(m.text))
+        page.on("request", lambda request: urls.append(request.url))
+        page.goto(running.run("console").stdout.strip())
+        yield page
+    assert problems == []
+    assert all(url.startswith(running.state.api_url.read_text()) for url in urls)
+
+
+def test_from_the_queue_tree_to_a_waiting_job_which_is_cancelled(page, running):
+    assert "token" not in eventually(lambda: page.url.endswith("#/") and page.url)
+    holder, _ = running.hold("holder", "--queue", "root.two", "--cpu", 2)
+    job = running.submit("true", "--queue", "root.two", "--name", "needle")
+    row = page.locator("tr", has=page.get_by_role("link", name="two"))
+    expect(row.locator(".figures").first).to_have_text("2 +1max 2")
+    expect(page.locator(".chart svg")).to_be_visible()
+
+    row.get_by_role("link").click()
+    expect(page.locator("tbody tr")).to_have_count(2)
+    page.get_by_label("Name or id").press_sequentially("needle", delay=30)
+    expect(page.locator("tbody tr")).to_have_count(1)
+    expect(page.get_by_label("Name or id")).to_be_focused()
+
+    page.get_by_role("link", name=job).click()
+    quota = page.locator("[data-kind=quota]")
+    expect(quota).to_contain_text("queue root.two is at 2 of 2 CPU")
+    expect(quota.get_by_role("link")).to_have_text(holder)
+    expect(page.locator(".waterfall")).to_contain_text("so far")
+    page.on("dialog", lambda dialog: dialog.accept())
+    page.get_by_role("button", name="Cancel job").click()
+    expect(page.locator("h1 .pill")).to_have_text("cancelled")
+    assert running.json("job", job)["state"] == "cancelled"
+
+
+def test_names_and_logs_stay_text_and_the_log_is_live(page, running):
+    script = r'printf "\033[31mred\033[0m \033]0;title\007%s\n10%%\r100%%\n" "$TEXT"'
+    script += "; until [ -e go ]; do sleep 0.1; done; echo later"
+    job = running.submit(script, "--name", MARKUP, "--env", f"TEXT={MARKUP}")
+    page.get_by_role("link", name="Jobs", exact=True).click()
+    expect(page.locator(".name").first).to_have_text(MARKUP)
+    page.get_by_role("link", name=job, exact=True).click()
+    expect(page.locator("h1")).to_contain_text(MARKUP)
+    expect(page.locator("pre")).to_have_js_property("textContent", f"red {MARKUP}\n100%\n")
+    (running.folder / "go").touch()
+    expect(page.locator("pre")).to_contain_text("later")
+    assert (page.evaluate("window.pwned"), page.locator("main :is(img, script)").count()) == (
+        None,
+        0,
+    )
+
+
+def test_the_node_map_and_the_actors_follow_the_cluster(page, running):
+    page.get_by_role("link", name="Nodes").click()
+    running.hold("gpu", "--gpu", 0.5)
+    expect(page.locator(".node", has_text="rack=r1")).to_contain_text("0.5 of 2")
+    page.get_by_role("link", name="Actors").click()
+    page.get_by_role("link", name="core", exact=True).click()
+    expect(page.locator("h2", has_text="start core, epoch 1")).to_be_visible()
+    running.kill("core")
+    expect(page.locator("tr", has_text="core")).to_contain_text("its process died")
+    expect(page.locator("h2", has_text="start core, epoch 2")).to_be_visible()
+
+
+def test_a_wrong_token_and_anothers_job_are_explained(page, running):
+    job = running.submit("true")
+    page.get_by_role("button", name="Sign out").click()
+    for token in ("wrong", running.run("token", "create", "omar").stdout):
+        page.get_by_label("Token").fill(token)
+        page.get_by_role("button", name="Sign in").click()
+        expect(
+            page.get_by_text("not valid" if token == "wrong" else "Use over time")
+        ).to_be_visible()
+    page.evaluate("id => location.hash = `/jobs/${id}`", job)
+    expect(page.get_by_role("alert")).to_contain_text(f"{job} belongs to")

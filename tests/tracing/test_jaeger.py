@@ -1,0 +1,174 @@
+"""Traces as a real Jaeger shows them."""
+
+import ipaddress
+import json
+import signal
+import sys
+from urllib.parse import quote
+
+import psutil
+import pytest
+
+from raykorn.actors.shell import Trap
+from raykorn.cluster.launch import jaeger
+from raykorn.cluster.launch.traps import set_trap
+from raykorn.protocol.errors import BadInput
+from raykorn.protocol.messages import ACTORS
+from tests.cluster.live import Cluster, eventually, fetch, free_port, need, read
+
+OWN_SPAN = """
+import os
+from opentelemetry import propagate
+from opentelemetry.exporter.zipkin.json import ZipkinExporter
+from opentelemetry.sdk.trace import TracerProvider, export
+provider = TracerProvider()
+provider.add_span_processor(export.SimpleSpanProcessor(ZipkinExporter()))
+parent = propagate.extract({"traceparent": os.environ["TRACEPARENT"]})
+provider.get_tracer("task").start_span("epoch 1", parent).end()
+"""
+
+
+@pytest.fixture(scope="module")
+def traced(tmp_path_factory):
+    need("jaeger-all-in-one")
+    with Cluster(tmp_path_factory.mktemp("traced")) as cluster:
+        cluster.run("up", "--config", "ray-config.yaml", "--jaeger")
+        cluster.jaeger = cluster.get("/status")["jaeger_url"]
+        yield cluster
+
+
+def spans_in(trace):
+    return [
+        span
+        | {
+            "service": trace["processes"][span["processID"]]["serviceName"],
+            "tags": {tag["key"]: tag["value"] for tag in span["tags"]},
+            "parent": span["references"][0]["spanID"] if span["references"] else None,
+        }
+        for span in trace["spans"]
+    ]
+
+
+def named(cluster, task):
+    id = cluster.json("job", task)["tasks"][0]["trace_id"]
+    found = fetch(f"{cluster.jaeger}/api/traces/{id}")
+    return {span["operationName"]: span for span in spans_in(found["data"][0])} if found else {}
+
+
+def search(url, service, operation, **tags):
+    tagged = quote(json.dumps({f"raykorn.{name}": value for name, value in tags.items()}))
+    query = f"service=raykorn-{service}&operation={quote(operation)}&tags={tagged}"
+    return [spans_in(trace) for trace in fetch(f"{url}/api/traces?{query}")["data"]]
+
+
+def arrived(cluster, task, *names):
+    return eventually(lambda: (spans := named(cluster, task)).keys() >= set(names) and spans)
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize("killed", [None, "shim", "core"])
+def test_a_gang_members_trace_has_all_four_services_and_no_missing_parent(traced, killed):
+    job, _ = traced.hold(f"gang-{killed}", "--gang", "--count", 2, "--queue", "root.two")
+    if killed:
+        traced.kill(killed)
+    traced.finish(f"gang-{killed}", job)
+    spans = arrived(
+        traced, f"{job}.1", "submit", "run", "release", "placeholder", "dispatch release"
+    )
+    assert {span["service"] for span in spans.values()} == {f"raykorn-{name}" for name in ACTORS}
+    assert {span["parent"] for span in spans.values()} == {None, spans["submit"]["spanID"]}
+    user = traced.get("/whoami")["user"]
+    assert (
+        len(
+            eventually(
+                lambda: search(
+                    traced.jaeger, "shim", "run", job=job, queue="root.two", user=user, node="a"
+                )[1:]
+            )
+        )
+        == 1
+    )
+    assert (
+        f"{traced.jaeger}/trace/{spans['run']['traceID']}" in traced.run("trace", f"{job}.1").stdout
+    )
+
+
+@pytest.mark.ray
+def test_a_caller_is_linked_a_tasks_own_span_nests_and_a_failure_shows(traced):
+    traced.env["TRACEPARENT"] = f"00-{'a' * 32}-{'b' * 16}-01"
+    job = traced.run("submit", "--", sys.executable, "-c", OWN_SPAN + "exit(3)").stdout.strip()
+    del traced.env["TRACEPARENT"]
+    spans = arrived(traced, job, "submit", "run", "epoch 1")
+    assert spans["submit"]["tags"]["raykorn.linked_traces"] == "a" * 32
+    assert spans["epoch 1"]["parent"] == spans["run"]["spanID"]
+    assert "exit status 3" in spans["run"]["tags"].values()
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize(
+    ("action", "error"), [("fail", "a fault was injected"), ("kill", "its process died")]
+)
+def test_a_start_that_does_not_finish_is_a_trace_of_its_steps(traced, action, error):
+    epoch = str(traced.actor("shim")["epoch"] + 1)
+    set_trap(traced.state.traps, "shim", Trap("recovery", action))
+    traced.kill("shim")
+    (start,) = eventually(
+        lambda: search(
+            traced.jaeger, "shim" if action == "fail" else "supervisor", "start shim", epoch=epoch
+        )
+    )
+    spans = {span["operationName"]: span for span in start}
+    assert spans.keys() >= {"start shim", "tracing", "journal", "backend"}
+    assert error in str(spans["start shim"]["tags"])
+    if action == "fail":
+        (stop,) = eventually(lambda: search(traced.jaeger, "shim", "stop shim", epoch=epoch))
+        assert {"release backend", "release journal"} <= {span["operationName"] for span in stop}
+    assert error in traced.run("trace", "shim").stdout
+
+
+def test_jaeger_runs_on_loopback_until_it_is_told_to_stop(tmp_path):
+    need("jaeger-all-in-one")
+    with Cluster(tmp_path).spawn("jaeger") as command:
+        try:
+            url = command.stdout.readline().rpartition("=")[2].strip()
+            (server,) = psutil.Process(command.pid).children()
+            assert "data" in fetch(f"{url}/api/services")
+            addresses = [connection.laddr.ip for connection in server.net_connections()]
+            assert len(addresses) >= 9
+            assert all(ipaddress.ip_address(ip).is_loopback for ip in addresses)
+        finally:
+            command.send_signal(signal.SIGTERM)
+    assert not server.is_running()
+
+
+@pytest.mark.parametrize(
+    "help",
+    [
+        "  --config   Locations to the config files",
+        "  --query.http-server.host-port string\n  --collector.otlp.grpc.host-port string\n",
+    ],
+)
+def test_a_newer_jaeger_is_sent_otlp_and_none_is_explained(tmp_path, monkeypatch, help):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(BadInput, match="Download one"):
+        jaeger.plan(tmp_path)
+    (tmp_path / "jaeger").write_text(f"#!/bin/sh\necho '{help}'")
+    (tmp_path / "jaeger").chmod(0o755)
+    plan = jaeger.plan(tmp_path)
+    assert plan.environment["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] == f"http://{plan.collector}"
+    told = " ".join(plan.command) + read(tmp_path / "jaeger.json")
+    assert all(
+        address.startswith("127.0.0.1:") and address in told
+        for address in (plan.ui, plan.collector)
+    )
+
+
+@pytest.mark.ray
+def test_a_collector_that_is_down_holds_up_neither_work_nor_down(cluster):
+    cluster.configure(extra="backend: simulated")
+    cluster.env["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://127.0.0.1:{free_port()}"
+    cluster.up()
+    cluster.run("wait", cluster.submit("true", "--count", 500, "--cpu", "10m", "--memory", "1Mi"))
+    cluster.run("down")
+    log = read(cluster.state.logs / "supervisor.log")
+    assert (log.count("failed={}"), "could not release nothing" in log) == (4, True)
