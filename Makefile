@@ -34,6 +34,8 @@ lint: install build/names  ## ruff, strict mypy and the import rules
 bench: install  ## The figures in docs/performance.md
 	$(BIN)/python benchmarks/core.py
 	$(BIN)/python benchmarks/commands.py
+	$(BIN)/python benchmarks/pipeline.py
+	$(BIN)/python benchmarks/console.py
 
 simulator: install  ## Many more seeds than the tests run
 	$(BIN)/python -m raykorn.cluster.simulator --seeds $(SEEDS)

@@ -11,12 +11,12 @@ from pathlib import Path
 
 
 @contextmanager
-def scratch_cluster(config: str) -> Iterator[Callable]:
+def scratch_cluster(config: str, more_env: dict[str, str] | None = None) -> Iterator[Callable]:
     """Yields `raykorn(*arguments)`, which returns the command's JSON. The cluster is not up yet."""
     with tempfile.TemporaryDirectory(prefix="raykorn-bench-") as folder:
         Path(folder, "ray-config.yaml").write_text(f"{config}\napi: {{port: 0}}\n")
         env = {name: value for name, value in os.environ.items() if not name.startswith("RAYKORN_")}
-        env["RAYKORN_STATE_DIR"] = f"{folder}/state"
+        env |= {"RAYKORN_STATE_DIR": f"{folder}/state", **(more_env or {})}
 
         def raykorn(command: str, *arguments: object):
             words = [

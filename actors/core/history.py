@@ -85,7 +85,7 @@ class History:
     def hear(self, message: m.Message, state: State, now: float) -> None:
         """Before the partition does."""
         match message:
-            case m.Ask() if message.key not in state.requests:
+            case m.Ask() if message.app in state.apps and message.key not in state.requests:
                 detail = Detail.APP_ALLOC if message.node else Detail.APP_REQUEST
                 self._add(
                     now,

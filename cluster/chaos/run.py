@@ -86,6 +86,8 @@ class Chaos:
         elif target in (plan.SUPERVISOR, plan.EVERYTHING):
             victims = self._owned(processes.SUPERVISOR if target == plan.SUPERVISOR else "")
             died = self._kill(victims, target)
+            while self._state.is_locked():  # its last thread may outlast its first
+                time.sleep(0.01)
             self._up()
         elif kill.at == plan.FORK:
             died = self._kill_at_fork(target)

@@ -107,3 +107,4 @@ def jaeger() -> None:
                 raise RaykornError(f"Jaeger ended with status {process.wait()}")
             finally:
                 process.kill()
+                process.wait()

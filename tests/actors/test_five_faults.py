@@ -90,7 +90,7 @@ def test_without_a_removal_before_acceptance_the_core_keeps_it(monkeypatch):
 
     monkeypatch.setattr(Link, "send", remove_only_if_accepted)
     monkeypatch.setattr(
-        "raykorn.actors.shim.jobs.Jobs.trace_submission", lambda *_: accepted.add(1)
+        "raykorn.actors.shim.jobs.Jobs._trace_submission", lambda *_: accepted.add(1)
     )
     with pytest.raises(AssertionError):
         test_tasks_that_end_before_acceptance_leave_no_application_behind((0, 1))

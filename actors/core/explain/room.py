@@ -8,7 +8,7 @@ from raykorn.actors.core.admission import misfit
 from raykorn.actors.core.explain.words import Holdings, counted, obstacle
 from raykorn.actors.core.nodes import Node, NodeIndex
 from raykorn.actors.core.shapes import Shape
-from raykorn.protocol.resources import GPU, exceeding, show, show_amount
+from raykorn.protocol.resources import GPU, show, show_amount
 from raykorn.protocol.views import Obstacle
 
 Fault = tuple[str, str, str, str]  # its kind, its words for one node and for several, the resource
@@ -17,7 +17,7 @@ Fault = tuple[str, str, str, str]  # its kind, its words for one node and for se
 def obstacles(shape: Shape, nodes: NodeIndex, with_holders: bool) -> Iterator[Obstacle]:
     if gangs.place(shape.members, nodes) if shape.members else nodes.find(shape):
         return
-    if never := misfit(shape.demands(), nodes):
+    if never := _never(shape, nodes):
         yield obstacle("no-node", never)
     found: dict[Fault, dict[Node, None]] = defaultdict(dict)
     partial: dict[Node, None] = {}  # they would take one more member, but not enough of them
@@ -43,12 +43,25 @@ def obstacles(shape: Shape, nodes: NodeIndex, with_holders: bool) -> Iterator[Ob
         yield obstacle(kind, text, holdings, (node.name for node in where))
 
 
+def _never(shape: Shape, nodes: NodeIndex) -> str:
+    if not shape.required_node:
+        return misfit(shape.demands(), nodes)
+    if (node := nodes.by_name.get(shape.required_node)) is None:
+        return f"there is no node {shape.required_node}"
+    hopeless = not node.matches(shape) or _too_small(node, shape)
+    return f"it needs node {node.name}, which can never hold it" if hopeless else ""
+
+
+def _too_small(node: Node, shape: Shape) -> list[str]:
+    return [name for name, amount in shape.items if node.capacity.get(name, 0) < amount]
+
+
 def _faults(node: Node, shape: Shape, pieces: dict[str, Shape]) -> Iterator[Fault]:
     if not node.matches(shape):
         what = shape.constraint()
         yield "selector", f"does not match {what}", f"do not match {what}", ""
         return
-    if small := exceeding(shape.resources, {n: node.capacity.get(n, 0) for n in pieces}):
+    if small := _too_small(node, shape):
         needed = show({name: shape.resources[name] for name in small})
         yield "too-small", f"is too small for {needed}", f"are too small for {needed}", ""
         return

@@ -85,7 +85,7 @@ function askForToken(problem) {
     h("form.card.sign-in", { onsubmit },
       h("h1.brand", {}, h("img", { src: "console/logo.svg", alt: "" }), "Raykorn"),
       h("p.muted", {}, "Paste what ", h("code", {}, "raykorn token"), " prints, or open the link from ", h("code", {}, "raykorn console"), "."),
-      h("input", { type: "password", name: "token", "aria-label": "Token", placeholder: "Token", required: true, autofocus: true }),
+      h("input", { type: "password", name: "token", "aria-label": "Token", placeholder: "Token", autocomplete: "current-password", required: true, autofocus: true }),
       problem && h("p.problem", { role: "alert" }, problem),
       h("button.primary", {}, "Sign in")));
 }

@@ -20,10 +20,10 @@ def report(rig, name, *arguments):
 @pytest.fixture
 def rig():
     rig = Rig(QUEUES, [("n1", 4)])
-    rig.submit("false", queue="p.q")
+    rig.submit("false", queue="root.p.q")
     rig.wait(1)
-    rig.submit(queue="p.q", count=3, gpu=0.5)
-    rig.submit(queue="p.q", cpu=9)
+    rig.submit(queue="root.p.q", count=3, gpu=0.5)
+    rig.submit(queue="root.p.q", cpu=9)
     rig.wait(1)
     return rig
 

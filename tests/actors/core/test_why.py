@@ -35,7 +35,7 @@ def remedies(state, app, obstacle):
         shape = next(iter(app.lanes.values())).line.shape
         labels = (shape.members or [shape])[0].selector
         yield m.SetNode(
-            shape.required_node or "new", total([shape.resources, amounts(1, 3)]), labels
+            shape.required_node or "new", total([shape.resources, amounts(20, 8)]), labels
         )
 
 

@@ -124,8 +124,9 @@ def test_ending_a_program_ends_its_tasks_and_even_its_detached_actors(running, h
 
 def test_a_program_that_cannot_be_confined_does_not_run(running):
     *_, python, path = program(running, "ray.init()")
-    result = running.run("run", "--ray", "sh", "-c", f"PYTHONPATH=src {python} {path}", status=1)
-    assert "write PYTHONPATH=yours:$PYTHONPATH" in result.stderr
+    script = f"PYTHONPATH=src {python} {path} 2>&1"
+    result = running.run("run", "--ray", "sh", "-c", script, status=1)
+    assert "write PYTHONPATH=yours:$PYTHONPATH" in result.stdout
 
 
 def test_workers_have_the_programs_folder_and_variables_and_groups_go_with_their_makers(running):

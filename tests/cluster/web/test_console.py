@@ -27,11 +27,11 @@ def page(browser, running):
     with browser.new_context() as context:
         page, problems, urls = context.new_page(), [], []
         page.on("pageerror", lambda error: problems.append(error))
-        page.on("console", lambda m: "Failed to load" in m.text or problems.append(m.text))
+        page.on("console", lambda m: m.type == "error" and problems.append(m.text))
         page.on("request", lambda request: urls.append(request.url))
         page.goto(running.run("console").stdout.strip())
         yield page
-    assert problems == []
+    assert [problem for problem in problems if "with a status of 40" not in str(problem)] == []
     assert all(url.startswith(running.state.api_url.read_text()) for url in urls)
 
 
