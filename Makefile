@@ -2,7 +2,7 @@ PYTHON ?= python3
 SEEDS ?= 20000
 BIN := .venv/bin
 
-.PHONY: install demo jaeger test test-quick lint bench simulator soak clean
+.PHONY: install demo jaeger test test-quick lint bench simulator soak proto clean
 
 install: .venv/installed  ## Build .venv with the pinned versions
 
@@ -42,6 +42,9 @@ simulator: install  ## Many more seeds than the tests run
 
 soak: install  ## A million tasks, with each actor's memory
 	$(BIN)/python benchmarks/soak.py
+
+proto: install  ## After a change to si.proto
+	$(BIN)/python -m grpc_tools.protoc -Iprotocol/si --descriptor_set_out=protocol/si/si.binpb si.proto
 
 # Static tools must see the four folders under the names they install as.
 build/names:

@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import Any
 
 from raykorn.actors.link import Link
 from raykorn.actors.timers import earliest
-from raykorn.protocol.backend import Command, Event
 from raykorn.protocol.messages import Batch, Message
 from raykorn.tracing.spans import Phase
 
@@ -15,7 +15,7 @@ class Turn:
     """The instructions that a state machine gives its shell."""
 
     batches: list[Batch] = field(default_factory=list)
-    commands: list[Command] = field(default_factory=list)
+    commands: list[Any] = field(default_factory=list)
     phases: list[Phase] = field(default_factory=list)
 
 
@@ -24,7 +24,7 @@ class Peer(ABC):
 
     def __init__(self, name: str, epoch: int, peers: tuple[str, ...]) -> None:
         self.links = {peer: Link(name, epoch, peer) for peer in peers}
-        self.commands: list[Command] = []
+        self.commands: list[Any] = []
         self.phases: list[Phase] = []
         self.synced = False  # it has taken part in one whole snapshot
 
@@ -47,7 +47,7 @@ class Peer(ABC):
         """When to take a turn if nothing happens before."""
         return earliest(self.next_timer(), *(link.deadline() for link in self.links.values()))
 
-    def on_event(self, event: Event, now: float) -> None:
+    def on_event(self, event: Any, now: float) -> None:
         """News from the backend, for those that use one."""
         raise NotImplementedError
 

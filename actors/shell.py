@@ -26,7 +26,7 @@ from raykorn.actors.lifecycle import (
     in_thread,
 )
 from raykorn.actors.peer import Peer, Turn
-from raykorn.protocol.backend import Backend, Connection, Event, NodeUp
+from raykorn.protocol.backend import Backend, Connection
 from raykorn.protocol.errors import RaykornError, Unavailable, describe
 from raykorn.protocol.messages import DISPATCHER, Batch
 from raykorn.tracing.spans import Step
@@ -54,6 +54,7 @@ class Setup:
     backend: Backend
     kept_jobs: int = 10_000
     trap: Trap | None = None
+    scheduler_name: str = ""  # of the pods that are ours
     otel: dict[str, str] = field(default_factory=dict)  # Ray's own may be from an earlier `up`
 
 
@@ -98,7 +99,11 @@ class Actor:
         """The supervisor keeps one such call waiting, and so hears of a death at once."""
         await asyncio.sleep(after)
         error = describe(self.life.failure) if self.life.failure else ""
-        return Health(self.life.state, self.life.step, os.getpid(), error)
+        return Health(self.life.state, self.life.step or self.remark(), os.getpid(), error)
+
+    def remark(self) -> str:
+        """For `status`, while it runs."""
+        return ""
 
     async def start_tracing(self) -> None:
         log_to(self.setup.logs / f"{self.name}.log")
@@ -164,12 +169,12 @@ class PeerActor(Actor, Generic[M]):
         self._posting = False
         self._alarm: asyncio.Handle | None = None
         self._backend: Connection | None = None
-        self._early_events: list[Event] = []
+        self._early_events: list[Any] = []
         self._waiters: list[tuple[Callable[[], bool], asyncio.Future[None]]] = []
 
     # Start steps
 
-    async def open_backend(self) -> list[NodeUp]:
+    async def open_backend(self) -> list[Any]:
         self._backend = self.setup.backend.connect(
             self.name, self.setup.epoch, self._hear, self.fail
         )
@@ -283,7 +288,7 @@ class PeerActor(Actor, Generic[M]):
                 log.debug("the dispatcher took no batch: %s", error)
         self._posting = False
 
-    def _hear(self, events: list[Event]) -> None:
+    def _hear(self, events: list[Any]) -> None:
         if not self._linked:
             self._early_events += events
             return

@@ -18,6 +18,7 @@ def differences(shim: Books, core: Books, manager: Books, backend: Inventory) ->
         *(f"node {node}: its agent does not answer" for node in backend.silent),
         *_compare("job", _present(shim.apps), "core", _present(core.apps)),
         *_compare("attempt", shim.attempts, "core", core.attempts),
+        *_compare("foreign work", shim.foreign, "core", core.foreign),
         *_compare("node", _present(shim.nodes), "core", _present(core.nodes)),
         *_compare("node", _present(shim.nodes), "backend", _present(backend.nodes)),
         *_compare("placeholder", shim.placeholders, "placeholder manager", manager.placeholders),

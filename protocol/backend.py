@@ -4,7 +4,7 @@ Every command may be repeated, and every event may arrive twice or late.
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -124,18 +124,18 @@ class Inventory(Struct):
     """What really exists, for an audit."""
 
     nodes: list[str]
-    reservations: dict[int, str]  # id: node
+    reservations: dict[Any, str]  # an id or a placeholder pod's name: node
     processes: dict[str, str]  # attempt's key: node
     silent: list[str] = []  # nodes that did not answer
 
 
 class Connection(Protocol):
-    """One actor's use of the backend."""
+    """One actor's use of the backend. On Kubernetes, it speaks `kubernetes.backend`'s words."""
 
-    async def open(self) -> list[NodeUp]:
-        """Begin to follow the backend. Returns the nodes; all later news is emitted."""
+    async def open(self) -> list[Any]:
+        """Begin to follow the backend. Returns what there is; all later news is emitted."""
 
-    def perform(self, commands: list[Command]) -> None:
+    def perform(self, commands: list[Any]) -> None:
         """Carry these out in order, in the background."""
 
     async def close(self) -> None:
@@ -149,7 +149,7 @@ class Backend(Protocol):
         self,
         owner: str,
         epoch: int,
-        emit: Callable[[list[Event]], None],
+        emit: Callable[[list[Any]], None],
         fail: Callable[[BaseException], None],
     ) -> Connection:
         """The shim's connection runs tasks. Each owner sees only its own reservations."""

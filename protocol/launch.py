@@ -104,7 +104,10 @@ class Listener(Model):
 
 class KubernetesSection(Model):
     kubeconfig: Text = ""
+    context: Text = ""
     scheduler_name: Text = "yunikorn"
+    namespace: Text = Field("yunikorn", pattern=r"^[a-z0-9-]{1,63}$")  # of the Lease and ConfigMaps
+    lease: Seconds = Field(15.0, ge=3)
 
 
 class Defaults(Model):
@@ -127,8 +130,8 @@ class LaunchConfig(Model):
     queues: Text = ""
     partition: Text = "default"
     api: Listener = Field(default_factory=Listener)
-    grpc: Listener | None = None
-    kubernetes: KubernetesSection | None = None
+    grpc: Listener = Field(default_factory=Listener)
+    kubernetes: KubernetesSection = Field(default_factory=KubernetesSection)
     defaults: Defaults = Field(default_factory=Defaults)
     retention: Retention = Field(default_factory=Retention)
     supervisor: Supervision = Field(default_factory=Supervision)
@@ -143,14 +146,14 @@ def read_launch_config(path: Path) -> tuple[LaunchConfig, list[str]]:
         )
         report.conclude()
     config = report.validate(LaunchConfig)
-    if config.backend == "kubernetes":
-        report.error(("backend",), "this release runs on ray or simulated")
+    if config.backend == "kubernetes" and config.ray.nodes:
+        report.error(("ray", "nodes"), "the kubernetes backend takes its nodes from Kubernetes")
+    if kubeconfig := config.kubernetes.kubeconfig:
+        config.kubernetes.kubeconfig = str(path.absolute().parent / Path(kubeconfig).expanduser())
     if config.ray.address != "local" and config.ray.nodes:
         report.error(("ray", "nodes"), "a cluster that already runs has its own nodes")
     if config.ray.address != "local" and config.backend != "ray":
         report.error(("ray", "address"), f"the {config.backend} backend starts its own cluster")
-    if config.grpc:
-        report.warn(("grpc",), "is ignored: this release serves no gRPC")
     if config.backend == "ray" and len(config.ray.nodes) > MAX_LOCAL_NODES:
         report.error(("ray", "nodes"), f"a local cluster has at most {MAX_LOCAL_NODES} nodes")
     names = set()

@@ -8,6 +8,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from raykorn.protocol.filters import NodeFilter, Taint
 from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.resources import Resources
 
@@ -51,6 +52,7 @@ class SetNode(Message):
     labels: dict[str, str] = {}
     drained: bool = False
     generation: str = ""
+    taints: tuple[Taint, ...] = ()
 
 
 class RemoveNode(Message):
@@ -63,6 +65,7 @@ class SetForeign(Message):
     key: str
     node: str
     resources: Resources
+    tags: tuple[str, ...] = ()
 
 
 class RemoveForeign(Message):
@@ -124,6 +127,8 @@ class Ask(Message):
     devices: Devices = ()
     leaving: bool = False  # it has been told to stop
     claim: str = ""  # the node where victims are making room for it
+    filter: NodeFilter | None = None
+    tags: tuple[str, ...] = ()  # what other asks' filters see of it
 
 
 class AskGang(Message):
@@ -137,6 +142,19 @@ class MoveDevices(Message):
 
     key: str
     devices: Devices
+
+
+class SetTags(Message):
+    """Of an allocation."""
+
+    key: str
+    tags: tuple[str, ...]
+
+
+class Explain(Message):
+    """Answered by `Explained`, for those that still wait."""
+
+    keys: list[str]
 
 
 class Release(Message):
@@ -223,6 +241,13 @@ class Dropped(Message):
 
     key: str
     reason: str
+    ran: bool = False
+
+
+class Explained(Message):
+    key: str
+    reason: str
+    over_quota: bool  # more nodes would not help
 
 
 # Between the shim and the placeholder manager
@@ -264,6 +289,26 @@ class PlaceholderLost(Message):
     reason: str
 
 
+class PlaceholderPod(Struct, array_like=True, gc=False):
+    name: str  # namespace/name
+    manifest: bytes  # empty once it is not to be made again
+
+
+class WantPods(Message):
+    pods: list[PlaceholderPod]
+
+
+class PodHoldings(Message):
+    """The snapshot: every placeholder pod that should exist. A standby knows of none."""
+
+    pods: list[PlaceholderPod]
+    leading: bool
+
+
+class RemovePod(Message):
+    name: str
+
+
 ToCore = (
     Begin
     | End
@@ -278,6 +323,8 @@ ToCore = (
     | Ask
     | AskGang
     | MoveDevices
+    | SetTags
+    | Explain
     | Release
 )
 FromCore = (
@@ -291,8 +338,9 @@ FromCore = (
     | Claimed
     | Evict
     | Dropped
+    | Explained
 )
-ToPlaceholders = Holdings | PlaceGang | RemovePlaceholder
+ToPlaceholders = Holdings | PlaceGang | RemovePlaceholder | PodHoldings | WantPods | RemovePod
 AnyMessage = ToCore | FromCore | ToPlaceholders | GangPlaced | PlaceholderLost
 
 

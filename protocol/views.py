@@ -1,5 +1,7 @@
 """What the API and `--json` report. CPUs and GPUs are whole units, and times are Unix seconds."""
 
+from typing import Any
+
 from msgspec import Struct
 
 from raykorn.protocol.messages import Devices
@@ -21,6 +23,7 @@ class TaskView(Struct):
     finished: float | None = None
     runs: list[tuple[int, str]] = []  # the attempts that have logs, each with its node
     group: str = ""
+    pod: str = ""  # namespace/name
     bundles: list[str] = []  # the node of each of a Ray program's
 
 
@@ -156,7 +159,8 @@ class Books(Struct):
     apps: list[str] = []
     attempts: dict[str, str] = {}  # key: its node, or "" while it waits
     processes: dict[str, str] = {}  # key: node
-    reservations: dict[int, str] = {}  # id: node
-    placeholders: dict[int, str] = {}
+    foreign: dict[str, str] = {}
+    reservations: dict[Any, str] = {}  # an id or a placeholder pod's name: node
+    placeholders: dict[Any, str] = {}
     nodes: list[str] = []
     violations: list[str] = []

@@ -5,13 +5,14 @@ from contextlib import suppress
 from raykorn.actors.core import views
 from raykorn.actors.core.demand import wanted
 from raykorn.actors.core.explain.explainer import Explainer
+from raykorn.actors.core.guests.guest import Guest
 from raykorn.actors.core.machine import Core
 from raykorn.actors.core.partition import Partition
 from raykorn.actors.core.reports import REPORTS
-from raykorn.actors.core.reports.common import Source
 from raykorn.actors.shell import Absent, PeerActor
-from raykorn.protocol.errors import NotFound, quote
+from raykorn.protocol.errors import NotFound, Unavailable, quote
 from raykorn.protocol.messages import CORE, Demand
+from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.views import Books, NodeView, Obstacle, QueueView, Sample
 
 
@@ -44,9 +45,13 @@ class CoreActor(PeerActor[Core]):
         return Explainer(state).obstacles(state.apps[job], time.time()) if job in state.apps else []
 
     async def report(self, partition: str, name: str, *arguments: object) -> object:
-        if partition.lower() != self._partition().state.config.name:
+        own = {self._partition().state.config.name: self.machine.desk}
+        if (desk := (own | self.machine.guests.desks()).get(partition.lower())) is None:
             raise NotFound(f"no partition {quote(partition)}")
-        return REPORTS[name](Source(self._partition(), self.machine.history), *arguments)
+        return REPORTS[name](desk, *arguments)
+
+    async def partitions(self) -> list[str]:
+        return [self._partition().state.config.name, *self.machine.guests.desks()]
 
     async def event_ids(self, beyond: int, patience: float) -> tuple[int, range]:
         """This incarnation's epoch and the ids that it has, once those go beyond the one given."""
@@ -63,6 +68,41 @@ class CoreActor(PeerActor[Core]):
     async def books(self) -> Books:
         self._partition()
         return self.machine.books()
+
+    # Other resource managers. A call that names an earlier core's epoch is refused.
+
+    async def register(self, id: str, partitions: list[PartitionConfig]) -> int:
+        self.require_running()
+        self.machine.guests.register(id, partitions)
+        self.wake()
+        return self.setup.epoch
+
+    async def update(self, epoch: int, id: str, stream: str, request: bytes) -> None:
+        guest = self._guest(epoch, id)
+        await self.until(lambda: not guest.is_flooded)
+        self.change(lambda: guest.update(stream, request, time.time()))
+        self.wake()
+
+    async def responses(self, epoch: int, id: str, stream: str, patience: float) -> list[bytes]:
+        guest = self._guest(epoch, id)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                await self.until(lambda: bool(guest.outboxes[stream]))
+        self.wake()
+        return guest.take(stream)
+
+    async def reload_guests(self, partitions: list[PartitionConfig], apply: bool) -> None:
+        self.require_running()
+        self.machine.guests.check(partitions)
+        if apply:
+            self.change(lambda: self.machine.guests.reload(partitions, time.time()))
+            self.wake()
+
+    def _guest(self, epoch: int, id: str) -> Guest:
+        self.require_running()
+        if epoch != self.setup.epoch:
+            raise Unavailable("the core has restarted; register again")
+        return self.machine.guests.by_id[id]
 
     def _partition(self) -> Partition:
         self.require_running()

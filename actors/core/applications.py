@@ -16,6 +16,7 @@ from raykorn.protocol.messages import AppState
 from raykorn.protocol.queues.config import RECOVERY_QUEUE
 
 COMPLETING_FOR = 30.0
+TIMED_OUT = "the gang timed out"
 COMPLETION, GANG_TIMEOUT = "completion", "gang timeout"
 
 
@@ -118,7 +119,7 @@ class Applications:
             self.gangs[app].removed(request, None if node_is_gone else node)
 
     def drop(self, request: Request, reason: str, node_is_gone: bool = False) -> None:
-        self._state.out.append(m.Dropped(request.key, reason))
+        self._state.out.append(m.Dropped(request.key, reason, request.granted))
         self.end(request, node_is_gone)
 
     def _record(self, ask: m.Ask, shape: Shape) -> Request | None:
@@ -225,7 +226,7 @@ class Applications:
             self.remove(app)
 
     def _time_out(self, app: App, gang: Gang) -> None:
-        why = "the gang timed out"
+        why = TIMED_OUT
         gang.deadline = None
         gang.evict_unused(why)
         doomed = gang.unplaced

@@ -107,6 +107,7 @@ class Backlog:
         self._stale_apps: dict[App, None] = {}
         self._stale_leaves: dict[Queue, None] = {}
         self._stale_shares = True
+        self._topology_seen = 0
 
     def __bool__(self) -> bool:
         return self._tree.root.priority is not None
@@ -252,16 +253,23 @@ class Backlog:
         if shape not in self._full:
             self._hopeful += change
 
+    def _reconsider(self, shape: Shape) -> None:
+        del self._full[shape]
+        self._hopeful += shape.ready
+        for line in list(shape.parked):
+            self._unpark(line, shape)
+
     def _wake(self) -> None:
         if nodes := self._roomier_nodes:
             for shape in list(self._full):
                 parts = dict.fromkeys(shape.members or (shape,))
                 if any(node.accepts(part) for node in nodes for part in parts):
-                    del self._full[shape]
-                    self._hopeful += shape.ready
-                    for line in list(shape.parked):
-                        self._unpark(line, shape)
+                    self._reconsider(shape)
             nodes.clear()
+        if self._topology_seen != (version := self._nodes.topology.version):
+            self._topology_seen = version
+            for shape in [shape for shape in self._full if shape.choosy]:
+                self._reconsider(shape)
         if quotas := self._roomier_quotas:
             for quota in quotas:
                 for line in list(quota.parked):

@@ -1,29 +1,22 @@
-"""How large the cluster would have to be, for an autoscaler."""
+"""What waits for room alone, for an autoscaler."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import islice
 
 from raykorn.actors.core.backlog import Line
+from raykorn.actors.core.explain.explainer import Explainer
 from raykorn.actors.core.quota import Quota
-from raykorn.actors.core.shapes import Shape
+from raykorn.actors.core.records import Request
 from raykorn.actors.core.state import State
-from raykorn.protocol.messages import Demand
+from raykorn.protocol.messages import Demand, Explained
 
 MOST_WAITING = 1000  # the rest are asked for when these have started
 
 
 def wanted(state: State) -> list[Demand]:
     """Nothing, or else what waits for room alone, with all that holds room now."""
-    promised: dict[Quota, Counter[str]] = defaultdict(Counter)
-    admitted: dict[Quota, set[str]] = defaultdict(set)
-    shapes: Counter[Shape] = Counter()
-    for line in state.backlog.all_lines():
-        for lane in line.lanes:
-            for _ in lane:
-                if shapes.total() >= MOST_WAITING or not _allows(
-                    line, lane.app.id, promised, admitted
-                ):
-                    break
-                shapes[line.shape] += 1
+    shapes = Counter(line.shape for line, _ in islice(within_quotas(state), MOST_WAITING))
     if not shapes:
         return []
     foreign = []
@@ -33,21 +26,33 @@ def wanted(state: State) -> list[Demand]:
     return [demand for shape, n in shapes.items() for demand in shape.demands(n)] + foreign
 
 
-def _allows(
-    line: Line, app: str, promised: dict[Quota, Counter[str]], admitted: dict[Quota, set[str]]
-) -> bool:
-    """Whether the quotas have room for one more of the line. If so, that room is promised."""
-    for quota in line.limits:
+def explained(state: State, keys: list[str]) -> Iterator[Explained]:
+    explainer, allowed = Explainer(state), {request.key for _, request in within_quotas(state)}
+    for key in keys:
+        request = state.requests.get(key)
+        if request and request.lane and (reason := explainer.summary(request.lane.line)):
+            if key not in allowed and not request.lane.line.blocker():
+                reason += "; the asks before it would use up its quota"
+            yield Explained(key, reason, key not in allowed)
+
+
+def within_quotas(state: State) -> Iterator[tuple[Line, Request]]:
+    """In policy order, the asks that quotas would let run together if there were room."""
+    promised: dict[Quota, Counter[str]] = defaultdict(Counter)
+    admitted: dict[Quota, set[str]] = defaultdict(set)
+
+    def allows(quota: Quota, line: Line, app: str) -> bool:
         if line.needs_slot and 0 < quota.max_apps <= quota.running + len(admitted[quota] - {app}):
             return False
-        for name, amount in line.shape.items:
-            if (
-                name in quota.max
-                and quota.used[name] + promised[quota][name] + amount > quota.max[name]
-            ):
-                return False
-    for quota in line.limits:
-        promised[quota].update(line.shape.resources)
-        if line.needs_slot:
-            admitted[quota].add(app)
-    return True
+        bounded = ((name, amount) for name, amount in line.shape.items if name in quota.max)
+        return all(quota.used[n] + promised[quota][n] + more <= quota.max[n] for n, more in bounded)
+
+    for line in state.backlog.all_lines():
+        for lane in line.lanes:
+            for request in lane:
+                if not all(allows(quota, line, lane.app.id) for quota in line.limits):
+                    break
+                for quota in line.limits:
+                    promised[quota].update(line.shape.resources)
+                    admitted[quota].update([lane.app.id] * bool(line.needs_slot and quota.max_apps))
+                yield line, request

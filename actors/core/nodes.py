@@ -9,9 +9,12 @@ from heapq import heappop, heappush
 from math import inf
 from typing import TYPE_CHECKING
 
+from raykorn.actors.core import filters
 from raykorn.actors.core.ranking import Entry, Ranking
 from raykorn.actors.core.shapes import Shape
 from raykorn.actors.core.sorting import NODE_ORDERS
+from raykorn.actors.core.topology import Topology
+from raykorn.protocol.filters import CORDON, Taint
 from raykorn.protocol.messages import Devices, SetNode
 from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.resources import CPU, GPU, MEMORY, MILLI, Resources
@@ -23,11 +26,13 @@ if TYPE_CHECKING:
 class Node:
     __slots__ = (
         "name", "generation", "capacity", "labels", "drained", "free", "gpus", "gpu_use",
-        "requests", "foreign", "reserved_for", "entry", "weights",
+        "requests", "foreign", "reserved_for", "entry", "weights", "taints", "topology",
     )  # fmt: skip
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, topology: Topology) -> None:
         self.name = name
+        self.topology = topology
+        self.taints: tuple[Taint, ...] = ()
         self.generation = ""
         self.capacity: Resources = {}
         self.labels: dict[str, str] = {}
@@ -43,18 +48,27 @@ class Node:
 
     def suits(self, shape: Shape) -> bool:
         """Whether the shape may run here at all. A drain lets through what needs this node."""
-        return self.matches(shape) and (not self.drained or shape.required_node == self.name)
+        return not self.mismatch(shape) and (not self.drained or shape.required_node == self.name)
 
-    def matches(self, shape: Shape) -> bool:
+    @property
+    def schedulable(self) -> bool:
+        return not (self.drained or any(taint.key == CORDON for taint in self.taints))
+
+    def mismatch(self, shape: Shape) -> str:
+        """What of the shape this node does not match, if anything."""
         if shape.required_node and shape.required_node != self.name:
-            return False
-        return not shape.selector or shape.selector.items() <= self.labels.items()
+            return "its required node"
+        if shape.selector and not shape.selector.items() <= self.labels.items():
+            return shape.selector_text
+        return filters.mismatch(self, shape.filter) if shape.filter else ""
 
     def has_room(self, shape: Shape) -> bool:
         free = self.free
         for name, amount in shape.items:
             if free[name] < amount:
                 return False
+        if shape.choosy and self.topology.objection(self, shape):
+            return False
         return not shape.gpu or all(
             self.gpu_use[device] + min(shape.gpu, MILLI) <= MILLI
             for device in self.pick_devices(shape)
@@ -95,6 +109,8 @@ class Node:
             free[name] -= sign * amount
         for device in devices:
             self.gpu_use[device] += sign * min(shape.gpu, MILLI)
+        if shape.tags:
+            self.topology.count(self, shape.tags, sign)
 
     def idleness(self) -> float:
         """The weighted share of the node that is free."""
@@ -114,6 +130,7 @@ class NodeIndex:
     def __init__(self, config: PartitionConfig) -> None:
         self.by_name: dict[str, Node] = {}
         self.capacity: Resources = defaultdict(int)
+        self.topology = Topology(self.by_name)
         self._order: Ranking[Node] = Ranking()
         self._log: list[Node] = []
         self._forgotten = 0  # how many changes came before the log's first
@@ -129,11 +146,12 @@ class NodeIndex:
             self._weigh(node)
 
     def set(self, message: SetNode) -> Node:
-        node = self.by_name.get(message.name) or Node(message.name)
+        node = self.by_name.get(message.name) or Node(message.name, self.topology)
         self.by_name[node.name] = node
         self._resize(node, message.capacity)
         node.labels, node.drained = message.labels, message.drained
-        node.generation = message.generation
+        node.generation, node.taints = message.generation, message.taints
+        self.topology.nodes_changed()
         self._weigh(node)
         return node
 
@@ -141,6 +159,7 @@ class NodeIndex:
         self._resize(node, {})
         self._order.discard(node)
         del self.by_name[node.name]
+        self.topology.nodes_changed()
 
     def changed(self, node: Node) -> None:
         log = self._log
@@ -163,6 +182,8 @@ class NodeIndex:
         node = self._order.first()
         if node.accepts(shape):
             return node
+        if shape.choosy:  # what happens on one node can change whether others fit
+            return next((node for node in self._order if node.accepts(shape)), None)
 
         start = self._catch_up(shape)
         while shape.passed:

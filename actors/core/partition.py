@@ -52,13 +52,19 @@ class Partition:
                     applications.remove(app)
             case m.MoveDevices():
                 self._move_devices(message)
+            case m.SetTags() if (request := state.requests.get(message.key)) and request.node:
+                request.node.book(request.shape, request.devices, -1)
+                request.shape = request.shape.with_tags(message.tags)
+                request.node.book(request.shape, request.devices, +1)
             case m.SetNode():
                 state.backlog.room_on(state.nodes.set(message))
                 state.backlog.capacity_changed()
             case m.RemoveNode():
                 self._remove_node(message.name)
             case m.SetForeign():
-                self._set_foreign(message.key, message.node, Shape(message.resources))
+                self._set_foreign(
+                    message.key, message.node, Shape(message.resources, tags=message.tags)
+                )
             case m.RemoveForeign():
                 self._set_foreign(message.key, "", None)
             case m.Reload():
@@ -178,8 +184,8 @@ class Partition:
                 self.preemption.claims.abandon(request)
         if node.reserved_for:
             state.unreserve(node.reserved_for)
-        for key in node.foreign:
-            del self._foreign[key]
+        for key in list(node.foreign):
+            self._set_foreign(key, "", None)
         state.nodes.remove(node)
         state.backlog.capacity_changed()
 

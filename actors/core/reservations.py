@@ -21,7 +21,7 @@ def review(state: State, lines: list[Line]) -> float | None:
         request = node.reserved_for
         assert request
         assert request.lane
-        if request.lane.line.blocker() or not node.could_hold(request.shape):
+        if request.lane.line.blocker() or not _is_worth_waiting_for(node, request.shape):
             state.unreserve(request)
 
     unreserved = [node for node in state.nodes if node.reserved_for is None]
@@ -49,7 +49,7 @@ def review(state: State, lines: list[Line]) -> float | None:
 def _reserve_required_node(state: State, request: Request) -> None:
     """At once, and ahead of any ask that could go elsewhere."""
     node = state.nodes.by_name.get(request.shape.required_node)
-    if node and node.could_hold(request.shape):
+    if node and _is_worth_waiting_for(node, request.shape):
         if node.reserved_for and not node.reserved_for.shape.required_node:
             state.unreserve(node.reserved_for)
         if not node.reserved_for:
@@ -57,7 +57,13 @@ def _reserve_required_node(state: State, request: Request) -> None:
 
 
 def _candidates(nodes: list[Node], shape: Shape) -> Iterator[Node]:
-    return (node for node in nodes if node.reserved_for is None and node.could_hold(shape))
+    return (
+        node for node in nodes if node.reserved_for is None and _is_worth_waiting_for(node, shape)
+    )
+
+
+def _is_worth_waiting_for(node: Node, shape: Shape) -> bool:
+    return node.could_hold(shape) and not (shape.choosy and node.topology.objection(node, shape))
 
 
 def _within_quota(line: Line, most: int) -> Iterator[Request]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from raykorn.actors.core.ranking import Entry
+from raykorn.protocol.filters import NodeFilter
 from raykorn.protocol.messages import Ask, Demand
 from raykorn.protocol.resources import GPU, Resources, nonzero, total
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 class Shape:
     __slots__ = (
         "resources", "items", "gpu", "selector", "required_node", "members", "bulk", "heft",
+        "selector_text", "filter", "tags", "choosy",
         "floor", "passed", "seen", "lines", "ready", "parked", "__weakref__",
     )  # fmt: skip
 
@@ -28,15 +30,23 @@ class Shape:
         required_node: str = "",
         members: tuple[Shape, ...] = (),
         bulk: Resources | None = None,
+        filter: NodeFilter | None = None,
+        tags: tuple[str, ...] = (),
     ) -> None:
         self.resources = nonzero(resources)
         self.items = tuple(self.resources.items())
         self.heft = sum(resources.values())  # more of everything is more heft; it only breaks ties
         self.gpu = resources.get(GPU, 0)
         self.selector = selector or {}
+        self.selector_text = ", ".join(map("=".join, self.selector.items()))
         self.required_node = required_node
         self.members = members  # a gang's, whose `resources` are the total
         self.bulk = bulk or self.resources  # a gang's member counts as large as its gang
+        self.filter = filter
+        self.tags = tags
+        self.choosy = bool(
+            filter and (filter.avoid or filter.near or filter.spread)
+        )  # of neighbours
 
         # What the node index remembers of its last search.
         self.floor: Entry = ()
@@ -52,10 +62,8 @@ class Shape:
         parts = Counter(self.members or (self,))
         return [Demand(part.resources, n * times, part.selector) for part, n in parts.items()]
 
-    def constraint(self) -> str:
-        if self.required_node:
-            return f"the name {self.required_node}"
-        return ", ".join(f"{name}={value}" for name, value in self.selector.items())
+    def with_tags(self, tags: tuple[str, ...]) -> Shape:
+        return Shape(self.resources, self.selector, self.required_node, (), None, self.filter, tags)
 
     def covers(self, other: Shape) -> bool:
         return all(self.bulk.get(name, 0) >= amount for name, amount in other.items)
@@ -73,10 +81,12 @@ class Shapes:
             tuple(ask.selector.items()),
             ask.required_node,
             tuple(bulk.items()) if bulk else None,
+            ask.filter,
+            ask.tags,
         )
         if (shape := self._known.get(key)) is None:
             shape = self._known[key] = Shape(
-                ask.resources, ask.selector, ask.required_node, (), bulk
+                ask.resources, ask.selector, ask.required_node, (), bulk, ask.filter, ask.tags
             )
         return shape
 

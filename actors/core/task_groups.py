@@ -4,6 +4,7 @@ from collections import OrderedDict, defaultdict
 
 from raykorn.actors.core.nodes import Node
 from raykorn.actors.core.records import Request
+from raykorn.actors.core.shapes import Shape
 from raykorn.actors.core.state import State
 from raykorn.protocol.messages import Cause, Devices, TaskGroups
 from raykorn.protocol.resources import MILLI, Resources, exceeding
@@ -67,8 +68,10 @@ class Gang:
         successor = self.successors.pop(request.key, None)
         if successor is None or self._state.requests.get(successor.key) is not successor:
             return
-        if node:
+        if node and not _is_filtered_out(node, successor.shape):
             self._swap(successor, node, request.devices)
+        elif node:
+            self._state.backlog.add(successor, successor.shape)
         else:
             group.members[successor.key] = successor
 
@@ -108,9 +111,9 @@ class Gang:
 def _can_take_over(member: Request, placeholder: Request) -> bool:
     node, shape = placeholder.node, member.shape
     assert node
-    return (
-        not placeholder.leaving
-        and placeholder.shape.covers(shape)
-        and shape.required_node in ("", node.name)
-        and shape.selector.items() <= node.labels.items()
-    )
+    return not placeholder.leaving and placeholder.shape.covers(shape) and not node.mismatch(shape)
+
+
+def _is_filtered_out(node: Node, shape: Shape) -> bool:
+    """Judged at the swap, when the placeholder is no neighbour and the node may have changed."""
+    return bool(node.mismatch(shape) or (shape.choosy and node.topology.objection(node, shape)))

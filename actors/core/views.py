@@ -41,7 +41,7 @@ def node_views(state: State, offset: int, limit: int) -> list[NodeView]:
         views.append(
             NodeView(
                 name=name,
-                drained=node.drained,
+                drained=not node.schedulable,
                 labels=node.labels,
                 capacity=in_units(node.capacity),
                 used=in_units(held(granted)),

@@ -6,52 +6,35 @@ from collections.abc import Callable
 from typing import Any
 
 from raykorn.actors.peer import Turn
-from raykorn.actors.shell import PeerActor, Setup
+from raykorn.actors.shell import Setup
 from raykorn.actors.shim.configuration import Offer
 from raykorn.actors.shim.jobs import Receipt
-from raykorn.actors.shim.journal import Journal
+from raykorn.actors.shim.journalling import JournallingActor
 from raykorn.actors.shim.machine import Shim
 from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.jobs import Spec
-from raykorn.protocol.messages import SHIM
 from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.views import Books
 
 CORE_PATIENCE = 25.0
-PRUNE_EVERY = 60.0
 
 
-class ShimActor(PeerActor[Shim]):
-    name = SHIM
-    steps = ("tracing", "journal", "backend", "recovery", "links", "snapshot")
-
+class ShimActor(JournallingActor[Shim]):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._answers: dict[str, list[list[object]]] = defaultdict(list)  # by ticket
-        self._prune_at = 0.0
-
-    async def start_journal(self) -> None:
-        self._journal = Journal.open(self.setup.journal)
-        self.life.own("journal", self._journal.close)
-
-    async def start_backend(self) -> None:
-        self._nodes = await self.open_backend()
 
     async def start_recovery(self) -> None:
-        journal, traceparent = self._journal, self.tracer.traceparent
+        journal, traceparent = self.journal, self.tracer.traceparent
         self.machine = Shim(
-            self.setup.epoch, journal.load(), journal, self._nodes, traceparent, time.time()
+            self.setup.epoch, journal.load(), journal, self.found, traceparent, time.time()
         )
 
     def commit(self, turn: Turn) -> None:
-        # If this raises, the actor fails, and its successor starts from what the journal has.
-        if changes := self.machine.take_changes():
-            self._journal.commit(self.setup.epoch, changes)
+        super().commit(turn)
         for ticket, answer in self.machine.take_replies():
             for mailbox in self._answers.pop(ticket, ()):
                 mailbox.append(answer)
-        if self._prune_at <= time.monotonic() and self._journal.prune(self.setup.kept_jobs):
-            self._prune_at = time.monotonic() + PRUNE_EVERY
 
     async def submit(self, request: str, spec: Spec, user: str, groups: list[str]) -> Receipt:
         self.require_running()
@@ -69,7 +52,7 @@ class ShimActor(PeerActor[Shim]):
             raise error from None
 
     async def cancel(self, job: int, index: int | None, reason: str) -> None:
-        self._do(lambda: self.machine.cancel(job, index, reason, time.time()))
+        self.do(lambda: self.machine.cancel(job, index, reason, time.time()))
 
     async def reload(self, config: PartitionConfig, text: str) -> list[str]:
         """Returns what changed."""
@@ -85,20 +68,13 @@ class ShimActor(PeerActor[Shim]):
 
     async def close(self, stop_tasks: bool) -> tuple[int, float]:
         """Returns how many tasks still run, and the longest grace among them."""
-        self._do(lambda: self.machine.close(stop_tasks, time.time()))
+        self.do(lambda: self.machine.close(stop_tasks, time.time()))
         graces = [self.machine.state.jobs[task.job].spec.grace for task in self.machine.busy()]
         return len(graces), max(graces, default=0.0)
 
     async def books(self) -> Books:
         self.require_running()
         return self.machine.books()
-
-    def _do(self, request: Callable[[], None]) -> None:
-        """Apply and commit a request that needs no peer."""
-        self.require_serving()
-        self.change(request)
-        self.take_turn()
-        self.require_serving()
 
     async def _ask(self, ticket: str, request: Callable[[], None]) -> Any:
         mailbox: list[object] = []

@@ -110,7 +110,8 @@ class Journal:
                     )
             self._db.executemany(
                 "INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (number) DO UPDATE"
-                " SET finished = excluded.finished, state = excluded.state, body = excluded.body",
+                " SET finished = excluded.finished, state = excluded.state,"
+                " queue = excluded.queue, body = excluded.body",
                 map(_job_row, changes.jobs),
             )
             self._db.executemany(
@@ -182,6 +183,15 @@ class Journal:
 
     def job(self, number: int) -> Job | None:
         return self._one(Job, "jobs WHERE number = ?", number)
+
+    def named(self, name: str) -> tuple[int, int | None] | None:
+        """The latest application of this id, or else the latest pod of this name."""
+        pods = """SELECT job, idx FROM tasks WHERE json_extract(CAST(body AS TEXT), '$.pod') = ?
+                  ORDER BY job DESC, idx DESC"""
+        for query in ("SELECT number, NULL FROM jobs WHERE name = ? ORDER BY number DESC", pods):
+            if row := self._db.execute(query, (name,)).fetchone():
+                return row[0], row[1]
+        return None
 
     def job_for(self, request: str) -> Job | None:
         return self._one(Job, "jobs WHERE request = ?", request)

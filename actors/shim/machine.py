@@ -247,5 +247,6 @@ class Shim(Peer):
                 for task in asked.values()
                 if task.reservation and state.jobs[task.job].spec.gang
             },
+            foreign={name: name for name, node in state.nodes.items() if node.foreign},
             nodes=list(state.nodes),
         )

@@ -17,12 +17,13 @@ def phase(
 ) -> Phase:
     """Each carries all that people search by."""
     about = {"queue": job.queue, "user": job.user, "job_name": job.spec.name, "node": task.node}
+    about["pod"] = task.pod
     known: Attributes = {k: v for k, v in {**about, **(more or {})}.items() if v != ""}
     return Phase(task.key, name, start, end, known, error)
 
 
 def submission(job: Job, task: Task) -> Phase:
-    root = phase(job, task, SUBMIT, job.submitted, job.accepted, more={"node": ""})
+    root = phase(job, task, SUBMIT, task.created or job.submitted, job.accepted, more={"node": ""})
     return root._replace(links=(job.spec.caller,)) if job.spec.caller else root
 
 

@@ -84,6 +84,12 @@ class Task(Struct, omit_defaults=True, eq=False):
     exit_code: int | None = None
     signal: int | None = None
 
+    # Only for a pod.
+    pod: str = ""
+    uid: str = ""
+    resources: Resources = {}
+    created: float = 0.0
+
     @property
     def id(self) -> str:
         return task_id(job_id(self.job), self.index)
@@ -119,6 +125,7 @@ class Job(Struct, omit_defaults=True, eq=False):
     address: tuple[str, int] = ("", 0)  # of a gang's first member
     started: float | None = None
     finished: float | None = None
+    app: str = ""  # for pods, their application's id, by which the core knows the job
 
     @property
     def id(self) -> str:
@@ -129,7 +136,7 @@ class Job(Struct, omit_defaults=True, eq=False):
         return self.state if self.state in FINAL else RUNNING if self.running else PENDING
 
     def resources(self, task: Task) -> Resources:
-        return self.spec.group(task.index).resources
+        return task.resources or self.spec.group(task.index).resources
 
     def keys(self, task: Task) -> list[str]:
         """Those of the attempt's asks."""

@@ -16,6 +16,8 @@ def job_view(job: Job, first_task: Task | None, obstacle: str) -> JobView:
     if state not in FINAL:
         waiting = _waiting_reason(job, first_task, obstacle) if state == PENDING else ""
         reason = f"stopping: {job.reason}" if job.cancel else waiting
+        if job.app and sum(job.results.values()) == job.spec.count:
+            reason = "its pods have ended; it completes unless another comes within 30s"
     counts = {PENDING: 0, RUNNING: job.running} | dict.fromkeys(FINAL, 0) | job.results
     counts[PENDING] = job.spec.count - sum(counts.values())
     return JobView(
@@ -74,6 +76,7 @@ def task_view(cluster: str, job: Job, index: int, task: Task | None, obstacle: s
         task.finished,
         task.runs,
         group,
+        task.pod,
         [bundle.node for bundle in task.bundles if job.spec.bundles],
     )
 
@@ -85,6 +88,8 @@ def own_obstacle(job: Job, task: Task | None) -> Obstacle | None:
         return Obstacle("dependency", text, [Holder(id, {}) for id in job.waiting_for])
     if task and task.node and task.started is None:
         return Obstacle("starting", f"starting on node {task.node}", nodes=[task.node])
+    if task and task.stage is Stage.DELAYED and task.pod:
+        return Obstacle("held", f"pod {task.pod}: {task.reason}")
     if task and task.stage is Stage.DELAYED:
         pause = show_duration(max(round(task.since - time.time()), 1))
         return Obstacle("back-off", f"backing off for {pause} more; {task.reason}")

@@ -24,8 +24,7 @@ class Guard:
 
     def _refusal(self, scope: Scope) -> Response | None:
         headers, path = Headers(scope=scope), scope["path"]
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        caller = scope["user"] = self._tokens.identify(token.strip() * (scheme.lower() == "bearer"))
+        caller = scope["user"] = self._tokens.for_header(headers.get("authorization", ""))
         if caller is None and not (path in OPEN_PATHS or path.startswith(CONSOLE)):
             refusal = failure(path, 401, "the token is missing or wrong; `raykorn token` prints it")
             refusal.headers["WWW-Authenticate"] = "Bearer"

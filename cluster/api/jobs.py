@@ -85,9 +85,16 @@ class Jobs:
             )
             if self._service.status().stopping:
                 obstacles.append(Obstacle("stopping", "the scheduler is stopping"))
-            obstacles += filter(None, [own_obstacle(job, task)])
+            tasks = (
+                self._journal.tasks(job.number, range(1000))
+                if job.app and index is None
+                else [task]
+            )
+            obstacles += [*filter(None, (own_obstacle(job, one) for one in tasks))][:20]
             try:
-                obstacles += await self._service.crew.call(CORE, "why", job.id, patience=5)
+                obstacles += await self._service.crew.call(
+                    CORE, "why", job.app or job.id, patience=5
+                )
             except Unavailable:
                 obstacles.append(Obstacle("stopping", NO_CORE))
         return WhyView(seen.id, seen.state, seen.reason, obstacles)
@@ -112,6 +119,12 @@ class Jobs:
         """The next bytes that are kept, and their offset."""
         job, index = self.find(id)
         task = self._task(job, index := index or 0)
+        if task and task.pod:
+            raise NotFound(
+                "a pod's log is with its kubelet: kubectl logs -n {} {}".format(
+                    *task.pod.split("/")
+                )
+            )
         latest = task.runs[-1][0] if task and task.runs else 0
         if attempt and attempt > latest:
             raise NotFound(f"attempt {attempt} of {task_id(job.id, index)} has no log")
@@ -119,7 +132,7 @@ class Jobs:
         return log.read(max(offset, log.end() - tail) if tail else offset, LOG_CHUNK)
 
     def find(self, id: str) -> tuple[Job, int | None]:
-        number, index = parse_id(id)
+        number, index = self._parse(id)
         if (job := self._journal.job(number)) is None:
             raise NotFound(f"no job {job_id(number)}")
         if not self._may_open(job):
@@ -127,6 +140,15 @@ class Jobs:
         if index is not None and index >= job.spec.count:
             raise NotFound(f"no task {task_id(job.id, index)}; the last is .{job.spec.count - 1}")
         return job, index
+
+    def _parse(self, id: str) -> tuple[int, int | None]:
+        """On Kubernetes, an application's id and a pod's `namespace/name` will do too."""
+        try:
+            return parse_id(id)
+        except NotFound:
+            if self._service.config.backend == "kubernetes" and (found := self._journal.named(id)):
+                return found
+            raise
 
     def _may_open(self, job: Job | JobView) -> bool:
         caller = self._caller
@@ -149,7 +171,11 @@ class Jobs:
 
     async def _reasons(self, jobs: list[Job]) -> dict[str, str]:
         busy = (job for job in jobs if job.finished is None)
-        ids = [job.id for job in busy if job.running + sum(job.results.values()) < job.spec.count]
+        ids = [
+            job.app or job.id
+            for job in busy
+            if job.running + sum(job.results.values()) < job.spec.count
+        ]
         if ids:
             with suppress(Unavailable, TimeoutError):
                 async with asyncio.timeout(2):
@@ -160,7 +186,7 @@ class Jobs:
         return dict.fromkeys(ids, NO_CORE)
 
     def _view(self, job: Job, indexes: range, reasons: dict[str, str]) -> JobView:
-        reason, cluster = reasons.get(job.id, ""), self._service.cluster
+        reason, cluster = reasons.get(job.app or job.id, ""), self._service.cluster
         first = None if job.finished else self._journal.first_live_task(job.number)
         view = job_view(job, first, reason)
         if indexes := range(indexes.start, min(indexes.stop, job.spec.count)):

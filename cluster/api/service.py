@@ -18,6 +18,7 @@ from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.backend import Backend
 from raykorn.protocol.launch import LaunchConfig
 from raykorn.protocol.messages import CORE, PLACEHOLDERS, SHIM
+from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.queues.load import Queues, load_queues
 from raykorn.protocol.views import Sample, StatusView
 
@@ -52,10 +53,13 @@ class Service:
         self._backend = backend
         self._reading_queues = asyncio.Lock()
 
-    @property
-    def partitions(self) -> list[str]:
+    async def partitions(self) -> list[str]:
         """Those that are being scheduled."""
-        return [self.partition.name]
+        names: list[str] = await self.crew.call(CORE, "partitions", patience=5)
+        return names
+
+    def guests_part(self, queues: Queues) -> list[PartitionConfig]:
+        return [config for name, config in queues.partitions.items() if name != self.partition.name]
 
     def settings(self) -> Settings:
         settings = self.journal.settings()
@@ -66,6 +70,7 @@ class Service:
         return await self.crew.call(CORE, "report", partition, name, *arguments, patience=5)
 
     async def take_sample(self) -> None:
+        self.partition = self.settings().config  # on Kubernetes it changes without us
         self.last_hour.append(sample := await self.crew.call(CORE, "sample"))
         if not self.last_day or sample.time // 60 > self.last_day[-1].time // 60:
             self.last_day.append(sample)
@@ -78,7 +83,9 @@ class Service:
         """Returns what changed, and the file's warnings."""
         queues = await self.read_queues(text, source)
         config = queues.partition(self.config.partition)
+        await self.crew.call(CORE, "reload_guests", self.guests_part(queues), False)
         changes: list[str] = await self.crew.call(SHIM, "reload", config, text)
+        await self.crew.call(CORE, "reload_guests", self.guests_part(queues), True)
         self.partition = self.settings().config
         return changes, queues.warnings
 

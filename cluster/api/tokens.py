@@ -37,7 +37,9 @@ class Tokens:
         self._owner = Caller("owner", _own_name(), [], ADMIN, state.token.stat().st_mtime)
         self._made = self._read()
 
-    def identify(self, token: str) -> Caller | None:
+    def for_header(self, authorization: str) -> Caller | None:
+        scheme, _, token = authorization.partition(" ")
+        token = token.strip() * (scheme.lower() == "bearer")
         if hmac.compare_digest(token.encode(), self._owners):
             return self._owner
         return self._made.get(_digest(token))

@@ -8,7 +8,7 @@ import typer
 from raykorn.cluster.cli import render
 from raykorn.cluster.cli.logs import Printer
 from raykorn.cluster.cli.output import AsJson, note, print_json
-from raykorn.cluster.client.api import Api, Json, canonical_id, is_task
+from raykorn.cluster.client.api import Api, Json, is_task
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.jobs import FINAL, SUCCEEDED
 from raykorn.protocol.messages import ACTORS
@@ -36,7 +36,7 @@ def jobs(
 
 def job(id: Id, as_json: AsJson = False) -> None:
     """Show a job and its tasks."""
-    api = Api.find()
+    id = (api := Api.find()).resolve(id)
     if as_json:
         print_json(api.whole_job(id))
         return
@@ -47,7 +47,8 @@ def job(id: Id, as_json: AsJson = False) -> None:
 
 def why(id: Id, as_json: AsJson = False) -> None:
     """Show everything that keeps a job waiting, with amounts and holders."""
-    answer = Api.find().call("GET", f"/jobs/{canonical_id(id)}/why")
+    api = Api.find()
+    answer = api.call("GET", f"/jobs/{api.resolve(id)}/why")
     print_json(answer) if as_json else typer.echo(render.why(answer))
 
 
@@ -59,7 +60,7 @@ def logs(
     ] = None,
 ) -> None:
     """Print what a job's tasks wrote: their output on stdout, their errors on stderr."""
-    printer = Printer(Api.find(), id, attempt)
+    printer = Printer(api := Api.find(), api.resolve(id), attempt)
     printer.follow() if follow else printer.print_once()
 
 
@@ -81,7 +82,9 @@ def wait(
         job = api.job(id, limit=0, wait=round(min(max(patience, 0), 30), 3))
         return job["tasks"][0] if is_task(id) else job
 
-    seen = {id: look(id) for id in ids}  # a mistyped id is reported before any waiting
+    seen = {
+        id: look(id) for id in map(api.resolve, ids)
+    }  # a mistyped id is reported before any waiting
     for id in seen:
         while seen[id]["state"] not in FINAL:
             seen[id] = look(id, left := deadline - time.monotonic())
@@ -100,9 +103,9 @@ def wait(
 def cancel(ids: Ids, as_json: AsJson = False) -> None:
     """Cancel jobs or tasks: SIGTERM now, and SIGKILL after their grace."""
     api = Api.find()
-    for id in ids:  # a mistyped id cancels nothing
+    for id in (ids := list(map(api.resolve, ids))):  # a mistyped id cancels nothing
         api.job(id, limit=0)
-    results = [{"id": canonical_id(id), "cancelled": api.cancel(id)} for id in ids]
+    results = [{"id": id, "cancelled": api.cancel(id)} for id in ids]
     if as_json:
         print_json(results)
     for result in results:
@@ -118,9 +121,7 @@ def trace(
 ) -> None:
     """Show a task's path through the four actors, or an actor's latest starts and stops."""
     api, is_actor = Api.find(), id in ACTORS
-    spans = api.call(
-        "GET", f"/actors/{id}/trace" if is_actor else f"/jobs/{canonical_id(id)}/trace"
-    )
+    spans = api.call("GET", f"/actors/{id}/trace" if is_actor else f"/jobs/{api.resolve(id)}/trace")
     if as_json:
         print_json(spans)
     elif spans:

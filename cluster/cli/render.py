@@ -86,7 +86,7 @@ def job(job: Json) -> str:
     }
     rows = [
         (
-            *(task["id"], task["group"], task["state"], task["attempt"]),
+            *(task["id"], task["pod"], task["group"], task["state"], task["attempt"]),
             ",".join(dict.fromkeys(task["bundles"])) or task["node"],
             ",".join(map(str, task["gpus"])),
             _age(task["started"], task["finished"]),
@@ -95,7 +95,7 @@ def job(job: Json) -> str:
         for task in job["tasks"]
     ]
     tasks = table(
-        ("TASK", "GROUP", "STATE", "ATTEMPT", "NODE", "GPUS", "TIME", "EXIT", "REASON"), rows
+        ("TASK", "POD", "GROUP", "STATE", "ATTEMPT", "NODE", "GPUS", "TIME", "EXIT", "REASON"), rows
     )
     return "\n".join([*(f"{name:10} {plain(text)}" for name, text in facts.items()), "", tasks])
 

@@ -106,6 +106,15 @@ class Api:
             self._request("PUT", path, data, {"Content-Type": "application/octet-stream"})
         return digest
 
+    def resolve(self, name: str) -> str:
+        """An id as it is, or that of a Kubernetes application or `namespace/pod`."""
+        try:
+            return canonical_id(name)
+        except NotFound:
+            return str(
+                self.call("GET", f"/ids?{urlencode({'name': name}, errors='replace')}")["id"]
+            )
+
     def job(self, id: str, **query: float) -> Json:
         """One page of the job's tasks, or the one task that `id` names."""
         job: Json = self.call("GET", f"/jobs/{canonical_id(id)}?{urlencode(query)}")

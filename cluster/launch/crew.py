@@ -14,12 +14,8 @@ from typing import Any
 import psutil
 import ray
 
-from raykorn.actors.core.actor import CoreActor
-from raykorn.actors.dispatcher.actor import DispatcherActor
 from raykorn.actors.lifecycle import START, Background, State, StopReport, in_thread
-from raykorn.actors.placeholders.actor import PlaceholderActor
 from raykorn.actors.shell import Absent, Actor, Health, Setup, Trap
-from raykorn.actors.shim.actor import ShimActor
 from raykorn.cluster.backends.ray.nodes import pinned_to
 from raykorn.cluster.launch import processes
 from raykorn.cluster.launch.traps import take_trap
@@ -28,10 +24,6 @@ from raykorn.protocol.messages import DISPATCHER
 from raykorn.protocol.views import ActorView
 from raykorn.tracing.spans import Step
 from raykorn.tracing.tracer import Tracer
-
-KINDS: tuple[type[Actor], ...] = (ShimActor, CoreActor, DispatcherActor, PlaceholderActor)
-
-_RAY_CLASSES: dict[str, Any] = {kind.name: ray.remote(kind) for kind in KINDS}
 
 FIRST_ANSWER = 60.0  # a new process has Python and Ray to load
 STOP_TIMEOUT = 5.0
@@ -60,6 +52,7 @@ class Member:
 class Crew:
     def __init__(
         self,
+        kinds: tuple[type[Actor], ...],
         setup: Callable[[str, Trap | None], Setup],
         traps: Path,
         hang_timeout: float,
@@ -75,7 +68,8 @@ class Crew:
         self._tracer = tracer
         self._background = Background(fail)
         self._up = False
-        self.members = {kind.name: Member(kind) for kind in KINDS}
+        self.members = {kind.name: Member(kind) for kind in kinds}
+        self._classes: dict[str, Any] = {kind.name: ray.remote(kind) for kind in kinds}
 
     async def start(self) -> None:
         for member in self.members.values():
@@ -161,7 +155,7 @@ class Crew:
         name, member.step = member.kind.name, ""
         setup = self._setup(name, take_trap(self._traps, name))
         member.epoch, member.state = setup.epoch, State.STARTING
-        options = _RAY_CLASSES[name].options(
+        options = self._classes[name].options(
             name=f"raykorn-{setup.cluster}-{name}-{setup.epoch}",
             num_cpus=0,
             max_restarts=0,

@@ -7,16 +7,15 @@ from raykorn.actors.shim.records import Changes, Settings
 from raykorn.protocol.launch import LaunchConfig
 from raykorn.protocol.messages import SHIM
 from raykorn.protocol.queues.changes import with_draining
-from raykorn.protocol.queues.load import OPEN_QUEUES, load_queues
+from raykorn.protocol.queues.load import NAMESPACE_QUEUES, OPEN_QUEUES, load_queues
 from raykorn.protocol.yamlfile import read_text
 
 
 def read_queues(config: LaunchConfig) -> tuple[Settings, list[str]]:
     """What the configuration asks for, and its warnings."""
     if not config.queues:
-        return Settings(
-            load_queues(OPEN_QUEUES, "open queues").partition("default"), OPEN_QUEUES
-        ), []
+        text = NAMESPACE_QUEUES if config.backend == "kubernetes" else OPEN_QUEUES
+        return Settings(load_queues(text, "open queues").partition("default"), text), []
     text = read_text(Path(config.queues))
     queues = load_queues(text, config.queues)
     return Settings(queues.partition(config.partition), text, file_text=text), queues.warnings
@@ -26,7 +25,7 @@ def store_queues(journal: Journal, wanted: Settings) -> list[str]:
     """The latest change wins, whether an edit of the file or a `config apply`."""
     if stored := journal.settings():
         if not wanted.file_text:
-            same = stored.text == wanted.text
+            same = stored.text == wanted.text or wanted.text == NAMESPACE_QUEUES
             return [] if same else ["no queues were given, so those last applied stay in force"]
         if (stored.file_text, stored.config.name) == (wanted.file_text, wanted.config.name):
             same = stored.text == wanted.text

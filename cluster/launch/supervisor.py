@@ -14,6 +14,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,19 +22,17 @@ import msgspec
 
 from raykorn.actors.lifecycle import Background, Interrupted, Lifecycle, State, in_thread
 from raykorn.actors.shell import Setup, Trap, log_to
-from raykorn.actors.shim.journal import Journal, prepare_journal
+from raykorn.actors.shim.journal import Filter, Journal, prepare_journal
 from raykorn.cluster.api.listener import listen, url_of
 from raykorn.cluster.launch import jaeger, processes
 from raykorn.cluster.launch.control import STOP_SIGNALS, Mode
 from raykorn.cluster.launch.joined_ray import JoinedRay
-from raykorn.cluster.launch.local_ray import THIS_MACHINE, LocalRay
+from raykorn.cluster.launch.local_ray import LocalRay
 from raykorn.cluster.launch.settings import read_queues, store_queues
 from raykorn.cluster.statedir import StateDir, write_private
-from raykorn.protocol.backend import Backend
 from raykorn.protocol.errors import BadInput, RaykornError, Unavailable, describe
 from raykorn.protocol.launch import LaunchConfig, read_launch_config
 from raykorn.protocol.messages import SHIM
-from raykorn.protocol.resources import CPU, MEMORY, MILLI
 from raykorn.protocol.views import StatusView
 from raykorn.tracing.export import chosen_exporter
 from raykorn.tracing.tracer import Tracer
@@ -61,6 +60,7 @@ class Supervisor:
         self._ray: LocalRay | JoinedRay
         self._ending = asyncio.Event()
         self._mode = Mode.STOP
+        self._grpc_address: str | None = None
         self._adopted = False
         self._was_ready = False
         self._ray_has_died = False
@@ -99,7 +99,7 @@ class Supervisor:
 
     def status(self) -> StatusView:
         return StatusView(
-            self._crew.status(), self._url, None, self._ray.address, os.getpid(),
+            self._crew.status(), self._url, self._grpc_address, self._ray.address, os.getpid(),
             self._cluster, self._config.backend, str(self._state.path), self._ending.is_set(),
             os.environ.get(jaeger.UI_VARIABLE, "").rstrip("/") or None,
         )  # fmt: skip
@@ -136,6 +136,10 @@ class Supervisor:
         self._config, warnings = read_launch_config(path) if path else (LaunchConfig(), [])
         self._queues, more = read_queues(self._config)
         chosen_exporter(os.environ)
+        if self._config.backend == "kubernetes" and not find_spec("kubernetes_asyncio"):
+            raise BadInput(
+                'the kubernetes backend is an extra; add it with: pip install ".[kubernetes]"'
+            )
         self._listener, notes = listen(self._config.api)
         self._life.own("API port", self._listener.close)
         self._url = url_of(self._listener)
@@ -147,6 +151,11 @@ class Supervisor:
         self._journal = Journal.open(self._state.journal)
         self._life.own("journal", self._journal.close)
         self._cluster = self._journal.cluster()
+        for job in self._journal.page(Filter(finished=False), 0, 1, newest_first=False):
+            if bool(job.app) != (self._config.backend == "kubernetes"):
+                raise BadInput(
+                    f"{self._state.path} has another backend's unfinished jobs; use a new folder"
+                )
         self._warn(store_queues(self._journal, self._queues))
 
     async def _start_jaeger(self) -> None:
@@ -174,22 +183,28 @@ class Supervisor:
 
     async def _connect(self) -> None:
         def load() -> None:
-            for module in ("launch.crew", "api.server"):
+            for module in ("launch.backends", "launch.crew", "api.server", "api.si_server"):
                 importlib.import_module(f"raykorn.cluster.{module}")
             self._ray.connect()
 
         await in_thread(load)
-        self._backend = self._make_backend()
+        from raykorn.cluster.launch.backends import make_backend
+
+        self._backend = make_backend(self._config, self._state, self._cluster, self._queues.text)
         self._life.own("agents and reservations", self._dismantle)
 
     async def _start_actors(self) -> None:
+        from raykorn.cluster.launch.backends import FOR_JOBS, FOR_PODS
         from raykorn.cluster.launch.crew import Crew
 
+        if on_kubernetes := self._config.backend == "kubernetes":
+            await self._backend.prepare()
+        kinds = FOR_PODS if on_kubernetes else FOR_JOBS
         hang_timeout, env = self._config.supervisor.hang_timeout, self._ray.actor_environment()
         tracer = Tracer(self._cluster, "supervisor", self._state.spans)
         self._life.own("tracer", partial(in_thread, tracer.close))
         self._crew: Crew = Crew(
-            self._setup, self._state.traps, hang_timeout, env, tracer, self._fail
+            kinds, self._setup, self._state.traps, hang_timeout, env, tracer, self._fail
         )
         self._life.own("actors", self._stop_actors)
         self._life.own("watchers", self._background.cancel)
@@ -199,6 +214,7 @@ class Supervisor:
     async def _serve(self) -> None:
         from raykorn.cluster.api.server import Server
         from raykorn.cluster.api.service import Service
+        from raykorn.cluster.api.si_server import SiServer
 
         reader = Journal.open(self._state.journal, writable=False)
         self._life.own("journal reader", reader.close)
@@ -206,6 +222,11 @@ class Supervisor:
         self._server = Server(service, self._fail)
         self._life.own("API", self._server.close)
         self._life.own("API address", partial(self._state.api_url.unlink, missing_ok=True))
+        si_server = SiServer(service)
+        self._life.own("gRPC", si_server.close)
+        self._grpc_address = await si_server.open(
+            self._config.grpc.host, self._config.grpc.port or 0
+        )
         await self._server.open(self._listener)
         write_private(self._state.api_url, self._url)
         self._start_chores(service)
@@ -226,29 +247,13 @@ class Supervisor:
                 chores.repeat(2, partial(chores.tell_the_autoscaler, self._crew, self._cluster))
             )
 
-    def _make_backend(self) -> Backend:
-        from raykorn.cluster.backends.ray.agents import Agents
-        from raykorn.cluster.backends.ray.backend import RayBackend
-        from raykorn.cluster.backends.ray.runner_link import Files
-        from raykorn.cluster.backends.simulated.backend import SimulatedBackend
-
-        config, state = self._config, self._state
-        if config.backend == "ray":
-            folder = state.nodes / self._cluster if isinstance(self._ray, LocalRay) else None
-            files = Files(state.uploads, state.output / self._cluster, config.retention.log_size)
-            return RayBackend(Agents(self._cluster, state.owner, folder), files)
-        usual = {CPU: (os.cpu_count() or 1) * MILLI, MEMORY: 64 * 2**30}
-        nodes = config.ray.nodes or [THIS_MACHINE]
-        return SimulatedBackend(
-            self._cluster, [(n.name, usual | n.capacity, n.labels) for n in nodes]
-        )
-
     def _setup(self, actor: str, trap: Trap | None) -> Setup:
         state, kept = self._state, self._config.retention.jobs
         epoch = self._journal.next_epoch(actor)
         otel = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
+        name = self._config.kubernetes.scheduler_name
         files = (state.journal, state.spans, state.logs)
-        return Setup(self._cluster, epoch, *files, self._backend, kept, trap, otel)
+        return Setup(self._cluster, epoch, *files, self._backend, kept, trap, name, otel)
 
     # Stopping
 

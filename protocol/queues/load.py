@@ -26,6 +26,15 @@ partitions:
         queues:
           - name: default
 """
+NAMESPACE_QUEUES = """\
+partitions:
+  - name: default
+    placementrules:
+      - {name: tag, value: namespace, create: true}
+    queues:
+      - name: root
+        submitacl: '*'
+"""
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,8 @@ class Explainer:
     def _room(self, shape: Shape) -> list[Obstacle]:
         if shape not in self.shapes:
             found = list(room.obstacles(shape, self._state.nodes, with_holders=False))
-            self.shapes[shape] = [one for one in found if one.kind == "no-node"] or found
+            whole = [one for one in found if one.kind == "no-node"]
+            self.shapes[shape] = (found[len(whole) :] if shape.filter else whole) or found
         return self.shapes[shape]
 
     def _promised(self, app: App) -> Iterator[Obstacle]:

@@ -45,11 +45,15 @@ def obstacles(shape: Shape, nodes: NodeIndex, with_holders: bool) -> Iterator[Ob
 
 def _never(shape: Shape, nodes: NodeIndex) -> str:
     if not shape.required_node:
-        return misfit(shape.demands(), nodes)
+        hopeless = (node.mismatch(shape) or _too_small(node, shape) for node in nodes)
+        filtered_out = "no node that it may use is large enough" * (
+            bool(shape.filter) and all(hopeless)
+        )
+        return misfit(shape.demands(), nodes) or filtered_out
     if (node := nodes.by_name.get(shape.required_node)) is None:
         return f"there is no node {shape.required_node}"
-    hopeless = not node.matches(shape) or _too_small(node, shape)
-    return f"it needs node {node.name}, which can never hold it" if hopeless else ""
+    useless = node.mismatch(shape) or _too_small(node, shape)
+    return f"it needs node {node.name}, which can never hold it" if useless else ""
 
 
 def _too_small(node: Node, shape: Shape) -> list[str]:
@@ -57,8 +61,7 @@ def _too_small(node: Node, shape: Shape) -> list[str]:
 
 
 def _faults(node: Node, shape: Shape, pieces: dict[str, Shape]) -> Iterator[Fault]:
-    if not node.matches(shape):
-        what = shape.constraint()
+    if what := node.mismatch(shape):
         yield "selector", f"does not match {what}", f"do not match {what}", ""
         return
     if small := _too_small(node, shape):
@@ -73,6 +76,8 @@ def _faults(node: Node, shape: Shape, pieces: dict[str, Shape]) -> Iterator[Faul
             if name == GPU and node.free[GPU] >= piece.gpu:
                 lack = f"{show_amount(GPU, piece.gpu)} GPU free only in pieces of several devices"
             yield "room", f"has {lack}", f"have {lack}", name
+    if shape.choosy and (rule := node.topology.objection(node, shape)):
+        yield "neighbours", f"is ruled out by {rule}", f"are ruled out by {rule}", ""
     if node.is_reserved_against(shape):
         yield "reserved", "is reserved for a larger task", "are reserved for larger tasks", ""
 

@@ -126,5 +126,5 @@ def size(victim: Request, name: str) -> int:
 
 def _is_at_least(asker: Request, other: Request) -> bool:
     """Whatever would make room for the asker would for the other too."""
-    alike = (asker.shape.selector, asker.app.limits) == (other.shape.selector, other.app.limits)
-    return alike and asker.shape.covers(other.shape)
+    one, another = ((r.shape.selector, r.shape.filter, r.app.limits) for r in (asker, other))
+    return one == another and asker.shape.covers(other.shape)

@@ -1,30 +1,31 @@
 from collections import Counter
 
+from raykorn.actors.core.desk import Desk
 from raykorn.actors.core.explain.explainer import Explainer
 from raykorn.actors.core.history import Story
 from raykorn.actors.core.records import App
 from raykorn.actors.core.reports.common import (
     Json,
-    Source,
     amounts,
     nanoseconds,
     present,
+    queue_at,
     request_info,
 )
 from raykorn.actors.core.views import held
 from raykorn.protocol.errors import NotFound, quote
 
 
-def one(source: Source, id: str, queue: str) -> Json:
-    history, leaf = source.history, source.queue(queue).path if queue else ""
+def one(source: Desk, id: str, queue: str) -> Json:
+    history, leaf = source.history, queue_at(source, queue).path if queue else ""
     story = history.stories.get(id) or history.ended.get(id) or history.rejected.get(id)
     if story is None or leaf not in ("", story.queue):
         raise NotFound(f"no application {quote(id)}")
     return _describe(source, story, Explainer(source.state))
 
 
-def several(source: Source, state: str, queue: str, status: str) -> list[Json]:
-    history, leaf = source.history, source.queue(queue).path if queue else ""
+def several(source: Desk, state: str, queue: str, status: str) -> list[Json]:
+    history, leaf = source.history, queue_at(source, queue).path if queue else ""
     stories = {"active": history.stories, "completed": history.ended, "rejected": history.rejected}
     explainer = Explainer(source.state)
     return [
@@ -34,7 +35,7 @@ def several(source: Source, state: str, queue: str, status: str) -> list[Json]:
     ]
 
 
-def _describe(source: Source, story: Story, explainer: Explainer) -> Json:
+def _describe(source: Desk, story: Story, explainer: Explainer) -> Json:
     request, (last_change, state) = story.request, story.states[-1]
     fields: Json = {
         "applicationID": request.id,
@@ -54,7 +55,7 @@ def _describe(source: Source, story: Story, explainer: Explainer) -> Json:
     return present(fields | {"finishedTime": nanoseconds(last_change)})
 
 
-def _holdings(source: Source, app: App, explainer: Explainer) -> Json:
+def _holdings(source: Desk, app: App, explainer: Explainer) -> Json:
     granted = [request for request in app.requests.values() if request.granted]
     waiting = [request for request in app.requests.values() if not request.granted]
     reserved = [request for request in waiting if request.key in source.state.reservations]

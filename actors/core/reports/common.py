@@ -1,29 +1,19 @@
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from raykorn.actors.core.history import History
-from raykorn.actors.core.partition import Partition
+from raykorn.actors.core.desk import Desk
 from raykorn.actors.core.queues import Queue
 from raykorn.actors.core.records import Request
-from raykorn.actors.core.state import State
 from raykorn.protocol.errors import NotFound, quote
 from raykorn.protocol.resources import GPU, MILLI, Resources
 
 Json = dict[str, Any]
 
 
-class Source(NamedTuple):
-    partition: Partition
-    history: History
-
-    @property
-    def state(self) -> State:
-        return self.partition.state
-
-    def queue(self, path: str) -> Queue:
-        if (queue := self.state.tree.by_path.get(path.lower())) is None:
-            raise NotFound(f"no queue {quote(path)}")
-        return queue
+def queue_at(source: Desk, path: str) -> Queue:
+    if (queue := source.state.tree.by_path.get(path.lower())) is None:
+        raise NotFound(f"no queue {quote(path)}")
+    return queue
 
 
 def amounts(resources: Mapping[str, int], zeros: bool = False) -> Resources:

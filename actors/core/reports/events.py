@@ -1,8 +1,9 @@
+from raykorn.actors.core.desk import Desk
 from raykorn.actors.core.history import Event
-from raykorn.actors.core.reports.common import Json, Source, amounts, nanoseconds, present
+from raykorn.actors.core.reports.common import Json, amounts, nanoseconds, present
 
 
-def batch(source: Source, start: int | None, count: int) -> Json:
+def batch(source: Desk, start: int | None, count: int) -> Json:
     """With no start, from the oldest that is kept."""
     history = source.history
     events = history.events(history.lowest_id if start is None else start, count)

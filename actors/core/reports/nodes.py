@@ -1,7 +1,7 @@
+from raykorn.actors.core.desk import Desk
 from raykorn.actors.core.nodes import Node
 from raykorn.actors.core.reports.common import (
     Json,
-    Source,
     amounts,
     percentages,
     present,
@@ -12,17 +12,17 @@ from raykorn.protocol.errors import NotFound, quote
 from raykorn.protocol.resources import GPU, MILLI, nonzero, total
 
 
-def all_nodes(source: Source) -> list[Json]:
+def all_nodes(source: Desk) -> list[Json]:
     return [_describe(node) for _, node in sorted(source.state.nodes.by_name.items())]
 
 
-def one(source: Source, name: str) -> Json:
+def one(source: Desk, name: str) -> Json:
     if (node := source.state.nodes.by_name.get(name)) is None:
         raise NotFound(f"no node {quote(name)}")
     return _describe(node)
 
 
-def deciles(source: Source) -> dict[str, list[list[str]]]:
+def deciles(source: Desk) -> dict[str, list[list[str]]]:
     """For each resource, the nodes that are up to a tenth used, up to two tenths, and so on."""
     nodes = source.state.nodes
     found: dict[str, list[list[str]]] = {
@@ -35,7 +35,7 @@ def deciles(source: Source) -> dict[str, list[list[str]]]:
     return found
 
 
-def utilization(source: Source) -> list[Json]:
+def utilization(source: Desk) -> list[Json]:
     return [
         {
             "type": resource,
@@ -74,7 +74,7 @@ def _describe(node: Node) -> Json:
             {"allocationKey": key, "nodeId": node.name, "resource": amounts(shape.resources)}
             for key, (shape, _) in node.foreign.items()
         ],
-        "schedulable": not node.drained,
+        "schedulable": node.schedulable,
         "isReserved": node.reserved_for is not None,
         "reservations": [node.reserved_for.key] if node.reserved_for else [],
     }

@@ -1,15 +1,16 @@
 from collections import Counter
 
+from raykorn.actors.core.desk import Desk
 from raykorn.actors.core.history import WAIT_BUCKETS
 from raykorn.actors.core.invariants import violations
 from raykorn.actors.core.reports import nodes, queues
-from raykorn.actors.core.reports.common import Json, Source, amounts, percentages, present
+from raykorn.actors.core.reports.common import Json, amounts, percentages, present
 from raykorn.actors.core.views import held
 from raykorn.protocol.queues.config import ROOT, Rule
 from raykorn.protocol.resources import CPU, MEMORY
 
 
-def summary(source: Source) -> Json:
+def summary(source: Desk) -> Json:
     state, config = source.state, source.state.config
     granted = [request for request in state.requests.values() if request.granted]
     used = held(granted)
@@ -38,7 +39,7 @@ def summary(source: Source) -> Json:
     }
 
 
-def rules(source: Source) -> list[Json]:
+def rules(source: Desk) -> list[Json]:
     active = source.state.config.rules or [Rule("provided")]
     recovery = {"name": "recovery", "parameters": {"queue": "root.@recovery@"}}
     return [*map(_rule, active), recovery]
@@ -59,18 +60,18 @@ def _rule(rule: Rule) -> Json:
     )
 
 
-def health(source: Source) -> list[str]:
+def health(source: Desk) -> list[str]:
     return violations(source.partition)
 
 
-def metrics(source: Source) -> Json:
+def metrics(source: Desk) -> Json:
     state, history = source.state, source.history
     return {
         "queues": queues.queue(source, ROOT, subtree=True),
         "apps": Counter((str(app.state).lower(), app.queue.path) for app in state.apps.values()),
         "counts": history.counts,
         "nodes": Counter(
-            "draining" if n.drained else "active" for n in state.nodes.by_name.values()
+            "active" if n.schedulable else "draining" for n in state.nodes.by_name.values()
         ),
         "deciles": {name: list(map(len, found)) for name, found in nodes.deciles(source).items()},
         "waits": (WAIT_BUCKETS, history.waits, history.waited),

@@ -1,10 +1,11 @@
+from raykorn.actors.core.desk import Desk
 from raykorn.actors.core.queues import Queue
-from raykorn.actors.core.reports.common import Json, Source, amounts, percentages, present
+from raykorn.actors.core.reports.common import Json, amounts, percentages, present, queue_at
 from raykorn.actors.core.views import by_queue
 from raykorn.protocol.resources import Resources, nonzero
 
 
-def queue(source: Source, path: str, subtree: bool) -> Json:
+def queue(source: Desk, path: str, subtree: bool) -> Json:
     state = source.state
     used = by_queue(request for request in state.requests.values() if request.granted)
     pending = by_queue(request for request in state.requests.values() if not request.granted)
@@ -59,7 +60,7 @@ def queue(source: Source, path: str, subtree: bool) -> Json:
             )
         return present(fields)
 
-    return describe(source.queue(path))
+    return describe(queue_at(source, path))
 
 
 def _go_duration(seconds: float) -> str:

@@ -1,14 +1,15 @@
 from collections import defaultdict
 
+from raykorn.actors.core.desk import Desk
 from raykorn.actors.core.ledger import charged_group
 from raykorn.actors.core.queues import Queue
 from raykorn.actors.core.records import App
-from raykorn.actors.core.reports.common import Json, Source, amounts, present
+from raykorn.actors.core.reports.common import Json, amounts, present
 from raykorn.protocol.queues.config import WILDCARD, Limit
 from raykorn.protocol.resources import total
 
 
-def usage(source: Source, kind: str) -> dict[str, Json]:
+def usage(source: Desk, kind: str) -> dict[str, Json]:
     """Of each user or group with something running. A group counts only where it has a limit."""
     running = [app for app in source.state.apps.values() if app.has_slot]
     groups = {app.id: charged_group(app.queue, app.groups) for app in running}

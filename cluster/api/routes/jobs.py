@@ -12,7 +12,7 @@ from raykorn.cluster.api.openapi import documented
 from raykorn.cluster.api.replies import page, read, reply
 from raykorn.cluster.api.routes.context import PAGE, Anyone, CallersJobs, Count, PageSize, Words
 from raykorn.protocol.jobfile import JobFile
-from raykorn.protocol.jobs import FINAL, parse_id
+from raykorn.protocol.jobs import FINAL, parse_id, task_id
 from raykorn.protocol.schema import Model, Text
 from raykorn.protocol.views import JobView, WhyView
 from raykorn.tracing.spans import Span, parse_traceparent
@@ -83,6 +83,13 @@ async def count_jobs(
     return reply(service.journal.count(Filter(True, "", queue.lower(), user, search)))
 
 
+@router.get("/ids", **documented(dict[str, str]))
+async def find_id(jobs: CallersJobs, name: Words = "") -> Response:
+    """The job or task that stands for a Kubernetes application, or for `namespace/pod`."""
+    job, index = jobs.find(name)
+    return reply({"id": job.id if index is None else task_id(job.id, index)})
+
+
 @router.post("/states", **documented(dict[str, str | None], Ids))
 async def job_states(request: Request, jobs: CallersJobs) -> Response:
     return reply(jobs.states((await read(request, Ids)).ids))
@@ -99,7 +106,7 @@ async def get_job(
 ) -> Response:
     """With one page of its tasks. `wait` holds the answer until it ends."""
     job = await jobs.one(id, offset, limit, wait)
-    more = limit and offset + limit < job.count and parse_id(id)[1] is None
+    more = limit and offset + limit < job.count and len(job.tasks) == limit
     return page(request, job, job.count, **({"offset": offset + limit} if more else {}))
 
 

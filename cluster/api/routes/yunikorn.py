@@ -29,7 +29,7 @@ ACTIVE = [state.lower() for state in AppState if state not in (AppState.COMPLETE
 
 @router.get("/ws/v1/clusters")
 async def clusters(service: Anyone) -> Response:
-    return reply(_clusters(service))
+    return reply(await _clusters(service))
 
 
 @router.get("/ws/v1/partitions")
@@ -114,7 +114,7 @@ async def node_utilizations(service: Anyone) -> Response:
                 "partition": name,
                 "utilizations": await service.report(name, "utilization"),
             }
-            for name in service.partitions
+            for name in await service.partitions()
         ]
     )
 
@@ -129,7 +129,9 @@ async def healthcheck(service: Anyone) -> Response:
     ailing = [f"the {a.name} is {a.state}" for a in service.status().actors if a.state != "running"]
     try:
         miscounts = [
-            fault for name in service.partitions for fault in await service.report(name, "health")
+            fault
+            for name in await service.partitions()
+            for fault in await service.report(name, "health")
         ]
     except Unavailable as error:
         miscounts = [str(error)]
@@ -184,7 +186,10 @@ async def metrics(service: Anyone) -> Response:
 @router.get("/debug/fullstatedump")
 async def state_dump(service: Anyone) -> Response:
     async def each(report: str, *arguments: object) -> dict[str, Any]:
-        return {name: await service.report(name, report, *arguments) for name in service.partitions}
+        return {
+            name: await service.report(name, report, *arguments)
+            for name in await service.partitions()
+        }
 
     apps = [
         await each("applications", state, "", "") for state in ("active", "completed", "rejected")
@@ -199,7 +204,7 @@ async def state_dump(service: Anyone) -> Response:
                 {"partitionName": p, "nodesInfo": found}
                 for p, found in (await each("nodes")).items()
             ],
-            "clusterInfo": _clusters(service),
+            "clusterInfo": await _clusters(service),
             "containerHistory": _history(service, "containers"),
             "queues": list((await each("queue", ROOT, True)).values()),
             "config": await _config(service),
@@ -210,7 +215,7 @@ async def state_dump(service: Anyone) -> Response:
     )
 
 
-def _clusters(service: Service) -> list[Json]:
+async def _clusters(service: Service) -> list[Json]:
     build = {
         "rmId": service.cluster,
         "buildVersion": version("raykorn"),
@@ -219,13 +224,13 @@ def _clusters(service: Service) -> list[Json]:
     about = {"startTime": nanoseconds(service.started), "rmBuildInformation": [build]}
     return [
         about | {"partition": name, "clusterName": service.config.backend}
-        for name in service.partitions
+        for name in await service.partitions()
     ]
 
 
 async def _partitions(service: Service) -> list[Json]:
     about = {"clusterId": service.cluster, "lastStateTransitionTime": nanoseconds(service.started)}
-    return [about | await service.report(name, "partition") for name in service.partitions]
+    return [about | await service.report(name, "partition") for name in await service.partitions()]
 
 
 def _history(service: Service, kind: str) -> list[Json]:

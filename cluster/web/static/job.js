@@ -7,16 +7,17 @@ import { card, choices, empty, jaegerLink, jobLink, pager, pill, table, waterfal
 const TASKS = 20, HOLDERS = 12, LOG_TAIL = 200_000;
 
 export default async function job(route, status) {
-  const path = `jobs/${encodeURIComponent(route.id.split(".")[0])}`;
+  const { id } = await get("ids", { name: decodeURIComponent(route.id) });
+  const path = `jobs/${id.split(".")[0]}`;
   const offset = Number(route.query.from) || 0;
-  const index = Number(route.query.task ?? route.id.split(".")[1]) || 0;
+  const index = Number(route.query.task ?? id.split(".")[1]) || 0;
   const { stream = "stdout", attempt } = route.query;
   const [job, why, one, spans, log] = await Promise.all([
     get(path, { offset, limit: TASKS }),
     get(`${path}/why`),
     get(`${path}.${index}`),
     get(`${path}.${index}/trace`),
-    readLog(`${path}.${index}`, { stream, attempt }),
+    readLog(`${path}.${index}`, { stream, attempt }).catch((error) => error.message),
   ]);
   const [task] = one.tasks;
   const attempts = task.runs.map(([n]) => [String(n), `attempt ${n}`]);
@@ -73,7 +74,7 @@ function obstacle({ kind, text, holders, more_holders, nodes }) {
 
 function tasks(route, job, chosen) {
   const row = (task) => [
-    h("a.id", { href: route.with({ task: task.id.split(".")[1], attempt: "" }), "aria-current": task.id === chosen.id && "true" }, task.id, task.group && ` ${task.group}`),
+    h("a.id", { href: route.with({ task: task.id.split(".")[1], attempt: "" }), "aria-current": task.id === chosen.id && "true" }, `${task.id} ${task.pod || task.group}`.trim()),
     pill(task.state),
     task.attempt,
     [...new Set(task.bundles)].join(", ") || task.node,

@@ -4,7 +4,6 @@ import pytest
 
 from raykorn.actors.core import history
 from raykorn.actors.core.reports import REPORTS
-from raykorn.actors.core.reports.common import Source
 from raykorn.protocol.errors import NotFound
 from tests.actors.rig import Rig
 
@@ -13,8 +12,7 @@ QUEUES = """[{name: p, resources: {max: {vcore: 3}}, queues: [{name: q, maxappli
 
 
 def report(rig, name, *arguments):
-    core = rig.machines["core"]
-    return REPORTS[name](Source(core.partition, core.history), *arguments)
+    return REPORTS[name](rig.machines["core"].desk, *arguments)
 
 
 @pytest.fixture

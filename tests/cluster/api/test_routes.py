@@ -160,7 +160,7 @@ def test_replies_are_as_the_openapi_document_says(running):
     for path, operations in document["paths"].items():
         content = operations.get("get", {}).get("responses", {}).get("200", {}).get("content", {})
         if schema := content.get("application/json", {}).get("schema"):
-            body = get(running, path.format(id=job, name="shim", digest="0" * 64))
+            body = get(running, path.format(id=job, name="shim", digest="0" * 64) + f"?name={job}")
             jsonschema.validate(body, schema | {"components": document["components"]})
             checked += 1
     assert checked >= 15

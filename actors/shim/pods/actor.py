@@ -1,0 +1,44 @@
+import time
+from typing import NoReturn
+
+from raykorn.actors.shim.journalling import JournallingActor
+from raykorn.actors.shim.pods.machine import PodShim
+from raykorn.protocol.errors import BadInput, Unavailable
+from raykorn.protocol.views import Books
+
+STANDING_BY = "standing by for the Lease"
+
+
+class PodShimActor(JournallingActor[PodShim]):
+    async def start_recovery(self) -> None:
+        name = self.setup.scheduler_name
+        self.machine = PodShim(self.setup.epoch, self.journal.load(), name, time.time())
+        for event in self.found:
+            self.machine.on_event(event, time.time())
+        self.found = []
+
+    def remark(self) -> str:
+        return STANDING_BY if self.serving and not self.machine.leading else ""
+
+    async def submit(self, *_: object) -> NoReturn:
+        raise BadInput("this scheduler binds pods; create them with kubectl")
+
+    async def reload(self, *_: object) -> NoReturn:
+        raise BadInput("on Kubernetes, queues.yaml is changed in the ConfigMap yunikorn-configs")
+
+    async def drain(self, *_: object) -> NoReturn:
+        raise BadInput("on Kubernetes, use `kubectl cordon` and `kubectl uncordon`")
+
+    async def cancel(self, job: int, index: int | None, reason: str) -> None:
+        self.do(lambda: self.machine.cancel(job, index))
+
+    async def close(self, stop_tasks: bool) -> tuple[int, float]:
+        """Bound pods stay. Returns how many binds are still under way."""
+        self.do(self.machine.pause)
+        return self.machine.pause() if stop_tasks else 0, 0.0
+
+    async def books(self) -> Books:
+        self.require_running()
+        if not self.machine.leading:
+            raise Unavailable(f"this instance is {STANDING_BY}")
+        return self.machine.books()

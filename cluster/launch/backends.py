@@ -1,0 +1,41 @@
+"""Each backend, with the kinds of actor that go with it. Only the one in use is imported."""
+
+import os
+import socket
+
+from raykorn.actors.core.actor import CoreActor
+from raykorn.actors.dispatcher.actor import DispatcherActor
+from raykorn.actors.placeholders.actor import PlaceholderActor, PlaceholderPodsActor
+from raykorn.actors.shell import Actor
+from raykorn.actors.shim.actor import ShimActor
+from raykorn.actors.shim.pods.actor import PodShimActor
+from raykorn.cluster.launch.local_ray import THIS_MACHINE
+from raykorn.cluster.statedir import StateDir
+from raykorn.protocol.backend import Backend
+from raykorn.protocol.launch import LaunchConfig
+from raykorn.protocol.resources import CPU, MEMORY, MILLI
+
+FOR_JOBS: tuple[type[Actor], ...] = (ShimActor, CoreActor, DispatcherActor, PlaceholderActor)
+FOR_PODS: tuple[type[Actor], ...] = (PodShimActor, CoreActor, DispatcherActor, PlaceholderPodsActor)
+
+
+def make_backend(config: LaunchConfig, state: StateDir, cluster: str, queues: str) -> Backend:
+    if config.backend == "kubernetes":
+        from raykorn.cluster.backends.kubernetes.backend import KubernetesBackend
+        from raykorn.cluster.backends.kubernetes.connection import Place
+
+        identity = f"{socket.gethostname()}-{state.owner}"
+        return KubernetesBackend(Place(config.kubernetes, identity, config.partition, queues))
+    if config.backend == "simulated":
+        from raykorn.cluster.backends.simulated.backend import SimulatedBackend
+
+        usual = {CPU: (os.cpu_count() or 1) * MILLI, MEMORY: 64 * 2**30}
+        nodes = config.ray.nodes or [THIS_MACHINE]
+        return SimulatedBackend(cluster, [(n.name, usual | n.capacity, n.labels) for n in nodes])
+    from raykorn.cluster.backends.ray.agents import Agents
+    from raykorn.cluster.backends.ray.backend import RayBackend
+    from raykorn.cluster.backends.ray.runner_link import Files
+
+    folder = state.nodes / cluster if config.ray.address == "local" else None
+    files = Files(state.uploads, state.output / cluster, config.retention.log_size)
+    return RayBackend(Agents(cluster, state.owner, folder), files)

@@ -1,0 +1,1 @@
+"""Kubernetes' objects, what YuniKorn's labels and annotations mean, and the backend's words."""

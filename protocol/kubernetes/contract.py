@@ -1,0 +1,112 @@
+"""What YuniKorn's labels and annotations say of a pod and its application."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+
+from raykorn.protocol.kubernetes.objects import Namespace, Pod, PriorityClass
+from raykorn.protocol.kubernetes.size import amounts
+from raykorn.protocol.resources import GPU, MILLI
+
+DOMAIN = "yunikorn.apache.org/"
+APP_ID, QUEUE, USER = f"{DOMAIN}app-id", f"{DOMAIN}queue", f"{DOMAIN}user.info"
+TASK_GROUP, TASK_GROUPS = f"{DOMAIN}task-group-name", f"{DOMAIN}task-groups"
+PARAMETERS = f"{DOMAIN}schedulingPolicyParameters"
+PLACEHOLDER = f"internal.{DOMAIN}placeholder"
+UNIQUE_IDS = "admissionController.filtering.generateUniqueAppId"
+
+
+def app_ids(pod: Pod) -> list[str]:
+    """All that it names, by precedence."""
+    labels, notes = pod.metadata.labels, pod.metadata.annotations
+    named = (
+        labels.get(APP_ID),
+        notes.get(APP_ID),
+        *map(labels.get, ("applicationId", "spark-app-selector")),
+    )
+    return list(dict.fromkeys(filter(None, named)))
+
+
+def queues(pod: Pod) -> list[str]:
+    labels, notes = pod.metadata.labels, pod.metadata.annotations
+    return list(
+        dict.fromkeys(filter(None, (labels.get(QUEUE), notes.get(QUEUE), labels.get("queue"))))
+    )
+
+
+def app_id(pod: Pod, options: Mapping[str, str]) -> str:
+    namespace, uid = pod.metadata.namespace, pod.metadata.uid
+    for named in app_ids(pod):
+        stem = named.removesuffix("-uniqueautogen")
+        return named if stem == named else f"{stem[:26]}-{uid}"
+    return (
+        f"{namespace[:26]}-{uid}"
+        if is_true(options.get(UNIQUE_IDS))
+        else f"yunikorn-{namespace}-autogen"[:63]
+    )
+
+
+def user_and_groups(pod: Pod) -> tuple[str, list[str]]:
+    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        about = json.loads(pod.metadata.annotations[USER])
+        user, groups = about["user"], about.get("groups") or []
+        if user and isinstance(groups, list):
+            "".join([user, *groups]).encode()  # all are text
+            return user, groups
+    return "nobody", []
+
+
+def is_placeholder(pod: Pod) -> bool:
+    return is_true(pod.metadata.annotations.get(PLACEHOLDER))
+
+
+def is_preemptible(pod: Pod, priority_class: PriorityClass | None) -> bool:
+    sources = filter(None, (pod, priority_class))
+    said = (source.metadata.annotations.get(f"{DOMAIN}allow-preemption") for source in sources)
+    return next((word == "true" for word in said if word in ("true", "false")), True)
+
+
+def required_node(pod: Pod) -> str:
+    """A DaemonSet's pod names it in its affinity."""
+    affinity = pod.spec.affinity and pod.spec.affinity.node_affinity.required
+    if affinity and any(
+        owner.get("kind") == "DaemonSet" for owner in pod.metadata.owner_references
+    ):
+        for term in affinity.node_selector_terms or ():
+            for one in term.match_fields:
+                if (one.key, one.operator, len(one.values)) == ("metadata.name", "In", 1):
+                    return one.values[0]
+    return ""
+
+
+def namespace_tags(namespace: Namespace) -> dict[str, str]:
+    """For placement rules, and for the quota of a queue that they create."""
+    notes = {
+        k.removeprefix(DOMAIN): v
+        for k, v in namespace.metadata.annotations.items()
+        if k.startswith(DOMAIN)
+    }
+    older = {
+        name: notes[key] for name in ("cpu", "memory") if (key := f"namespace.max.{name}") in notes
+    }
+    tags = {
+        "namespace": namespace.metadata.name,
+        "namespace.parentqueue": notes.get("parentqueue"),
+        "namespace.resourcequota": _quota(notes.get("namespace.quota", json.dumps(older))),
+        "namespace.resourceguaranteed": _quota(notes.get("namespace.guaranteed", "{}")),
+        "namespace.resourcemaxapps": notes.get("namespace.maxApps"),
+    }
+    return {name: value for name, value in tags.items() if value}
+
+
+def is_true(text: str | None) -> bool:
+    return (text or "").lower() in ("true", "t", "1")
+
+
+def _quota(text: str) -> str:
+    """As in YuniKorn, one that cannot be read sets nothing."""
+    with suppress(ValueError, TypeError, AttributeError, RecursionError):
+        found = amounts(json.loads(text)).items()
+        whole = {name: {"value": n // MILLI if name == GPU else n} for name, n in found}
+        return json.dumps({"resources": whole}) if whole else ""
+    return ""

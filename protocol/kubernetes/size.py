@@ -1,0 +1,69 @@
+"""Quantities, and how much room a pod takes."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping
+from fractions import Fraction
+from functools import lru_cache
+
+from raykorn.protocol.errors import BadInput, quote
+from raykorn.protocol.kubernetes.objects import Container, Pod
+from raykorn.protocol.resources import CPU, DIVISIBLE, LARGEST, MEMORY, MILLI, Resources
+
+PODS = "pods"
+
+_QUANTITY = re.compile(r"([+-]?[0-9]{0,30}\.?[0-9]{0,30})(?:[eE]([+-]?[0-9]{1,2})|([A-Za-z]{0,2}))")
+_SCALES = {"": Fraction(1)} | {letter: Fraction(1, 1000**n) for n, letter in enumerate("mun", 1)}
+for _power, _letter in enumerate("kMGTPE", start=1):
+    _SCALES |= {_letter: Fraction(1000**_power), f"{_letter.upper()}i": Fraction(1024**_power)}
+
+
+def amounts(quantities: Mapping[str, object]) -> Counter[str]:
+    """In our names and units, rounded up."""
+    names = (CPU if name == "cpu" else name for name in quantities)
+    return Counter(
+        {
+            n: _amount(str(q), n in DIVISIBLE)
+            for n, q in zip(names, quantities.values(), strict=True)
+        }
+    )
+
+
+@lru_cache(maxsize=4096)
+def _amount(text: str, in_thousandths: bool) -> int:
+    match = _QUANTITY.fullmatch(text.strip())
+    if not match or not any(map(str.isdigit, match[1])) or (match[3] or "") not in _SCALES:
+        raise BadInput(f"{quote(text)} is not a quantity")
+    value = Fraction(match[1]) * _SCALES[match[3] or ""] * Fraction(10) ** int(match[2] or 0)
+    return max(min(math.ceil(value * (MILLI if in_thousandths else 1)), LARGEST), -LARGEST)
+
+
+def pod_size(pod: Pod) -> Resources:
+    spec, status = pod.spec, pod.status
+    statuses = {c.name: c for c in (*status.container_statuses, *status.init_container_statuses)}
+    stuck = pod.condition("PodResizePending").reason == "Infeasible"
+
+    def size(container: Container) -> Counter[str]:
+        wanted = amounts(container.resources.requests if container.resources else {})
+        if (now := statuses.get(container.name)) is None:
+            return wanted
+        actual = amounts(now.resources.requests if now.resources else {})
+        return (
+            actual
+            if stuck and now.resources
+            else wanted | actual | amounts(now.allocated_resources)
+        )
+
+    sidecars, largest_step = Counter[str](), Counter[str]()
+    for container in spec.init_containers:
+        step = sidecars + size(container)
+        largest_step |= step
+        if container.restart_policy == "Always":
+            sidecars = step
+    whole = sum(map(size, spec.containers), sidecars) | largest_step
+    for name, amount in amounts(spec.resources.requests if spec.resources else {}).items():
+        if name in (CPU, MEMORY) or name.startswith("hugepages-"):
+            whole[name] = amount
+    whole += amounts(spec.overhead) + Counter({PODS: 1})
+    return {name: min(amount, LARGEST) for name, amount in sorted(whole.items())}
