@@ -1,5 +1,6 @@
 """Runs a scenario on the real core with a virtual clock, playing an honest resource manager."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from raykorn.actors.core.partition import Partition
 from raykorn.protocol import messages as m
 from raykorn.protocol import scenario as s
 from raykorn.protocol.errors import BadInput, quote
-from raykorn.protocol.queues.config import lineage
+from raykorn.protocol.queues.config import PartitionConfig, lineage
 from raykorn.protocol.queues.load import load_queues
 
 PARTITION = "default"
@@ -23,7 +24,11 @@ class Allocation(NamedTuple):
 
 def replay(scenario: s.Scenario, source: str) -> list[str]:
     """Each expectation that was not met."""
-    manager = Manager(scenario.config, source)
+    queues = load_queues(scenario.config, f"{source}: config")
+    return play(scenario, InProcess(queues.partition(PARTITION)), source)
+
+
+def play(scenario: s.Scenario, manager: "Manager", source: str) -> list[str]:
     failures = []
     for number, step in enumerate(scenario.steps, start=1):
         try:
@@ -34,12 +39,10 @@ def replay(scenario: s.Scenario, source: str) -> list[str]:
     return failures
 
 
-class Manager:
+class Manager(ABC):
     """Knows the core only by its messages, as a shim does."""
 
-    def __init__(self, config: str, source: str) -> None:
-        self._core = Partition(load_queues(config, f"{source}: config").partition(PARTITION))
-        self._now = 0.0
+    def __init__(self) -> None:
         self._nodes: dict[str, m.SetNode] = {}
         self._queues: dict[str, str] = {}
         self._states: dict[str, str] = {}
@@ -47,11 +50,19 @@ class Manager:
         self._live: dict[str, Allocation] = {}
         self._preempted: Counter[str] = Counter()
         self._reload_ok: bool | None = None
-        self._send(m.End())
+
+    @abstractmethod
+    def _send(self, message: m.Message) -> None: ...
+
+    @abstractmethod
+    def _reload(self, text: str) -> None: ...
+
+    @abstractmethod
+    def _settle(self, seconds: float) -> list[str]:
+        """Let this much time pass, and `_hear` all that the core says."""
 
     def take(self, step: s.Step) -> list[str]:
         """Carry out a step, and let the core come to rest. Returns any invariant that broke."""
-        until = self._now
         match step:
             case s.AddNode():
                 self._set_node(m.SetNode(step.id, step.resources, drained=step.drained))
@@ -77,14 +88,7 @@ class Manager:
                 self._send(m.RemoveForeign(step.key))
             case s.ReloadConfig():
                 self._reload(step.config)
-            case s.Wait():
-                until += step.seconds
-        while (when := self._core.deadline()) is not None and when <= until:
-            self._now = max(self._now, when)
-            for message in self._core.schedule(self._now):
-                self._hear(message)
-        self._now = until
-        return violations(self._core)
+        return self._settle(step.seconds if isinstance(step, s.Wait) else 0)
 
     def check(self, step: s.Expect) -> list[str]:
         live = self._live.values()
@@ -113,9 +117,6 @@ class Manager:
                 f"{what} is {got}, expected {want}" for what, want, got in pairs if got != want
             ]
         return failures
-
-    def _send(self, message: m.Message) -> None:
-        self._core.handle(message, self._now)
 
     def _hear(self, message: m.Message) -> None:
         match message:
@@ -179,6 +180,26 @@ class Manager:
     def _release(self, key: str) -> None:
         self._live.pop(key, None)
         self._send(m.Release(key))
+
+
+class InProcess(Manager):
+    def __init__(self, config: PartitionConfig) -> None:
+        super().__init__()
+        self._core = Partition(config)
+        self._now = 0.0
+        self._send(m.End())
+
+    def _send(self, message: m.Message) -> None:
+        self._core.handle(message, self._now)
+
+    def _settle(self, seconds: float) -> list[str]:
+        until = self._now + seconds
+        while (when := self._core.deadline()) is not None and when <= until:
+            self._now = max(self._now, when)
+            for message in self._core.schedule(self._now):
+                self._hear(message)
+        self._now = until
+        return violations(self._core)
 
     def _reload(self, text: str) -> None:
         try:

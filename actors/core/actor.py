@@ -83,13 +83,19 @@ class CoreActor(PeerActor[Core]):
         self.change(lambda: guest.update(stream, request, time.time()))
         self.wake()
 
-    async def responses(self, epoch: int, id: str, stream: str, patience: float) -> list[bytes]:
+    async def attach(self, epoch: int, id: str, stream: str) -> int:
+        """A ticket for `responses`. It ends the stream's earlier reader, which may be dead."""
+        readers = self._guest(epoch, id).readers
+        readers[stream] += 1
+        return readers[stream]
+
+    async def responses(self, epoch: int, id: str, stream: str, ticket: int) -> list[bytes] | None:
         guest = self._guest(epoch, id)
         with suppress(TimeoutError):
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(1):
                 await self.until(lambda: bool(guest.outboxes[stream]))
         self.wake()
-        return guest.take(stream)
+        return guest.take(stream) if guest.readers[stream] == ticket else None
 
     async def reload_guests(self, partitions: list[PartitionConfig], apply: bool) -> None:
         self.require_running()

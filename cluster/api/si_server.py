@@ -37,7 +37,6 @@ class SiServer:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._registered: dict[str, Registration] = {}
-        self._readers: dict[tuple[str, str], object] = {}  # each stream's newest
         options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_MESSAGE)]
         self._server = grpc.aio.server(options=options)
         handlers = {
@@ -85,16 +84,16 @@ class SiServer:
             if (guest := self._registered.get(id := _sender(stream, first))) is None:
                 raise NotFound(f"{quote(id)} has not registered")
             _check_owner(guest, caller)
+            ticket = await self._call("attach", guest, stream)
             reading = asyncio.create_task(self._read(guest, stream, first, context))
-            self._readers[id, stream] = reading
             try:
                 # A write waits for the reader, and the core holds the rest meanwhile.
-                while self._readers[id, stream] is reading:
+                while (some := await self._call("responses", guest, stream, ticket)) is not None:
                     await self._caller(context)  # the token may have been revoked
+                    for response in some:
+                        await context.write(response)
                     if reading.done():
                         reading.result()
-                    for response in await self._call("responses", guest, stream, 1.0):
-                        await context.write(response)
             finally:
                 reading.cancel()
                 with suppress(asyncio.CancelledError, Exception):

@@ -20,6 +20,7 @@ class Guest:
         self._is_taken = is_taken
         self.offered: dict[str, PartitionConfig] = {}
         self.tenancies: dict[str, Tenancy] = {}
+        self.readers = dict.fromkeys(si.STREAMS, 0)  # the ticket of each stream's newest
         self.outboxes: dict[str, deque[tuple[str, Any]]] = {name: deque() for name in si.STREAMS}
 
     def begin(self, partitions: list[PartitionConfig]) -> None:

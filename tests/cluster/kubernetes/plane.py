@@ -1,0 +1,186 @@
+"""A real Kubernetes control plane on loopback, with no kubelet."""
+
+import http.client
+import json
+import secrets
+import ssl
+import subprocess
+import threading
+from contextlib import closing, suppress
+from pathlib import Path
+
+import yaml
+
+from tests.cluster.live import eventually, free_port, need
+
+ROOT = Path(__file__).parents[3]
+CLUSTER_WIDE = {"Namespace", "Node", "PersistentVolume", "PriorityClass"}
+CLUSTER_WIDE |= {"ClusterRole", "ClusterRoleBinding"}
+PODS = "/api/v1/pods"
+
+
+class Refused(Exception):
+    pass
+
+
+def path_of(manifest, namespace="default"):
+    """The collection that it belongs in."""
+    version, kind = manifest["apiVersion"], manifest["kind"]
+    namespace = manifest["metadata"].get("namespace", namespace)
+    within = "" if kind in CLUSTER_WIDE else f"/namespaces/{namespace}"
+    plural = kind.lower() + ("es" if kind.endswith("s") else "s")
+    return f"/{'apis' if '/' in version else 'api'}/{version}{within}/{plural}"
+
+
+def url_of(found):
+    about = found["metadata"]
+    return f"/api/v1/namespaces/{about['namespace']}/pods/{about['name']}"
+
+
+class Plane:
+    def __init__(self, folder):
+        for program in ("etcd", "kube-apiserver", "kube-controller-manager", "openssl"):
+            need(program)
+        self.folder = folder
+        self.port, self.token = free_port(), secrets.token_hex(16)
+        self.ca = folder / "certs" / "apiserver.crt"
+        self._etcd = f"http://127.0.0.1:{free_port()}"
+        self._processes = {}
+        self._connections = {}  # by thread
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for name in list(self._processes):
+            self.kill(name)
+        for connection in self._connections.values():
+            connection.close()
+
+    def start(self):
+        peer = f"http://127.0.0.1:{free_port()}"
+        (self.folder / "tokens.csv").write_text(f'{self.token},admin,1,"system:masters"\n')
+        key = "openssl ecparam -name prime256v1 -genkey -noout -out sa.key"
+        subprocess.run(key.split(), cwd=self.folder, check=True)
+        self._spawn(
+            f"""etcd --data-dir=etcd --unsafe-no-fsync --initial-cluster=default={peer}
+            --listen-client-urls={self._etcd} --advertise-client-urls={self._etcd}
+            --listen-peer-urls={peer} --initial-advertise-peer-urls={peer}"""
+        )
+        self.start_api_server()
+        self.admin = self.kubeconfig("admin", {"token": self.token})
+        self.apply(ROOT / "deploy" / "rbac.yaml")
+
+    def start_api_server(self):
+        self._spawn(
+            f"""kube-apiserver --etcd-servers={self._etcd} --bind-address=127.0.0.1
+            --secure-port={self.port} --advertise-address=127.0.0.1 --cert-dir=certs
+            --endpoint-reconciler-type=none --token-auth-file=tokens.csv --authorization-mode=RBAC
+            --service-cluster-ip-range=10.0.0.0/24 --service-account-key-file=sa.key
+            --service-account-signing-key-file=sa.key --service-account-issuer=https://127.0.0.1
+            --disable-admission-plugins=ServiceAccount,TaintNodesByCondition"""
+        )
+
+        def is_ready():
+            with suppress(OSError, Refused):
+                return self.text("GET", "/readyz") and self.call(
+                    "GET", "/api/v1/namespaces/default"
+                )
+
+        eventually(is_ready)
+
+    def start_controllers(self):
+        self._spawn(
+            f"""kube-controller-manager --kubeconfig={self.admin.name} --leader-elect=false
+            --secure-port=0 --controllers=job,garbagecollector"""
+        )
+
+    def start_kube_scheduler(self):
+        need("kube-scheduler")
+        settings = {
+            "apiVersion": "kubescheduler.config.k8s.io/v1",
+            "kind": "KubeSchedulerConfiguration",
+            "leaderElection": {"leaderElect": False},
+            "clientConnection": {"kubeconfig": str(self.admin), "qps": 5000, "burst": 5000},
+        }
+        (self.folder / "scheduler.json").write_text(json.dumps(settings))
+        self._spawn("kube-scheduler --config=scheduler.json --secure-port=0")
+
+    def kill(self, name):
+        process = self._processes.pop(name)
+        process.kill()
+        process.wait()
+
+    def kubeconfig(self, name, user, server=None):
+        cluster = {
+            "server": f"https://127.0.0.1:{self.port}",
+            "certificate-authority": str(self.ca),
+        }
+        settings = {
+            "current-context": "it",
+            "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+            "clusters": [{"name": "it", "cluster": {"server": server} if server else cluster}],
+            "users": [{"name": "it", "user": user}],
+        }
+        (path := self.folder / f"{name}.kubeconfig").write_text(json.dumps(settings))
+        return path
+
+    def raykorns_token(self):
+        """That of the service account in deploy/rbac.yaml."""
+        path = "/api/v1/namespaces/yunikorn/serviceaccounts/raykorn/token"
+        return self.call("POST", path, {"spec": {}})["status"]["token"]
+
+    def connect(self):
+        trust = ssl.create_default_context(cafile=self.ca)
+        return http.client.HTTPSConnection("127.0.0.1", self.port, context=trust, timeout=120)
+
+    def text(self, method, path, body=None, token=None):
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Authorization": f"Bearer {token or self.token}", "Content-Type": kind}
+        for is_last in (False, True):  # the kept connection may be to a server that has gone
+            connection = self._connections.pop(threading.get_ident(), None) or self.connect()
+            try:
+                connection.request(
+                    method, path, None if body is None else json.dumps(body), headers
+                )
+                text = (response := connection.getresponse()).read()
+                break
+            except (OSError, http.client.HTTPException) as error:
+                connection.close()
+                if is_last:
+                    raise OSError(error) from None
+        self._connections[threading.get_ident()] = connection
+        if response.status >= 300:
+            raise Refused(f"{method} {path}: {text.decode()}")
+        return text
+
+    def call(self, method, path, body=None):
+        return json.loads(self.text(method, path, body))
+
+    def items(self, path):
+        return self.call("GET", path)["items"]
+
+    def create(self, manifest, namespace="default"):
+        return self.call("POST", path_of(manifest, namespace), manifest)
+
+    def apply(self, file, namespace="default"):
+        return [self.create(one, namespace) for one in yaml.safe_load_all(file.read_text())]
+
+    def watch(self, path):
+        """All that there is, then each change, until the server ends the stream."""
+        listing = self.call("GET", path)
+        yield "LISTED", listing["items"]
+        with closing(self.connect()) as connection:
+            query = f"watch=true&resourceVersion={listing['metadata']['resourceVersion']}"
+            connection.request(
+                "GET", f"{path}?{query}", None, {"Authorization": f"Bearer {self.token}"}
+            )
+            for line in map(json.loads, connection.getresponse()):
+                if line.get("type", "ERROR") == "ERROR":
+                    return
+                yield line["type"], line["object"]
+
+    def _spawn(self, command):
+        name, *_ = words = command.split()
+        with (self.folder / f"{name}.log").open("ab") as log:
+            self._processes[name] = subprocess.Popen(words, cwd=self.folder, stdout=log, stderr=log)

@@ -1,0 +1,77 @@
+"""Passes requests on to the real API server, but for the replies that a test injects."""
+
+import http.client
+import json
+import re
+import threading
+from contextlib import closing, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+LOST = "lost"  # the request has its effect, and its reply never comes
+
+
+class Proxy(ThreadingHTTPServer):
+    daemon_threads = True
+    request_queue_size = 256
+
+    def __init__(self, plane):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.plane = plane
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.injected = []  # (pattern, status or LOST), each used once
+        self.expired = set()  # tokens
+        self.requests = []
+        self.deaf = False  # watches of pods drop what they hear, and then say 410
+        self.lock = threading.Lock()
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def take(self, request):
+        with self.lock:
+            self.requests.append(request)
+            for entry in self.injected:
+                if re.search(entry[0], request):
+                    self.injected.remove(entry)
+                    return entry[1]
+        return None
+
+
+class Handler(BaseHTTPRequestHandler):
+    def relay(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        injected = self.server.take(f"{self.command} {self.path}")
+        if self.headers["Authorization"].split()[1] in self.server.expired:
+            injected = 401
+        if isinstance(injected, int):
+            self.begin(injected)
+            return
+        connection = self.server.plane.connect()
+        with suppress(OSError, http.client.HTTPException), closing(connection):
+            connection.request(
+                self.command, self.path, body, dict(self.headers) | {"Accept-Encoding": ""}
+            )
+            response = connection.getresponse()
+            if injected != LOST:
+                self.begin(response.status)
+                self.copy(response)
+
+    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = relay
+
+    def begin(self, status):
+        self.send_response(status)
+        self.send_header("Retry-After", "1")
+        self.end_headers()
+
+    def copy(self, response):
+        has_missed = False
+        for line in response:
+            if self.server.deaf and self.path.startswith("/api/v1/pods?") and "watch=" in self.path:
+                has_missed = True
+            elif has_missed:
+                gone = {"type": "ERROR", "object": {"code": 410, "message": "too old"}}
+                self.wfile.write(json.dumps(gone).encode() + b"\n")
+                return
+            else:  # every deletion is told twice
+                self.wfile.write(line * (1 + line.startswith(b'{"type":"DELETED"')))
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,243 @@
+"""On random cases, we and the real kube-scheduler agree about whether a pod can be placed.
+
+Each case has a namespace and three nodes of its own. Mostly one node has room for the probe, so
+the verdict is about that node.
+"""
+
+import os
+import random
+
+import pytest
+
+from tests.cluster.kubernetes.bed import node, pod, scheduled
+from tests.cluster.kubernetes.plane import PODS
+from tests.cluster.live import eventually
+
+pytestmark = pytest.mark.ray
+
+CASES = 40
+SEED = int(os.environ.get("RAYKORN_TEST_SEED", 0))
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+COLOURS = ("red", "blue")
+EFFECTS = ("NoSchedule", "NoExecute", "PreferNoSchedule")
+
+
+class Case:
+    def __init__(self, name):
+        self.name, self.rng = name, random.Random(f"{name} {SEED}")
+        self.pick, self.chance = self.rng.choice, lambda p=0.5: self.rng.random() < p
+        roomy = {0, 1, 2} if self.chance(0.2) else {self.rng.randrange(3)}
+        self.nodes = [node(f"{name}-{n}", 2 if n in roomy else "500m") for n in range(3)]
+        for one in self.nodes:
+            about = one["metadata"]
+            about["labels"] = {"case": name, "host": about["name"], "size": self.pick("123")}
+            if self.chance(0.85):
+                about["labels"]["zone"] = self.zone()
+        self.spaces = (name, f"{name}-next")
+        self.others = []
+        self.labels = {"colour": self.pick(COLOURS)}
+        self.spec = {"nodeSelector": {"case": name}}
+
+    def zone(self):
+        return f"{self.name}-{self.pick('ab')}"
+
+    def some(self, make, least=1, most=2):
+        return [make() for _ in range(self.rng.randint(least, most))]
+
+    def resident(self, **spec):
+        where = self.pick(self.nodes)["metadata"]["name"]
+        spec |= {"nodeName": where, "schedulerName": "nobody"}
+        one = pod(f"resident-{len(self.others)}", "1m", {"colour": self.pick(COLOURS)}, **spec)
+        one["metadata"]["namespace"] = self.spaces[self.chance(0.2)]
+        self.others.append(one)
+        return one
+
+    def expression(self, key, values, operators=("In", "In", "NotIn", "Exists", "DoesNotExist")):
+        operator = self.pick(operators)
+        return {"key": key, "operator": operator, "values": [] if "Exist" in operator else values}
+
+    def node_terms(self):
+        def term():
+            if self.chance(0.15):
+                names = [self.pick(self.nodes)["metadata"]["name"]]
+                return {"matchFields": [self.expression("metadata.name", names, ("In", "NotIn"))]}
+            by_size = self.expression("size", [self.pick("123")], ("Gt", "Lt", "In", "NotIn"))
+            both = [by_size, self.expression("zone", [self.zone()])]
+            return {"matchExpressions": self.rng.sample(both, self.pick((0, 1, 1, 1, 2)))}
+
+        return {"nodeSelectorTerms": self.some(term)}
+
+    def selector(self):
+        colour = self.pick(COLOURS)
+        by_label = {"matchLabels": {"colour": colour}}
+        by_expression = {"matchExpressions": [self.expression("colour", [colour])]}
+        return self.pick((by_label, by_label, by_label, by_expression, by_expression, {}, None))
+
+    def pod_terms(self, kind):
+        def term():
+            ours = {"namespaceSelector": {"matchLabels": {"case": self.name}}}
+            where = self.pick(({}, {}, ours, {"namespaces": [self.pick(self.spaces)]}))
+            key = self.pick(("host", "zone"))
+            return {"topologyKey": key, "labelSelector": self.selector(), **where}
+
+        return {kind: {REQUIRED: self.some(term, most=self.pick((1, 2)))}}
+
+    def ports(self):
+        address = self.pick(("", "", "0.0.0.0", "10.0.0.1", "10.0.0.2"))
+        port = {"hostPort": self.pick((80, 80, 81)), "protocol": self.pick(("TCP", "TCP", "UDP"))}
+        return [port | {"containerPort": 80, "hostIP": address}]
+
+    def probe(self, scheduler):
+        one = pod("probe", "1", self.labels, **self.spec | {"schedulerName": scheduler})
+        one["metadata"]["namespace"] = self.name
+        return one
+
+
+def cordons(case):
+    for one in case.nodes:
+        one["spec"]["unschedulable"] = case.chance(0.7)
+    toleration = {"key": "node.kubernetes.io/unschedulable", "operator": "Exists"}
+    case.spec["tolerations"] = [toleration | {"effect": case.pick(EFFECTS)}] * case.chance()
+
+
+def taints(case):
+    def toleration():
+        how = case.pick(({"value": case.pick(COLOURS)}, {"operator": "Exists"}))
+        key = "" if "operator" in how and case.chance(0.2) else case.pick("ab")
+        return {"key": key, "effect": case.pick(("", *EFFECTS)), **how}
+
+    for one in case.nodes:
+        one["spec"]["taints"] = [
+            {"key": key, "value": case.pick(COLOURS), "effect": case.pick(EFFECTS)}
+            for key in "ab"
+            if case.chance(0.6)
+        ]
+    case.spec["tolerations"] = case.some(toleration, 0, 3)
+
+
+def node_affinity(case):
+    case.spec["affinity"] = {"nodeAffinity": {REQUIRED: case.node_terms()}}
+    if case.chance(0.3):
+        case.spec["nodeSelector"]["zone"] = case.zone()
+
+
+def host_ports(case):
+    for one in case.some(case.resident, 3, 7):
+        one["spec"]["containers"][0]["ports"] = case.ports()
+    extra = {"name": "extra", "image": "none", "ports": case.ports()}
+    if case.chance(0.7):
+        case.spec["containers"] = [*pod("")["spec"]["containers"], extra]
+    else:
+        case.spec["initContainers"] = [extra | {"restartPolicy": case.pick(("Always", None))}]
+
+
+def pod_affinity(case):
+    case.some(case.resident, 0, 5)
+    case.spec["affinity"] = case.pod_terms("podAffinity")
+
+
+def pod_anti_affinity(case):
+    for one in case.some(case.resident, 1, 4):
+        if case.chance(0.4):
+            one["spec"]["affinity"] = case.pod_terms("podAntiAffinity")
+    if case.chance(0.7):
+        case.spec["affinity"] = case.pod_terms("podAntiAffinity")
+
+
+def topology_spread(case):
+    case.some(case.resident, 3, 7)
+    case.pick(case.nodes)["spec"]["taints"] = [{"key": "a", "effect": "NoSchedule"}] * case.chance(
+        0.2
+    )
+    case.spec["topologySpreadConstraints"] = [
+        {
+            "topologyKey": key,
+            "maxSkew": case.pick((1, 1, 2)),
+            "whenUnsatisfiable": "DoNotSchedule",
+            "labelSelector": (selector := case.selector()),
+            "minDomains": case.pick((None, None, 2, 3)),
+            "nodeAffinityPolicy": case.pick((None, None, "Ignore")),
+            "nodeTaintsPolicy": case.pick((None, "Honor")),
+            "matchLabelKeys": ["colour"] * (selector == {} and case.chance()),
+        }
+        for key in case.rng.sample(("host", "zone"), case.pick((1, 1, 2)))
+    ]
+
+
+def volumes(case):
+    modes = [case.pick(("ReadWriteOnce", "ReadWriteOncePod"))]
+    size, zone = {"storage": "1Gi"}, "topology.kubernetes.io/zone"
+    for one in case.nodes:
+        one["metadata"]["labels"] |= {zone: case.pick("ab")} if case.chance(0.7) else {}
+    volume = {
+        "metadata": {"name": case.name, "labels": case.pick(({}, {zone: "a"}, {zone: "a__b"}))},
+        "spec": {"accessModes": modes, "capacity": size, "hostPath": {"path": "/data"}},
+    }
+    # Kubernetes matches a volume's terms against labels alone.
+    terms = [t for t in case.node_terms()["nodeSelectorTerms"] if t.get("matchExpressions")]
+    volume["spec"]["nodeAffinity"] = {"required": {"nodeSelectorTerms": terms}} if terms else None
+    bound = {"pv.kubernetes.io/bind-completed": "yes"}
+    claim = {
+        "metadata": {"name": "data", "namespace": case.name, "annotations": bound},
+        "spec": {"accessModes": modes, "resources": {"requests": size}, "volumeName": case.name},
+    }
+    case.others.append({"apiVersion": "v1", "kind": "PersistentVolume", **volume})
+    case.others.append({"apiVersion": "v1", "kind": "PersistentVolumeClaim", **claim})
+    case.spec["volumes"] = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
+    if case.chance(0.3):
+        case.resident(volumes=case.spec["volumes"])["metadata"]["namespace"] = case.name
+
+
+@pytest.fixture(scope="module")
+def rival(plane):
+    plane.start_kube_scheduler()
+
+
+def verdicts(plane, cases, scheduler):
+    """Whether each probe was bound. The probes are gone again afterwards."""
+    for case in cases:
+        plane.create(case.probe(scheduler))
+
+    def all_in():
+        probes = plane.items(f"{PODS}?fieldSelector=metadata.name=probe")
+        found = {one["metadata"]["namespace"]: scheduled(one).get("status") for one in probes}
+        return all(found.values()) and {name: said == "True" for name, said in found.items()}
+
+    found = eventually(all_in)
+    for case in cases:
+        plane.call("DELETE", f"/api/v1/namespaces/{case.name}/pods/probe?gracePeriodSeconds=0")
+    return found
+
+
+def let_both_catch_up(plane, name):
+    """Each binds a pod to a node that was made after everything else."""
+    plane.create(node(name, labels={"last": name}))
+    for scheduler in ("yunikorn", "default-scheduler"):
+        made = plane.create(
+            pod(f"{name}-{scheduler}", schedulerName=scheduler, nodeSelector={"last": name})
+        )
+        url = f"/api/v1/namespaces/default/pods/{made['metadata']['name']}"
+        eventually(lambda url=url: "nodeName" in plane.call("GET", url)["spec"])
+
+
+FILTERS = [cordons, taints, node_affinity, host_ports, volumes]
+FILTERS += [pod_affinity, pod_anti_affinity, topology_spread]
+
+
+@pytest.mark.parametrize("draw", FILTERS)
+@pytest.mark.usefixtures("scheduler", "rival")
+def test_we_and_kube_scheduler_agree(plane, draw):
+    kind = draw.__name__.replace("_", "-")
+    cases = [Case(f"{kind}-{number}") for number in range(CASES)]
+    for case in cases:
+        draw(case)
+        for space in case.spaces:
+            about = {"name": space, "labels": {"case": case.name}}
+            plane.create({"apiVersion": "v1", "kind": "Namespace", "metadata": about})
+        for manifest in (*case.nodes, *case.others):
+            plane.create(manifest)
+    let_both_catch_up(plane, kind)
+
+    theirs, ours = (verdicts(plane, cases, name) for name in ("default-scheduler", "yunikorn"))
+    assert ours == theirs
+    assert 4 <= sum(theirs.values()) <= CASES - 4, "the cases should fall both ways"
