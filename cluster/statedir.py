@@ -27,6 +27,7 @@ class StateDir:
 
         # These exist only while something runs.
         self.api_url = self.path / "api-url"
+        self.api_cert = self.path / "api-cert.pem"  # what local commands trust, with TLS
         self.ray = self.path / "ray.json"
         self.busy = self.path / "busy"  # how many tasks a stopping supervisor waits for
         self.joined = self.path / "joined.json"

@@ -1,12 +1,14 @@
 """The keys of ray-config.yaml."""
 
 import ipaddress
+import os
 import re
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, field_validator
 
+from raykorn.protocol import tls
 from raykorn.protocol.errors import quote
 from raykorn.protocol.resources import CPU, DIVISIBLE, MEMORY, MILLI, Resources, canonical
 from raykorn.protocol.schema import Bytes, Model, Report, Seconds, Text
@@ -34,11 +36,11 @@ def _label_name(text: str) -> str:
     return text
 
 
-def _loopback(host: str) -> str:
-    host = "127.0.0.1" if host == "localhost" else host
-    if not ipaddress.ip_address(host).is_loopback:
-        raise ValueError(f"{host} is not a loopback address; reach the API through a tunnel")
-    return host
+def _address(host: str) -> str:
+    try:
+        return str(ipaddress.ip_address("127.0.0.1" if host == "localhost" else host))
+    except ValueError:
+        raise ValueError(f"{quote(host)} is not an IP address; 0.0.0.0 stands for all") from None
 
 
 Word = Annotated[str, AfterValidator(_word)]
@@ -97,9 +99,16 @@ class RaySection(Model):
         return address
 
 
+class Tls(Model):
+    cert: Text
+    key: Text
+
+
 class Listener(Model):
-    host: Annotated[str, AfterValidator(_loopback)] = "127.0.0.1"
+    host: Annotated[str, AfterValidator(_address)] = "127.0.0.1"
     port: int | None = Field(None, ge=0, le=65535)
+    tls: Tls | None = None
+    allow_plaintext: bool = False
 
 
 class KubernetesSection(Model):
@@ -165,4 +174,20 @@ def read_launch_config(path: Path) -> tuple[LaunchConfig, list[str]]:
         config.queues = str(path.parent / Path(config.queues).expanduser())
         if not Path(config.queues).exists():
             report.error(("queues",), f"there is no file {config.queues}")
+    for section, listener in (("api", config.api), ("grpc", config.grpc)):
+        _check_listener(report, section, listener, path.absolute().parent)
     return config, report.conclude()
+
+
+def _check_listener(report: Report, section: str, listener: Listener, folder: Path) -> None:
+    if files := listener.tls:
+        cert, key = (folder / os.path.expanduser(name) for name in (files.cert, files.key))
+        files.cert, files.key = str(cert), str(key)
+        if found := tls.fault(cert, key):
+            report.error((section, "tls", found[0]), found[1])
+    elif not (listener.allow_plaintext or ipaddress.ip_address(listener.host).is_loopback):
+        report.error(
+            (section, "host"),
+            f"{listener.host} is not a loopback address, so tokens would cross the network in the"
+            f" clear; set {section}.tls with a cert and a key, or {section}.allow_plaintext: true",
+        )

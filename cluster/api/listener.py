@@ -24,13 +24,16 @@ def listen(config: Listener) -> tuple[socket.socket, list[str]]:
             raise BadInput(
                 f"port {port} on {config.host} is already in use; set api.port to another, or to 0"
             ) from None
-        free, _ = listen(Listener(host=config.host, port=0))
-        return free, [f"port {port} is in use, so the API is at {url_of(free)}"]
+        free, _ = listen(config.model_copy(update={"port": 0}))
+        url = url_of(config, free.getsockname()[1])
+        return free, [f"port {port} is in use, so the API is at {url}"]
     # Connections inherit this. Without it, each reply waits 40 ms for an acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener, []
 
 
-def url_of(listener: socket.socket) -> str:
-    host, port, *_ = listener.getsockname()
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def url_of(config: Listener, port: int) -> str:
+    """As this machine reaches it: a wildcard is no address to connect to."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
+    scheme = "https" if config.tls else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

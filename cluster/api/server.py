@@ -21,6 +21,7 @@ class _Embedded(uvicorn.Server):
 
 class Server:
     def __init__(self, service: Service, fail: Callable[[BaseException], None]) -> None:
+        tls = service.config.api.tls
         config = uvicorn.Config(
             Guard(create_app(service), service.tokens),
             lifespan="off",
@@ -30,7 +31,10 @@ class Server:
             server_header=False,
             timeout_keep_alive=60,
             timeout_graceful_shutdown=1,
+            ssl_certfile=tls.cert if tls else None,
+            ssl_keyfile=tls.key if tls else None,
         )
+        config.load()  # reads the certificate now, as the copy for local commands is made
         self._server = _Embedded(config)
         self._background = Background(fail)
         self._serving: asyncio.Task[None] | None = None

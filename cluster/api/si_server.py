@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import grpc
@@ -51,7 +52,12 @@ class SiServer:
     async def open(self, host: str, port: int) -> str:
         host = f"[{host}]" if ":" in host else host
         try:
-            port = self._server.add_insecure_port(f"{host}:{port}")
+            if tls := self._service.config.grpc.tls:
+                pair = Path(tls.key).read_bytes(), Path(tls.cert).read_bytes()
+                credentials = grpc.ssl_server_credentials([pair])
+                port = self._server.add_secure_port(f"{host}:{port}", credentials)
+            else:
+                port = self._server.add_insecure_port(f"{host}:{port}")
         except RuntimeError:
             raise BadInput(f"gRPC cannot listen on port {port} of {host}") from None
         await self._server.start()

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import urlencode, urlsplit
 
+from raykorn.cluster.client.trust import cause_of, context_for
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput, Forbidden, NotFound, Unavailable, quote
 from raykorn.protocol.jobs import job_id, parse_id, task_id
@@ -34,12 +35,16 @@ def own_token(state: StateDir) -> str:
 
 
 class Api:
-    def __init__(self, url: str, token: str) -> None:
-        self.url = url
+    def __init__(self, url: str, token: str, pinned: str = "") -> None:
+        """`pinned` is the server's own certificate, if the caller has it."""
+        self.url, self._pinned = url, pinned
+        secure = {"context": context_for(pinned)} if url.lower().startswith("https://") else {}
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
-            self._connection = kind[parts.scheme](parts.hostname or "", parts.port, timeout=TIMEOUT)
+            self._connection = kind[parts.scheme](
+                parts.hostname or "", parts.port, timeout=TIMEOUT, **secure
+            )
         except (KeyError, ValueError, http.client.InvalidURL):
             raise BadInput(f"RAYKORN_URL: {quote(url)} is not like http://127.0.0.1:9080") from None
         if not (token.isascii() and token.isprintable()):
@@ -63,13 +68,15 @@ class Api:
                 f"the scheduler is not running in {state.path}; start it with `raykorn up`"
             )
         try:
-            return cls(state.api_url.read_text(), token or own_token(state))
+            url = state.api_url.read_text()
+            return cls(url, token or own_token(state), _pinned(state, url))
         except OSError:
             raise Unavailable("the scheduler is starting or stopping; try again shortly") from None
 
     def is_at(self, state: StateDir) -> bool:
         try:
-            return state.is_locked() and state.api_url.read_text() == self.url
+            same = state.is_locked() and state.api_url.read_text() == self.url
+            return same and _pinned(state, self.url) == self._pinned
         except OSError:
             return False
 
@@ -175,7 +182,7 @@ class Api:
             except (OSError, http.client.HTTPException) as error:
                 self._connection.close()
                 if not retries_left or isinstance(error, TimeoutError):
-                    cause = getattr(error, "strerror", None) or error
+                    cause = cause_of(error, self.url, self._pinned)
                     raise Unavailable(
                         f"cannot reach the scheduler at {self.url}: {cause}"
                     ) from None
@@ -191,6 +198,10 @@ class Api:
         raise {400: BadInput, 413: BadInput, 403: Forbidden, 404: NotFound}.get(
             response.status, Unavailable
         )(message)
+
+
+def _pinned(state: StateDir, url: str) -> str:
+    return state.api_cert.read_text() if url.startswith("https:") else ""
 
 
 def _trace_context() -> dict[str, str]:

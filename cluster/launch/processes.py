@@ -114,6 +114,6 @@ def sweep(
     for temp in [*TEMP.glob(f"{temp_prefix(state)}*"), *copies]:
         shutil.rmtree(temp, ignore_errors=True)
     sockets = [path for folder in folders for path in folder.glob("runner.[sl]ock")]
-    for path in (state.api_url, state.busy, state.ray, state.ray_token, *sockets):
+    for path in (state.api_url, state.api_cert, state.busy, state.ray, state.ray_token, *sockets):
         path.unlink(missing_ok=True)
     return left

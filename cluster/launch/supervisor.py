@@ -33,6 +33,7 @@ from raykorn.cluster.statedir import StateDir, write_private
 from raykorn.protocol.errors import BadInput, RaykornError, Unavailable, describe
 from raykorn.protocol.launch import LaunchConfig, read_launch_config
 from raykorn.protocol.messages import SHIM
+from raykorn.protocol.tls import own_certificate
 from raykorn.protocol.views import StatusView
 from raykorn.tracing.export import chosen_exporter
 from raykorn.tracing.tracer import Tracer
@@ -142,7 +143,7 @@ class Supervisor:
             )
         self._listener, notes = listen(self._config.api)
         self._life.own("API port", self._listener.close)
-        self._url = url_of(self._listener)
+        self._url = url_of(self._config.api, self._listener.getsockname()[1])
         self._warn(warnings + more + notes)
         os.chdir(self._state.logs)  # Ray would put the user's folder on its workers' import path
 
@@ -221,6 +222,8 @@ class Supervisor:
         service = Service(self._config, self._crew, self._backend, reader, self._state, self.status)
         self._server = Server(service, self._fail)
         self._life.own("API", self._server.close)
+        if tls := self._config.api.tls:
+            write_private(self._state.api_cert, own_certificate(Path(tls.cert)))
         self._life.own("API address", partial(self._state.api_url.unlink, missing_ok=True))
         si_server = SiServer(service)
         self._life.own("gRPC", si_server.close)
