@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import pwd
 import secrets
 import time
 from pathlib import Path
@@ -86,3 +87,11 @@ def ensure_secret(path: Path) -> str:
         write_private(path, secrets.token_hex(32))
     path.chmod(0o600)
     return path.read_text().strip()
+
+
+def own_name() -> str:
+    """The user whom the owner's token stands for."""
+    try:
+        return pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:  # common in containers
+        return f"uid{os.getuid()}"

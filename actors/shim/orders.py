@@ -51,6 +51,7 @@ def start(job: Job, task: Task, traceparent: str) -> Start:
     group, place = spec.locate(task.index)
     ours: dict[str, object] = {
         "RAYKORN_JOB_ID": job.id,
+        "RAYKORN_JOB_USER": job.user,
         "RAYKORN_TASK_INDEX": task.index,
         "RAYKORN_TASK_COUNT": spec.count,
         "RAYKORN_ATTEMPT": task.attempt,

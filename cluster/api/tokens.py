@@ -13,7 +13,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from raykorn.cluster.statedir import StateDir, ensure_secret, write_private
+from raykorn.cluster.statedir import StateDir, ensure_secret, own_name, write_private
 from raykorn.protocol.errors import BadInput, Forbidden, NotFound, Unavailable, quote
 from raykorn.protocol.views import TokenView
 
@@ -34,7 +34,7 @@ class Tokens:
     def __init__(self, state: StateDir) -> None:
         self._path = state.tokens
         self._owners = ensure_secret(state.token).encode()
-        self._owner = Caller("owner", _own_name(), [], ADMIN, state.token.stat().st_mtime)
+        self._owner = Caller("owner", own_name(), [], ADMIN, state.token.stat().st_mtime)
         self._made = self._read()
 
     def for_header(self, authorization: str) -> Caller | None:
@@ -99,10 +99,3 @@ def os_groups(user: str) -> list[str]:
 
 def _digest(token: str) -> str:
     return hashlib.sha256(token.encode()).hexdigest()
-
-
-def _own_name() -> str:
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:  # common in containers
-        return f"uid{os.getuid()}"

@@ -13,7 +13,7 @@ from typing import Any, Self
 from urllib.parse import urlencode, urlsplit
 
 from raykorn.cluster.client.trust import cause_of, context_for
-from raykorn.cluster.statedir import StateDir
+from raykorn.cluster.statedir import StateDir, own_name
 from raykorn.protocol.errors import BadInput, Forbidden, NotFound, Unavailable, quote
 from raykorn.protocol.jobs import job_id, parse_id, task_id
 
@@ -26,6 +26,14 @@ Json = dict[str, Any]
 def own_token(state: StateDir) -> str:
     if token := os.environ.get("RAYKORN_TOKEN", "").strip():
         return token
+    # Every task can read the owner's file, and would act as an admin without meaning to.
+    if (job := os.environ.get("RAYKORN_JOB_ID")) and os.environ.get(
+        "RAYKORN_JOB_USER"
+    ) != own_name():
+        raise Forbidden(
+            f"{job} is not the cluster owner's job, so it does not get their token;"
+            " give it yours with `--env RAYKORN_TOKEN`"
+        )
     try:
         return state.token.read_text().strip()
     except OSError:

@@ -102,6 +102,8 @@ def _spawn(
     state: StateDir, config: Path | None, flags: list[str], lock: int
 ) -> subprocess.Popen[bytes]:
     arguments = [state.path, config or "", *flags]
+    # Ray's workers, which run Ray programs' code, inherit all that the supervisor has.
+    env = {name: value for name, value in os.environ.items() if name != "RAYKORN_TOKEN"}
     with (state.logs / "supervisor.stderr").open("wb") as errors:
         return subprocess.Popen(
             # -P, so that no cluster.py or ray/ in the user's folder is imported.
@@ -109,7 +111,7 @@ def _spawn(
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=errors,
-            env=os.environ | processes.mark(state, processes.SUPERVISOR),
+            env=env | processes.mark(state, processes.SUPERVISOR),
             pass_fds=[lock],
             start_new_session=True,
         )

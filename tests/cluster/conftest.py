@@ -20,7 +20,9 @@ def shared(tmp_path_factory, collector):
     with Cluster(folder, folder / ("a long state folder " * 8) / "état") as cluster:
         cluster.configure(NODES, "retention: {log_size: 8Mi}")
         cluster.env["OTEL_EXPORTER_OTLP_ENDPOINT"] = collector.endpoint
+        cluster.env["RAYKORN_TOKEN"] = "that of whoever ran up"
         cluster.up()
+        del cluster.env["RAYKORN_TOKEN"]
         yield cluster
 
 

@@ -77,6 +77,17 @@ def test_a_token_is_stored_as_a_digest_and_can_be_revoked(running):
     assert "no token" in running.refuses("token", "revoke", made["id"])
 
 
+def test_a_task_has_no_token_and_only_the_owners_falls_back_to_the_owners(running, monkeypatch):
+    owners = running.state.token.read_text()
+    assert running.run("run", running.program, "token").stdout.strip() == owners
+    monkeypatch.setitem(running.env, "RAYKORN_TOKEN", ines := token(running, "ines"))
+    assert "RAYKORN_TOKEN" not in running.run("run", "env").stdout
+    refusal = running.run("run", running.program, "jobs", status=2).stderr
+    assert "is not the cluster owner's job" in refusal
+    passed = running.run("run", "--env", "RAYKORN_TOKEN", running.program, "token")
+    assert passed.stdout.strip() == ines
+
+
 def test_an_oversized_body_is_refused_before_it_is_sent(running):
     for path, size in (("/ws/v1/validate-conf", 2**21), (f"/v1/uploads/{'0' * 64}", 2**28)):
         assert running.http("POST", path, **{"Content-Length": str(size + 1)})[0] == 413

@@ -146,3 +146,12 @@ def test_workers_have_the_programs_folder_and_variables_and_groups_go_with_their
         str(running.folder),
         "set",
     ]
+
+
+def test_neither_a_driver_nor_its_workers_inherit_a_token(running, monkeypatch):
+    text = """
+        token = lambda: os.environ.get("RAYKORN_TOKEN")
+        print("=", json.dumps([token(), ray.get(task.remote(token))]))
+    """
+    monkeypatch.setitem(running.env, "RAYKORN_TOKEN", running.state.token.read_text())
+    assert answer(running, *program(running, text)) == [None, None]
