@@ -1,10 +1,11 @@
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 
 from raykorn.actors.core.backlog import Line
 from raykorn.actors.core.explain import preemption, quotas, room
 from raykorn.actors.core.explain.order import Order
 from raykorn.actors.core.explain.words import obstacle
+from raykorn.actors.core.quota import Quota
 from raykorn.actors.core.records import App, Request
 from raykorn.actors.core.shapes import Shape
 from raykorn.actors.core.state import State
@@ -20,6 +21,9 @@ class Explainer:
         self._state = state
         self._lines: dict[Line, str] = {}
         self.shapes: dict[Shape, list[Obstacle]] = {}
+        self._orders: dict[frozenset[Quota] | None, Order] = {}
+        self._fits = cache(lambda shape: room.fits(shape, state.nodes))
+        self._could_run = cache(lambda shape: room.could_ever_fit(shape, state.nodes))
 
     def obstacles(self, app: App, now: float) -> list[Obstacle]:
         """All of them, with their holders."""
@@ -28,14 +32,14 @@ class Explainer:
             found += quotas.obstacles(lane.line, state.apps.values())
             found += room.obstacles(lane.line.shape, state.nodes, with_holders=True)
         if app.lanes:
-            found += self._order.obstacles(app)
+            found += self._order(app).obstacles(app)
         found += [preemption.prospect(state, lane, now) for lane in app.lanes.values()]
         return list({one.text: one for one in found}.values())
 
     def reason(self, app: App) -> str:
         """The first of them, in one sentence."""
         for lane in app.lanes.values():
-            return "; ".join(filter(None, [self.summary(lane.line), self._order.ahead(app)]))
+            return "; ".join(filter(None, [self.summary(lane.line), self._order(app).ahead(app)]))
         return next((one.text for one in self._promised(app)), "")
 
     def summary(self, line: Line) -> str:
@@ -61,6 +65,23 @@ class Explainer:
                 text = f"task group {request.task_group} waits for its placeholders"
                 yield obstacle("placeholders", text)
 
+    def _order(self, app: App) -> Order:
+        """Of its competitors. If only quotas stop it, those are the others under them."""
+        lines = [lane.line for lane in app.lanes.values() if self._could_run(lane.line.shape)]
+        full = None
+        if all(line.blocker() and self._fits(line.shape) for line in lines):
+            full = frozenset(
+                quota
+                for line in lines
+                for quota in line.limits
+                if quota.blocks(line.shape, line.needs_slot)
+            )
+        if full not in self._orders:
+            self._orders[full] = Order(
+                line for line in self._hopeful if full is None or not full.isdisjoint(line.limits)
+            )
+        return self._orders[full]
+
     @cached_property
-    def _order(self) -> Order:
-        return Order(self._state.backlog)
+    def _hopeful(self) -> list[Line]:
+        return [line for line in self._state.backlog.all_lines() if self._could_run(line.shape)]

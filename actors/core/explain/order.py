@@ -1,21 +1,21 @@
 """Who else is waiting, and is served first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from heapq import merge
 from itertools import groupby
 
-from raykorn.actors.core.backlog import Backlog, Lane
+from raykorn.actors.core.backlog import Lane, Line
 from raykorn.actors.core.explain.words import Holdings, counted, obstacle
 from raykorn.actors.core.records import App
 from raykorn.protocol.views import Obstacle
 
 
 class Order:
-    """The waiting applications, as policy would serve them at this moment."""
+    """The applications in some lines, as policy would serve them at this moment."""
 
-    def __init__(self, backlog: Backlog) -> None:
+    def __init__(self, in_order: Iterable[Line]) -> None:
         self._lanes: dict[App, Lane] = {}  # each one's first
-        for _, lines in groupby(backlog.all_lines(), key=lambda line: line.leaf):
+        for _, lines in groupby(in_order, key=lambda line: line.leaf):
             for entry in merge(*(line.lanes.entries for line in lines)):
                 self._lanes.setdefault(entry[-1].app, entry[-1])
         self._ahead: dict[App, int] = {}  # counting only its own leaf's
@@ -27,6 +27,8 @@ class Order:
         return f"{counted(count, 'job', 'is', 'are')} ahead in {app.queue.path}" * bool(count)
 
     def obstacles(self, app: App) -> Iterator[Obstacle]:
+        if app not in self._lanes:
+            return
         neighbours = [other for other in self._lanes if other.queue is app.queue]
         place = self._ahead[app]
         if place:

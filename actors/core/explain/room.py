@@ -15,7 +15,7 @@ Fault = tuple[str, str, str, str]  # its kind, its words for one node and for se
 
 
 def obstacles(shape: Shape, nodes: NodeIndex, with_holders: bool) -> Iterator[Obstacle]:
-    if gangs.place(shape.members, nodes) if shape.members else nodes.find(shape):
+    if fits(shape, nodes):
         return
     if never := _never(shape, nodes):
         yield obstacle("no-node", never)
@@ -41,6 +41,19 @@ def obstacles(shape: Shape, nodes: NodeIndex, with_holders: bool) -> Iterator[Ob
             holdings = [(r.app.id, r.shape.resources) for n in where if (r := n.reserved_for)]
         text = counted(len(where), "node", one, several)
         yield obstacle(kind, text, holdings, (node.name for node in where))
+
+
+def fits(shape: Shape, nodes: NodeIndex) -> bool:
+    return bool(gangs.place(shape.members, nodes) if shape.members else nodes.find(shape))
+
+
+def could_ever_fit(shape: Shape, nodes: NodeIndex) -> bool:
+    """On the present nodes, were they empty and none drained."""
+    return not _never(shape, nodes) or any(
+        node.drained and not (node.mismatch(part) or _too_small(node, part))
+        for part in dict.fromkeys(shape.members or (shape,))
+        for node in nodes.by_name.values()
+    )
 
 
 def _never(shape: Shape, nodes: NodeIndex) -> str:
@@ -79,7 +92,7 @@ def _faults(node: Node, shape: Shape, pieces: dict[str, Shape]) -> Iterator[Faul
     if shape.choosy and (rule := node.topology.objection(node, shape)):
         yield "neighbours", f"is ruled out by {rule}", f"are ruled out by {rule}", ""
     if node.is_reserved_against(shape):
-        yield "reserved", "is reserved for a larger task", "are reserved for larger tasks", ""
+        yield "reserved", "is reserved for another task", "are reserved for other tasks", ""
 
 
 def _holdings(nodes: dict[Node, None], shape: Shape, resource: str) -> Holdings:

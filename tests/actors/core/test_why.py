@@ -8,6 +8,8 @@ from tests.actors.core.harness import Harness, amounts
 from tests.actors.core.test_properties import Driver
 
 ADVICE = ("preemption", "selector", "too-small")  # they explain, and are not to be removed
+QUOTAS = ("quota", "job-limit", "too-large")
+ORDER = ("ahead", "rivals")
 
 
 def why(core, app):
@@ -54,6 +56,21 @@ def waits_for_one_thing(app):
     return plain and len(app.lanes) == 1 and not (app.queue.dynamic or app.queue.draining)
 
 
+def remove_obstacles(driver, app, seed):
+    """Returns their kinds."""
+    state = driver.state
+    found = [o for o in Explainer(state).obstacles(app, driver.now) if o.kind not in ADVICE]
+    assert {o.kind for o in found} - set(ORDER), f"seed {seed}: nothing stops it"
+    messages = [message for obstacle in found for message in remedies(state, app, obstacle)]
+    if too_large := [obstacle for obstacle in found if obstacle.kind == "too-large"]:
+        queues = list(without_maxima(state.config, too_large))
+        messages.append(m.Reload(0, replace(state.config, queues=queues)))
+    for message in messages:
+        driver.partition.handle(message, driver.now)
+    driver.partition.schedule(driver.now)
+    return {obstacle.kind for obstacle in found}
+
+
 @pytest.mark.parametrize("first", range(0, 1000, 250))
 def test_a_job_starts_once_the_obstacles_that_are_named_are_gone(first):
     kinds = set()
@@ -66,17 +83,12 @@ def test_a_job_starts_once_the_obstacles_that_are_named_are_gone(first):
             continue
         app = driver.random.choice(stuck)
         waiting = [request for request in app.requests.values() if not request.granted]
-        found = [o for o in Explainer(state).obstacles(app, driver.now) if o.kind not in ADVICE]
-        assert {o.kind for o in found} - {"ahead", "rivals"}, f"seed {seed}: nothing stops it"
-        kinds |= {obstacle.kind for obstacle in found}
-        messages = [message for obstacle in found for message in remedies(state, app, obstacle)]
-        if too_large := [obstacle for obstacle in found if obstacle.kind == "too-large"]:
-            queues = list(without_maxima(state.config, too_large))
-            messages.append(m.Reload(0, replace(state.config, queues=queues)))
-        for message in messages:
-            driver.partition.handle(message, driver.now)
-        driver.partition.schedule(driver.now)
-        assert any(request.granted for request in waiting), f"seed {seed}: {found}"
+        kinds |= (named := remove_obstacles(driver, app, seed))
+        # Those that it does not compete with yet are not named, and may take the room that came.
+        spared_rivals = "no-node" in named or named <= {*QUOTAS, *ORDER}
+        if spared_rivals and waits_for_one_thing(app) and not any(r.granted for r in waiting):
+            remove_obstacles(driver, app, seed)
+        assert any(request.granted for request in waiting), f"seed {seed}: {named}"
     assert kinds >= {"quota", "too-large", "room", "no-node", "reserved", "ahead", "rivals"}
 
 
@@ -117,6 +129,32 @@ def test_each_node_is_accounted_for_and_so_is_who_goes_first():
         "preemption does not help: no guarantee of queue root.q covers this",
     ]
     assert Explainer(core.state).reason(core.state.apps["c"]) == "; ".join(texts(core, "c")[:4])
+
+
+def competitors(core, app):
+    return [holder.job for one in why(core, app) if one.kind in ORDER for holder in one.holders]
+
+
+def test_a_job_that_no_node_could_hold_competes_with_nobody():
+    core = Harness()
+    core.node("n1", cpu=1)
+    for app in "abcd":
+        core.app(app)
+    core.ask("a-1", "a-2")
+    core.ask("b-1", "c-1", selector={"rack": "none"})
+    core.ask("d-1")
+    assert (competitors(core, "c"), competitors(core, "d")) == ([], ["a"])
+    assert "ahead" not in Explainer(core.state).reason(core.state.apps["c"])
+
+
+def test_a_job_that_only_its_limit_stops_competes_with_those_under_that_limit():
+    core = Harness("[{name: q, limits: [{users: [ines], maxresources: {vcore: 1}}]}]")
+    core.node("n1", cpu=4)
+    for app, user, cpu in (("a", "ines", 1), ("b", "omar", 4), ("c", "ines", 1), ("d", "ines", 1)):
+        core.app(app, user=user)
+        core.ask(f"{app}-1", cpu=cpu)
+    assert (competitors(core, "c"), competitors(core, "d")) == ([], ["c"])
+    assert Explainer(core.state).reason(core.state.apps["d"]).endswith("1 job is ahead in root.q")
 
 
 def test_a_preemption_is_foretold_then_followed_and_its_grant_says_what_it_waited_for():
