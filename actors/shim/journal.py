@@ -38,6 +38,8 @@ CREATE TABLE usage (
 ) WITHOUT ROWID;
 """
 
+_JSON = "CAST(body AS TEXT)"
+
 T = TypeVar("T")
 _encode = msgspec.json.Encoder().encode
 
@@ -53,7 +55,8 @@ class Filter(NamedTuple):
     state: str = ""
     queue: str = ""  # or any below it
     user: str = ""
-    search: str = ""  # in the name or the id
+    search: str = ""  # in the name or the id; a job with no name goes by its program
+    searcher: str = ""  # if set, others' programs are not searched
 
     def sql(self) -> tuple[str, list[str]]:
         terms = {
@@ -62,8 +65,13 @@ class Filter(NamedTuple):
             "user = ?": self.user,
             "instr(lower('job-' || number || ' ' || name), lower(?))": self.search,
         }
-        used = {term: value for term, value in terms.items() if value}
-        return " AND ".join(["1" if self.finished else "finished IS NULL", *used]), [*used.values()]
+        used = {term: [value] for term, value in terms.items() if value}
+        if self.search and self.searcher:
+            named = f"json_extract({_JSON}, '$.spec.name') != ''"
+            by_id = "instr('job-' || number, lower(?))"
+            used[f"(user = ? OR {by_id} OR {named})"] = [self.searcher, self.search]
+        where = " AND ".join(["1" if self.finished else "finished IS NULL", *used])
+        return where, [value for values in used.values() for value in values]
 
 
 class Journal:
@@ -241,8 +249,14 @@ class Journal:
     def live_tasks(self) -> list[Task]:
         return self._all(Task, "tasks INDEXED BY live_tasks WHERE live ORDER BY job, idx")
 
-    def first_live_task(self, job: int) -> Task | None:
-        return self._one(Task, "tasks INDEXED BY live_tasks WHERE live AND job = ? LIMIT 1", job)
+    def pending_tasks(self, job: int, limit: int, in_line: bool = True) -> list[Task]:
+        """The first that have no process yet. Those `in_line` wait for the core's grant."""
+        where = f"""live AND job = ? AND json_extract({_JSON}, '$.started') IS NULL
+                    AND json_extract({_JSON}, '$.stage') NOT IN (?, ?)"""
+        left_out = (Stage.ENDED, "" if in_line else Stage.WAITING)
+        return self._all(
+            Task, f"tasks INDEXED BY live_tasks WHERE {where} LIMIT ?", job, *left_out, limit
+        )
 
     def usage(self, since: int, until: int) -> list[Step]:
         """The steps of these minutes, after one for each holder that sums up all before."""

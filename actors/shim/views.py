@@ -1,6 +1,7 @@
 """Journalled jobs and tasks as users see them."""
 
 import time
+from collections.abc import Sequence
 
 from raykorn.actors.shim.records import Job, Stage, Task
 from raykorn.protocol.jobs import CANCELLED, FINAL, PENDING, RUNNING, task_id
@@ -10,11 +11,13 @@ from raykorn.protocol.views import GroupView, Holder, JobView, Obstacle, TaskVie
 from raykorn.tracing.spans import trace_id
 
 
-def job_view(job: Job, first_task: Task | None, obstacle: str) -> JobView:
+def job_view(job: Job, first_pending: Task | None, obstacle: str) -> JobView:
     """`obstacle` is what the core says that the job's asks wait for."""
     state, reason = job.shown_state, job.reason
     if state not in FINAL:
-        waiting = _waiting_reason(job, first_task, obstacle) if state == PENDING else ""
+        waiting = _waiting_reason(job, first_pending, obstacle)
+        if state == RUNNING:
+            waiting = f"more tasks wait: {waiting}" if first_pending and waiting else ""
         reason = f"stopping: {job.reason}" if job.cancel else waiting
         if job.app and sum(job.results.values()) == job.spec.count:
             reason = "its pods have ended; it completes unless another comes within 30s"
@@ -94,6 +97,17 @@ def own_obstacle(job: Job, task: Task | None) -> Obstacle | None:
         pause = show_duration(max(round(task.since - time.time()), 1))
         return Obstacle("back-off", f"backing off for {pause} more; {task.reason}")
     return None
+
+
+def own_obstacles(job: Job, tasks: Sequence[Task | None]) -> list[Obstacle]:
+    """Those of several tasks, each said once."""
+    found = {}
+    for task in tasks or [None]:
+        if own := own_obstacle(job, task):
+            if task and own.kind == "back-off" and job.spec.count > 1 and not job.spec.gang:
+                own.text = f"{task.id} is {own.text}"
+            found[own.text] = own
+    return list(found.values())
 
 
 def _waiting_reason(job: Job, task: Task | None, obstacle: str) -> str:

@@ -29,7 +29,8 @@ class Guard:
             refusal = failure(path, 401, "the token is missing or wrong; `raykorn token` prints it")
             refusal.headers["WWW-Authenticate"] = "Bearer"
             return refusal
-        if caller and caller.role == READER and scope["method"] != "GET" and path not in ONLY_ASK:
+        only_reads = scope["method"] in ("GET", "HEAD") or path in ONLY_ASK
+        if caller and caller.role == READER and not only_reads:
             return failure(path, 403, "this token may only read")
         if "transfer-encoding" in headers:
             return failure(path, 411, "a body needs a Content-Length")

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -9,18 +10,19 @@ from msgspec.structs import replace
 from raykorn.actors.shim.jobs import Receipt
 from raykorn.actors.shim.journal import Filter
 from raykorn.actors.shim.records import Job, Stage, Task
-from raykorn.actors.shim.views import job_view, own_obstacle, task_view
-from raykorn.cluster.api.service import Service
+from raykorn.actors.shim.views import job_view, own_obstacles, task_view
+from raykorn.cluster.api.service import Service, promptly
 from raykorn.cluster.api.tokens import ADMIN, Caller, os_groups
 from raykorn.cluster.backends.ray.runner.logs import Log
 from raykorn.protocol.errors import Forbidden, NotFound, Unavailable
 from raykorn.protocol.jobs import Spec, attempt_key, job_id, parse_id, task_id
 from raykorn.protocol.messages import CORE, SHIM
-from raykorn.protocol.queues.config import lineage
+from raykorn.protocol.queues.config import ROOT, lineage
 from raykorn.protocol.views import JobView, Obstacle, WhyView
 
 LOG_CHUNK = 2**20
-NO_CORE = "the core is not running"
+OWN_OBSTACLES = 20
+NO_CORE = "the core cannot be asked"
 
 
 class Jobs:
@@ -48,18 +50,22 @@ class Jobs:
     async def page(
         self, filter: Filter, after: int, limit: int, newest_first: bool, tasks: int
     ) -> list[JobView]:
-        """Everyone's. Of another user's job, the command and the tasks are left out."""
+        """Everyone's. Of another user's job, all that could tell what it runs is left out."""
         jobs = self._journal.page(filter, after, limit, newest_first)
         reasons = await self._reasons(jobs)
         with self._journal.snapshot():
-            views = [
+            return [
                 self._view(job, range(tasks), reasons)
+                if self._may_open(job)
+                else self._redacted(job, reasons)
                 for job in self._journal.page(filter, after, limit, newest_first)
             ]
-        return [
-            view if self._may_open(view) else replace(view, command=[], tasks=[], groups=[])
-            for view in views
-        ]
+
+    def filter(self, finished: bool, state: str, queue: str, user: str, search: str) -> Filter:
+        if (queue := queue.lower()) and queue.partition(".")[0] != ROOT:
+            queue = f"{ROOT}.{queue}"
+        searcher = "" if self._caller.role == ADMIN else self._caller.user
+        return Filter(finished, state, queue, user, search, searcher)
 
     async def one(self, id: str, offset: int, limit: int, wait: float) -> JobView:
         """For a task's id, its job with that task alone. `wait` is for the job or task to end."""
@@ -76,27 +82,24 @@ class Jobs:
         job, index = self.find(id)
         view = await self.one(id, 0, 0, 0)
         seen = view if index is None else view.tasks[0]
-        obstacles = []
-        if not self._has_ended(job, index) and (seen is view or seen.state == "pending"):
-            task = (
-                self._journal.first_live_task(job.number)
-                if index is None
-                else self._task(job, index)
-            )
-            if self._service.status().stopping:
-                obstacles.append(Obstacle("stopping", "the scheduler is stopping"))
-            tasks = (
-                self._journal.tasks(job.number, range(1000))
-                if job.app and index is None
-                else [task]
-            )
-            obstacles += [*filter(None, (own_obstacle(job, one) for one in tasks))][:20]
-            try:
-                obstacles += await self._service.crew.call(
-                    CORE, "why", job.app or job.id, patience=5
-                )
-            except Unavailable:
-                obstacles.append(Obstacle("stopping", NO_CORE))
+        if self._has_ended(job, index) or not (seen is view or seen.state == "pending"):
+            return WhyView(seen.id, seen.state, seen.reason, [])
+        tasks: Sequence[Task | None] = (
+            self._journal.pending_tasks(job.number, OWN_OBSTACLES, in_line=False)
+            if index is None
+            else [self._task(job, index)]
+        )
+        # The journal knows whether anything waits, even when the core cannot say for what.
+        waits = seen.state == "pending" or bool(self._journal.pending_tasks(job.number, 1))
+        obstacles = own_obstacles(job, tasks)
+        if waits and self._service.status().stopping:
+            obstacles.insert(0, Obstacle("stopping", "the scheduler is stopping"))
+        try:
+            async with promptly():
+                obstacles += await self._service.crew.call(CORE, "why", job.app or job.id)
+        except Unavailable:
+            text = f"{NO_CORE}, so its obstacles are not known; see `raykorn status`"
+            obstacles += [Obstacle("unknown", text)] * waits
         return WhyView(seen.id, seen.state, seen.reason, obstacles)
 
     def states(self, ids: list[str]) -> dict[str, str | None]:
@@ -150,7 +153,7 @@ class Jobs:
                 return found
             raise
 
-    def _may_open(self, job: Job | JobView) -> bool:
+    def _may_open(self, job: Job) -> bool:
         caller = self._caller
         if caller.role == ADMIN or caller.user == job.user:
             return True
@@ -170,15 +173,10 @@ class Jobs:
         return job.finished is not None or bool(task and task.stage is Stage.DONE)
 
     async def _reasons(self, jobs: list[Job]) -> dict[str, str]:
-        busy = (job for job in jobs if job.finished is None)
-        ids = [
-            job.app or job.id
-            for job in busy
-            if job.running + sum(job.results.values()) < job.spec.count
-        ]
+        ids = [job.app or job.id for job in jobs if _has_unstarted(job)]
         if ids:
-            with suppress(Unavailable, TimeoutError):
-                async with asyncio.timeout(2):
+            with suppress(Unavailable):
+                async with promptly(2):
                     reasons: dict[str, str] = await self._service.crew.call(
                         CORE, "reasons", ids, patience=0
                     )
@@ -187,9 +185,18 @@ class Jobs:
 
     def _view(self, job: Job, indexes: range, reasons: dict[str, str]) -> JobView:
         reason, cluster = reasons.get(job.app or job.id, ""), self._service.cluster
-        first = None if job.finished else self._journal.first_live_task(job.number)
-        view = job_view(job, first, reason)
+        pending = self._journal.pending_tasks(job.number, 1) if _has_unstarted(job) else []
+        view = job_view(job, next(iter(pending), None), reason)
         if indexes := range(indexes.start, min(indexes.stop, job.spec.count)):
             stored = {task.index: task for task in self._journal.tasks(job.number, indexes)}
             view.tasks = [task_view(cluster, job, i, stored.get(i), reason) for i in indexes]
         return view
+
+    def _redacted(self, job: Job, reasons: dict[str, str]) -> JobView:
+        """The core's reason is about queues and nodes. A failure's may name a program or a path."""
+        reason = reasons.get(job.app or job.id, "") if _has_unstarted(job) else ""
+        return replace(job_view(job, None, ""), command=[], groups=[], reason=reason)
+
+
+def _has_unstarted(job: Job) -> bool:
+    return job.finished is None and job.running + sum(job.results.values()) < job.spec.count

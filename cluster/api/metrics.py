@@ -17,7 +17,7 @@ from prometheus_client.core import (
 
 from raykorn.actors.core.reports.common import Json
 from raykorn.actors.shim.journal import Filter
-from raykorn.cluster.api.service import Service
+from raykorn.cluster.api.service import Service, promptly
 from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.jobs import FINAL, PENDING, RUNNING
 
@@ -37,8 +37,9 @@ class Scrape(NamedTuple):
 
 async def exposition(service: Service) -> bytes:
     metrics = list(_of_the_supervisor(service))
-    with suppress(Unavailable):  # the actors' own metrics then say why
-        found = await service.report(service.partition.name, "metrics")
+    with suppress(Unavailable):  # the supervisor's own metrics are still of use
+        async with promptly():
+            found = await service.report(service.partition.name, "metrics")
         metrics += [*_of_the_scheduler(found), *_of_the_queues(found)]
     return generate_latest(Scrape(metrics))
 

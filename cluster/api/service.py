@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from raykorn.cluster.audit import differences
 from raykorn.cluster.launch.crew import Crew
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.backend import Backend
+from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.launch import LaunchConfig
 from raykorn.protocol.messages import CORE, PLACEHOLDERS, SHIM
 from raykorn.protocol.queues.config import PartitionConfig
@@ -25,6 +27,16 @@ from raykorn.protocol.views import Sample, StatusView
 AUDIT_LOOKS = 12
 AUDIT_PAUSE = 0.4
 SAMPLE_EVERY = 5.0
+
+
+@asynccontextmanager
+async def promptly(seconds: float = 3.0) -> AsyncIterator[None]:
+    """For calls to the core. One that hangs would hold them until it is replaced."""
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except TimeoutError:
+        raise Unavailable(f"the core did not answer within {seconds:g}s") from None
 
 
 class Service:

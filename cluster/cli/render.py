@@ -18,7 +18,9 @@ _HOLDERS_DO = {
     "preemption": "would give up",
     "victims": "is giving up",
 }
+_NAME_THEIR_NODE = ("starting", "victims")
 LABELS = 43  # the width of a span's name and service
+_DETAILS = {"waited_for": "waited:", "exit_code": "exit code"}
 _SERVICE_COLOURS = {
     "shim": "green",
     "core": "magenta",
@@ -108,7 +110,7 @@ def why(answer: Json) -> str:
     lines = [f"{head}{', and more of its tasks wait' * (answer['state'] == 'running')}:"]
     for obstacle in answer["obstacles"]:
         where = shorten(", ".join(obstacle["nodes"]), 40)
-        named = where and where not in obstacle["text"]
+        named = where and obstacle["kind"] not in _NAME_THEIR_NODE
         lines.append(plain(f"  * {obstacle['text']}{f' ({where})' * bool(named)}"))
         holders = obstacle["holders"][: HOLDERS_SHOWN * (obstacle["kind"] != "dependency")]
         verb = _HOLDERS_DO.get(obstacle["kind"], "holds")
@@ -214,7 +216,7 @@ def _details(span: Json) -> str:
         else ["node", "gpus", "waited_for", "by", "victims", "exit_code"]
     )
     shown += ["attempt"] * (known.get("attempt", 1) > 1)
-    details = [f"{name.replace('_', ' ')} {known[name]}" for name in shown if name in known]
+    details = [f"{_DETAILS.get(name, name)} {known[name]}" for name in shown if name in known]
     return plain(
         ", ".join([*["so far"] * ("open" in known), *details, *filter(None, [span["error"]])])
     )

@@ -41,6 +41,7 @@ class Audit(Struct):
     differences: list[str]
 
 
+@router.head("/healthz", include_in_schema=False)
 @router.get("/healthz", **documented(dict[str, bool]))
 async def health(service: Anyone) -> Response:
     healthy = all(actor.state == "running" for actor in service.status().actors)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Annotated
 
 import msgspec
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
@@ -47,21 +47,24 @@ async def batch(
 
 
 @router.get("/stream")
-async def stream(service: Anyone, count: Count = 0) -> Response:
+async def stream(request: Request, service: Anyone, count: Count = 0) -> Response:
     epoch, ids = await service.crew.call(CORE, "event_ids", -1, 0)
     if Stream.open >= MAX_STREAMS:
         raise Unavailable(f"{MAX_STREAMS} streams are open already")
-    lines = _follow(service, epoch, max(ids.stop - count, ids.start))
+    authorization = request.headers["authorization"]
+    lines = _follow(service, authorization, epoch, max(ids.stop - count, ids.start))
     return Stream(lines, media_type="application/json")
 
 
-async def _follow(service: Service, epoch: int, start: int) -> AsyncIterator[bytes]:
-    """It ends with the core, and for a reader who has fallen behind what is kept."""
+async def _follow(
+    service: Service, authorization: str, epoch: int, start: int
+) -> AsyncIterator[bytes]:
+    """It ends with the core or the token, and for a reader who has fallen behind what is kept."""
     yield msgspec.json.encode({"InstanceUUID": _instance(service, epoch)}) + b"\n"
     with suppress(Unavailable):
         while not service.status().stopping:
             now_at, ids = await service.crew.call(CORE, "event_ids", start, 1.0, patience=2)
-            if now_at != epoch or start < ids.start:
+            if now_at != epoch or start < ids.start or not service.tokens.for_header(authorization):
                 return
             if start < ids.stop:
                 found = await service.report(service.partition.name, "events", start, LARGEST_BATCH)

@@ -6,7 +6,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 from pydantic import Field
 
-from raykorn.actors.shim.journal import Filter
 from raykorn.cluster.api import traces
 from raykorn.cluster.api.openapi import documented
 from raykorn.cluster.api.replies import page, read, reply
@@ -69,7 +68,7 @@ async def list_jobs(
     tasks: PageSize = 0,
 ) -> Response:
     """One page. `Link` names the next, and `Total-Count` counts all that match."""
-    filter = Filter(all or state in FINAL, state, queue.lower(), user, search)
+    filter = jobs.filter(all or state in FINAL, state, queue, user, search)
     found = await jobs.page(filter, after, limit, order == "newest", tasks)
     following = {"after": parse_id(found[-1].id)[0]} if found and len(found) == limit else {}
     return page(request, found, sum(service.journal.count(filter).values()), **following)
@@ -77,10 +76,10 @@ async def list_jobs(
 
 @router.get("/counts", **documented(dict[str, int]))
 async def count_jobs(
-    service: Anyone, queue: Words = "", user: Words = "", search: Words = ""
+    service: Anyone, jobs: CallersJobs, queue: Words = "", user: Words = "", search: Words = ""
 ) -> Response:
     """The jobs that are kept, by state."""
-    return reply(service.journal.count(Filter(True, "", queue.lower(), user, search)))
+    return reply(service.journal.count(jobs.filter(True, "", queue, user, search)))
 
 
 @router.get("/ids", **documented(dict[str, str]))

@@ -15,7 +15,7 @@ from raykorn.actors.lifecycle import in_thread
 from raykorn.cluster.api.metrics import CONTENT_TYPE, exposition
 from raykorn.cluster.api.replies import reply
 from raykorn.cluster.api.routes.context import Anyone
-from raykorn.cluster.api.service import Service
+from raykorn.cluster.api.service import Service, promptly
 from raykorn.protocol.errors import BadInput, NotFound, Unavailable, quote
 from raykorn.protocol.messages import AppState
 from raykorn.protocol.queues.config import ROOT
@@ -128,11 +128,12 @@ async def history(service: Anyone, kind: Literal["apps", "containers"]) -> Respo
 async def healthcheck(service: Anyone) -> Response:
     ailing = [f"the {a.name} is {a.state}" for a in service.status().actors if a.state != "running"]
     try:
-        miscounts = [
-            fault
-            for name in await service.partitions()
-            for fault in await service.report(name, "health")
-        ]
+        async with promptly(5):  # the recount itself takes time
+            miscounts = [
+                fault
+                for name in await service.partitions()
+                for fault in await service.report(name, "health")
+            ]
     except Unavailable as error:
         miscounts = [str(error)]
     checks = [

@@ -46,8 +46,9 @@ async function draw() {
     content = await (route.id ? job : PAGES[route.page][1])(route, status);
   } catch (error) {
     if (error.status === 401) return askForToken("That token is not valid.");
-    if (!(error instanceof Refusal || error.message.match(/fetch|load/i))) console.error(error);
-    problem = error instanceof Refusal ? error.message : "The scheduler cannot be reached.";
+    const late = ["TimeoutError", "AbortError"].includes(error.name);
+    if (!(error instanceof Refusal || late || error.message.match(/fetch|load/i))) console.error(error);
+    problem = error instanceof Refusal ? error.message : `The scheduler ${late ? "did not answer in time" : "cannot be reached"}.`;
   }
   if (route !== latest) return; // a newer page is on its way
   if (!status) drawHeader(route, null);

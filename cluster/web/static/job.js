@@ -5,6 +5,7 @@ import { needs } from "./jobs.js";
 import { card, choices, empty, jaegerLink, jobLink, pager, pill, table, waterfall } from "./widgets.js";
 
 const TASKS = 20, HOLDERS = 12, LOG_TAIL = 200_000;
+const NAME_THEIR_NODE = ["starting", "victims"];
 
 export default async function job(route, status) {
   const { id } = await get("ids", { name: decodeURIComponent(route.id) });
@@ -67,7 +68,7 @@ function obstacle({ kind, text, holders, more_holders, nodes }) {
   const holder = ({ job, resources }) => h("span.chip", {}, job ? jobLink(job) : "foreign work", " ", amounts(resources));
   return h("li", { "data-kind": kind }, h("span.kind", {}, kind),
     h("div", {},
-      h("p", {}, text, nodes.length > 0 && kind !== "starting" && h("span.muted", {}, ` (${nodes.slice(0, 8).join(", ")}${nodes.length > 8 ? ", …" : ""})`)),
+      h("p", {}, text, nodes.length > 0 && !NAME_THEIR_NODE.includes(kind) && h("span.muted", {}, ` (${nodes.slice(0, 8).join(", ")}${nodes.length > 8 ? ", …" : ""})`)),
       holders.slice(0, HOLDERS).map(holder),
       more > 0 && h("span.muted", {}, `and ${number(more)} more`)));
 }

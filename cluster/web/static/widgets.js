@@ -65,7 +65,7 @@ function notes({ attributes, error }) {
   const found = [
     get("open") && "so far",
     get("attempt") > 1 && `attempt ${get("attempt")}`,
-    get("waited_for"),
+    get("waited_for") && `waited: ${get("waited_for")}`,
     get("by") && `by ${get("by")}`,
     get("victims") && `evicted ${get("victims")}`,
     get("node") && `node ${get("node")}`,

@@ -2,8 +2,11 @@
 
 import http.client
 import json
+import os
 import re
+import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from random import Random
 from urllib.parse import quote, urlsplit
@@ -63,6 +66,23 @@ def test_a_job_is_its_owners_its_queues_admins_and_the_clusters_admins(running):
     assert "cancelled by mei" in get(running, f"/v1/jobs/{job}?wait=60", token=ines)["reason"]
 
 
+def test_anothers_program_shows_in_no_reason_and_no_search(running):
+    ines, omar = token(running, "ines"), token(running, "omar")
+    failed = submit(running, ines, command=["/secret/plan"])
+    retrying = submit(running, ines, command=["/secret/plan"], retries=9)
+    named = submit(running, ines, name="no secret")
+    running.run("wait", failed, status=1)
+    eventually(lambda: "/secret" in get(running, f"/v1/jobs/{retrying}")["reason"])
+    assert "/secret" not in str(get(running, "/v1/jobs?all=1&tasks=1", token=omar))
+
+    def search(text, token):
+        return [job["id"] for job in get(running, f"/v1/jobs?all=1&search={text}", token=token)]
+
+    assert search("secret", ines) == search("secret", None) == [failed, retrying, named]
+    assert (search("secret", omar), search(failed, omar)[0]) == ([named], failed)
+    assert get(running, "/v1/counts?search=plan", token=omar) == {}
+
+
 def test_a_token_is_stored_as_a_digest_and_can_be_revoked(running):
     made = json.loads(token(running, "--json", "viewer", "--role", "reader"))
     assert (
@@ -70,6 +90,7 @@ def test_a_token_is_stored_as_a_digest_and_can_be_revoked(running):
     )
     assert running.http("GET", "/ws/v1/metrics", token=made["token"])[0] == 200
     assert running.http("POST", "/v1/jobs", "{}", made["token"])[0] == 403
+    assert [running.http("HEAD", "/healthz", token=t)[0] for t in ("", made["token"])] == [200, 200]
     running.run("token", "revoke", made["id"])
     for wrong in (made["token"], "", "é".encode().decode("latin-1")):
         for path in ("/v1/jobs", "/ws/v1/metrics", "/debug/fullstatedump", "/v1/openapi.json"):
@@ -160,6 +181,7 @@ def test_pages_follow_each_other_and_filters_narrow_them(running):
         found += [job["id"] for job in json.loads(body)]
         query = headers["Link"] and headers["Link"][1:].partition(">")[0]
     assert (found, headers["Total-Count"]) == (ids[::-1], "5")
+    assert [job["id"] for job in get(running, "/v1/jobs?queue=two")] == ids
     assert get(running, "/v1/jobs?queue=root.tw") == get(running, "/v1/jobs?search=5_") == []
     assert [node["name"] for node in get(running, "/v1/nodes?offset=1&limit=1")] == ["b"]
 
@@ -185,10 +207,34 @@ def test_why_jobs_and_the_trace_give_the_same_reason(running):
     assert f"* {reason}\n      {holder} holds 2 CPU" in running.run("why", job).stdout
     assert reason in running.run("jobs").stdout
     assert [o["kind"] for o in running.json("why", after)["obstacles"]] == ["dependency"]
-    assert f"so far, waited for {reason}" in running.run("trace", job).stdout
+    assert f"so far, waited: {reason}" in running.run("trace", job).stdout
     running.finish("first", job)
-    assert f"waited for {reason}" in running.run("trace", job).stdout
+    assert f"waited: {reason}" in running.run("trace", job).stdout
     assert running.run("why", job).stdout == f"{job} is succeeded\n"
+
+
+def test_a_running_job_says_why_its_other_tasks_wait(running):
+    job = running.submit('[ "$RAYKORN_TASK_INDEX" = 0 ] && sleep 600', "--count", 2, "--retries", 9)
+    eventually(lambda: f"* {job}.1 is backing off" in running.run("why", job).stdout)
+    eventually(lambda: "more tasks wait: backing off" in running.run("jobs").stdout)
+
+
+def test_a_hung_core_holds_up_no_diagnosis_and_why_invents_nothing(running):
+    holder, _ = running.hold("hung", "--queue", "root.two", "--cpu", 2)
+    job, core = running.submit("true", "--queue", "root.two"), running.actor("core")
+    os.kill(core["pid"], signal.SIGSTOP)
+    try:
+        with ThreadPoolExecutor() as pool:
+            whys = pool.map(lambda id: running.run("why", id).stdout, (holder, job))
+            health = pool.submit(get, running, "/ws/v1/scheduler/healthcheck")
+            metrics = running.http("GET", "/ws/v1/metrics")[2].decode()
+        assert running.actor("core") == core  # so none of them waited for its successor
+    finally:
+        os.kill(core["pid"], signal.SIGCONT)
+    assert next(whys) == f"{holder} is running, and nothing of it waits\n"
+    assert "* the core cannot be asked" in next(whys)
+    assert "did not answer" in health.result()["HealthChecks"][1]["DiagnosisMessage"]
+    assert ("raykorn_jobs" in metrics, "yunikorn_" in metrics) == (True, False)
 
 
 def test_yunikorns_routes_answer_with_its_json(running):
@@ -253,6 +299,18 @@ def test_the_stream_brings_events_as_they_happen_and_the_batch_has_the_same(runn
     start = batch["EventRecords"].index(streamed[0])
     assert batch["EventRecords"][start : start + len(streamed)] == streamed
     assert batch["InstanceUUID"] == head["InstanceUUID"]
+
+
+def test_a_stream_ends_when_its_token_is_revoked(running):
+    made = json.loads(token(running, "--json", "watcher", "--role", "reader"))
+    address = urlsplit(running.state.api_url.read_text()).netloc
+    with closing(http.client.HTTPConnection(address, timeout=30)) as connection:
+        bearer = {"Authorization": f"Bearer {made['token']}"}
+        connection.request("GET", "/ws/v1/events/stream", headers=bearer)
+        assert b"InstanceUUID" in (stream := connection.getresponse()).readline()
+        running.run("token", "revoke", made["id"])
+        job = running.submit("true")
+        assert f'"{job}"' not in stream.read().decode()
 
 
 def test_prometheus_scrapes_the_metrics(running, tmp_path):
