@@ -14,6 +14,8 @@ from msgspec import Struct
 from raykorn.protocol.jobs import attempt_of
 
 SUBMIT = "submit"  # the root, and the parent of all the rest
+DEPENDENCY = "dependency"
+BACK_OFF = "back-off"
 WAIT = "wait"
 DISPATCH = "dispatch"
 ALLOCATE = "allocate"

@@ -51,8 +51,8 @@ class ShimActor(JournallingActor[Shim]):
             self.wake()
             raise error from None
 
-    async def cancel(self, job: int, index: int | None, reason: str) -> None:
-        self.do(lambda: self.machine.cancel(job, index, reason, time.time()))
+    async def cancel(self, job: int, index: int | None, reason: str, obstacle: str = "") -> None:
+        self.do(lambda: self.machine.cancel(job, index, reason, time.time(), obstacle))
 
     async def reload(self, config: PartitionConfig, text: str) -> list[str]:
         """Returns what changed."""

@@ -255,9 +255,19 @@ class Attempts:
         state = self._state
         if task.started is not None:
             state.phases.append(phases.run(state.jobs[task.job], task, state.now))
-        elif task.stage is not Stage.DELAYED:
-            name = {Stage.WAITING: WAIT, Stage.RESERVING: RESERVE}.get(task.stage, START)
+        elif task.stage is Stage.DELAYED:
+            self._trace_back_off(task)
+        elif task.stage is Stage.WAITING:
+            obstacle = state.obstacles.get(task.job, "")
+            state.trace(task, WAIT, task.since, error=task.reason, waited_for=obstacle)
+        else:
+            name = RESERVE if task.stage is Stage.RESERVING else START
             state.trace(task, name, task.since, error=task.reason)
+
+    def _trace_back_off(self, task: Task) -> None:
+        state = self._state
+        if task.delayed:  # an older journal's task has none
+            state.phases.append(phases.back_off(state.jobs[task.job], task, state.now))
 
     # Time, nodes and recovery
 
@@ -266,6 +276,7 @@ class Attempts:
         for task in self.timers.due(state.now):
             if task.stage is Stage.DELAYED:
                 for member in (unit := state.unit(task)):
+                    self._trace_back_off(member)
                     state.move(member, Stage.WAITING)
                 self._ask(unit)
             else:

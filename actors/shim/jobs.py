@@ -14,6 +14,7 @@ from raykorn.protocol.jobs import CANCELLED, FAILED, SUCCEEDED, Spec, parse_id
 WAITING_WINDOW = 1000  # tasks of one job that exist before they run
 MAX_LIVE_TASKS = 1_000_000
 LONGEST_BACKOFF = 300.0
+UNBORN_TRACED = 100  # tasks of a job that ends while it waits for another
 
 
 class Receipt(NamedTuple):
@@ -151,6 +152,8 @@ class Jobs:
         if job.queue:
             for task in tasks:
                 self._trace_submission(task)
+                if job.spec.after and not indexes.start:
+                    state.phases.append(phases.dependency(job, task, state.now))
         for index in [index for index in job.skipped if index in indexes]:
             job.skipped.remove(index)
             self.cancel(job.number, index, "cancelled")
@@ -216,6 +219,7 @@ class Jobs:
                     failures,
                     old.runs,
                     reason=reason,
+                    delayed=self._state.now if delay else 0.0,
                 )
                 for old in unit
             ]
@@ -256,6 +260,10 @@ class Jobs:
         else:
             job.state = FAILED if FAILED in job.results and not job.cancel else CANCELLED
             job.reason = job.reason or "a task was cancelled"
+        if job.queue and job.waiting_for:
+            for task in (phases.unborn(job, index) for index in range(min(count, UNBORN_TRACED))):
+                self._trace_submission(task)
+                state.phases.append(phases.dependency(job, task, state.now, job.reason))
         job.finished = state.now
         state.save(job)
         state.core.send(m.RemoveApp(job.id, job.state == FAILED))

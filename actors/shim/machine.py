@@ -77,9 +77,13 @@ class Shim(Peer):
         self.state.now = now
         self.jobs.withdraw(request, error)
 
-    def cancel(self, job: int, index: int | None, reason: str, now: float) -> None:
-        self.state.now = now
+    def cancel(
+        self, job: int, index: int | None, reason: str, now: float, obstacle: str = ""
+    ) -> None:
+        """`obstacle` is the core's, for the trace: no grant will come to say it."""
+        self.state.now, self.state.obstacles = now, {job: obstacle}
         self.jobs.cancel(job, index, reason)
+        self.state.obstacles = {}
 
     def reload(self, offer: Offer) -> None:
         self._configuration.offer(offer)

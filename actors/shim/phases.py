@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from raykorn.actors.shim.records import Job, Outcome, Task
-from raykorn.tracing.spans import RUN, SUBMIT, Attributes, Phase
+from raykorn.actors.shim.records import Job, Outcome, Stage, Task
+from raykorn.tracing.spans import BACK_OFF, DEPENDENCY, RUN, SUBMIT, Attributes, Phase
 
 
 def phase(
@@ -25,6 +25,23 @@ def phase(
 def submission(job: Job, task: Task) -> Phase:
     root = phase(job, task, SUBMIT, task.created or job.submitted, job.accepted, more={"node": ""})
     return root._replace(links=(job.spec.caller,)) if job.spec.caller else root
+
+
+def unborn(job: Job, index: int) -> Task:
+    """A stand-in for a task that a dependency keeps from being created."""
+    return Task(job.number, index, 1, Stage.WAITING, job.accepted)
+
+
+def dependency(job: Job, task: Task, now: float, error: str = "") -> Phase:
+    reason = f"{', '.join(job.waiting_for or job.spec.after)} had to succeed first"
+    return phase(job, task, DEPENDENCY, job.accepted, now, error, {"waited_for": reason})
+
+
+def back_off(job: Job, task: Task, now: float) -> Phase:
+    """Once the attempt has ended, its reason is why it did, and no longer why it paused."""
+    if task.outcome:
+        return phase(job, task, BACK_OFF, task.delayed, now, task.reason)
+    return phase(job, task, BACK_OFF, task.delayed, now, more={"waited_for": task.reason})
 
 
 def run(job: Job, task: Task, now: float) -> Phase:

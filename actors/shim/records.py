@@ -83,6 +83,7 @@ class Task(Struct, omit_defaults=True, eq=False):
     finished: float | None = None
     exit_code: int | None = None
     signal: int | None = None
+    delayed: float = 0.0  # when its back-off began
 
     # Only for a pod.
     pod: str = ""

@@ -35,6 +35,7 @@ class State:
         self.tasks: dict[int, dict[int, Task]] = {}  # unfinished, by job and index
         self.attempts: dict[str, Task] = {}  # those that have not ended, by key
         self.nodes: dict[str, NodeUp] = {}
+        self.obstacles: dict[int, str] = {}  # during a job's cancel, what it waited for
         self.closing = False
         self.now = 0.0
 

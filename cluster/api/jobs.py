@@ -113,7 +113,10 @@ class Jobs:
         if self._has_ended(job, index):
             return False
         reason = f"cancelled by {self._caller.user}"
-        await self._service.crew.call(SHIM, "cancel", job.number, index, reason)
+        obstacle = (
+            [] if job.app else [(await self._reasons([job])).get(job.id, "")]
+        )  # pods take none
+        await self._service.crew.call(SHIM, "cancel", job.number, index, reason, *obstacle)
         return True
 
     def log(

@@ -25,12 +25,18 @@ async def of_job(service: Service, jobs: Jobs, id: str) -> list[Span]:
     )
     # The four actors write their spans a moment after the fact.
     changes = [task.since for task in service.journal.tasks(job.number, indexes)]
+    changes.append(job.finished or 0)
     await asyncio.sleep(min(max(changes, default=0) + 0.4 - time.time(), 0.4))
     views = (await jobs.one(id, 0, len(indexes), 0)).tasks
     tasks = {task.index: task for task in service.journal.tasks(job.number, indexes)}
     found = await _read(service, [task_id(job.id, index) for index in indexes])
     for index, view, spans in zip(indexes, views, found, strict=True):
-        if spans and index in tasks and (phase := _open_phase(job, tasks[index], view.reason)):
+        phase = _open_phase(job, tasks[index], view.reason) if spans and index in tasks else None
+        if job.waiting_for and not job.finished:  # it has no tasks yet, so nothing is stored
+            root = phases.submission(job, task := phases.unborn(job, index))
+            spans[:] = [span_of(service.cluster, SHIM, root, time.time())]
+            phase = phases.dependency(job, task, time.time())
+        if phase:
             span = span_of(service.cluster, SHIM, phase, time.time())
             span.attributes["raykorn.open"] = True
             spans += [span] * all(span.span_id != other.span_id for other in spans)
@@ -56,6 +62,8 @@ async def _read(service: Service, names: list[str]) -> list[list[Span]]:
 def _open_phase(job: Job, task: Task, reason: str) -> Phase | None:
     if task.stage is Stage.WAITING:
         return phases.phase(job, task, WAIT, task.since, time.time(), more={"waited_for": reason})
+    if task.stage is Stage.DELAYED and task.delayed:
+        return phases.back_off(job, task, time.time())
     if task.started is not None and task.finished is None:
         return phases.run(job, task, time.time())
     return None

@@ -38,3 +38,31 @@ def test_a_new_shim_sends_again_the_parents_that_may_have_died_with_the_old():
     rig.phases.clear()
     rig.restart("shim")
     assert spans(rig, "submit") + spans(rig, "run") == before
+
+
+def test_a_dependency_is_a_span_whether_it_is_met_or_not():
+    rig = Rig()
+    for command, after in (("sleep 5", []), ("sleep 9", ["job-1"]), ("true", ["job-2"])):
+        rig.submit(command, after=after)
+        rig.settle()
+    rig.wait(6)
+    rig.cancel(2)
+    rig.wait(1)
+    met, unmet = spans(rig, "dependency")
+    assert (round(met.end - met.start), met.error) == (5, "")
+    assert met.attributes["raykorn.waited_for"] == "job-1 had to succeed first"
+    assert unmet.error == "it was to run after job-2, which was cancelled"
+    assert unmet.parent_id == spans(rig, "submit")[-1].span_id
+
+
+def test_a_back_off_fills_the_gap_between_attempts_across_a_restart():
+    rig = Rig()
+    rig.submit("false", retries=2)
+    rig.wait(0.5)
+    rig.restart("shim")
+    rig.wait(1)
+    rig.cancel(1)
+    whole, cut_short = spans(rig, "back-off")
+    assert (whole.start, whole.end) == (spans(rig, "run")[0].end, spans(rig, "wait")[1].start)
+    assert whole.attributes["raykorn.waited_for"] == "attempt 1 ended: exit status 1"
+    assert (cut_short.end, cut_short.error) == (rig.now, "cancelled")

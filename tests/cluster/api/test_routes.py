@@ -208,6 +208,9 @@ def test_why_jobs_and_the_trace_give_the_same_reason(running):
     assert reason in running.run("jobs").stdout
     assert [o["kind"] for o in running.json("why", after)["obstacles"]] == ["dependency"]
     assert f"so far, waited: {reason}" in running.run("trace", job).stdout
+    assert f"so far, waited: {job} had to succeed first" in running.run("trace", after).stdout
+    running.run("cancel", dropped := running.submit("true", "--queue", "root.two"))
+    eventually(lambda: f"waited: {reason}" in running.run("trace", dropped).stdout)
     running.finish("first", job)
     assert f"waited: {reason}" in running.run("trace", job).stdout
     assert running.run("why", job).stdout == f"{job} is succeeded\n"
