@@ -3,19 +3,19 @@
 import asyncio
 import time
 
-from raykorn.actors.lifecycle import START, STOP, in_thread
+from raykorn.actors.lifecycle import in_thread
 from raykorn.actors.shim import phases
 from raykorn.actors.shim.records import Job, Stage, Task
+from raykorn.cluster import lives
 from raykorn.cluster.api.jobs import Jobs
 from raykorn.cluster.api.service import Service
 from raykorn.protocol.errors import NotFound, quote
 from raykorn.protocol.jobs import task_id
 from raykorn.protocol.messages import ACTORS, SHIM
-from raykorn.tracing.spans import WAIT, Phase, Span, life_key, span_of, task_of, trace_id
+from raykorn.tracing.spans import WAIT, Phase, Span, span_of, trace_id
 from raykorn.tracing.store import read_trace
 
 TRACES_PER_JOB = 100
-INCARNATIONS = 3
 
 
 async def of_job(service: Service, jobs: Jobs, id: str) -> list[Span]:
@@ -47,11 +47,8 @@ async def of_actor(service: Service, name: str) -> list[Span]:
     """The starts and stops of its last few incarnations."""
     if name not in ACTORS:
         raise NotFound(f"no actor {quote(name)}; there are {', '.join(ACTORS)}")
-    last = service.journal.epoch(name)
-    epochs = range(max(last - 2 * INCARNATIONS, 1), last + 1)  # an `up` may skip one
-    names = [task_of(life_key(name, epoch, event)) for epoch in epochs for event in (START, STOP)]
-    found = [spans for spans in await _read(service, names) if spans]
-    return [span for spans in found[-2 * INCARNATIONS + 1 :] for span in spans]
+    epoch = service.journal.epoch(name)
+    return await in_thread(lambda: lives.latest(service.spans, service.cluster, name, epoch))
 
 
 async def _read(service: Service, names: list[str]) -> list[list[Span]]:

@@ -1,14 +1,17 @@
 """Commands that look at jobs, wait for them and cancel them."""
 
+import os
 import time
 from typing import Annotated
 
+import msgspec
 import typer
 
 from raykorn.cluster.cli import render
 from raykorn.cluster.cli.logs import Printer
 from raykorn.cluster.cli.output import AsJson, note, print_json
 from raykorn.cluster.client.api import Api, Json, is_task
+from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.jobs import FINAL, SUCCEEDED
 from raykorn.protocol.messages import ACTORS
@@ -120,11 +123,21 @@ def trace(
     as_json: AsJson = False,
 ) -> None:
     """Show a task's path through the four actors, or an actor's latest starts and stops."""
-    api, is_actor = Api.find(), id in ACTORS
-    spans = api.call("GET", f"/actors/{id}/trace" if is_actor else f"/jobs/{api.resolve(id)}/trace")
+    state, jaeger = StateDir(), None
+    serving = os.environ.get("RAYKORN_URL") or (state.is_locked() and state.api_url.exists())
+    if id in ACTORS and not serving and state.journal.exists():  # as after an `up` that failed
+        from raykorn.cluster.lives import left_in
+
+        spans = msgspec.to_builtins(left_in(state, id))
+    else:
+        api = Api.find()
+        spans = api.call(
+            "GET", f"/actors/{id}/trace" if id in ACTORS else f"/jobs/{api.resolve(id)}/trace"
+        )
+        jaeger = api.call("GET", "/status")["jaeger_url"]
     if as_json:
         print_json(spans)
     elif spans:
-        typer.echo(render.waterfalls(spans, api.call("GET", "/status")["jaeger_url"]))
+        typer.echo(render.waterfalls(spans, jaeger))
     if not spans:
         note(f"{id} has no spans: it has not begun, was not sampled, or is older than the store")

@@ -60,3 +60,11 @@ def test_client_commands_import_nothing_slow():
     script = "import sys, raykorn.cluster.cli.app; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
     assert not {"ray", "pydantic", "fastapi", "opentelemetry"} & set(loaded)
+
+
+def test_reading_an_actors_trace_from_the_state_folder_needs_no_ray():
+    script = "import sys, raykorn.cluster.lives; print(*sys.modules)"
+    assert (
+        "ray"
+        not in subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
+    )

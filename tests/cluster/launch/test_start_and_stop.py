@@ -78,6 +78,7 @@ def test_a_failed_first_start_takes_its_ray_cluster_down_too(cluster):
     set_trap(cluster.state.traps, "shim", Trap("snapshot", "fail"))
     cluster.up(status=1)
     cluster.assert_nothing_is_left()
+    assert "a fault was injected" in cluster.run("trace", "shim").stdout
 
 
 MOMENTS = {
