@@ -10,9 +10,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
+from raykorn.cluster.backends.ray.runner.procfs import environment
 from raykorn.protocol.errors import BadInput, RaykornError
 
 UI_VARIABLE = "RAYKORN_JAEGER_URL"
+PLAN_VARIABLE = "RAYKORN_JAEGER_PLAN"  # in its own environment, for the next supervisor
 USUAL_PORT = 16686
 MAX_TRACES = 100_000
 PATIENCE = 60.0
@@ -47,6 +49,14 @@ def plan(folder: Path) -> Plan:
         if "--config" in help:
             return _for_version_2(program, folder / "jaeger.json")
     raise BadInput(HOW_TO_GET_IT)
+
+
+def plan_of(pid: int) -> Plan | None:
+    """That of a Jaeger which an earlier supervisor started, if it still listens."""
+    if not (text := environment(pid).get(PLAN_VARIABLE)):
+        return None
+    found = Plan(*json.loads(text))
+    return found if _listens(found.ui) and _listens(found.collector) else None
 
 
 def wait_until_ready(plan: Plan, process: subprocess.Popen[bytes], log: Path) -> None:

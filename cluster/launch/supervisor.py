@@ -162,11 +162,16 @@ class Supervisor:
     async def _start_jaeger(self) -> None:
         """Before Ray, so that tasks inherit the variables and can send spans of their own."""
         state, log_file = self._state, self._state.logs / "jaeger.log"
-        end_it = partial(in_thread, partial(processes.kill_all, state, processes.JAEGER))
-        await end_it()  # a killed supervisor's
+        self._life.own("Jaeger", self._stop_jaeger)
+        # Kept nodes and tasks know only its address, and it has the roots of their traces.
+        for earlier, _ in await in_thread(partial(processes.owned, state, processes.JAEGER)):
+            if plan := jaeger.plan_of(earlier.pid):
+                os.environ.update(plan.environment)
+                return
+        await in_thread(partial(processes.kill_all, state, processes.JAEGER))
         plan = await in_thread(partial(jaeger.plan, state.logs))
-        self._life.own("Jaeger", end_it)
         env = os.environ | processes.mark(state, processes.JAEGER)
+        env[jaeger.PLAN_VARIABLE] = msgspec.json.encode(plan).decode()
         with log_file.open("wb") as output:
             process = subprocess.Popen(
                 plan.command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env
@@ -317,6 +322,10 @@ class Supervisor:
             await self._backend.dismantle(self._keeps_tasks)
             if not self._keeps_tasks:
                 self._state.joined.unlink(missing_ok=True)
+
+    async def _stop_jaeger(self) -> None:
+        if not self._keeps_tasks:
+            await in_thread(partial(processes.kill_all, self._state, processes.JAEGER))
 
     async def _stop_ray(self) -> None:
         if self._keeps_tasks:

@@ -126,6 +126,20 @@ def test_a_start_that_does_not_finish_is_a_trace_of_its_steps(traced, action, er
     assert error in traced.run("trace", "shim").stdout
 
 
+@pytest.mark.ray
+def test_jaeger_is_kept_with_the_tasks_and_so_are_their_roots_and_their_endpoint(traced):
+    job, _ = traced.hold("kept")
+    arrived(traced, job, "submit")
+    traced.run("down", "--keep-tasks")
+    traced.run("up", "--config", "ray-config.yaml", "--jaeger")
+    assert traced.get("/status")["jaeger_url"] == traced.jaeger
+    traced.finish("kept", job)
+    arrived(traced, job, "submit", "allocate", "run")
+    arrived(
+        traced, traced.run("submit", "--", sys.executable, "-c", OWN_SPAN).stdout.strip(), "epoch 1"
+    )
+
+
 def test_jaeger_runs_on_loopback_until_it_is_told_to_stop(tmp_path):
     need("jaeger-all-in-one")
     with Cluster(tmp_path).spawn("jaeger") as command:
