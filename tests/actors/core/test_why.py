@@ -151,7 +151,7 @@ def test_a_job_that_only_its_limit_stops_competes_with_those_under_that_limit():
     core = Harness("[{name: q, limits: [{users: [ines], maxresources: {vcore: 1}}]}]")
     core.node("n1", cpu=4)
     for app, user, cpu in (("a", "ines", 1), ("b", "omar", 4), ("c", "ines", 1), ("d", "ines", 1)):
-        core.app(app, user=user)
+        core.send(m.AddApp(app, user, queue="q"))
         core.ask(f"{app}-1", cpu=cpu)
     assert (competitors(core, "c"), competitors(core, "d")) == ([], ["c"])
     assert Explainer(core.state).reason(core.state.apps["d"]).endswith("1 job is ahead in root.q")
