@@ -13,7 +13,7 @@ export function card(title, controls, ...content) {
 
 export function table(columns, rows) {
   const head = h("thead", {}, h("tr", {}, columns.map((name) => h("th", {}, name))));
-  const body = rows.map((cells) => h("tr", {}, cells.map((cell) => h("td", {}, cell))));
+  const body = rows.map((cells) => h("tr", {}, cells.map((cell, n) => h("td", { "data-label": columns[n] }, cell))));
   return h("div.scroll", {}, h("table", {}, head, h("tbody", {}, body)));
 }
 

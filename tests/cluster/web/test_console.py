@@ -89,6 +89,27 @@ def test_the_node_map_and_the_actors_follow_the_cluster(page, running):
     expect(page.locator("h2", has_text="start core, epoch 2")).to_be_visible()
 
 
+def test_a_phone_needs_no_sideways_scrolling(page, running):
+    page.set_viewport_size({"width": 360, "height": 740})
+    running.hold("phone", "--queue", "root.two", "--cpu", 2)
+    job = running.submit("true", "--queue", "root.two")
+    too_wide = """[...document.querySelectorAll("html, .scroll")]
+        .filter((part) => part.scrollWidth > part.clientWidth + 1).map((part) => part.innerText)"""
+    pages = {"/": ".tree", "/jobs": ".jobs", f"/jobs/{job}": ".waterfall", "/nodes": ".nodes"}
+    for path, last in (pages | {"/actors": ".waterfall"}).items():
+        page.evaluate("path => location.hash = path", path)
+        expect(page.locator(last).first).to_be_visible()
+        assert page.evaluate(too_wide) == []
+
+
+def test_a_request_that_is_never_answered_is_given_up(page):
+    expect(page.get_by_text("Use over time")).to_be_visible()
+    page.route("**/v1/status*", lambda route: None)
+    sooner = "{ const real = AbortSignal.timeout; AbortSignal.timeout = () => real(200) }"
+    page.evaluate(f"() => {sooner}")
+    expect(page.get_by_role("alert")).to_have_text("The scheduler did not answer in time.")
+
+
 def test_a_wrong_token_and_anothers_job_are_explained(page, running):
     job = running.submit("true")
     page.get_by_role("button", name="Sign out").click()
