@@ -18,6 +18,8 @@ MAX_GANG = 4096
 MAX_GROUPS = 64
 MAX_AMOUNT = 2**50  # a whole gang's total must still fit 64 bits
 FOLDERS = ("cwd", "working_dir")
+_AS_GIVEN = ["queue", "priority", "grace", "time_limit", "retries", "after", "tags"]
+_AS_GIVEN += ["same", "prefer_same"]
 
 
 def _variable(name: str) -> str:
@@ -123,6 +125,8 @@ class JobFile(Tasks):
     bundles: int | None = Field(
         None, ge=1, le=MAX_GANG, description="A Ray program gets this many times the resources."
     )
+    same: Short = Field("", description="A node label, of which a gang's nodes have one value.")
+    prefer_same: Short = Field("", description="Likewise, but only if there is room.")
     priority: int = Field(0, ge=-(2**31), lt=2**31, description="Higher goes first.")
     grace: Seconds = Field(30.0, description="From SIGTERM to SIGKILL.")
     time_limit: Seconds | None = Field(None, gt=0, description="For each attempt: 90s, 1h30m.")
@@ -147,6 +151,7 @@ class JobFile(Tasks):
         names = [group.name for group in self.groups]
         mute = not (self.command or (self.groups and all(g.command for g in self.groups)))
         leaders = sum(group.leader for group in self.groups)
+        together, several = self.same or self.prefer_same, self.gang or self.ray
         conflicts = {
             "a command is required" + " for each group" * bool(self.groups): mute,
             "two groups have the same name": len(set(names)) < len(names),
@@ -156,6 +161,8 @@ class JobFile(Tasks):
             f"a job has at most {MAX_TASKS:,} tasks": self._size > MAX_TASKS,
             "bundles are for a Ray program; set ray too": self.bundles and not self.ray,
             "a Ray program is no gang; give it bundles": self.ray and (self.gang or self.groups),
+            "choose one of same and prefer_same": self.same and self.prefer_same,
+            "only a gang or a Ray program has nodes to keep together": together and not several,
             "choose one of cwd and working_dir": self.cwd and self.working_dir,
         }
         if found := [conflict for conflict, present in conflicts.items() if present]:
@@ -169,18 +176,7 @@ class JobFile(Tasks):
     def spec(self, default_memory: int, submitted_from: str = "", call: str = "") -> Spec:
         groups = [group.under(self, default_memory) for group in self.groups]
         first = groups[0] if groups else self._as_group(self.name, default_memory)
-        plain = self.model_dump(
-            include={
-                "queue",
-                "priority",
-                "grace",
-                "time_limit",
-                "retries",
-                "after",
-                "tags",
-                *FOLDERS,
-            }
-        )
+        plain = self.model_dump(include={*_AS_GIVEN, *FOLDERS})
         return Spec(
             *(first.command, first.resources, self.name, self._size, self.env, self.selector),
             limit_memory=first.limit_memory,

@@ -4,6 +4,7 @@ On a link these arrive once and in order. When either end restarts, the link sta
 snapshot from the shim, so no message has to survive a restart.
 """
 
+import math
 from enum import StrEnum
 
 from msgspec import Struct
@@ -102,6 +103,7 @@ class AddApp(Message):
     keep: bool = False  # it lives until it is removed, even with no asks
     demands: list[list[Demand]] = []  # each is needed at once; to refuse what could never start
     task_groups: TaskGroups | None = None
+    since: float | None = None  # when it was submitted
 
 
 class RemoveApp(Message):
@@ -129,12 +131,32 @@ class Ask(Message):
     claim: str = ""  # the node where victims are making room for it
     filter: NodeFilter | None = None
     tags: tuple[str, ...] = ()  # what other asks' filters see of it
+    limit: float = math.inf  # the longest that it can hold its room
+    unit: str = ""  # shared by the members of an atomic gang, which are evicted together
 
 
 class AskGang(Message):
     """Grant all of these in one decision, or none."""
 
     members: list[Ask]
+    same: str = ""  # a node label, of which they should all have one value
+    insist: bool = False  # or else wait
+
+
+class PastUse(Struct, array_like=True, gc=False):
+    """A queue's, or with a user, theirs in that leaf. The journal stores these."""
+
+    queue: str
+    user: str
+    half_life: float
+    at: float
+    average: dict[str, float]
+
+
+class Remember(Message):
+    """The core gives this to the shim now and then, and gets it back in a snapshot."""
+
+    past: list[PastUse]
 
 
 class MoveDevices(Message):
@@ -325,6 +347,7 @@ ToCore = (
     | MoveDevices
     | SetTags
     | Explain
+    | Remember
     | Release
 )
 FromCore = (
@@ -339,6 +362,7 @@ FromCore = (
     | Evict
     | Dropped
     | Explained
+    | Remember
 )
 ToPlaceholders = Holdings | PlaceGang | RemovePlaceholder | PodHoldings | WantPods | RemovePod
 AnyMessage = ToCore | FromCore | ToPlaceholders | GangPlaced | PlaceholderLost

@@ -33,6 +33,7 @@ class GroupView(Struct):
     resources: Amounts
     count: int
     leader: bool
+    selector: dict[str, str] = {}
 
 
 class JobView(Struct):
@@ -54,6 +55,10 @@ class JobView(Struct):
     tasks: list[TaskView] = []
     groups: list[GroupView] = []  # with these, `command` and `resources` are the first one's
     bundles: int = 0  # above zero for a Ray program
+    time_limit: float | None = None
+    selector: dict[str, str] = {}
+    same: str = ""
+    prefer_same: str = ""
 
 
 class Holder(Struct):
@@ -71,11 +76,26 @@ class Obstacle(Struct):
     nodes: list[str] = []
 
 
+class Estimate(Struct):
+    """When a waiting job will start, if every task runs to its time limit."""
+
+    start: float | None
+    note: str = ""  # why there is none
+    booked: bool = False  # room is held for it, so later jobs cannot delay it
+
+
+class DryRun(Struct):
+    queue: str
+    warnings: list[str]
+    estimate: Estimate
+
+
 class WhyView(Struct):
     id: str
     state: str
     summary: str
     obstacles: list[Obstacle]
+    estimate: Estimate | None = None
 
 
 class Sample(Struct):

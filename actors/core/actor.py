@@ -2,7 +2,7 @@ import asyncio
 import time
 from contextlib import suppress
 
-from raykorn.actors.core import views
+from raykorn.actors.core import forecast, views
 from raykorn.actors.core.demand import wanted
 from raykorn.actors.core.explain.explainer import Explainer
 from raykorn.actors.core.guests.guest import Guest
@@ -10,10 +10,10 @@ from raykorn.actors.core.machine import Core
 from raykorn.actors.core.partition import Partition
 from raykorn.actors.core.reports import REPORTS
 from raykorn.actors.shell import Absent, PeerActor
-from raykorn.protocol.errors import NotFound, Unavailable, quote
-from raykorn.protocol.messages import CORE, Demand
+from raykorn.protocol.errors import BadInput, NotFound, Unavailable, quote
+from raykorn.protocol.messages import CORE, Accepted, AddApp, Demand, Message, Rejected
 from raykorn.protocol.queues.config import PartitionConfig
-from raykorn.protocol.views import Books, NodeView, Obstacle, QueueView, Sample
+from raykorn.protocol.views import Books, Estimate, NodeView, Obstacle, QueueView, Sample
 
 
 class CoreActor(PeerActor[Core]):
@@ -40,9 +40,18 @@ class CoreActor(PeerActor[Core]):
         explainer = Explainer(state)
         return {job: explainer.reason(state.apps[job]) for job in jobs if job in state.apps}
 
-    async def why(self, job: str) -> list[Obstacle]:
+    async def why(self, job: str) -> tuple[list[Obstacle], Estimate | None]:
+        state, now = self._partition().state, time.time()
+        if (app := state.apps.get(job)) is None:
+            return [], None
+        estimate = forecast.start_of(state, job, now) if app.lanes else None
+        return Explainer(state).obstacles(app, now), estimate
+
+    async def dry_run(self, app: AddApp, asks: list[Message]) -> tuple[Accepted, Estimate]:
         state = self._partition().state
-        return Explainer(state).obstacles(state.apps[job], time.time()) if job in state.apps else []
+        if isinstance(answer := forecast.admission(state, app), Rejected):
+            raise BadInput(answer.reason)
+        return answer, forecast.start_of(state, app.id, time.time(), [app, *asks])
 
     async def report(self, partition: str, name: str, *arguments: object) -> object:
         own = {self._partition().state.config.name: self.machine.desk}

@@ -6,7 +6,7 @@ from raykorn.actors.core import admission
 from raykorn.actors.core.placement.chain import Refusal
 from raykorn.actors.core.preemption.claims import Claims
 from raykorn.actors.core.queues import with_tagged_quota
-from raykorn.actors.core.records import App, Request
+from raykorn.actors.core.records import App, Party, Request
 from raykorn.actors.core.shapes import Shape, Shapes
 from raykorn.actors.core.state import State
 from raykorn.actors.core.task_groups import Gang
@@ -17,7 +17,7 @@ from raykorn.protocol.queues.config import RECOVERY_QUEUE
 
 COMPLETING_FOR = 30.0
 TIMED_OUT = "the gang timed out"
-COMPLETION, GANG_TIMEOUT = "completion", "gang timeout"
+COMPLETION, GANG_TIMEOUT, AGE = "completion", "gang timeout", "age"
 
 
 class Applications:
@@ -57,9 +57,10 @@ class Applications:
         if config != leaf.config:
             leaf.configure(config)
             self.quota_changed = True
-        app = App(message, groups, leaf, next(self._serial))
+        app = App(message, groups, leaf, next(self._serial), state.now)
         state.apps[app.id] = leaf.members[app.id] = app
         state.ledger.open_account(app)
+        self.watch_age(app)
         if message.task_groups:
             self.gangs[app] = Gang(state, message.task_groups)
         misfits = (admission.misfit(together, state.nodes) for together in message.demands)
@@ -75,10 +76,16 @@ class Applications:
         state.ledger.close_account(app)
         for table in (state.touched, self._has_run, self._expired):
             table.pop(app, None)
-        for timer in (COMPLETION, GANG_TIMEOUT):
+        for timer in (COMPLETION, GANG_TIMEOUT, AGE):
             self.timers.cancel((app, timer))
         del state.apps[app.id], app.queue.members[app.id]
         state.tree.prune(app.queue)
+
+    def watch_age(self, app: App) -> None:
+        policy, app.aged = app.queue.policy, False
+        self.timers.cancel((app, AGE))
+        if policy.smallest_first:
+            self.timers.set((app, AGE), app.since + policy.age)
 
     # Requests
 
@@ -91,26 +98,33 @@ class Applications:
         elif ask.task_group:
             self._gang_of(request.app).add(request)
         elif ask.claim in state.nodes.by_name:
-            self._claims.make(request, state.nodes.by_name[ask.claim])
+            self._claims.make(request, [state.nodes.by_name[ask.claim]])
         else:
             state.backlog.add(request, request.shape)
 
-    def ask_gang(self, asks: list[m.Ask]) -> None:
-        shape = self._shapes.of_gang(asks)
+    def ask_gang(self, gang: m.AskGang) -> None:
+        state, asks, shape = self._state, gang.members, self._shapes.of_gang(gang)
         recorded = [self._record(ask, own) for ask, own in zip(asks, shape.members, strict=True)]
         members = [request for request in recorded if request]
         for request in members:
-            request.gang = members
-        if members and len(members) == len(asks):
-            self._state.backlog.add(members[0], shape)
+            request.gang, request.unit = Party(members, shape), request.unit or asks[0].key
+        if not members or len(members) < len(asks):
+            return
+        if all(ask.claim in state.nodes.by_name for ask in asks):
+            self._claims.make(members[0], [state.nodes.by_name[ask.claim] for ask in asks])
+        else:
+            state.backlog.add(members[0], shape)
 
     def end(self, request: Request, node_is_gone: bool = False) -> None:
         """Every request ends here, once, whatever it is by then."""
         state, app, node = self._state, request.app, request.node
         del state.requests[request.key], app.requests[request.key]
+        if request.gang and request in self._claims.held:
+            self._claims.abandon(request)
         # A gang that lacks a member is never granted.
-        state.backlog.remove(request.gang[0] if request.gang else request)
-        state.unreserve(request)
+        state.backlog.remove(first := request.gang.members[0] if request.gang else request)
+        state.unreserve(first)
+        state.leave_unit(request)
         state.ledger.credit(request)
         state.leaving.pop(request.key, None)
         self._claims.held.pop(request, None)
@@ -139,18 +153,19 @@ class Applications:
             request = Request(ask, app, shape, next(self._serial), state.now)
             state.requests[ask.key] = app.requests[ask.key] = request
             state.touched[app] = None
+            if shape.gpu and app.queue.policy.packs_gpus:
+                state.packer.note(shape)
             return request
         state.out.append(m.Dropped(ask.key, reason))
         return None
 
     def _adopt(self, request: Request, ask: m.Ask) -> None:
         """Charge what already runs, over any limit: that it runs is a fact."""
-        state, since = self._state, request.since
-        node = state.nodes.by_name[ask.node]
+        state, node = self._state, self._state.nodes.by_name[ask.node]
         state.take_room(request, node, ask.devices or node.pick_devices(request.shape))
-        state.grant(request)
-        request.since = since
+        state.grant(request, since=request.since)
         if ask.leaving:
+            state.leave_unit(request)
             request.leaving = True
             state.leaving[request.key] = request
 
@@ -183,6 +198,10 @@ class Applications:
             self._state.touched[app] = None
             if timer == GANG_TIMEOUT:
                 self._time_out(app, self.gangs[app])
+            elif timer == AGE:
+                app.aged = True
+                self._state.backlog.usage_changed(app)
+                self._state.backlog.open_gate()
             else:
                 self._expired[app] = None
                 if gang := self.gangs.get(app):

@@ -1,97 +1,20 @@
-"""The waiting asks, kept in the order in which policy serves them.
+"""The waiting lines, kept in the order in which policy serves them.
 
-    queue > line > lane > ask
-
-A lane is one application's like asks, in order. A line is a leaf's lanes that share a shape and
-their limits, so that whatever blocks one blocks all. A blocked line is parked on its obstacle, out
-of the order, and costs nothing until that obstacle gives way.
+A blocked line is parked on its obstacle, out of the order, and costs nothing until that gives way.
 """
 
-from __future__ import annotations
+from collections.abc import Iterator
 
-from bisect import bisect_left, insort
-from collections import OrderedDict
-from collections.abc import Hashable, Iterator
-
+from raykorn.actors.core.lines import Blocker, Gate, Lane, Line
 from raykorn.actors.core.nodes import Node, NodeIndex
 from raykorn.actors.core.queues import Queue, QueueTree
 from raykorn.actors.core.quota import Quota
-from raykorn.actors.core.ranking import Entry, Key, Ranking
 from raykorn.actors.core.records import App, Request
 from raykorn.actors.core.shapes import Shape
 from raykorn.actors.core.sorting import APP_ORDERS, queues_fair
+from raykorn.actors.core.trails import Trail
 
 NO_ROOM = "room on a node"
-
-
-class Lane:
-    __slots__ = ("key", "app", "line", "entry", "priorities", "_requests")
-
-    def __init__(self, key: Hashable, app: App, line: Line) -> None:
-        self.key = key
-        self.app = app
-        self.line = line
-        self.entry: Entry | None = None
-        self.priorities: list[int] = []  # ascending
-        self._requests: dict[int, OrderedDict[str, Request]] = {}
-
-    def __iter__(self) -> Iterator[Request]:
-        for priority in reversed(self.priorities):
-            yield from self._requests[priority].values()
-
-    def first(self) -> Request:
-        return next(iter(self._requests[self.priorities[-1]].values()))
-
-    def add(self, request: Request) -> bool:
-        """Returns whether it is the only one of its priority."""
-        if alone := request.priority not in self._requests:
-            self._requests[request.priority] = OrderedDict()
-            insort(self.priorities, request.priority)
-        self._requests[request.priority][request.key] = request
-        return alone
-
-    def remove(self, request: Request) -> bool:
-        """Returns whether it was the only one of its priority."""
-        peers = self._requests[request.priority]
-        del peers[request.key]
-        if not peers:
-            del self._requests[request.priority]
-            del self.priorities[bisect_left(self.priorities, request.priority)]
-        return not peers
-
-
-class Line:
-    __slots__ = (
-        "leaf",
-        "shape",
-        "limits",
-        "needs_slot",
-        "lanes",
-        "entry",
-        "obstacle",
-        "waited_for",
-        "explained",
-    )
-
-    def __init__(self, leaf: Queue, shape: Shape, limits: tuple[Quota, ...], slot: bool) -> None:
-        self.leaf = leaf
-        self.shape = shape
-        self.limits = limits
-        self.needs_slot = slot
-        self.lanes: Ranking[Lane] = Ranking()
-        self.entry: Entry | None = None
-        self.obstacle: Quota | Shape | None = None
-        self.waited_for = ""  # the last obstacle: its title at once, and a sentence in time
-        self.explained: Quota | Shape | None = None  # the obstacle that the sentence is about
-
-    def blocker(self) -> Quota | None:
-        for quota in self.limits:
-            if quota.blocks(self.shape, self.needs_slot):
-                return quota
-        return None
-
-    def rank(self) -> Key:
-        return self.lanes.entries[0][:-1]
 
 
 class Backlog:
@@ -100,12 +23,16 @@ class Backlog:
         self._nodes = nodes
         self._full: dict[Shape, None] = {}  # shapes that no node accepts
         self._hopeful = 0  # ready lines of the other shapes
+        self._backfilling = 0  # lines of the leaves that book ahead
+        self._gate = Gate()
 
         # What changed since the order was last used. Dicts, for a repeatable order.
         self._roomier_nodes: dict[Node, None] = {}
         self._roomier_quotas: dict[Quota, None] = {}
         self._stale_apps: dict[App, None] = {}
         self._stale_leaves: dict[Queue, None] = {}
+        self._stale_users: dict[Trail, None] = {}
+        self._gate_is_open = False
         self._stale_shares = True
         self._topology_seen = 0
 
@@ -117,13 +44,15 @@ class Backlog:
     def add(self, request: Request, shape: Shape) -> None:
         """`shape` is the request's own, or that of the gang it stands for."""
         app = request.app
-        if (lane := app.lanes.get(key := (shape, request.may_preempt))) is None:
-            lane = app.lanes[key] = Lane(key, app, self._line_for(app, shape))
+        if (lane := app.lanes.get(key := (shape, request.may_preempt, request.limit))) is None:
+            lane = app.lanes[key] = Lane(key, app, self._line_for(app, shape, request.limit))
         request.lane = lane
         self._count_pending(app, shape.heft)
         if lane.add(request):
             self._count_priority(app, request.priority, +1)
             self._rank_lane(lane)
+            if lane.line.obstacle is self._gate:  # this one may outrank the booking's holder
+                self._unpark(lane.line, self._gate)
 
     def remove(self, request: Request) -> None:
         if (lane := request.lane) is None:
@@ -143,10 +72,16 @@ class Backlog:
 
     def usage_changed(self, app: App) -> None:
         self._stale_leaves[app.queue] = None
-        if app.queue.policy.app_order != "fifo":
+        if app.queue.order != "fifo":
             self._stale_apps[app] = None
+        if app.own_trail:
+            self._stale_users[app.own_trail] = None
+
+    def open_gate(self) -> None:
+        self._gate_is_open = True
 
     def room_on(self, node: Node) -> None:
+        self._gate_is_open = True
         if self._full:
             self._roomier_nodes[node] = None
 
@@ -161,7 +96,7 @@ class Backlog:
     def regroup(self, app: App) -> None:
         """The application has gained or lost its slot, so other things can block it."""
         for lane in app.lanes.values():
-            if (line := self._line_for(app, lane.line.shape)) is not lane.line:
+            if (line := self._line_for(app, lane.line.shape, lane.line.limit)) is not lane.line:
                 self._leave_line(lane)
                 lane.line = line
                 self._rank_lane(lane)
@@ -192,6 +127,16 @@ class Backlog:
         if line.explained is not line.shape:
             line.waited_for, line.explained = NO_ROOM, None
 
+    def hold_back(self, line: Line, title: str) -> None:
+        self._park(line, self._gate, title)
+
+    def is_ready(self, line: Line) -> bool:
+        return not (line.obstacle or line.shape in self._full or line.blocker())
+
+    @property
+    def backfills(self) -> bool:
+        return self._backfilling > 0
+
     def all_lines(self, queue: Queue | None = None) -> Iterator[Line]:
         """Every line in policy order, parked or not."""
         self.refresh()
@@ -204,13 +149,16 @@ class Backlog:
 
     # Lines
 
-    def _line_for(self, app: App, shape: Shape) -> Line:
-        leaf = app.queue
-        key = (shape, app.limits, not app.has_slot and any(q.max_apps for q in app.limits))
+    def _line_for(self, app: App, shape: Shape, limit: float) -> Line:
+        leaf, needs_slot = app.queue, not app.has_slot and any(q.max_apps for q in app.limits)
+        key = (shape, app.limits, needs_slot, limit, app.own_trail)
         if (line := leaf.lines.get(key)) is None:
             if not leaf.lines:
                 self._share_out(leaf.chain)
-            line = leaf.lines[key] = Line(leaf, *key)
+            line = leaf.lines[key] = Line(leaf, key)
+            self._backfilling += leaf.policy.reservation != "node"
+            if line.user:
+                line.user.lines[line] = None
             shape.lines += 1
             self._count_ready(shape, +1)
         return line
@@ -221,7 +169,10 @@ class Backlog:
         if line.lanes.entries:
             self._rank_line(line)
             return
-        del line.leaf.lines[line.shape, line.limits, line.needs_slot]
+        del line.leaf.lines[line.key]
+        self._backfilling -= line.leaf.policy.reservation != "node"
+        if line.user:
+            del line.user.lines[line]
         if line.obstacle:
             del line.obstacle.parked[line]
         else:
@@ -230,14 +181,14 @@ class Backlog:
         if not line.shape.lines:
             self._full.pop(line.shape, None)
 
-    def _park(self, line: Line, obstacle: Quota | Shape, title: str) -> None:
+    def _park(self, line: Line, obstacle: Blocker, title: str) -> None:
         self._withdraw(line)
         line.obstacle = obstacle
         if line.explained is not obstacle:
             line.waited_for, line.explained = title, None
         obstacle.parked[line] = None
 
-    def _unpark(self, line: Line, obstacle: Quota | Shape) -> None:
+    def _unpark(self, line: Line, obstacle: Blocker) -> None:
         del obstacle.parked[line]
         line.obstacle = None
         self._count_ready(line.shape, +1)
@@ -260,6 +211,10 @@ class Backlog:
             self._unpark(line, shape)
 
     def _wake(self) -> None:
+        if self._gate_is_open:
+            self._gate_is_open = False
+            for line in list(self._gate.parked):
+                self._unpark(line, self._gate)
         if nodes := self._roomier_nodes:
             for shape in list(self._full):
                 parts = dict.fromkeys(shape.members or (shape,))
@@ -291,10 +246,9 @@ class Backlog:
             line.leaf.ready.put(line, line.rank())
 
     def _rank_app(self, app: App) -> None:
-        policy = app.queue.policy
-        standing, urgency = APP_ORDERS[policy.app_order](app), -(app.priority or 0)
-        first, second = (urgency, standing) if policy.by_priority else (standing, urgency)
-        app.rank = (first, second, app.serial)
+        leaf, urgency = app.queue, -(app.priority or 0)
+        first = urgency if leaf.policy.by_priority else 0
+        app.rank = (first, not app.aged, APP_ORDERS[leaf.order](app), urgency, app.serial)
         for lane in app.lanes.values():
             self._rank_lane(lane)
 
@@ -310,6 +264,10 @@ class Backlog:
             for app in self._stale_apps:
                 self._rank_app(app)
             self._stale_apps.clear()
+        if self._stale_users:
+            for line in (line for user in self._stale_users for line in user.lines):
+                self._rank_line(line)
+            self._stale_users.clear()
         for queue in self._stale_leaves:
             while parent := queue.parent:
                 if queue.ready.entries:
@@ -325,6 +283,8 @@ class Backlog:
 
     def _count_pending(self, app: App, change: int) -> None:
         self._stale_leaves[app.queue] = None
+        if app.queue.policy.smallest_first:
+            self._stale_apps[app] = None
         for queue in app.queue.chain:
             queue.pending += change
 

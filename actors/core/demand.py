@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
-from raykorn.actors.core.backlog import Line
 from raykorn.actors.core.explain.explainer import Explainer
+from raykorn.actors.core.lines import Line
 from raykorn.actors.core.quota import Quota
 from raykorn.actors.core.records import Request
 from raykorn.actors.core.state import State

@@ -143,7 +143,7 @@ class History:
                     self._add(
                         now, Subject.QUEUE, message.queue, Change.ADD, Detail.QUEUE_APP, message.app
                     )
-                    self.counts["accepted", ""] += 1
+                    self.counts["accepted", ""] += not story.request.placed
                 case m.Rejected() if story := self.stories.pop(message.app, None):
                     story.states.append((now, "Rejected"))
                     _keep(self.rejected, story._replace(rejection=message.reason))

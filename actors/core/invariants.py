@@ -7,6 +7,7 @@ from raykorn.actors.core.ledger import book
 from raykorn.actors.core.partition import Partition
 from raykorn.actors.core.quota import Quota
 from raykorn.actors.core.state import State
+from raykorn.actors.core.trails import Trail
 from raykorn.protocol.resources import MILLI, exceeding, nonzero
 
 
@@ -23,6 +24,7 @@ def _differ(owner: str, kept: Mapping[str, int], counted: Mapping[str, int]) -> 
 def _usage(state: State) -> Iterator[str]:
     used: dict[Quota, Counter[str]] = defaultdict(Counter)
     running: Counter[Quota] = Counter()
+    remembered: dict[Trail, Counter[str]] = defaultdict(Counter)
     for app in state.apps.values():
         own: Counter[str] = Counter()
         for request in app.requests.values():
@@ -31,9 +33,13 @@ def _usage(state: State) -> Iterator[str]:
         yield from _differ(f"application {app.id}", app.used, own)
         if own and not app.has_slot:
             yield f"application {app.id} runs without a slot"
+        for trail in app.trails:
+            remembered[trail].update(own)
         for quota in app.quotas:
             used[quota].update(own)
             running[quota] += app.has_slot
+    for trail, counted in remembered.items():
+        yield from _differ("a fair share's memory", trail.used, counted)
     for queue in state.tree.by_path.values():
         for quota in (queue, *queue.accounts.values()):
             yield from _differ(quota.title, quota.used, used[quota])
@@ -75,6 +81,13 @@ def _records(partition: Partition) -> Iterator[str]:
     for key in [*state.leaving, *state.reservations, *(request.key for request in claims)]:
         if key not in state.requests:
             yield f"{key} has ended, but is still leaving, reserving or claiming"
+    for booking in state.bookings.values():
+        if not booking.request.lane:
+            yield f"{booking.request.key} no longer waits, but has a booking"
+    for app in state.apps.values():
+        for member in (member for unit in app.units.values() for member in unit.members):
+            if member.leaving or not member.node:
+                yield f"{member.key} no longer runs, but counts as one of its gang"
     for queue in state.tree.by_path.values():
         waiting = (r.key for line in queue.lines.values() for lane in line.lanes for r in lane)
         yield from (

@@ -1,19 +1,23 @@
 """The only code that changes usage. Nodes, queues, users and applications move together."""
 
+from collections.abc import Iterable
+
 from raykorn.actors.core.backlog import Backlog
 from raykorn.actors.core.nodes import Node, NodeIndex
 from raykorn.actors.core.queues import Queue
 from raykorn.actors.core.quota import Quota
 from raykorn.actors.core.records import App, Request
 from raykorn.actors.core.shapes import Shape
+from raykorn.actors.core.trails import Trails
 from raykorn.protocol.messages import Devices
 from raykorn.protocol.queues.config import WILDCARD, Limit
 
 
 class Ledger:
-    def __init__(self, nodes: NodeIndex, backlog: Backlog) -> None:
+    def __init__(self, nodes: NodeIndex, backlog: Backlog, trails: Trails) -> None:
         self._nodes = nodes
         self._backlog = backlog
+        self._trails = trails
 
     def open_account(self, app: App) -> None:
         """Find the quotas that the application is charged to, and add what it already holds."""
@@ -25,11 +29,13 @@ class Ledger:
             quotas.append(queue.accounts[holder])
         app.quotas = tuple(quotas)
         app.limits = tuple(quota for quota in quotas if quota.max or quota.max_apps)
-        app.books = (app.used, *(quota.used for quota in quotas))
+        self._trails.open(app)
+        app.books = (app.used, *(q.used for q in quotas), *(trail.used for trail in app.trails))
         self._carry(app, +1)
 
     def close_account(self, app: App) -> None:
         self._carry(app, -1)
+        self._trails.close(app)
         for queue in app.queue.chain:
             if queue.accounts:
                 queue.accounts = {name: a for name, a in queue.accounts.items() if a.apps}
@@ -37,6 +43,8 @@ class Ledger:
     def charge(self, request: Request, node: Node, devices: Devices) -> None:
         request.node, request.devices = node, devices
         node.requests[request.key] = request
+        if request.app.trails:
+            self._trails.before_change(request.app)
         book(request, +1)
         self._nodes.changed(node)
         self._backlog.usage_changed(request.app)
@@ -46,6 +54,8 @@ class Ledger:
     def credit(self, request: Request) -> None:
         if (node := request.node) is None:
             return
+        if request.app.trails:
+            self._trails.before_change(request.app)
         book(request, -1)
         del node.requests[request.key]
         request.node = None
@@ -77,8 +87,11 @@ class Ledger:
         for quota in app.quotas:
             quota.apps += sign
             quota.running += sign * app.has_slot
+        if app.trails:
+            self._trails.before_change(app)
+        for used in app.books[1:]:
             for name, amount in app.used.items():
-                quota.used[name] += sign * amount
+                used[name] += sign * amount
 
 
 def book(request: Request, sign: int) -> None:
@@ -89,6 +102,11 @@ def book(request: Request, sign: int) -> None:
     for used in request.app.books:
         for name, amount in items:
             used[name] += sign * amount
+
+
+def book_all(requests: Iterable[Request], sign: int) -> None:
+    for request in requests:
+        book(request, sign)
 
 
 def limits_on(

@@ -16,6 +16,8 @@ from raykorn.protocol import messages as m
 from raykorn.protocol.views import Books
 from raykorn.tracing.spans import RELEASE, Phase
 
+SAVE_EVERY = 5.0
+
 
 class Core(Peer):
     def __init__(self, epoch: int) -> None:
@@ -23,6 +25,7 @@ class Core(Peer):
         self._shim = self.links[m.SHIM]
         self._to_explain: list[str] = []
         self.desk: Desk | None = None
+        self._saved_at = 0.0
         self.history = History()
         self.guests = Guests()
 
@@ -58,6 +61,9 @@ class Core(Peer):
             return
         decisions = self.desk.schedule(now, may_grant=not self._shim.congested)
         self.phases += phases_of(decisions, now)
+        if (due := self._save_due()) is not None and due <= now:
+            self._saved_at = now
+            decisions.append(m.Remember(self.desk.state.trails.save(now)))
         if self._to_explain:
             decisions += explained(self.desk.state, self._to_explain)
             self._to_explain = []
@@ -68,7 +74,14 @@ class Core(Peer):
 
     def next_timer(self) -> float | None:
         own = self.partition.deadline() if self.partition and not self._shim.congested else None
-        return earliest(own, self.guests.deadline())
+        return earliest(own, self.guests.deadline(), self._save_due())
+
+    def _save_due(self) -> float | None:
+        """When the shim should next be given the past use to keep."""
+        partition = self.partition
+        if partition and partition.whole and partition.state.trails.unsaved:
+            return self._saved_at + SAVE_EVERY
+        return None
 
     def books(self) -> Books:
         if self.partition is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from heapq import heappop, heappush
 from math import inf
 from typing import TYPE_CHECKING
@@ -112,12 +112,36 @@ class Node:
         if shape.tags:
             self.topology.count(self, shape.tags, sign)
 
+    def places_for(self, shape: Shape) -> int:
+        """How many of the shape it would accept."""
+        if not self.accepts(shape):
+            return 0
+        most = min(self.free[name] // amount for name, amount in shape.items)
+        if shape.gpu:
+            share = min(shape.gpu, MILLI)
+            shares = sum(max(MILLI - self.gpu_use[device], 0) // share for device in self.gpus)
+            most = min(most, shares // -(-shape.gpu // MILLI))
+        return most
+
+    def without(self, requests: Iterable[Request]) -> Node:
+        """A copy to plan on, as if these had ended."""
+        ghost = Node(self.name, Topology({}))
+        ghost.capacity, ghost.labels, ghost.taints = self.capacity, self.labels, self.taints
+        ghost.drained, ghost.reserved_for, ghost.gpus = self.drained, self.reserved_for, self.gpus
+        ghost.free, ghost.gpu_use = self.free.copy(), self.gpu_use.copy()
+        for request in requests:
+            ghost.book(request.shape, request.devices, -1)
+        return ghost
+
     def idleness(self) -> float:
         """The weighted share of the node that is free."""
         free, share = self.free, 0.0
         for name, weight in self.weights:
             share += free[name] * weight
         return round(share, 12)
+
+
+Allowed = Callable[[Node, Shape], bool] | None  # a further test of a node, or none
 
 
 class NodeIndex:
@@ -171,8 +195,17 @@ class NodeIndex:
             del log[:dropped]
             self._forgotten += dropped
 
-    def find(self, shape: Shape) -> Node | None:
+    def changes(self, since: int) -> tuple[Iterable[Node], int]:
+        """At least the nodes that have changed since that mark, and the new mark."""
+        log, mark = self._log, self._forgotten + len(self._log)
+        if since < self._forgotten:
+            return self.by_name.values(), mark
+        return dict.fromkeys(log[since - self._forgotten :]), mark
+
+    def find(self, shape: Shape, allowed: Allowed = None) -> Node | None:
         """The first node in order that accepts the shape."""
+        if allowed:
+            return next((n for n in self._order if n.accepts(shape) and allowed(n, shape)), None)
         if shape.required_node:
             only = self.by_name.get(shape.required_node)
             return only if only and only.accepts(shape) else None

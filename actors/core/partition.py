@@ -1,9 +1,10 @@
 """One partition's scheduler: messages and the time go in, decisions come out."""
 
-from raykorn.actors.core import gangs, reservations
+from raykorn.actors.core import reservations
 from raykorn.actors.core.applications import Applications
-from raykorn.actors.core.backlog import Line
+from raykorn.actors.core.backfill.order import Backfill
 from raykorn.actors.core.explain.explainer import Explainer
+from raykorn.actors.core.granting import grant_in_order
 from raykorn.actors.core.nodes import Node
 from raykorn.actors.core.preemption.review import Preemption
 from raykorn.actors.core.shapes import Shape
@@ -12,7 +13,6 @@ from raykorn.actors.timers import earliest
 from raykorn.protocol import messages as m
 from raykorn.protocol.queues.config import PartitionConfig
 
-STEPS_PER_PASS = 1000  # so that messages, queries and a stop get their turn
 REVIEW_INTERVAL = 0.5
 NODES_EXPLAINED = 10_000  # looks at a node, in one review
 
@@ -23,6 +23,7 @@ class Partition:
     def __init__(self, config: PartitionConfig) -> None:
         self.state = State(config)
         self.preemption = Preemption(self.state)
+        self.backfill = Backfill(self.state)
         self.applications = Applications(self.state, self.preemption.claims)
         self.whole = False  # the snapshot has ended
         self._paused = False
@@ -44,7 +45,7 @@ class Partition:
                 if request := state.requests.get(message.key):
                     applications.end(request)
             case m.AskGang():
-                applications.ask_gang(message.members)
+                applications.ask_gang(message)
             case m.AddApp():
                 applications.add(message)
             case m.RemoveApp():
@@ -69,6 +70,8 @@ class Partition:
                 self._set_foreign(message.key, "", None)
             case m.Reload():
                 self._reload(message)
+            case m.Remember():
+                state.trails.restore(message.past)
             case m.End():
                 self.whole = True
                 state.tree.prune_all()
@@ -97,51 +100,23 @@ class Partition:
         state, applications = self.state, self.applications
         if applications.quota_changed:
             self._reindex()
+        if state.trails.fade():
+            state.backlog.capacity_changed()
         changed = self._unfinished
         applications.update()
         applications.fire_timers()
         changed |= bool(state.touched)
         applications.update()
         self.preemption.claims.settle()
-        self._unfinished = self._grant_in_order() or bool(state.grants)
+        self._unfinished = grant_in_order(state, self.backfill) or bool(state.grants)
         applications.update()
         if changed:
             self._review_soon()
         if not self._unfinished and self._review_at is not None and self._review_at <= state.now:
             self._review()
 
-    def _grant_in_order(self) -> bool:
-        """Returns whether it ran out of steps before it ran out of work."""
-        backlog = self.state.backlog
-        for _ in range(STEPS_PER_PASS):
-            if (line := backlog.next_line()) is None:
-                return False
-            if not (self._grant_gang(line) if line.shape.members else self._grant_one(line)):
-                backlog.no_room_for(line)
-        return True
-
-    def _grant_one(self, line: Line) -> bool:
-        state = self.state
-        if (node := state.nodes.find(line.shape)) is None:
-            return False
-        request = line.lanes.first().first()
-        state.take_room(request, node, node.pick_devices(line.shape))
-        state.out.append(state.grant(request, line.waited_for))
-        return True
-
-    def _grant_gang(self, line: Line) -> bool:
-        state = self.state
-        if (places := gangs.place(line.shape.members, state.nodes)) is None:
-            return False
-        members = line.lanes.first().first().gang
-        assert members
-        for request, (node, devices) in zip(members, places, strict=True):
-            state.take_room(request, node, devices)
-        state.out.append(m.GangGranted([state.grant(r, line.waited_for) for r in members]))
-        return True
-
-    # Reservations and preemption look at all that is blocked, so they run at most twice a second,
-    # and only after a change or when an ask has waited long enough.
+    # Preemption, bookings and reservations look at all that is blocked, so they run at most twice a
+    # second, and only after a change or when an ask has waited long enough.
 
     def _review_soon(self) -> None:
         state = self.state
@@ -156,11 +131,12 @@ class Partition:
         self._last_review = state.now
         before = (len(state.out), dict(state.reservations))
         preempt_at = self.preemption.review(list(state.backlog.all_lines()))
+        rebooked = (state.backlog.backfills or bool(state.bookings)) and self.backfill.review()
         reserve_at = reservations.review(state, list(state.backlog.all_lines()))
         if (when := earliest(preempt_at, reserve_at)) is not None:
             when = max(when, state.now + REVIEW_INTERVAL)
         self._review_at = when
-        self._unfinished = before != (len(state.out), state.reservations)
+        self._unfinished = rebooked or before != (len(state.out), state.reservations)
         self._explain_lines()
 
     def _explain_lines(self) -> None:
@@ -168,7 +144,7 @@ class Partition:
         explainer, nodes = Explainer(self.state), len(self.state.nodes.by_name)
         for line in self.state.backlog.all_lines():
             if line.explained is None and len(explainer.shapes) * nodes < NODES_EXPLAINED:
-                line.explained = line.blocker() or line.shape
+                line.explained = line.obstacle or line.blocker() or line.shape
                 line.waited_for = explainer.summary(line) or line.waited_for
 
     # Nodes
@@ -180,7 +156,7 @@ class Partition:
         for request in list(node.requests.values()):
             if request.granted:
                 self.applications.drop(request, f"node {name} is gone", node_is_gone=True)
-            else:
+            elif request in self.preemption.claims.held:  # its gang's may have gone already
                 self.preemption.claims.abandon(request)
         if node.reserved_for:
             state.unreserve(node.reserved_for)
@@ -219,6 +195,7 @@ class Partition:
         waiting = [(r, r.lane.line.shape) for r in state.requests.values() if r.lane]
         for request, _ in waiting:
             state.backlog.remove(request)
+        state.bookings.clear()
         for app in state.apps.values():
             state.ledger.close_account(app)
         state.backlog.refresh()
@@ -229,6 +206,7 @@ class Partition:
             state.nodes.configure(config)
         for app in state.apps.values():
             state.ledger.open_account(app)
+            self.applications.watch_age(app)
         for request, shape in waiting:
             state.backlog.add(request, shape)
         state.backlog.capacity_changed()

@@ -25,8 +25,9 @@ from raykorn.protocol.queues.properties import Policy, policy_of
 from raykorn.protocol.resources import GPU, MILLI, Resources, nonzero
 
 if TYPE_CHECKING:
-    from raykorn.actors.core.backlog import Line
+    from raykorn.actors.core.lines import Line
     from raykorn.actors.core.records import App
+    from raykorn.actors.core.trails import Trail
 
 
 class Queue(Quota):
@@ -40,6 +41,7 @@ class Queue(Quota):
         self.members: dict[str, App] = {}
         self.accounts: dict[tuple[str, str], Quota] = {}  # users and groups with a limit here
         self.dynamic = False
+        self.trail: Trail | None = None
 
         # Kept by the backlog.
         self.lines: dict[Hashable, Line] = {}
@@ -60,6 +62,7 @@ class Queue(Quota):
         self.max_apps = config.max_apps
         self.guaranteed = config.guaranteed if nonzero(config.guaranteed) else {}
         self.policy: Policy = policy_of(config.properties, parent.policy if parent else Policy())
+        self.order = "smallest-first" if self.policy.smallest_first else self.policy.app_order
         self.template: Template | None = config.template or (parent.template if parent else None)
         self.draining: bool = config.draining or (parent is not None and parent.draining)
 

@@ -9,7 +9,7 @@ from raykorn.actors.core.shapes import Shape
 from raykorn.protocol.resources import Resources
 
 if TYPE_CHECKING:
-    from raykorn.actors.core.backlog import Line
+    from raykorn.actors.core.lines import Line
 
 
 class Quota:

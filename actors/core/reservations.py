@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from raykorn.actors.core.backlog import Line
+from raykorn.actors.core.backfill.order import books_ahead
+from raykorn.actors.core.lines import Line
 from raykorn.actors.core.nodes import Node
 from raykorn.actors.core.records import Request
 from raykorn.actors.core.shapes import Shape
@@ -24,14 +25,15 @@ def review(state: State, lines: list[Line]) -> float | None:
         if request.lane.line.blocker() or not _is_worth_waiting_for(node, request.shape):
             state.unreserve(request)
 
-    unreserved = [node for node in state.nodes if node.reserved_for is None]
+    booked = state.bookings[None].plan.held if None in state.bookings else {}
+    unreserved = [node for node in state.nodes if node.reserved_for is None and node not in booked]
     searches: dict[Shape, Iterator[Node]] = {}
     soonest = None
     for line in lines:
-        if line.shape.members or line.blocker():
+        if line.shape.members or line.blocker() or books_ahead(line):
             continue
         if line.shape.required_node:
-            _reserve_required_node(state, line.lanes.first().first())
+            _reserve_required_node(state, line.first())
             continue
         if line.shape not in searches:
             searches[line.shape] = _candidates(unreserved, line.shape)

@@ -9,17 +9,17 @@ from weakref import WeakValueDictionary
 
 from raykorn.actors.core.ranking import Entry
 from raykorn.protocol.filters import NodeFilter
-from raykorn.protocol.messages import Ask, Demand
+from raykorn.protocol.messages import Ask, AskGang, Demand
 from raykorn.protocol.resources import GPU, Resources, nonzero, total
 
 if TYPE_CHECKING:
-    from raykorn.actors.core.backlog import Line
+    from raykorn.actors.core.lines import Line
 
 
 class Shape:
     __slots__ = (
         "resources", "items", "gpu", "selector", "required_node", "members", "bulk", "heft",
-        "selector_text", "filter", "tags", "choosy",
+        "selector_text", "filter", "tags", "choosy", "same", "insist",
         "floor", "passed", "seen", "lines", "ready", "parked", "__weakref__",
     )  # fmt: skip
 
@@ -44,9 +44,8 @@ class Shape:
         self.bulk = bulk or self.resources  # a gang's member counts as large as its gang
         self.filter = filter
         self.tags = tags
-        self.choosy = bool(
-            filter and (filter.avoid or filter.near or filter.spread)
-        )  # of neighbours
+        self.choosy = bool(filter and (filter.avoid or filter.near or filter.spread))
+        self.same, self.insist = "", False  # a gang's, as in `AskGang`
 
         # What the node index remembers of its last search.
         self.floor: Entry = ()
@@ -90,7 +89,8 @@ class Shapes:
             )
         return shape
 
-    def of_gang(self, asks: list[Ask]) -> Shape:
-        whole = total(ask.resources for ask in asks)
-        members = tuple(self.of(ask, whole) for ask in asks)
-        return self._known.setdefault(members, Shape(whole, members=members))
+    def of_gang(self, gang: AskGang) -> Shape:
+        whole = total(ask.resources for ask in gang.members)
+        shape = Shape(whole, members=tuple(self.of(ask, whole) for ask in gang.members))
+        shape.same, shape.insist = gang.same, gang.insist
+        return self._known.setdefault((shape.members, gang.same, gang.insist), shape)

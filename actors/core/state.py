@@ -1,10 +1,14 @@
 """What the parts of a partition share, and the few steps that every policy is made of."""
 
+from raykorn.actors.core.backfill.booking import Booking
 from raykorn.actors.core.backlog import Backlog
 from raykorn.actors.core.ledger import Ledger
 from raykorn.actors.core.nodes import Node, NodeIndex
+from raykorn.actors.core.packing import Packer
 from raykorn.actors.core.queues import QueueTree
-from raykorn.actors.core.records import App, Request
+from raykorn.actors.core.quota import Quota
+from raykorn.actors.core.records import App, Request, Unit
+from raykorn.actors.core.trails import Trails
 from raykorn.protocol.messages import Cause, Devices, Evict, Granted, Message
 from raykorn.protocol.queues.config import PartitionConfig
 
@@ -15,11 +19,14 @@ class State:
         self.tree = QueueTree(config)
         self.nodes = NodeIndex(config)
         self.backlog = Backlog(self.tree, self.nodes)
-        self.ledger = Ledger(self.nodes, self.backlog)
+        self.packer = Packer(self.nodes)
+        self.trails = Trails(lambda: self.now)
+        self.ledger = Ledger(self.nodes, self.backlog, self.trails)
         self.apps: dict[str, App] = {}
         self.requests: dict[str, Request] = {}
         self.leaving: dict[str, Request] = {}  # allocations whose room will come free
         self.reservations: dict[str, Node] = {}  # by the key of the ask that holds the node
+        self.bookings: dict[Quota | None, Booking] = {}  # None for the one on nodes
         self.touched: dict[App, None] = {}  # applications whose state may have changed
         self.grants: list[Request] = []  # those that their applications have yet to hear of
         self.now = 0.0
@@ -31,21 +38,31 @@ class State:
         self.unreserve(request)
         self.ledger.charge(request, node, devices)
 
-    def grant(self, request: Request, waited_for: str = "") -> Granted:
+    def grant(self, request: Request, waited_for: str = "", since: float | None = None) -> Granted:
         """Room that is charged becomes an allocation."""
         node = request.node
         assert node
-        request.granted, request.since, request.gang = True, self.now, None
+        request.granted, request.gang = True, None
+        request.since = self.now if since is None else since
+        if request.unit and not request.shape.required_node:
+            request.app.units.setdefault(request.unit, Unit()).add(request)
         self.touched[request.app] = None
         self.grants.append(request)
         return Granted(request.key, node.name, node.generation, request.devices, waited_for)
 
     def evict(self, request: Request, cause: Cause, by: str) -> None:
         request.leaving = True
+        self.leave_unit(request)
         if cause is not Cause.REPLACED:  # that room is spoken for
             self.leaving[request.key] = request
         self.touched[request.app] = None
         self.out.append(Evict(request.key, cause, by))
+
+    def leave_unit(self, request: Request) -> None:
+        if unit := request.app.units.get(request.unit):
+            unit.discard(request)
+            if not unit.members:
+                del request.app.units[request.unit]
 
     def reserve(self, request: Request, node: Node) -> None:
         self.reservations[request.key] = node
@@ -56,3 +73,8 @@ class State:
         if self.reservations and (node := self.reservations.pop(request.key, None)):
             node.reserved_for = None
             self.ledger.room_on(node)
+        if self.bookings:
+            for quota in (None, *request.app.limits):
+                if quota in self.bookings and self.bookings[quota].request is request:
+                    del self.bookings[quota]
+                    self.backlog.open_gate()

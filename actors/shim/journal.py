@@ -13,7 +13,7 @@ import msgspec
 from raykorn.actors.shim.records import Changes, Counters, Job, Settings, Stage, Task
 from raykorn.actors.shim.usage import Step, steps
 from raykorn.protocol.errors import BadInput, Unavailable
-from raykorn.protocol.messages import SHIM
+from raykorn.protocol.messages import SHIM, PastUse
 
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"RKRN")
@@ -111,8 +111,8 @@ class Journal:
         with self._writing():
             if self.epoch(SHIM) != epoch:
                 raise JournalError(f"the shim of epoch {epoch} has been replaced")
-            for name, record in (("settings", changes.settings), ("counters", changes.counters)):
-                if record:
+            for name in ("settings", "counters", "past"):
+                if record := getattr(changes, name):
                     self._db.execute(
                         "INSERT OR REPLACE INTO meta VALUES (?, ?)", (name, _encode(record))
                     )
@@ -177,6 +177,7 @@ class Journal:
                 self.live_tasks(),
                 self.settings(),
                 self._one(Counters, "meta WHERE name = 'counters'"),
+                past=self._one(list[PastUse], "meta WHERE name = 'past'") or [],
             )
 
     def cluster(self) -> str:

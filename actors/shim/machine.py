@@ -48,11 +48,10 @@ class Shim(Peer):
         self.jobs = Jobs(state, history)
         self.attempts = self.jobs.attempts
         self._configuration = Configuration(state)
+        self._past, self._unsaved_past = journalled.past, list[m.PastUse]()
         self._recover(journalled)
-        for (
-            job,
-            task,
-        ) in history.last_touched():  # the spans that are parents may have died in a buffer
+        # The spans that are parents may have died in a buffer.
+        for job, task in history.last_touched():
             self.phases.append(phases.submission(job, task))
             if task.started is not None and task.finished is not None:
                 self.phases.append(phases.run(job, task, now))
@@ -122,6 +121,7 @@ class Shim(Peer):
     def _tell_core_everything(self) -> None:
         state, send = self.state, self.state.core.send
         send(m.Begin(state.settings.config))
+        send(m.Remember(self._past))
         if state.closing:
             send(m.Pause())
         for name in state.nodes:
@@ -172,6 +172,8 @@ class Shim(Peer):
                 state.save(task)
             case m.Reloaded():
                 self._configuration.reloaded(message, self.jobs.per_queue)
+            case m.Remember():
+                self._past = self._unsaved_past = message.past
             case m.Synced():
                 self.synced = True
 
@@ -228,7 +230,9 @@ class Shim(Peer):
         return earliest(hungry, *timers, pool.reservations.reconcile_at)
 
     def take_changes(self) -> Changes:
-        return self.state.take_changes()
+        changes = self.state.take_changes()
+        changes.past, self._unsaved_past = self._unsaved_past, []
+        return changes
 
     def take_replies(self) -> list[tuple[str, object]]:
         replies, self.state.replies = self.state.replies, []

@@ -1,14 +1,19 @@
 """A task in the words of the core, the placeholder manager and the backend."""
 
+import math
+
 from raykorn.actors.shim.records import Job, Stage, Task
 from raykorn.protocol import messages as m
 from raykorn.protocol.backend import Start
 from raykorn.protocol.resources import MEMORY
 
+STARTING_TAKES = 2.0  # seconds from a grant to a process, with plenty to spare
+
 
 def application(job: Job) -> m.AddApp:
     spec = job.spec
     app = m.AddApp(job.id, job.user, job.groups, job.queue or spec.queue, spec.tags, keep=True)
+    app.since = job.submitted
     if job.queue:
         app.placed = True
         return app
@@ -24,14 +29,22 @@ def asks(job: Job, unit: list[Task]) -> list[m.Message]:
     """What the core must hold for these tasks, in whatever stage they are."""
     live = (task for task in unit if task.stage not in (Stage.DELAYED, Stage.ENDED))
     found = [ask for task in live for ask in _asks_of(job, task)]
-    together = job.spec.gang or job.spec.bundles > 1
-    return [m.AskGang(found)] if together and unit[0].stage is Stage.WAITING else [*found]
+    spec = job.spec
+    if not (spec.gang or spec.bundles > 1):
+        return [*found]
+    for ask in found:
+        ask.unit = unit[0].id
+    if unit[0].stage is Stage.WAITING:
+        return [m.AskGang(found, spec.same or spec.prefer_same, insist=bool(spec.same))]
+    return [*found]
 
 
 def _asks_of(job: Job, task: Task) -> list[m.Ask]:
     group, leaving = job.spec.group(task.index), task.stage is Stage.STOPPING
+    limit = (job.spec.time_limit or math.inf) + job.spec.grace + STARTING_TAKES
     common = (job.id, group.resources, job.spec.priority, task.since, group.selector)
-    found = [m.Ask(key, *common, leaving=leaving, claim=task.claim) for key in job.keys(task)]
+    found = [m.Ask(key, *common, leaving=leaving, limit=limit) for key in job.keys(task)]
+    found[0].claim = task.claim
     for ask, bundle in zip(found, task.bundles, strict=False):
         ask.node, ask.devices = bundle.node, bundle.devices
     return found

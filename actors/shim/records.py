@@ -16,7 +16,7 @@ from raykorn.protocol.jobs import (
     job_id,
     task_id,
 )
-from raykorn.protocol.messages import Devices
+from raykorn.protocol.messages import Devices, PastUse
 from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.resources import Resources, times
 
@@ -180,6 +180,7 @@ class Changes:
     settings: Settings | None = None
     counters: Counters | None = None
     uses: list[Use] = field(default_factory=list)
+    past: list[PastUse] = field(default_factory=list)  # the core's memory, for fair sharing
 
     def __bool__(self) -> bool:
-        return bool(self.jobs or self.tasks or self.settings or self.counters)
+        return bool(self.jobs or self.tasks or self.settings or self.counters or self.past)

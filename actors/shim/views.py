@@ -40,10 +40,14 @@ def job_view(job: Job, first_pending: Task | None, obstacle: str) -> JobView:
         finished=job.finished,
         counts=counts,
         groups=[
-            GroupView(g.name, g.command, in_units(g.resources), g.count, g.leader)
+            GroupView(g.name, g.command, in_units(g.resources), g.count, g.leader, g.selector)
             for g in job.spec.groups
         ],
         bundles=job.spec.bundles,
+        time_limit=job.spec.time_limit,
+        selector=job.spec.selector,
+        same=job.spec.same,
+        prefer_same=job.spec.prefer_same,
     )
 
 

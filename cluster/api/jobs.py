@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from raykorn.actors.shim import orders
 from raykorn.actors.shim.jobs import Receipt
 from raykorn.actors.shim.journal import Filter
 from raykorn.actors.shim.records import Job, Stage, Task
@@ -14,11 +15,11 @@ from raykorn.actors.shim.views import job_view, own_obstacles, task_view
 from raykorn.cluster.api.service import Service, promptly
 from raykorn.cluster.api.tokens import ADMIN, Caller, os_groups
 from raykorn.cluster.backends.ray.runner.logs import Log
-from raykorn.protocol.errors import Forbidden, NotFound, Unavailable
-from raykorn.protocol.jobs import Spec, attempt_key, job_id, parse_id, task_id
+from raykorn.protocol.errors import BadInput, Forbidden, NotFound, Unavailable
+from raykorn.protocol.jobs import CANCELLED, FAILED, Spec, attempt_key, job_id, parse_id, task_id
 from raykorn.protocol.messages import CORE, SHIM
 from raykorn.protocol.queues.config import ROOT, lineage
-from raykorn.protocol.views import JobView, Obstacle, WhyView
+from raykorn.protocol.views import DryRun, Estimate, JobView, Obstacle, WhyView
 
 LOG_CHUNK = 2**20
 OWN_OBSTACLES = 20
@@ -46,6 +47,26 @@ class Jobs:
             SHIM, "submit", own_request, spec, user, self._groups()
         )
         return receipt
+
+    async def dry_run(self, spec: Spec) -> DryRun:
+        """It is refused as a submission would be."""
+        service, now = self._service, time.time()
+        if service.config.backend == "kubernetes":
+            raise BadInput("this scheduler binds pods; create them with kubectl")
+        before = {id: self._journal.job(parse_id(id)[0]) for id in spec.after}
+        for id, other in before.items():
+            if other is None or other.state in (FAILED, CANCELLED):
+                raise BadInput(f"after: {id} {'did not succeed' if other else 'does not exist'}")
+        job = Job(0, "", spec, self._caller.user, self._groups(), now)
+        tasks = [
+            Task(0, index, 1, Stage.WAITING, now) for index in range(spec.count if spec.gang else 1)
+        ]
+        answer, estimate = await service.crew.call(
+            CORE, "dry_run", orders.application(job), orders.asks(job, tasks)
+        )
+        if unfinished := [id for id, other in before.items() if other and not other.finished]:
+            estimate = Estimate(None, f"it waits for {', '.join(unfinished)}")
+        return DryRun(answer.queue, answer.warnings, estimate)
 
     async def page(
         self, filter: Filter, after: int, limit: int, newest_first: bool, tasks: int
@@ -96,11 +117,11 @@ class Jobs:
             obstacles.insert(0, Obstacle("stopping", "the scheduler is stopping"))
         try:
             async with promptly():
-                obstacles += await self._service.crew.call(CORE, "why", job.app or job.id)
+                found, estimate = await self._service.crew.call(CORE, "why", job.app or job.id)
         except Unavailable:
             text = f"{NO_CORE}, so its obstacles are not known; see `raykorn status`"
-            obstacles += [Obstacle("unknown", text)] * waits
-        return WhyView(seen.id, seen.state, seen.reason, obstacles)
+            found, estimate = [Obstacle("unknown", text)] * waits, None
+        return WhyView(seen.id, seen.state, seen.reason, obstacles + found, estimate)
 
     def states(self, ids: list[str]) -> dict[str, str | None]:
         with self._journal.snapshot():
@@ -113,10 +134,8 @@ class Jobs:
         if self._has_ended(job, index):
             return False
         reason = f"cancelled by {self._caller.user}"
-        obstacle = (
-            [] if job.app else [(await self._reasons([job])).get(job.id, "")]
-        )  # pods take none
-        await self._service.crew.call(SHIM, "cancel", job.number, index, reason, *obstacle)
+        obstacle = (await self._reasons([job])).get(job.id, "")
+        await self._service.crew.call(SHIM, "cancel", job.number, index, reason, obstacle)
         return True
 
     def log(
@@ -198,7 +217,7 @@ class Jobs:
     def _redacted(self, job: Job, reasons: dict[str, str]) -> JobView:
         """The core's reason is about queues and nodes. A failure's may name a program or a path."""
         reason = reasons.get(job.app or job.id, "") if _has_unstarted(job) else ""
-        return replace(job_view(job, None, ""), command=[], groups=[], reason=reason)
+        return replace(job_view(job, None, ""), command=[], groups=[], selector={}, reason=reason)
 
 
 def _has_unstarted(job: Job) -> bool:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from raykorn.cluster.cli import access, chaos, config, jobs, operate
+from raykorn.cluster.cli import access, chaos, config, jobs, operate, whatif
 from raykorn.cluster.cli.submit import schema, submit_or_run
 from raykorn.cluster.cli.usage import usage
 
@@ -61,3 +61,4 @@ _add("Cluster", access.console, access.jaeger)
 app.add_typer(access.token, name="token", rich_help_panel="Cluster")
 app.add_typer(config.app, name="config", rich_help_panel="Cluster")
 _add("Checks", operate.audit, chaos.chaos, config.replay)
+_add("What if", whatif.simulate, whatif.export)

@@ -14,6 +14,7 @@ from raykorn.protocol.units import show_duration
 BAR = 32
 HOLDERS_SHOWN = 5
 _HOLDERS_DO = {
+    "booked": "wants",
     **dict.fromkeys(("ahead", "rivals", "reserved"), "wants"),
     "preemption": "would give up",
     "victims": "is giving up",
@@ -122,7 +123,21 @@ def why(answer: Json) -> str:
         ]
         if holders and (more := len(obstacle["holders"]) - len(holders) + obstacle["more_holders"]):
             lines.append(f"      and {more:,} more")
+    if answer["estimate"]:
+        lines.append(estimate(answer["estimate"]))
     return "\n".join(lines)
+
+
+def estimate(given: Json) -> str:
+    if (start := given["start"]) is None:
+        return plain(f"Its start cannot be estimated: {given['note']}.")
+    if (left := start - time.time()) < 1:
+        return "Estimated start: now."
+    clock = time.strftime(
+        "%H:%M:%S" if left < 12 * 3600 else "%Y-%m-%d %H:%M", time.localtime(start)
+    )
+    terms = "room is held for it" if given["booked"] else "if no later job goes ahead"
+    return f"Estimated start: by {clock}, in {show_duration(round(left))}; {terms}."
 
 
 def queues(listed: list[Json]) -> str:

@@ -4,13 +4,16 @@ import json
 import os
 import re
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from raykorn.cluster.cli import render
 from raykorn.cluster.cli.logs import Printer
-from raykorn.cluster.cli.output import AsJson, note, print_json, warn
+from raykorn.cluster.cli.output import AsJson, note, plain, print_json, warn
 from raykorn.cluster.client.api import Api, Json, here
 from raykorn.protocol.errors import BadInput, RaykornError, Unavailable, quote
 
@@ -52,6 +55,8 @@ def submit_or_run(
     gang: Annotated[
         bool, _option("Start all the tasks together, or none.", None, "--gang")
     ] = False,
+    same: Annotated[Text, _option("A gang's nodes have one value of this label.", "LABEL")] = None,
+    prefer_same: Annotated[Text, _option("Likewise, but only if there is room.", "LABEL")] = None,
     priority: Annotated[Text, _option("Higher goes first (0).", "N")] = None,
     after: Annotated[Texts, _option("Wait until this job has succeeded.", "JOB")] = None,
     retries: Annotated[Text, _option("How often a failed task runs again (0).", "N")] = None,
@@ -78,6 +83,9 @@ def submit_or_run(
         Texts, _resource("Any other resource that nodes declare.", "NAME=N")
     ] = None,
     selector: Annotated[Texts, _resource("Only nodes with this label.", "K=V")] = None,
+    dry_run: Annotated[
+        bool, _option("Only say where it would go, and when it would start.", None, "--dry-run")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     passed = [
@@ -88,7 +96,7 @@ def submit_or_run(
         "command": command, "name": name, "queue": queue, "count": count, "gang": gang,
         "priority": priority, "after": after, "retries": retries, "time_limit": time_limit,
         "grace": grace, "cpu": cpu, "memory": memory, "gpu": gpu,
-        "cwd": cwd,
+        "same": same, "prefer_same": prefer_same, "cwd": cwd,
         "working_dir": working_dir, "ray": ray, "bundles": bundles,
     }  # fmt: skip
     running = context.info_name == "run"
@@ -101,6 +109,14 @@ def submit_or_run(
         }
         job = _describe(file, {key: value for key, value in given.items() if value or value == ""})
         api = Api.find()
+        if dry_run:
+            with _in_options_terms(job):
+                answer = api.call("POST", "/dry-runs", {"job": job})
+            for warning in answer["warnings"]:
+                warn(warning)
+            text = f"It would go to {plain(answer['queue'])}. {render.estimate(answer['estimate'])}"
+            print_json(answer) if as_json else print(text)
+            return
         job = api.with_folders(job)
         if running:
             raise typer.Exit(_run(api, job, as_json))
@@ -130,18 +146,24 @@ def _describe(file: Path | None, options: Json) -> Json:
 
 
 def _submit(api: Api, job: Json) -> Json:
+    with _in_options_terms(job):
+        receipt = api.submit(job, here())
+    for warning in receipt["warnings"]:
+        warn(warning)
+    return receipt
+
+
+@contextmanager
+def _in_options_terms(job: Json) -> Iterator[None]:
     try:
         json.dumps(job, ensure_ascii=False).encode()
-        receipt = api.submit(job, here())
+        yield
     except UnicodeError:
         raise BadInput("an argument or a variable is not UTF-8 text") from None
     except BadInput as error:
         raise BadInput(
             re.sub(r"(?m)^job\.(\w+)\S*:", _as_option, str(error).removeprefix("job: "))
         ) from None
-    for warning in receipt["warnings"]:
-        warn(warning)
-    return receipt
 
 
 def _as_option(field: re.Match[str]) -> str:

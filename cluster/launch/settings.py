@@ -7,14 +7,14 @@ from raykorn.actors.shim.records import Changes, Settings
 from raykorn.protocol.launch import LaunchConfig
 from raykorn.protocol.messages import SHIM
 from raykorn.protocol.queues.changes import with_draining
-from raykorn.protocol.queues.load import NAMESPACE_QUEUES, OPEN_QUEUES, load_queues
+from raykorn.protocol.queues.load import NAMESPACE_QUEUES, RECOMMENDED, load_queues
 from raykorn.protocol.yamlfile import read_text
 
 
 def read_queues(config: LaunchConfig) -> tuple[Settings, list[str]]:
     """What the configuration asks for, and its warnings."""
     if not config.queues:
-        text = NAMESPACE_QUEUES if config.backend == "kubernetes" else OPEN_QUEUES
+        text = NAMESPACE_QUEUES if config.backend == "kubernetes" else read_text(RECOMMENDED)
         return Settings(load_queues(text, "open queues").partition("default"), text), []
     text = read_text(Path(config.queues))
     queues = load_queues(text, config.queues)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from raykorn.protocol.errors import BadInput, quote
@@ -15,17 +16,7 @@ from raykorn.protocol.yamlfile import Document, Place
 
 NODE_POLICIES = ("fair", "binpacking")
 
-OPEN_QUEUES = """\
-partitions:
-  - name: default
-    placementrules:
-      - {name: provided, create: true}
-    queues:
-      - name: root
-        submitacl: '*'
-        queues:
-          - name: default
-"""
+RECOMMENDED = Path(__file__).with_name("recommended.yaml")
 NAMESPACE_QUEUES = """\
 partitions:
   - name: default

@@ -17,6 +17,15 @@ class Policy(NamedTuple):
     preemption: str = "default"
     preemption_delay: float = 30.0
     quota_delay: float = 0.0  # zero turns quota preemption off
+    # Our own. Each default leaves YuniKorn's behaviour as it is.
+    reservation: str = "node"
+    smallest_first: bool = False
+    age: float = 86400.0
+    half_life: float = 0.0
+    preempts_by_priority: bool = False
+    whole_gangs: bool = False
+    min_runtime: float = 0.0
+    packs_gpus: bool = False
 
 
 def _one_of(choices: Mapping[str, Any]) -> Callable[[str], Any]:
@@ -47,18 +56,29 @@ def _positive_delay(text: str) -> float:
     return seconds
 
 
+_switch = _one_of({"enabled": True, "disabled": False})
+
+OURS = "raykorn."
 # property: (the field of Policy that it sets, how to read it)
 PROPERTIES: dict[str, tuple[str, Callable[[str], Any]]] = {
     "application.sort.policy": (
         "app_order",
         _one_of({"fifo": "fifo", "fair": "fair", "stateaware": "fifo"}),
     ),
-    "application.sort.priority": ("by_priority", _one_of({"enabled": True, "disabled": False})),
+    "application.sort.priority": ("by_priority", _switch),
     "priority.policy": ("priority_fence", _one_of({"default": False, "fence": True})),
     "priority.offset": ("priority_offset", _offset),
     "preemption.policy": ("preemption", _one_of({p: p for p in ("default", "fence", "disabled")})),
     "preemption.delay": ("preemption_delay", _positive_delay),
     "quota.preemption.delay": ("quota_delay", _delay),
+    "raykorn.reservation": ("reservation", _one_of({p: p for p in ("node", "backfill", "strict")})),
+    "raykorn.order": ("smallest_first", _one_of({"default": False, "smallest-first": True})),
+    "raykorn.order.age": ("age", parse_duration),
+    "raykorn.fairshare.halflife": ("half_life", parse_duration),
+    "raykorn.preemption.priority": ("preempts_by_priority", _switch),
+    "raykorn.preemption.gangs": ("whole_gangs", _switch),
+    "raykorn.preemption.minruntime": ("min_runtime", parse_duration),
+    "raykorn.packing": ("packs_gpus", _one_of({"default": False, "gpu": True})),
 }
 
 # These spare YuniKorn from rescanning blocked asks. Our core does not rescan them.

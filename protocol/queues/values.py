@@ -4,7 +4,7 @@ import re
 
 from raykorn.protocol.errors import BadInput, quote
 from raykorn.protocol.queues.config import WILDCARD, Acl
-from raykorn.protocol.queues.properties import PROPERTIES, WITHOUT_EFFECT
+from raykorn.protocol.queues.properties import OURS, PROPERTIES, WITHOUT_EFFECT
 from raykorn.protocol.resources import CPU, GPU, MEMORY, Resources, canonical, show_amount
 from raykorn.protocol.schema import Report, suggest
 from raykorn.protocol.units import parse_quota
@@ -82,7 +82,10 @@ def read_properties(report: Report, place: Place, entries: dict[str, str | None]
             try:
                 PROPERTIES[name][1](value)
             except BadInput as error:
-                report.warn((*place, name), f"{error}; the default is used")
-        elif name not in WITHOUT_EFFECT and (hint := suggest(name, PROPERTIES)):
+                if name.startswith(OURS):
+                    report.error((*place, name), str(error))
+                else:  # YuniKorn loads such a file, so we must
+                    report.warn((*place, name), f"{error}; the default is used")
+        elif name not in WITHOUT_EFFECT and ((hint := suggest(name, PROPERTIES)) or OURS in name):
             report.warn((*place, name), f"has no effect{hint}")
     return properties

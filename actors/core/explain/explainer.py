@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 from functools import cache, cached_property
 
-from raykorn.actors.core.backlog import Line
-from raykorn.actors.core.explain import preemption, quotas, room
+from raykorn.actors.core.explain import bookings, preemption, quotas, room
 from raykorn.actors.core.explain.order import Order
 from raykorn.actors.core.explain.words import obstacle
+from raykorn.actors.core.lines import Line
 from raykorn.actors.core.quota import Quota
 from raykorn.actors.core.records import App, Request
 from raykorn.actors.core.shapes import Shape
@@ -31,8 +31,10 @@ class Explainer:
         for lane in app.lanes.values():
             found += quotas.obstacles(lane.line, state.apps.values())
             found += room.obstacles(lane.line.shape, state.nodes, with_holders=True)
+            found += bookings.obstacles(state, lane.first(), lane.line)
         if app.lanes:
             found += self._order(app).obstacles(app)
+        found += bookings.own(state, app)
         found += [preemption.prospect(state, lane, now) for lane in app.lanes.values()]
         return list({one.text: one for one in found}.values())
 
@@ -45,6 +47,7 @@ class Explainer:
     def summary(self, line: Line) -> str:
         if line not in self._lines:
             found = list(quotas.obstacles(line, ())) or self._room(line.shape)
+            found = found or list(bookings.obstacles(self._state, line.first(), line))
             self._lines[line] = "; ".join(one.text for one in found[:IN_A_SUMMARY])
         return self._lines[line]
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from heapq import merge
 from itertools import groupby
 
-from raykorn.actors.core.backlog import Lane, Line
 from raykorn.actors.core.explain.words import Holdings, counted, obstacle
+from raykorn.actors.core.lines import Lane, Line
 from raykorn.actors.core.records import App
 from raykorn.protocol.views import Obstacle
 
@@ -16,8 +16,12 @@ class Order:
     def __init__(self, in_order: Iterable[Line]) -> None:
         self._lanes: dict[App, Lane] = {}  # each one's first
         for _, lines in groupby(in_order, key=lambda line: line.leaf):
-            for entry in merge(*(line.lanes.entries for line in lines)):
-                self._lanes.setdefault(entry[-1].app, entry[-1])
+            ranked = (
+                zip(map(line.rank_of, line.lanes.entries), line.lanes, strict=True)
+                for line in lines
+            )
+            for _, lane in merge(*ranked):
+                self._lanes.setdefault(lane.app, lane)
         self._ahead: dict[App, int] = {}  # counting only its own leaf's
         for _, apps in groupby(self._lanes, key=lambda app: app.queue):
             self._ahead |= {app: place for place, app in enumerate(apps)}
@@ -35,7 +39,7 @@ class Order:
             yield obstacle("ahead", self.ahead(app), self._wants(neighbours[:place]))
         # Their turn depends on who holds what when room comes free, or on what that room fits.
         rivals = [other for other in self._lanes if other.queue is not app.queue]
-        if app.queue.policy.app_order != "fifo":
+        if app.queue.order == "fair" or app.own_trail:
             rivals += neighbours[place + 1 :]
         if rivals:
             others = counted(len(rivals), "other job", "waits", "wait")

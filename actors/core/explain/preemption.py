@@ -1,7 +1,7 @@
 """Why preemption has not made room, or is about to."""
 
-from raykorn.actors.core.backlog import Lane
 from raykorn.actors.core.explain.words import obstacle
+from raykorn.actors.core.lines import Lane
 from raykorn.actors.core.preemption import review
 from raykorn.actors.core.records import Request
 from raykorn.actors.core.state import State
@@ -13,17 +13,26 @@ def prospect(state: State, lane: Lane, now: float) -> Obstacle:
     asker = lane.first()
     if objection := review.objection(state, lane.line, asker):
         return obstacle("preemption", f"preemption does not help: {objection}")
-    planner = review.planner_for(state, asker)
-    if not planner.candidates:
-        cause = "no task that it may evict is beyond its queue's guarantee"
-        return obstacle("preemption", f"preemption does not help: {cause}")
-    if (plan := planner.plan(asker, review.nodes_for(state, asker))) is None:
-        cause = "evicting what it may would not make enough room on one node"
+    known: review.Planners = {}
+    if (plan := review.find_plan(state, asker, known)) is None:
+        cause = (
+            f"evicting what it may would not make enough room{' on one node' * (not asker.gang)}"
+        )
+        if known and not any(p.candidates for found in known.values() for _, p in found):
+            cause = _nobody(asker)
         return obstacle("preemption", f"preemption does not help: {cause}")
     left = review.ripe_at(lane.line, asker) - now
     when = f"in {show_duration(round(left, 1))}" if left > 0.1 else "now"
+    where = f"node {plan.nodes[0].name}" if len(set(plan.nodes)) == 1 else "several nodes"
     victims = ((victim.app.id, victim.shape.resources) for victim in plan.victims)
-    return obstacle("preemption", f"it will preempt on node {plan.node.name} {when}", victims)
+    return obstacle("preemption", f"it will preempt on {where} {when}", victims)
+
+
+def _nobody(asker: Request) -> str:
+    policy = asker.app.queue.policy
+    lower = " or has a lower priority in its own" * policy.preempts_by_priority
+    ripe = ", and has had its minimum run time" * bool(policy.min_runtime)
+    return f"no task that it may evict is beyond its queue's guarantee{lower}{ripe}"
 
 
 def under_way(state: State, claim: Request) -> Obstacle:

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterator
 
-from raykorn.actors.core.backlog import Line
 from raykorn.actors.core.explain.words import obstacle
+from raykorn.actors.core.lines import Line
 from raykorn.actors.core.records import App
 from raykorn.actors.core.shapes import Shape
 from raykorn.protocol.resources import show, show_amount

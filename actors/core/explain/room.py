@@ -31,6 +31,8 @@ def obstacles(shape: Shape, nodes: NodeIndex, with_holders: bool) -> Iterator[Ob
     if partial and not never:
         fit = gangs.how_many_fit(shape.members, nodes)
         text = f"there is room for only {fit} of its {len(shape.members)} members"
+        if fit == len(shape.members):
+            text = f"no one {shape.same} has room for all its {fit} members"
         holdings = _holdings(partial, shape, "") if with_holders else ()
         yield obstacle("room", text, holdings, (node.name for node in partial))
     for (kind, one, several, resource), where in sorted(found.items(), key=lambda f: -len(f[1])):
@@ -44,7 +46,7 @@ def obstacles(shape: Shape, nodes: NodeIndex, with_holders: bool) -> Iterator[Ob
 
 
 def fits(shape: Shape, nodes: NodeIndex) -> bool:
-    return bool(gangs.place(shape.members, nodes) if shape.members else nodes.find(shape))
+    return bool(gangs.place(shape, nodes, nodes.find) if shape.members else nodes.find(shape))
 
 
 def could_ever_fit(shape: Shape, nodes: NodeIndex) -> bool:
@@ -57,6 +59,11 @@ def could_ever_fit(shape: Shape, nodes: NodeIndex) -> bool:
 
 
 def _never(shape: Shape, nodes: NodeIndex) -> str:
+    if shape.insist and not any(
+        gangs.fill(shape.members, [node.without(node.requests.values()) for node in domain])
+        for domain in gangs.domains(shape.same, nodes).values()
+    ):
+        return f"no one {shape.same} is large enough for its {len(shape.members)} members"
     if not shape.required_node:
         hopeless = (node.mismatch(shape) or _too_small(node, shape) for node in nodes)
         filtered_out = "no node that it may use is large enough" * (

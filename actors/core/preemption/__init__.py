@@ -1,1 +1,1 @@
-"""Preemption: `laws` say who may be a victim, `plan` picks them, `claims` holds the room."""
+"""Preemption: `laws` say who may be a victim, `plan` and `gang` pick them, `claims` holds room."""

@@ -4,72 +4,88 @@ A claim is charged to its node and quotas at once, like an allocation, so nothin
 that room. It is granted when it really fits.
 """
 
-from raykorn.actors.core.ledger import book
+from raykorn.actors.core.ledger import book, book_all
 from raykorn.actors.core.nodes import Node
 from raykorn.actors.core.records import Request
 from raykorn.actors.core.state import State
-from raykorn.protocol.messages import Claimed
+from raykorn.protocol.messages import Claimed, GangGranted
 
 WAITED_FOR = "preempted tasks to stop"
 
 
 class Claims:
+    """A gang's members are claimed, granted and given up together."""
+
     def __init__(self, state: State) -> None:
         self._state = state
         self.held: dict[Request, Node] = {}
 
-    def make(self, request: Request, node: Node) -> None:
-        self.held[request] = node
-        self._state.take_room(request, node, node.pick_devices(request.shape))
-        self._state.out.append(Claimed(request.key, node.name))
+    def make(self, asker: Request, nodes: list[Node]) -> None:
+        for request, node in zip(_with_gang(asker), nodes, strict=True):
+            self.held[request] = node
+            self._state.take_room(request, node, node.pick_devices(request.shape))
+            self._state.out.append(Claimed(request.key, node.name))
 
-    def abandon(self, request: Request) -> None:
-        del self.held[request]
-        self._state.ledger.credit(request)
-        self._state.backlog.add(request, request.shape)
-        self._state.out.append(Claimed(request.key, ""))
+    def abandon(self, asker: Request) -> None:
+        for request in (members := _with_gang(asker)):
+            del self.held[request]
+            self._state.ledger.credit(request)
+            self._state.out.append(Claimed(request.key, ""))
+        self._state.backlog.add(members[0], asker.gang.shape if asker.gang else asker.shape)
 
     def abandon_hopeless(self) -> None:
         """With the leaving allocations off the books, a claim that does not fit never will."""
-        for request, node in reversed(list(self.held.items())):
-            book(request, -1)
-            possible = _fits(request, node)
-            book(request, +1)
-            if not possible:
-                self.abandon(request)
+        for members in reversed(self._askers()):
+            book_all(members, -1)
+            if not self._book_if_they_fit(members):
+                book_all(members, +1)
+                self.abandon(members[0])
 
     def settle(self) -> None:
         """Grant each claim that fits: on its node, or on another that came free first."""
-        for request in self.held:
-            book(request, -1)  # so that one slow victim does not hold up its neighbours' askers
-        fitting = {}
-        for request, node in self.held.items():
-            if _fits(request, node):
-                fitting[request] = node
-                request.devices = node.pick_devices(request.shape)
-                book(request, +1)
-        for request in self.held:
-            if request not in fitting:
-                book(request, +1)
-        for request, node in list(self.held.items()):
-            if request in fitting:
-                self._state.ledger.room_on(node)  # its devices may have changed
-                self._grant(request)
-            elif other := self._elsewhere(request):
-                self._state.ledger.credit(request)
-                self._state.ledger.charge(request, other, other.pick_devices(request.shape))
-                self._grant(request)
+        askers = self._askers()
+        book_all(self.held, -1)  # so that one slow victim does not hold up its neighbours' askers
+        fitting = [self._book_if_they_fit(members) for members in askers]
+        for members, fits in zip(askers, fitting, strict=True):
+            book_all(() if fits else members, +1)
+        for members, fits in zip(askers, fitting, strict=True):
+            if fits or self._move_elsewhere(members[0]):
+                self._grant(members)
 
-    def _elsewhere(self, request: Request) -> Node | None:
-        other = self._state.nodes.find(request.shape)
+    def _askers(self) -> list[list[Request]]:
+        return [members for one in self.held if (members := _with_gang(one))[0] is one]
+
+    def _book_if_they_fit(self, members: list[Request]) -> bool:
+        for count, request in enumerate(members):
+            if not _fits(request, node := self.held[request]):
+                book_all(members[:count], -1)
+                return False
+            request.devices = node.pick_devices(request.shape)
+            book(request, +1)
+        return True
+
+    def _move_elsewhere(self, request: Request) -> bool:
+        state = self._state
+        allowed = state.bookings[None].admits if None in state.bookings else None
+        other = None if request.gang else state.nodes.find(request.shape, allowed)
         book(request, -1)
         fits = other is not None and _fits(request, other)
         book(request, +1)
-        return other if fits else None
+        if other and fits:
+            state.ledger.credit(request)
+            state.ledger.charge(request, other, other.pick_devices(request.shape))
+        return fits
 
-    def _grant(self, request: Request) -> None:
-        del self.held[request]
-        self._state.out.append(self._state.grant(request, WAITED_FOR))
+    def _grant(self, members: list[Request]) -> None:
+        state, is_gang = self._state, bool(members[0].gang)
+        for request in members:
+            state.ledger.room_on(self.held.pop(request))  # its devices may have changed
+        grants = [state.grant(request, WAITED_FOR) for request in members]
+        state.out.append(GangGranted(grants) if is_gang else grants[0])
+
+
+def _with_gang(asker: Request) -> list[Request]:
+    return asker.gang.members if asker.gang else [asker]
 
 
 def _fits(request: Request, node: Node) -> bool:

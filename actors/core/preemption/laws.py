@@ -2,12 +2,13 @@
 
 An asker fits within its guarantee, and a victim's queue stays at or above its own in something that
 the victim holds. So a victim is never owed its room back, and two queues cannot evict in turn.
+A gang is weighed, and evicted, as one allocation.
 """
 
 from collections.abc import Collection, Iterable, Iterator
 
 from raykorn.actors.core.queues import Queue
-from raykorn.actors.core.records import Request
+from raykorn.actors.core.records import Request, Unit
 from raykorn.actors.core.shapes import Shape
 
 
@@ -22,7 +23,9 @@ def creditor(leaf: Queue, shape: Shape) -> Queue | None:
     return min(found, key=leaf.chain.index, default=None)
 
 
-def candidates(leaf: Queue, owed: Queue, priority: int) -> dict[Request, tuple[Queue, ...]]:
+def candidates(
+    leaf: Queue, owed: Queue, priority: int, now: float
+) -> dict[Request, tuple[Queue, ...]]:
     """What an ask in `leaf` may evict, each with the queues that protect it.
 
     Those are the queues below the lowest common parent, whose own usage is the same whoever wins.
@@ -38,12 +41,44 @@ def candidates(leaf: Queue, owed: Queue, priority: int) -> dict[Request, tuple[Q
                 branch = other.chain[: other.chain.index(sibling) + 1]
                 # A guarantee that both share gives no claim on one who has none of their own.
                 if owed in chain[:height] or any(queue.guaranteed for queue in branch):
-                    eligible = (v for v in evictable(other) if v.priority <= ceiling)
+                    eligible = (v for v in evictable(other, now) if whole(v).priority <= ceiling)
                     found |= {victim: branch for victim in eligible if is_borrowed(branch, victim)}
     return found
 
 
-def evictable(leaf: Queue) -> Iterator[Request]:
+def lower_in(leaf: Queue, priority: int, now: float) -> dict[Request, tuple[Queue, ...]]:
+    """With `raykorn.preemption.priority`, what an ask may evict from its own leaf."""
+    return {victim: () for victim in evictable(leaf, now) if whole(victim).priority < priority}
+
+
+def whole(victim: Request) -> Request | Unit:
+    if victim.unit and (not victim.task_group or victim.app.queue.policy.whole_gangs):
+        return victim.app.units.get(victim.unit, victim)
+    return victim
+
+
+def with_its_gang(victim: Request) -> tuple[Request, ...]:
+    return tuple(unit.members) if isinstance(unit := whole(victim), Unit) else (victim,)
+
+
+def evictable(leaf: Queue, now: float) -> Iterator[Request]:
+    if leaf.policy.min_runtime:
+        return (victim for victim in _movable(leaf) if _safe_until(victim) <= now)
+    return _movable(leaf)
+
+
+def next_evictable(root: Queue, now: float) -> float | None:
+    """When the next allocation will have had its minimum run time."""
+    guarded = (leaf for leaf in root.leaves() if leaf.policy.min_runtime)
+    times = (_safe_until(victim) for leaf in guarded for victim in _movable(leaf))
+    return min((time for time in times if time > now), default=None)
+
+
+def _safe_until(victim: Request) -> float:
+    return whole(victim).since + victim.app.queue.policy.min_runtime
+
+
+def _movable(leaf: Queue) -> Iterator[Request]:
     if leaf.policy.preemption != "disabled":
         for app in leaf.members.values():
             if any(app.used.values()):
@@ -56,10 +91,9 @@ def is_movable(request: Request) -> bool:
 
 def is_borrowed(branch: Iterable[Queue], victim: Request) -> bool:
     """Each queue that has a guarantee would still have all of it, in something the victim holds."""
+    held = whole(victim).shape.items
     return all(
-        any(
-            _surplus(queue, name) >= n for name, n in victim.shape.items if name in queue.guaranteed
-        )
+        any(_surplus(queue, name) >= n for name, n in held if name in queue.guaranteed)
         for queue in branch
         if queue.guaranteed
     )
@@ -70,7 +104,7 @@ def keeps_guarantees(branch: Iterable[Queue], victim: Request, contested: Collec
     return all(
         _surplus(queue, name) >= amount
         for queue in branch
-        for name, amount in victim.shape.items
+        for name, amount in whole(victim).shape.items
         if name in contested and name in queue.guaranteed
     )
 

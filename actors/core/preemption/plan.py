@@ -1,12 +1,12 @@
 """Chooses victims. A plan is tried on the real numbers, and taken back before anything changes."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from itertools import chain, islice
 from typing import NamedTuple
 
-from raykorn.actors.core.ledger import book
+from raykorn.actors.core.ledger import book_all
 from raykorn.actors.core.nodes import Node
-from raykorn.actors.core.preemption.laws import is_borrowed, keeps_guarantees
+from raykorn.actors.core.preemption.laws import is_borrowed, keeps_guarantees, whole, with_its_gang
 from raykorn.actors.core.queues import Queue
 from raykorn.actors.core.ranking import Key
 from raykorn.actors.core.records import Request
@@ -18,7 +18,7 @@ Candidates = Mapping[Request, tuple[Queue, ...]]  # each with the queues whose g
 
 
 class Plan(NamedTuple):
-    node: Node
+    nodes: list[Node]  # one for each member
     victims: list[Request]
 
     def cost(self) -> Key:
@@ -43,18 +43,23 @@ def choose_victims(
         if enough():
             break
         if not victim.leaving and victim not in victims and may_take(victim):
-            book(victim, -1)
-            victims[victim] = None
-    if reached := enough():
-        for victim in reversed(list(victims)):
-            book(victim, +1)
-            if enough():
-                del victims[victim]
-            else:
-                book(victim, -1)
-    for victim in victims:
-        book(victim, +1)
-    return list(victims), reached
+            book_all(taken := with_its_gang(victim), -1)
+            victims |= dict.fromkeys(taken)
+    needed = spare(list(victims), enough) if (reached := enough()) else list(victims)
+    book_all(needed, +1)
+    return needed, reached
+
+
+def spare(victims: list[Request], enough: Callable[[], bool]) -> list[Request]:
+    """Put back on the books each that is not needed, the last chosen first. Returns the rest."""
+    spared: set[Request] = set()
+    for victim in reversed({whole(victim): victim for victim in victims}.values()):
+        book_all(together := with_its_gang(victim), +1)
+        if enough():
+            spared.update(together)
+        else:
+            book_all(together, -1)
+    return [victim for victim in victims if victim not in spared]
 
 
 class Planner:
@@ -64,29 +69,31 @@ class Planner:
         self.candidates = candidates
         self._in_order = sorted(candidates, key=reluctance)
         self._hopeless: list[Request] = []
-        self._by_node: dict[Node, list[Request]] = {}
+        self.by_node: dict[Node, list[Request]] = {}
         for victim in self._in_order:
             assert victim.node
-            self._by_node.setdefault(victim.node, []).append(victim)
+            self.by_node.setdefault(victim.node, []).append(victim)
 
-    def plan(self, asker: Request, nodes: Iterable[Node]) -> Plan | None:
+    def plan(self, asker: Request, nodes: Iterable[Node], barred: Container[Node]) -> Plan | None:
         """The cheapest plan among the first few that wholly place the ask."""
         shape = asker.shape
         if any(_is_at_least(asker, earlier) for earlier in self._hopeless):
             return None
-        roomy = islice((node for node in nodes if node.has_room(shape) and node.suits(shape)), 1)
+        roomy = (n for n in nodes if n.has_room(shape) and n.suits(shape) and n not in barred)
         plans = []
-        for node in chain(roomy, self._by_node):
-            if node.could_hold(shape) and (plan := self._plan_on(node, asker)):
+        for node in chain(islice(roomy, 1), self.by_node):
+            if node not in barred and (plan := self.plan_on(node, asker)):
                 plans.append(plan)
                 if not plan.victims or len(plans) == PLANS_COMPARED:
                     break
-        if not plans:
+        if not (plans or barred):
             self._hopeless.append(asker)
         return min(plans, key=Plan.cost, default=None)
 
-    def _plan_on(self, node: Node, asker: Request) -> Plan | None:
-        shape, limits, local = asker.shape, asker.app.limits, self._by_node.get(node, [])
+    def plan_on(self, node: Node, asker: Request) -> Plan | None:
+        shape, limits, local = asker.shape, asker.app.limits, self.by_node.get(node, [])
+        if not node.could_hold(shape):
+            return None
         if any(node.free[name] + sum(size(v, name) for v in local) < n for name, n in shape.items):
             return None
 
@@ -99,6 +106,7 @@ class Planner:
             branch = self.candidates[victim]
             return (
                 any(size(victim, name) for name in contested)
+                and (victim.app is not asker.app or bool(shape.required_node))
                 and is_borrowed(branch, victim)
                 and keeps_guarantees(branch, victim, contested)
             )
@@ -116,7 +124,7 @@ class Planner:
         for order in dict.fromkeys(map(tuple, (local, by_size[::-1], by_size))):
             victims, reached = choose_victims(then_others(order), may_take, enough)
             if reached:
-                return Plan(node, victims)
+                return Plan([node], victims)
         return None
 
 

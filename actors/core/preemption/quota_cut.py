@@ -28,11 +28,11 @@ class QuotaCuts:
         return {q: since + q.policy.quota_delay for q, since in self._over_since.items()}
 
 
-def victims(queue: Queue) -> list[Request]:
+def victims(queue: Queue, now: float) -> list[Request]:
     candidates = {}
     ranks: dict[Request, Key] = {}
     for leaf in queue.leaves():
-        own = sorted(evictable(leaf), key=reluctance)
+        own = sorted(evictable(leaf, now), key=reluctance)
         peers = Counter(reluctance(victim)[:2] for victim in own)
         taken: Counter[Key] = Counter()
         for victim in own:

@@ -1,13 +1,13 @@
 """Looks at what is still blocked after a pass, and evicts where the laws allow."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterator
 
-from raykorn.actors.core.backlog import Lane, Line
+from raykorn.actors.core.backfill.order import binding
 from raykorn.actors.core.ledger import book
-from raykorn.actors.core.nodes import Node
-from raykorn.actors.core.preemption import laws, quota_cut, required_node
+from raykorn.actors.core.lines import Lane, Line
+from raykorn.actors.core.preemption import gang, laws, quota_cut, required_node
 from raykorn.actors.core.preemption.claims import Claims
-from raykorn.actors.core.preemption.plan import Planner
+from raykorn.actors.core.preemption.plan import Plan, Planner
 from raykorn.actors.core.records import Request
 from raykorn.actors.core.state import State
 from raykorn.actors.timers import earliest
@@ -15,6 +15,7 @@ from raykorn.protocol.messages import Cause
 
 CLAIMS_PER_REVIEW = 100
 MAX_CLAIMS = 2000
+Planners = dict[Hashable, list[tuple[bool, Planner]]]
 
 
 class Preemption:
@@ -22,14 +23,15 @@ class Preemption:
         self._state = state
         self.claims = Claims(state)
         self.quota_cuts = quota_cut.QuotaCuts(state)
-        self._planners: dict[Hashable, Planner] = {}
+        self._planners: Planners = {}
+        self._frustrated = False  # victims were wanted, and not found
         self._budget = 0
         self._soonest: float | None = None
 
     def review(self, lines: list[Line]) -> float | None:
         """Returns when there will be more to do, even if nothing changes."""
         state = self._state
-        self._soonest = None
+        self._soonest, self._frustrated = None, False
         self._budget = min(CLAIMS_PER_REVIEW, MAX_CLAIMS - len(self.claims.held))
         # Plan for the cluster as it will be, so that room on its way is not freed twice.
         for request in state.leaving.values():
@@ -39,6 +41,8 @@ class Preemption:
         for line in lines:
             self._serve(line)
         self._planners.clear()
+        if self._frustrated:
+            self._soonest = earliest(self._soonest, laws.next_evictable(state.tree.root, state.now))
         for request in state.leaving.values():
             book(request, +1)
             assert request.node
@@ -48,7 +52,11 @@ class Preemption:
     def _cut_quotas(self) -> None:
         for queue, when in self.quota_cuts.due().items():
             if self._is_ripe(when):
-                self._evict(quota_cut.victims(queue), f"the lowered maximum of {queue.title}")
+                self._evict(
+                    quota_cut.victims(queue, self._state.now),
+                    f"the lowered maximum of {queue.title}",
+                )
+                self._frustrated = True
 
     def _serve(self, line: Line) -> None:
         if objection(self._state, line, None):
@@ -69,21 +77,13 @@ class Preemption:
             if self._budget <= 0:
                 self._soonest = state.now
                 return False
-            if (plan := self._planner(asker).plan(asker, nodes_for(state, asker))) is None:
+            if (plan := find_plan(state, asker, self._planners)) is None:
+                self._frustrated = True
                 return False
             self._budget -= 1
             self._evict(plan.victims, asker.key)
-            self.claims.make(asker, plan.node)
+            self.claims.make(asker, plan.nodes)
         return True
-
-    def _planner(self, asker: Request) -> Planner:
-        """Finding candidates is the costly part, so like asks share them within a review."""
-        if asker.shape.required_node:
-            return planner_for(self._state, asker)
-        leaf = asker.app.queue
-        if (key := (leaf, laws.creditor(leaf, asker.shape), asker.priority)) not in self._planners:
-            self._planners[key] = planner_for(self._state, asker)
-        return self._planners[key]
 
     def _evict(self, victims: list[Request], by: str) -> None:
         for victim in victims:
@@ -99,8 +99,8 @@ class Preemption:
 def objection(state: State, line: Line, asker: Request | None) -> str:
     """Why this line, or this ask of it, may evict nothing."""
     shape, leaf = line.shape, line.leaf
-    if shape.members:
-        return "a gang does not preempt"
+    if shape.members and not leaf.policy.whole_gangs:
+        return f"gangs of {leaf.title} do not preempt"
     if line.needs_slot and any(quota.has_no_slot() for quota in line.limits):
         return "it frees no place among the running jobs"
     if shape.required_node:
@@ -111,31 +111,60 @@ def objection(state: State, line: Line, asker: Request | None) -> str:
         return "it is off in this partition"
     if asker and not _may_preempt(asker):
         return "this job may not preempt"
+    return "" if leaf.policy.preempts_by_priority else _not_owed(line)
+
+
+def _not_owed(line: Line) -> str:
+    shape, leaf = line.shape, line.leaf
     # Only a parent's maximum can be relieved by evicting from other queues.
     for quota in line.limits:
         if quota not in leaf.chain[1:] and quota.lacks(shape):
             return f"it cannot lift the maximum of {quota.title}"
-    if laws.creditor(leaf, shape) is None:
-        return f"no guarantee of {leaf.title} covers this"
-    return ""
+    return "" if laws.creditor(leaf, shape) else f"no guarantee of {leaf.title} covers this"
 
 
 def ripe_at(line: Line, asker: Request) -> float:
     return asker.since + (0 if asker.shape.required_node else line.leaf.policy.preemption_delay)
 
 
-def planner_for(state: State, asker: Request) -> Planner:
+def find_plan(state: State, asker: Request, known: Planners) -> Plan | None:
+    assert asker.lane
+    line = asker.lane.line
     if pinned := state.nodes.by_name.get(asker.shape.required_node):
-        return Planner(required_node.candidates(asker, pinned))
-    leaf = asker.app.queue
-    owed = laws.creditor(leaf, asker.shape)
-    assert owed
-    return Planner(laws.candidates(leaf, owed, asker.priority))
+        return Planner(required_node.candidates(asker, pinned)).plan(asker, [pinned], ())
+    for by_priority, planner in planners(state, asker, known):
+        # A guarantee goes before other queues' bookings. Nothing else does.
+        bookings = [
+            booking
+            for booking in binding(state, asker, line)
+            if by_priority or booking.request.app.queue is line.leaf
+        ]
+        if any(booking.objects_to(line, state.now) for booking in bookings):
+            continue
+        barred = {node for booking in bookings for node in booking.plan.held}
+        if asker.gang:
+            plan = gang.plan(asker.gang, planner, state.nodes, barred)
+        else:
+            plan = planner.plan(asker, state.nodes, barred)
+        if plan and (plan.victims or not by_priority):
+            return plan
+    return None
 
 
-def nodes_for(state: State, asker: Request) -> Iterable[Node]:
-    pinned = state.nodes.by_name.get(asker.shape.required_node)
-    return [pinned] if pinned else state.nodes
+def planners(state: State, asker: Request, known: Planners) -> Iterator[tuple[bool, Planner]]:
+    """First for what others have borrowed; then, by priority, for its own leaf's work too.
+
+    Finding candidates is the costly part, so like asks share them within a review.
+    """
+    assert asker.lane
+    line, leaf, now = asker.lane.line, asker.app.queue, state.now
+    owed = None if _not_owed(line) else laws.creditor(leaf, line.shape)
+    if (key := (leaf, owed, asker.priority)) not in known:
+        borrowed = laws.candidates(leaf, owed, asker.priority, now) if owed else {}
+        known[key] = [(False, Planner(borrowed))] if owed else []
+        if leaf.policy.preempts_by_priority and (own := laws.lower_in(leaf, asker.priority, now)):
+            known[key].append((True, Planner(borrowed | own)))
+    return iter(known[key])
 
 
 def _may_preempt(asker: Request) -> bool:

@@ -3,10 +3,17 @@
 from collections.abc import Callable
 
 from raykorn.actors.core.records import App
-from raykorn.actors.core.sorting import apps_fair, apps_fifo, nodes_binpacking, nodes_fair
+from raykorn.actors.core.sorting import (
+    apps_fair,
+    apps_fifo,
+    apps_smallest,
+    nodes_binpacking,
+    nodes_fair,
+)
 
 APP_ORDERS: dict[str, Callable[[App], object]] = {
     "fifo": apps_fifo.standing,
     "fair": apps_fair.standing,
+    "smallest-first": apps_smallest.standing,
 }
 NODE_ORDERS = {"fair": nodes_fair.score, "binpacking": nodes_binpacking.score}

@@ -29,7 +29,7 @@ class PodShimActor(JournallingActor[PodShim]):
     async def drain(self, *_: object) -> NoReturn:
         raise BadInput("on Kubernetes, use `kubectl cordon` and `kubectl uncordon`")
 
-    async def cancel(self, job: int, index: int | None, reason: str) -> None:
+    async def cancel(self, job: int, index: int | None, *_: str) -> None:
         self.do(lambda: self.machine.cancel(job, index))
 
     async def close(self, stop_tasks: bool) -> tuple[int, float]:

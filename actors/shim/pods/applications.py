@@ -152,6 +152,7 @@ class Applications:
         request = m.AddApp(
             app.id, *contract.user_and_groups(first), queue, tags, force=bool(bound), keep=True
         )
+        request.since = min(first.created, state.now)
         app.request, app.originator, app.job = request, first, state.mirror.job_for(request, first)
         if app.job.queue:
             request.queue, request.placed = app.job.queue, True

@@ -182,6 +182,7 @@ class PodShim(Peer):
     def _tell_core_everything(self) -> None:
         state, send = self.state, self.state.core.send
         send(m.Begin(self.mirror.settings.config))
+        send(m.Remember(self.mirror.past))
         apps = [app for app in state.apps.values() if app.request and not app.failure]
         for message in [
             *[m.Pause()] * self._paused,
@@ -230,6 +231,8 @@ class PodShim(Peer):
                     self.commands.append(
                         k.Announce(settings.source, "InvalidConfig", message.error, warns=True)
                     )
+            case m.Remember():
+                self.mirror.remember(message.past)
             case m.Synced():
                 self.synced = True
 

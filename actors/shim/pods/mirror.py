@@ -13,7 +13,7 @@ from raykorn.protocol.jobs import CANCELLED, FAILED, SUCCEEDED, Spec
 from raykorn.protocol.kubernetes.contract import is_placeholder
 from raykorn.protocol.kubernetes.objects import Pod
 from raykorn.protocol.kubernetes.size import pod_size
-from raykorn.protocol.messages import AddApp
+from raykorn.protocol.messages import AddApp, PastUse
 from raykorn.tracing.spans import START, WAIT, Phase
 
 
@@ -23,6 +23,7 @@ class Mirror:
         self.now = now
         self.settings = journalled.settings
         self.settings_changed = False
+        self.past = journalled.past
         self._counters = journalled.counters or Counters()
         self._traced = traced
         self._changes = Changes()
@@ -153,6 +154,9 @@ class Mirror:
         for job in self._old_jobs.values():
             self.finish(job)
         self._old_jobs, self._old_by_number, self._old_tasks = {}, {}, {}
+
+    def remember(self, past: list[PastUse]) -> None:
+        self.past = self._changes.past = past
 
     def save(self, job: Job) -> Job:
         self._jobs[job.number] = job

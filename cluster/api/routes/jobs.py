@@ -13,7 +13,7 @@ from raykorn.cluster.api.routes.context import PAGE, Anyone, CallersJobs, Count,
 from raykorn.protocol.jobfile import JobFile
 from raykorn.protocol.jobs import FINAL, parse_id, task_id
 from raykorn.protocol.schema import Model, Text
-from raykorn.protocol.views import JobView, WhyView
+from raykorn.protocol.views import DryRun, JobView, WhyView
 from raykorn.tracing.spans import Span, parse_traceparent
 
 router = APIRouter(prefix="/v1")
@@ -50,6 +50,13 @@ async def submit(
     if parse_traceparent(traceparent):
         spec = replace(spec, caller=traceparent)
     return reply(Submitted(*await jobs.submit(idempotency_key or uuid.uuid4().hex, spec)), 201)
+
+
+@router.post("/dry-runs", **documented(DryRun, Submission))
+async def dry_run(request: Request, service: Anyone, jobs: CallersJobs) -> Response:
+    """Where a job would go and when it would start. Nothing is submitted."""
+    body = await read(request, Submission)
+    return reply(await jobs.dry_run(body.job.spec(service.config.defaults.memory)))
 
 
 @router.get("/jobs", **documented(list[JobView]))

@@ -28,7 +28,7 @@ export default async function job(route, status) {
   // Each part keeps its place, so that one that comes or goes disturbs no other.
   return [
     heading(route, job),
-    h("div", {}, why.obstacles.length > 0 && card("Why it waits", null, h("ul.obstacles", {}, why.obstacles.map(obstacle)))),
+    h("div", {}, why.obstacles.length > 0 && card("Why it waits", why.estimate?.start ? `estimated start by ${new Date(why.estimate.start * 1000).toLocaleString()}` : null, h("ul.obstacles", {}, why.obstacles.map(obstacle)))),
     card("Tasks", pager(route, "from", offset, TASKS, job.count), tasks(route, job, task)),
     card(`Log of ${task.id}`, logChoices, h("pre.log", { tabindex: 0 }, log), !log && empty("Nothing has been written here.")),
     card(`Trace of ${task.id}`, jaegerLink(status, task.trace_id), waterfall(spans)),

@@ -1,0 +1,35 @@
+"""Room that is held for others, or for the application itself."""
+
+from collections.abc import Iterator
+from math import inf
+
+from raykorn.actors.core.backfill.booking import Booking
+from raykorn.actors.core.backfill.order import binding
+from raykorn.actors.core.explain.words import obstacle
+from raykorn.actors.core.lines import Line
+from raykorn.actors.core.records import App, Request
+from raykorn.actors.core.state import State
+from raykorn.protocol.views import Obstacle
+
+
+def obstacles(state: State, request: Request, line: Line) -> Iterator[Obstacle]:
+    for booking in binding(state, request, line):
+        holder, in_time = booking.request.app, booking.is_over_before(line, state.now)
+        parts = dict.fromkeys(line.shape.members or (line.shape,))
+        nodes = [n.name for n in booking.plan.held if not in_time and any(map(n.could_hold, parts))]
+        if holder is not request.app and (nodes or booking.objects_to(line, state.now)):
+            hint = ", and this has no time limit" * (line.limit == inf and booking.plan.start < inf)
+            text = f"{_what(booking)} is held for {holder.id}{hint}"
+            yield obstacle("booked", text, [(holder.id, booking.shape.resources)], nodes)
+
+
+def own(state: State, app: App) -> Iterator[Obstacle]:
+    for booking in state.bookings.values():
+        if booking.request.app is app:
+            blind = "; what it waits for has no time limit" * (booking.plan.start == inf)
+            nodes = (node.name for node in booking.plan.held)
+            yield obstacle("booking", f"{_what(booking)} is held for it{blind}", (), nodes)
+
+
+def _what(booking: Booking) -> str:
+    return f"room under the maximum of {booking.quota.title}" if booking.quota else "room"

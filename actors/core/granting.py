@@ -1,0 +1,66 @@
+"""Serves the backlog in its order: each step grants an ask, or finds out why not."""
+
+from raykorn.actors.core import gangs
+from raykorn.actors.core.backfill.order import Backfill
+from raykorn.actors.core.lines import Line
+from raykorn.actors.core.nodes import Allowed
+from raykorn.actors.core.records import Request
+from raykorn.actors.core.state import State
+from raykorn.protocol.messages import GangGranted
+
+STEPS_PER_PASS = 1000  # so that messages, queries and a stop get their turn
+
+
+def grant_in_order(state: State, backfill: Backfill) -> bool:
+    """Returns whether it ran out of steps before it ran out of work."""
+    backlog = state.backlog
+    for _ in range(STEPS_PER_PASS):
+        if (line := backlog.next_line()) is None:
+            return False
+        request = backfill.next_served(line) if state.bookings else line.first()
+        assert request.lane
+        line = request.lane.line
+        if (places := _place(state, line, None)) is None:
+            backlog.no_room_for(line)
+        elif not backlog.backfills or (places := _pass(state, backfill, request, line, places)):
+            grant(state, request, places, line.waited_for)
+    return True
+
+
+def grant(state: State, request: Request, places: gangs.Places, waited_for: str) -> None:
+    if request.gang:
+        members = request.gang.members
+        for member, (node, devices) in zip(members, places, strict=True):
+            state.take_room(member, node, devices)
+        state.out.append(GangGranted([state.grant(member, waited_for) for member in members]))
+    else:
+        state.take_room(request, *places[0])
+        state.out.append(state.grant(request, waited_for))
+
+
+def _place(state: State, line: Line, allowed: Allowed) -> gangs.Places | None:
+    shape, find = line.shape, state.packer.find if line.leaf.policy.packs_gpus else state.nodes.find
+    if shape.members:
+        return gangs.place(shape, state.nodes, find, allowed)
+    node = find(shape, allowed)
+    return None if node is None else [(node, node.pick_devices(shape))]
+
+
+def _pass(
+    state: State, backfill: Backfill, request: Request, line: Line, places: gangs.Places | None
+) -> gangs.Places | None:
+    """Where the ask can go without delaying a booking. With nowhere, its line is held back."""
+    bookings = backfill.bookings_before(request, line)
+    for booking in bookings:
+        assert places
+        if booking.objects_to(line, state.now):
+            places = None
+        elif not booking.is_over_before(line, state.now):
+            in_its_way = any(node in booking.plan.held for node, _ in places)
+            places = _place(state, line, booking.admits) if in_its_way else places
+        if places is None:
+            state.backlog.hold_back(line, f"room is held for {booking.request.app.id}")
+            return None
+    for booking in bookings:
+        booking.passed_by(line, state.now)
+    return places

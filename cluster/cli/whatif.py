@@ -1,0 +1,140 @@
+"""`simulate`, and `export`, which gives it a cluster's own history."""
+
+from __future__ import annotations
+
+from collections import Counter
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from raykorn.cluster.cli.output import AsJson, note, plain, print_json, table, warn
+from raykorn.cluster.client.api import Api
+from raykorn.protocol.errors import BadInput
+from raykorn.protocol.resources import total
+
+if TYPE_CHECKING:
+    from raykorn.cluster.whatif.run import Result
+    from raykorn.cluster.whatif.workload import Workload
+    from raykorn.protocol.queues.config import PartitionConfig
+
+CAUSES_SHOWN = 5
+
+
+def simulate(
+    trace: Annotated[
+        Path,
+        typer.Argument(
+            metavar="TRACE", help="Standard Workload Format, or from `export`. Gzip will do."
+        ),
+    ],
+    policy: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="fifo, easy or smallest-first. Repeat it to compare."),
+    ] = None,
+    queues: Annotated[
+        list[Path] | None, typer.Option(metavar="FILE", help="A queues.yaml. Repeat it to compare.")
+    ] = None,
+    report: Annotated[
+        Path | None,
+        typer.Option("--report", "--html", metavar="FILE", help="Write a page with plots."),
+    ] = None,
+    processors: Annotated[
+        int,
+        typer.Option(
+            min=0,
+            max=10**9,
+            metavar="N",
+            help="For an SWF trace, in place of its header's.",
+            show_default=False,
+        ),
+    ] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Run a workload through the real core on a virtual clock, and compare configurations."""
+    import msgspec
+
+    from raykorn.cluster.whatif import summary
+    from raykorn.cluster.whatif.configs import configs
+    from raykorn.cluster.whatif.report import page
+
+    if report and (report.is_dir() or not report.parent.is_dir()):
+        raise BadInput(f"--report: cannot write a file at {report}")
+    if report and report.resolve() in map(Path.resolve, [trace, *(queues or ())]):
+        raise BadInput(f"--report: {report} is one of the inputs")
+    chosen, warnings = configs(queues or [], policy or [])
+    for warning in warnings:
+        warn(warning)
+    workload = _read(trace, processors, own_queues=bool(queues))
+    results = {name: _play(name, workload, config) for name, config in chosen.items()}
+    capacity = total(node.capacity for node in workload.nodes)
+    summaries = [summary.summarize(name, result, capacity) for name, result in results.items()]
+    if as_json:
+        print_json(msgspec.to_builtins(summaries if len(summaries) > 1 else summaries[0]))
+    else:
+        typer.echo(table(("CONFIG", "QUEUE", *summary.COLUMNS), summary.rows(summaries)))
+    if report:
+        report.write_text(page(plain(trace.name), results, summaries, capacity), "utf-8", "replace")
+        note(f"wrote {report}")
+
+
+def _read(trace: Path, processors: int, own_queues: bool) -> Workload:
+    from raykorn.cluster.whatif import history, swf
+    from raykorn.cluster.whatif.workload import lines_of
+
+    if (first := next(rest := lines_of(trace), None)) is None:
+        raise BadInput(f"{trace}: it is empty")
+    lines = chain([first], rest)
+    if not first[1].startswith("{"):
+        workload = swf.read(lines, str(trace), processors, own_queues)
+    elif processors:
+        raise BadInput("--processors: a history has its own nodes, on its first line")
+    else:
+        workload = history.read(lines)
+    _count_aloud(str(trace), workload.skipped)
+    if not workload.jobs:
+        raise BadInput(f"{trace}: it has no job to run")
+    return workload
+
+
+def _play(name: str, workload: Workload, config: PartitionConfig) -> Result:
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    from raykorn.cluster.whatif.run import Run
+
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        note(f"{name}: {len(workload.jobs):,} jobs...")
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(escape(plain(name)), total=len(workload.jobs))
+        result = Run(workload, config).play(lambda done: bar.update(task, completed=done))
+    _count_aloud(name, result.skipped)
+    if not result.finished:
+        raise BadInput(f"{name}: no job could run")
+    result.skipped.update(workload.skipped)
+    return result
+
+
+def _count_aloud(source: str, skipped: Counter[str]) -> None:
+    causes = skipped.most_common()
+    if rest := sum(count for _, count in causes[CAUSES_SHOWN:]):
+        causes[CAUSES_SHOWN:] = [("other causes", rest)]
+    for cause, count in causes:
+        warn(f"{source}: skipped {count:,} job{'s' * (count > 1)} with {cause}")
+
+
+def export() -> None:
+    """Print the nodes and the finished jobs, for `simulate`. Only an admin sees everyone's."""
+    from raykorn.cluster.whatif import history
+
+    api = Api.find()
+    finished = (job for job in api.jobs(finished=True, with_tasks=True) if job["finished"])
+    whole = (
+        api.whole_job(job["id"]) if 0 < len(job["tasks"]) < job["count"] else job
+        for job in finished
+    )
+    for line in history.write(api.every("/nodes"), whole):
+        print(line)

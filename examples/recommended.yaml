@@ -1,0 +1,1 @@
+../protocol/queues/recommended.yaml
