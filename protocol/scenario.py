@@ -1,4 +1,4 @@
-"""A scenario for `raykorn replay`, as docs/replay.md describes it."""
+"""A scenario for `raykorn replay`, as docs/what-if.md describes it."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal

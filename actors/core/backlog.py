@@ -25,6 +25,7 @@ class Backlog:
         self._hopeful = 0  # ready lines of the other shapes
         self._backfilling = 0  # lines of the leaves that book ahead
         self._gate = Gate()
+        self.halted: dict[Queue, None] = {}  # leaves that wait at the gate as a whole
 
         # What changed since the order was last used. Dicts, for a repeatable order.
         self._roomier_nodes: dict[Node, None] = {}
@@ -53,6 +54,7 @@ class Backlog:
             self._rank_lane(lane)
             if lane.line.obstacle is self._gate:  # this one may outrank the booking's holder
                 self._unpark(lane.line, self._gate)
+            self._gate_is_open |= app.queue in self.halted
 
     def remove(self, request: Request) -> None:
         if (lane := request.lane) is None:
@@ -108,7 +110,8 @@ class Backlog:
         self._wake()
         while self._hopeful:
             self.refresh()
-            queue = self._tree.root
+            if not (queue := self._tree.root).ready.entries:
+                return None
             while not queue.leaf:
                 queue = queue.ready.first()
             line: Line = queue.ready.first()
@@ -127,8 +130,10 @@ class Backlog:
         if line.explained is not line.shape:
             line.waited_for, line.explained = NO_ROOM, None
 
-    def hold_back(self, line: Line, title: str) -> None:
+    def hold_back(self, line: Line, title: str, with_its_leaf: bool) -> None:
         self._park(line, self._gate, title)
+        if with_its_leaf:
+            self.halted[line.leaf] = None
 
     def is_ready(self, line: Line) -> bool:
         return not (line.obstacle or line.shape in self._full or line.blocker())
@@ -213,6 +218,8 @@ class Backlog:
     def _wake(self) -> None:
         if self._gate_is_open:
             self._gate_is_open = False
+            self._stale_leaves |= self.halted
+            self.halted.clear()
             for line in list(self._gate.parked):
                 self._unpark(line, self._gate)
         if nodes := self._roomier_nodes:
@@ -270,7 +277,7 @@ class Backlog:
             self._stale_users.clear()
         for queue in self._stale_leaves:
             while parent := queue.parent:
-                if queue.ready.entries:
+                if queue.ready.entries and queue not in self.halted:
                     parent.ready.put(queue, queues_fair.rank(queue, parent.policy.by_priority))
                 else:
                     parent.ready.discard(queue)
@@ -284,7 +291,7 @@ class Backlog:
     def _count_pending(self, app: App, change: int) -> None:
         self._stale_leaves[app.queue] = None
         if app.queue.policy.smallest_first:
-            self._stale_apps[app] = None
+            self._stale_apps[app], self._gate_is_open = None, True
         for queue in app.queue.chain:
             queue.pending += change
 

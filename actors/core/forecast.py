@@ -25,7 +25,7 @@ def start_of(state: State, app: str, now: float, arrivals: Sequence[m.Message] =
     size = len(state.nodes.by_name) + len(state.apps) + len(state.requests) + len(arrivals)
     if size > MAX_SIZE:
         return Estimate(None, "the cluster is too large or busy to look ahead")
-    copy = Partition(state.config)
+    copy = Partition(state.config, explains=False)
     for message in (*_snapshot(state), m.End(), *arrivals):
         copy.handle(message, now)
     requests = copy.state.requests

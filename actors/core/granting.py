@@ -59,8 +59,8 @@ def _pass(
             in_its_way = any(node in booking.plan.held for node, _ in places)
             places = _place(state, line, booking.admits) if in_its_way else places
         if places is None:
-            state.backlog.hold_back(line, f"room is held for {booking.request.app.id}")
+            title = f"room is held for {booking.request.app.id}"
+            state.backlog.hold_back(line, title, booking.quota is None and booking.halts(line.leaf))
             return None
-    for booking in bookings:
-        booking.passed_by(line, state.now)
+    backfill.passing(request, line)
     return places

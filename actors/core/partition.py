@@ -5,6 +5,7 @@ from raykorn.actors.core.applications import Applications
 from raykorn.actors.core.backfill.order import Backfill
 from raykorn.actors.core.explain.explainer import Explainer
 from raykorn.actors.core.granting import grant_in_order
+from raykorn.actors.core.lines import Line
 from raykorn.actors.core.nodes import Node
 from raykorn.actors.core.preemption.review import Preemption
 from raykorn.actors.core.shapes import Shape
@@ -20,7 +21,8 @@ NODES_EXPLAINED = 10_000  # looks at a node, in one review
 class Partition:
     """It begins with a snapshot, and grants nothing until that has ended."""
 
-    def __init__(self, config: PartitionConfig) -> None:
+    def __init__(self, config: PartitionConfig, explains: bool = True) -> None:
+        self._explains = explains  # its grants say in full what they waited for
         self.state = State(config)
         self.preemption = Preemption(self.state)
         self.backfill = Backfill(self.state)
@@ -130,19 +132,22 @@ class Partition:
         state = self.state
         self._last_review = state.now
         before = (len(state.out), dict(state.reservations))
-        preempt_at = self.preemption.review(list(state.backlog.all_lines()))
-        rebooked = (state.backlog.backfills or bool(state.bookings)) and self.backfill.review()
-        reserve_at = reservations.review(state, list(state.backlog.all_lines()))
+        preempt_at = self.preemption.review(lines := list(state.backlog.all_lines()))
+        if len(state.out) > before[0]:  # claims have changed the backlog
+            lines = list(state.backlog.all_lines())
+        rebooked = (state.backlog.backfills or bool(state.bookings)) and self.backfill.review(lines)
+        reserve_at = reservations.review(state, lines)
         if (when := earliest(preempt_at, reserve_at)) is not None:
             when = max(when, state.now + REVIEW_INTERVAL)
         self._review_at = when
         self._unfinished = rebooked or before != (len(state.out), state.reservations)
-        self._explain_lines()
+        if self._explains:
+            self._explain(lines)
 
-    def _explain_lines(self) -> None:
+    def _explain(self, lines: list[Line]) -> None:
         """So that a grant's trace can say what it waited for, as `why` would have."""
         explainer, nodes = Explainer(self.state), len(self.state.nodes.by_name)
-        for line in self.state.backlog.all_lines():
+        for line in lines:
             if line.explained is None and len(explainer.shapes) * nodes < NODES_EXPLAINED:
                 line.explained = line.obstacle or line.blocker() or line.shape
                 line.waited_for = explainer.summary(line) or line.waited_for

@@ -30,7 +30,7 @@ def review(state: State, lines: list[Line]) -> float | None:
     searches: dict[Shape, Iterator[Node]] = {}
     soonest = None
     for line in lines:
-        if line.shape.members or line.blocker() or books_ahead(line):
+        if books_ahead(line) or line.shape.members or line.blocker():
             continue
         if line.shape.required_node:
             _reserve_required_node(state, line.first())

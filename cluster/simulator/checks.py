@@ -61,7 +61,7 @@ def check_nothing_is_left(
         "the shim's attempts": shim.state.attempts,
         "the shim's timers": len(shim.attempts.timers) + len(pool.timers),
         "the shim's reservations": pool.reservations.wanted,
-        "the core's applications": state.apps or state.requests,
+        "the core's applications": state.apps or state.requests or state.bookings,
         "the core's queues": [q for q in state.tree.by_path.values() if q.dynamic or q.draining],
         "the core's timers": core.partition.deadline() is not None,
         "the placeholder manager's timers": len(manager.timers),

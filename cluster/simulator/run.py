@@ -123,7 +123,7 @@ class Run:
             self._clock.after(self._random.choice([0, 1, 8]), partial(self._boot, name))
 
     def _boot(self, name: str) -> None:
-        self._system.world.boot(name, NODES[name], {})
+        self._system.world.boot(name, NODES[name], {"rack": "x" if name == "n1" else "y"})
 
     def _drain(self) -> None:
         name = self._random.choice(list(NODES))

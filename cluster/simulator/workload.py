@@ -20,6 +20,16 @@ from raykorn.protocol.resources import CPU, GPU
 
 LEAVES = ("root.a", "root.p.x", "root.p.y")
 NODES = {"n1": {CPU: 4000, GPU: 2000}, "n2": {CPU: 4000, GPU: 2000}, "n3": {CPU: 2000}}
+OURS = {
+    "raykorn.reservation": ["backfill", "backfill", "strict"],
+    "raykorn.order": ["default", "smallest-first"],
+    "raykorn.order.age": ["5s"],
+    "raykorn.fairshare.halflife": ["20s"],
+    "raykorn.preemption.priority": ["enabled"],
+    "raykorn.preemption.gangs": ["enabled"],
+    "raykorn.preemption.minruntime": ["0s", "2s"],
+    "raykorn.packing": ["gpu"],
+}
 
 
 def random_queues(random: Random, leaves: tuple[str, ...] = LEAVES) -> PartitionConfig:
@@ -39,7 +49,11 @@ def random_queues(random: Random, leaves: tuple[str, ...] = LEAVES) -> Partition
         )
 
     limits = random.choice([{}, {"*": Limit({CPU: 6000})}])
-    root = QueueConfig("root", False, submit_acl=Acl(everyone=True), user_limits=limits)
+    chance = random.choice([0, 0.6, 1])
+    ours = {
+        name: random.choice(values) for name, values in OURS.items() if random.random() < chance
+    }
+    root = QueueConfig("root", False, properties=ours, submit_acl=Acl(True), user_limits=limits)
     parent = QueueConfig("root.p", False, max=random.choice([{}, {CPU: 6000}]))
     return PartitionConfig(
         "default",
@@ -64,9 +78,10 @@ def random_job(random: Random, earlier: list[str]) -> Spec:
         count=random.randint(2, 4) if gang else random.choice([1, 1, 3, 6]),
         gang=gang,
         bundles=bundles,
+        prefer_same=random.choice(["", "rack"]),
         priority=random.choice([0, 0, 0, 5]),
         grace=2.0,
-        time_limit=2.0 if random.random() < 0.1 else None,
+        time_limit=random.choice([None] * 5 + [2.0, 10.0, 30.0]),
         retries=random.choice([0, 0, 1]),
         after=[random.choice(earlier)] if earlier and random.random() < 0.15 else [],
     )

@@ -16,7 +16,7 @@ POLICIES = {
     "smallest-first": {
         "raykorn.reservation": "backfill",
         "raykorn.order": "smallest-first",
-        "raykorn.order.age": "300000s",
+        "raykorn.order.age": "280000s",
     },
 }
 

@@ -54,7 +54,7 @@ class Attempt(NamedTuple):
 
 class Run:
     def __init__(self, workload: Workload, config: PartitionConfig) -> None:
-        self._core = Partition(config)
+        self._core = Partition(config, explains=False)
         self._arrivals = sorted(workload.jobs, key=lambda job: job.submitted)[::-1]
         self._now = self._arrivals[-1].submitted
         self._live: dict[str, Outcome] = {}

@@ -11,7 +11,7 @@ from raykorn.actors.core.partition import Partition
 from raykorn.protocol import messages as m
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.queues.changes import summarize, with_draining
-from raykorn.protocol.queues.load import load_queues
+from raykorn.protocol.queues.load import RECOMMENDED, load_queues
 from tests.actors.core.harness import Harness, partition_config
 
 BROKEN = """\
@@ -115,6 +115,20 @@ def test_queues_nest_to_the_stated_depth_and_no_deeper():
     assert len(partition_config(nested(64)).queues) == 65
     with pytest.raises(BadInput, match="nest at most 64"):
         partition_config(nested(65))
+
+
+def test_our_own_properties_are_checked_strictly():
+    def load(name, value):
+        return load_queues(
+            f"partitions: [{{queues: [{{name: a, properties: {{{name}: {value}}}}}]}}]", "f"
+        )
+
+    with pytest.raises(
+        BadInput, match=r"f:1: queue root\.a: .*'easy' is not one of node, backfill"
+    ):
+        load("raykorn.reservation", "easy")
+    assert "raykorn.packing" in load("raykorn.packng", "gpu").warnings[0]
+    assert load_queues(RECOMMENDED.read_text(), "f").warnings == []
 
 
 def test_whatever_a_mangled_file_is_it_gives_a_message_or_loads():

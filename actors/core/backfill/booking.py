@@ -8,9 +8,11 @@ from raykorn.actors.core import gangs
 from raykorn.actors.core.backfill import horizon
 from raykorn.actors.core.lines import Line
 from raykorn.actors.core.nodes import Node, NodeIndex
+from raykorn.actors.core.queues import Queue
 from raykorn.actors.core.quota import Quota
 from raykorn.actors.core.records import App, Request
 from raykorn.actors.core.shapes import Shape
+from raykorn.protocol.resources import exceeding
 
 FIRST_HOLD = 60.0
 
@@ -31,11 +33,13 @@ class Booking:
 
     def replan(self, nodes: NodeIndex, apps: Iterable[App], now: float) -> bool:
         """Returns whether it can still be met. It moves only to start sooner, or if it must."""
+        if not self._is_worth_holding(nodes):
+            return False
         if self.quota:
             under = (app for app in apps if app.has_slot and self.quota in app.limits)
             running = [r for app in under for r in app.requests.values() if r.node]
         else:
-            running = [r for node in nodes.by_name.values() for r in node.requests.values()]
+            running = _all_on(nodes)
         new = horizon.plan(self.shape, self.quotas, None if self.quota else nodes, running)
         if new is None:
             return False
@@ -51,10 +55,13 @@ class Booking:
     def is_over_before(self, line: Line, now: float) -> bool:
         return now + line.limit <= self.plan.start < inf
 
+    def halts(self, leaf: Queue) -> bool:
+        return leaf is self.request.app.queue and leaf.policy.reservation == "strict"
+
     def objects_to(self, line: Line, now: float) -> bool:
         """Wherever it were placed."""
         app, shape = self.request.app, line.shape
-        if line.leaf is app.queue and line.leaf.policy.reservation == "strict":
+        if self.halts(line.leaf):
             return True
         for quota in self.quotas:
             if quota not in line.limits:
@@ -89,6 +96,19 @@ class Booking:
                 for name, amount in line.shape.items if quota in line.limits else ():
                     self._spare[quota, name] -= amount
 
+    def _is_worth_holding(self, nodes: NodeIndex) -> bool:
+        """Not if the holder waits for anything but room, which those held back might never give."""
+        app, shape = self.request.app, self.shape
+        if not app.has_slot and any(quota.has_no_slot() for quota in app.limits):
+            return False
+        if self.quota is None:
+            return True  # its plan decides
+        if shape.members:
+            return horizon.plan(shape, app.limits, nodes, _all_on(nodes)) is not None
+        return not any(exceeding(shape.resources, quota.max) for quota in app.limits) and any(
+            node.could_hold(shape) and not node.is_reserved_against(shape) for node in nodes
+        )
+
     def _spare_in(self, quota: Quota, name: str) -> int:
         if self.plan.start < inf:
             return self._spare[quota, name]
@@ -110,3 +130,7 @@ class Booking:
 
     def _ending_on(self, node: Node) -> list[Request]:
         return [request for request in node.requests.values() if request.ends <= self.plan.start]
+
+
+def _all_on(nodes: NodeIndex) -> list[Request]:
+    return [request for node in nodes.by_name.values() for request in node.requests.values()]

@@ -4,8 +4,9 @@ One ask at a time books nodes. One that a quota blocks books that quota instead.
 booking until it starts or is outranked, and heeds only the bookings before its own.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count, takewhile
+from math import inf
 
 from raykorn.actors.core.backfill.booking import Booking
 from raykorn.actors.core.lines import Line
@@ -49,7 +50,15 @@ class Backfill:
                 self._replan(booking)
         return list(binding(state, request, line))
 
-    def review(self) -> bool:
+    def passing(self, request: Request, line: Line) -> None:
+        """The ask is about to be granted."""
+        for booking in _around(self._state, line):
+            if outranks(request, booking.request):
+                booking.planned = -inf  # it may have taken the room
+            else:
+                booking.passed_by(line, self._state.now)
+
+    def review(self, lines: Iterable[Line]) -> bool:
         """Returns whether anything has changed."""
         state = self._state
         before = {booking: booking.plan for booking in state.bookings.values()}
@@ -57,7 +66,7 @@ class Backfill:
         for booking in before:
             if booking.planned < state.now:
                 self._replan(booking)
-        self._book(state.backlog.all_lines())
+        self._book(lines)
         return before != {booking: booking.plan for booking in state.bookings.values()}
 
     def book(self, request: Request, quota: Quota | None) -> bool:
@@ -68,14 +77,18 @@ class Backfill:
             state.backlog.open_gate()
         return possible
 
-    def _book(self, blocked: Iterator[Line]) -> None:
+    def _book(self, blocked: Iterable[Line]) -> None:
         state = self._state
-        for line in filter(books_ahead, blocked):
+        outranked = None  # the leaf whose further lines cannot have the booking on nodes
+        for line in blocked:
+            if (line.leaf is outranked and not line.limits) or not books_ahead(line):
+                continue
             full = [quota for quota in line.limits if quota.blocks(line.shape, line.needs_slot)]
             if line.needs_slot and any(quota.has_no_slot() for quota in full):
                 continue
             request, quota = line.first(), min(full, key=lambda quota: quota.apps, default=None)
             if (old := state.bookings.get(quota)) and not outranks(request, old.request):
+                outranked = outranked if quota else line.leaf
                 continue
             # It must not escape a quota's booking by booking nodes.
             others = (booking for booking in binding(state, request, line) if booking.quota)

@@ -43,10 +43,9 @@ def _plan_within(members: list[Request], planners: list[Planner], nodes: list[No
     kinds: dict[object, list[Request]] = {}
     for member in sorted(members, key=lambda member: gangs.ease(member.shape)):
         kinds.setdefault(member.shape, []).append(member)
-    allowed = set(nodes)
     for waiting in kinds.values():
         for planner in planners:
-            for node in filter(allowed.__contains__, planner.by_node or nodes):
+            for node in _cheapest_first(planner, waiting[-1], nodes) if waiting else ():
                 while waiting and (step := planner.plan_on(node, waiting[-1])):
                     _mark(step.victims, leaving=True)
                     book_all(step.victims, -1)
@@ -62,6 +61,11 @@ def _plan_within(members: list[Request], planners: list[Planner], nodes: list[No
     for member in placed:
         member.node = None
     return Plan([placed[member] for member in members], victims) if whole else None
+
+
+def _cheapest_first(planner: Planner, member: Request, nodes: list[Node]) -> list[Node]:
+    plans = filter(None, (planner.plan_on(node, member) for node in nodes))
+    return [plan.nodes[0] for plan in sorted(plans, key=Plan.cost)]
 
 
 def _mark(victims: list[Request], leaving: bool) -> None:

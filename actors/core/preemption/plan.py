@@ -69,10 +69,10 @@ class Planner:
         self.candidates = candidates
         self._in_order = sorted(candidates, key=reluctance)
         self._hopeless: list[Request] = []
-        self.by_node: dict[Node, list[Request]] = {}
+        self._by_node: dict[Node, list[Request]] = {}
         for victim in self._in_order:
             assert victim.node
-            self.by_node.setdefault(victim.node, []).append(victim)
+            self._by_node.setdefault(victim.node, []).append(victim)
 
     def plan(self, asker: Request, nodes: Iterable[Node], barred: Container[Node]) -> Plan | None:
         """The cheapest plan among the first few that wholly place the ask."""
@@ -81,7 +81,7 @@ class Planner:
             return None
         roomy = (n for n in nodes if n.has_room(shape) and n.suits(shape) and n not in barred)
         plans = []
-        for node in chain(islice(roomy, 1), self.by_node):
+        for node in chain(islice(roomy, 1), self._by_node):
             if node not in barred and (plan := self.plan_on(node, asker)):
                 plans.append(plan)
                 if not plan.victims or len(plans) == PLANS_COMPARED:
@@ -91,7 +91,7 @@ class Planner:
         return min(plans, key=Plan.cost, default=None)
 
     def plan_on(self, node: Node, asker: Request) -> Plan | None:
-        shape, limits, local = asker.shape, asker.app.limits, self.by_node.get(node, [])
+        shape, limits, local = asker.shape, asker.app.limits, self._by_node.get(node, [])
         if not node.could_hold(shape):
             return None
         if any(node.free[name] + sum(size(v, name) for v in local) < n for name, n in shape.items):

@@ -1,6 +1,8 @@
 """Looks at what is still blocked after a pass, and evicts where the laws allow."""
 
 from collections.abc import Hashable, Iterator
+from itertools import groupby
+from operator import attrgetter
 
 from raykorn.actors.core.backfill.order import binding
 from raykorn.actors.core.ledger import book
@@ -38,8 +40,11 @@ class Preemption:
             book(request, -1)
         self.claims.abandon_hopeless()
         self._cut_quotas()
-        for line in lines:
-            self._serve(line)
+        for leaf, own in groupby(lines, key=attrgetter("leaf")):
+            has_claim = leaf.policy.preempts_by_priority or any(q.guaranteed for q in leaf.chain)
+            for line in own:
+                if has_claim or line.shape.required_node:
+                    self._serve(line)
         self._planners.clear()
         if self._frustrated:
             self._soonest = earliest(self._soonest, laws.next_evictable(state.tree.root, state.now))

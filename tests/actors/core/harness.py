@@ -14,6 +14,12 @@ def partition_config(queues, extra=""):
     return load_queues(text, "test").partition("default")
 
 
+def queue(name="q", more="", **ours):
+    """A queue in YAML, with `raykorn.` properties."""
+    properties = "".join(f"raykorn.{k.replace('_', '.')}: {v}, " for k, v in ours.items())
+    return f"{{name: {name}, properties: {{{properties}preemption.delay: 1s}}, {more}}}"
+
+
 def amounts(cpu=0, gpu=0, **others):
     named = {"vcore": int(cpu * 1000), "nvidia.com/gpu": int(gpu * 1000), **others}
     return {name: amount for name, amount in named.items() if amount}
@@ -45,15 +51,16 @@ class Harness:
     def node(self, name, labels=None, **resources):
         self.send(m.SetNode(name, amounts(**resources), labels or {}))
 
-    def app(self, id, queue="q", **fields):
-        self.send(m.AddApp(id, "ines", queue=queue, **fields))
+    def app(self, id, queue="q", user="ines", **fields):
+        self.send(m.AddApp(id, user, queue=queue, **fields))
 
     def ask(self, *keys, cpu=1, gpu=0, **fields):
         """A key begins with its application's one-letter id."""
         self.send(*(m.Ask(key, key[0], amounts(cpu, gpu), **fields) for key in keys))
 
-    def gang(self, *keys, cpu=1, gpu=0):
-        self.send(m.AskGang([m.Ask(key, key[0], amounts(cpu, gpu)) for key in keys]))
+    def gang(self, *keys, cpu=1, gpu=0, same="", insist=False, **fields):
+        members = [m.Ask(key, key[0], amounts(cpu, gpu), **fields) for key in keys]
+        self.send(m.AskGang(members, same, insist))
 
     def release(self, *keys):
         self.send(*map(m.Release, keys))

@@ -4,12 +4,16 @@ from random import Random
 
 import pytest
 
+from raykorn.actors.core import granting
+from raykorn.actors.core.backfill.order import binding
 from raykorn.actors.core.invariants import overgrants, violations
-from raykorn.actors.core.ledger import book
+from raykorn.actors.core.ledger import book_all
+from raykorn.actors.core.lines import Gate
 from raykorn.actors.core.partition import Partition
-from raykorn.actors.core.preemption import review
+from raykorn.actors.core.preemption import laws, review
 from raykorn.actors.core.sorting import apps_fair, queues_fair
 from raykorn.actors.core.state import State
+from raykorn.cluster.simulator.workload import OURS
 from raykorn.protocol import messages as m
 from raykorn.protocol.queues.config import Acl, Limit, PartitionConfig, QueueConfig, Rule, Template
 from tests.actors.core.harness import amounts
@@ -18,7 +22,7 @@ PARENTS = ["root", "root.p", "root.p.q"]
 LEAVES = ["root.a", "root.b", "root.p.c", "root.p.d", "root.p.q.e", "root.p.q.f"]
 
 
-def random_config(random):
+def random_config(random, ours=False):
     def sometimes(value, otherwise=None, chance=0.4):
         return value if random.random() < chance else {} if otherwise is None else otherwise
 
@@ -42,7 +46,8 @@ def random_config(random):
             else sometimes(amounts(random.randint(1, 5)), chance=0.7),
             max_apps=sometimes(random.randint(1, 3), 0, 0.15),
             properties={k: v for k, v in properties.items() if random.random() < 0.2}
-            | {"preemption.delay": "1s", "quota.preemption.delay": "2s"},
+            | {"preemption.delay": "1s", "quota.preemption.delay": "2s"}
+            | {k: random.choice(v) for k, v in OURS.items() if ours and random.random() < 0.3},
             submit_acl=Acl(everyone=True),
             user_limits=sometimes({random.choice(["*", "ines"]): limit}, chance=0.15),
             group_limits=sometimes({"crew": limit}, chance=0.1),
@@ -59,9 +64,9 @@ def random_config(random):
 
 
 class Driver:
-    def __init__(self, seed):
-        self.random = Random(seed)
-        self.partition = Partition(random_config(self.random))
+    def __init__(self, seed, ours=False):
+        self.random, self.ours = Random(seed), ours
+        self.partition = Partition(random_config(self.random, ours))
         self.state = self.partition.state
         self.now, self.serial = 0.0, 0
         self.send(m.End())
@@ -89,7 +94,8 @@ class Driver:
                 )
                 self.send(*self.asks(app, **extra))
             case 2:
-                self.send(m.AskGang(self.asks(app)))
+                together = random.choice([(), ("rack",), ("rack", True)]) if self.ours else ()
+                self.send(m.AskGang(self.asks(app), *together))
             case 3:
                 self.send(*map(m.Release, random.sample(keys, min(len(keys), 2))))
                 self.send(
@@ -109,7 +115,7 @@ class Driver:
             case 6:
                 self.send(m.RemoveApp(app))
             case 7:
-                self.send(m.Reload(0, random_config(random)))
+                self.send(m.Reload(0, random_config(random, self.ours)))
             case 8:
                 self.send(
                     random.choice([m.SetForeign("f", node, amounts(1)), m.RemoveForeign("f")])
@@ -126,6 +132,8 @@ class Driver:
         resources = amounts(random.choice([0.5, 1, 1, 2, 3]), random.choice([0, 0, 0, 0.5, 1]))
         selector = random.choice([{}, {}, {}, {"rack": "x"}])
         priority, willing = random.choice([0, 0, 1, 3]), random.random() < 0.8
+        if self.ours:
+            fields["limit"] = random.choice([2, 10, float("inf")])
         return [
             m.Ask(
                 self.name(),
@@ -166,7 +174,17 @@ class Driver:
 def could_start(state, request):
     if request.lane is None:
         return False
-    app, shape = request.app, request.lane.line.shape
+    app, line = request.app, request.lane.line
+    if (shape := line.shape).insist:
+        return False  # racks have tests of their own
+    if line.leaf in state.backlog.halted:
+        assert state.bookings[None].halts(line.leaf)
+        return False
+    if isinstance(line.obstacle, Gate):
+        assert any(binding(state, line.first(), line)) or any(
+            booking.request.lane.line is line for booking in state.bookings.values()
+        ), "it is held back, but for nobody"
+        return False
     for quota in app.quotas:
         if not app.has_slot and 0 < quota.max_apps <= quota.running:
             return False
@@ -221,27 +239,21 @@ def policy_rank(state, request):
 @pytest.fixture
 def watched(monkeypatch):
     """Judges each ordinary grant and each eviction at the moment that it is made."""
-    grant_one, evict, seen = (
-        Partition._grant_one,
-        review.Preemption._evict,
-        {"grants": 0, "evictions": 0},
-    )
+    grant, evict, seen = granting.grant, review.Preemption._evict, {"grants": 0, "evictions": 0}
 
-    def checked_grant(self, line):
-        state, request = self.state, line.lanes.first().first()
-        if not could_start(state, request):
-            assert not grant_one(self, line)
-            return False
+    def checked_grant(state, request, places, waited_for):
         rivals = [r for r in state.requests.values() if could_start(state, r)]
+        assert request in rivals
         assert policy_rank(state, request) == min(policy_rank(state, rival) for rival in rivals)
         assert request.priority == max(r.priority for r in rivals if r.app is request.app)
-        best = next(node for node in state.nodes if node.accepts(line.shape))
-        assert grant_one(self, line)
-        assert request.node is best
+        if not request.gang:
+            assert places[0][0] is next(node for node in state.nodes if node.accepts(request.shape))
+        grant(state, request, places, waited_for)
         seen["grants"] += 1
-        return True
 
     def checked_evict(self, victims, by):
+        together = set(map(laws.with_its_gang, victims))
+        assert {member for gang in together for member in gang} == set(victims)
         evict(self, victims, by)
         asker = self._state.requests.get(by)
         for victim in victims if asker else ():
@@ -250,7 +262,7 @@ def watched(monkeypatch):
                 if not asker.shape.required_node:
                     assert queue.used["vcore"] >= queue.guaranteed.get("vcore", 0)
             seen["evictions"] += 1
-        self.latest = (asker, victims)
+        self.latest = (asker, together)
 
     def checked_claim(self, request, node, devices):
         def placeable():
@@ -262,14 +274,14 @@ def watched(monkeypatch):
         if asker is request:
             planner[0].latest = (None, [])
             assert placeable(), "the plan does not place the ask"
-            for victim in victims:
-                book(victim, +1)
-                assert not placeable(), f"{victim.key} could have been spared"
-                book(victim, -1)
+            for gang in victims:
+                book_all(gang, +1)
+                assert not placeable(), f"{gang[0].key} could have been spared"
+                book_all(gang, -1)
         take_room(self, request, node, devices)
 
     take_room, planner = State.take_room, [None]
-    monkeypatch.setattr(Partition, "_grant_one", checked_grant)
+    monkeypatch.setattr(granting, "grant", checked_grant)
     monkeypatch.setattr(review.Preemption, "_evict", checked_evict)
     monkeypatch.setattr(State, "take_room", checked_claim)
     return planner, seen
@@ -288,3 +300,21 @@ def test_invariants_order_and_progress_hold_after_every_event(watched, first):
         assert not any([driver.state.requests, driver.state.reservations, driver.state.backlog])
         assert driver.partition.deadline() is None
     assert min(seen.values()) > 0, seen
+
+
+@pytest.mark.parametrize("first", range(0, 200, 50))
+def test_invariants_and_progress_hold_under_our_own_policies(first):
+    for seed in range(first, first + 50):
+        print("seed", seed)
+        driver = Driver(seed, ours=True)
+        state = driver.state
+        for _ in range(150):
+            driver.event()
+        # With no more arrivals and each allocation ending, only what could never start is left.
+        while running := [key for key, request in state.requests.items() if request.granted]:
+            driver.send(*map(m.Release, running), until=driver.now + 3)
+        driver.send(until=driver.now + 1)
+        assert not state.bookings or any(request.granted for request in state.requests.values())
+        driver.send(*map(m.RemoveApp, list(state.apps)), until=driver.now + 1)
+        assert not any([state.requests, state.reservations, state.bookings, state.backlog])
+        assert driver.partition.deadline() is None

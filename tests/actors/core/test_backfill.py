@@ -1,0 +1,168 @@
+from heapq import heappop, heappush
+from math import inf
+from random import Random
+
+import pytest
+
+from raykorn.actors.core import forecast
+from raykorn.actors.core.backfill.booking import Booking
+from raykorn.actors.core.explain.explainer import Explainer
+from raykorn.protocol import messages as m
+from tests.actors.core.harness import Harness, amounts, queue
+
+
+def backfilling(cpu=4, more="", **ours):
+    core = Harness(f"[{queue(more=more, **{'reservation': 'backfill'} | ours)}]")
+    core.node("n1", cpu=cpu)
+    for app in "abcde":
+        core.app(app)
+    return core
+
+
+def estimate(core, app):
+    return forecast.start_of(core.state, app, core.now)
+
+
+def delays(seed):
+    """How late each booked ask started, against the first time that it was promised."""
+    random = Random(seed)
+    capped = "resources: {max: {vcore: 6}}, maxapplications: 4"
+    ours = {"reservation": "backfill", "packing": random.choice(["gpu", "default"])}
+    core = Harness(f"[{queue('p', capped, **ours)}, {queue('q', **ours)}, {{name: r}}]")
+    for name in "123":
+        core.node(
+            name,
+            {"rack": random.choice("xy")},
+            cpu=random.choice([3, 4]),
+            gpu=random.choice([0, 2]),
+        )
+    events, runs, promised, late = [], {}, {}, []
+    for job in range(40):
+        heappush(events, (random.randrange(200), f"j{job}"))
+    while events:
+        when, name = heappop(events)
+        core.wait(when - core.now)
+        if name in runs:
+            app = core.state.requests[name].app
+            core.send(m.Release(name) if len(app.requests) > 1 else m.RemoveApp(app.id))
+        else:
+            size = amounts(random.choice([0.5, 1, 1, 2, 3]), random.choice([0, 0, 0, 0.5, 1]))
+            limit, members = random.randint(5, 60), random.choice([1, 1, 1, 2, 3])
+            asks = [m.Ask(f"{name}.{n}", name, size, limit=limit) for n in range(members)]
+            runs |= {ask.key: random.choice([limit, random.randint(1, limit)]) for ask in asks}
+            # Node reservations are another policy's promise, and only single asks make them.
+            core.app(name, random.choice("pq" if members == 1 else "pqr"))
+            core.send(
+                m.AskGang(asks, random.choice(["", "rack"]), True) if members > 1 else asks[0]
+            )
+        core.wait(0.5)
+        for said in core.said:
+            for grant in said.members if isinstance(said, m.GangGranted) else [said]:
+                if isinstance(grant, m.Granted):
+                    since = core.state.requests[grant.key].since
+                    heappush(events, (max(since + runs[grant.key], core.now), grant.key))
+                    late += [since - promised[grant.key]] if grant.key in promised else []
+        core.said.clear()
+        if booking := core.state.bookings.get(None):
+            promised.setdefault(booking.request.key, booking.plan.start)
+        core.now = when if not events else min(core.now, events[0][0])
+    assert len(late) == len(promised)
+    return late
+
+
+@pytest.mark.parametrize("first", range(0, 200, 50))
+def test_with_honest_limits_backfill_never_delays_the_booked_job(first):
+    found = {seed: delays(seed) for seed in range(first, first + 50)}
+    assert {seed: max(late) for seed, late in found.items() if max(late, default=0) > 0} == {}
+    assert sum(map(len, found.values())) > 200
+
+
+@pytest.mark.parametrize(("guard", "lax"), [("admits", True), ("objects_to", False)])
+def test_that_property_fails_without_each_guard(monkeypatch, guard, lax):
+    monkeypatch.setattr(Booking, guard, lambda *_: lax)
+    assert any(late > 0 for seed in range(200) for late in delays(seed))
+
+
+def test_only_what_ends_in_time_or_fits_beside_it_passes():
+    core = backfilling(cpu=8)
+    core.ask("a-1", cpu=4, limit=100)
+    core.ask("b-1", cpu=7, limit=50)
+    core.ask("c-1", cpu=2, limit=101)
+    core.ask("d-1", cpu=2, limit=100)
+    core.ask("e-1", "e-2")
+    assert list(core.placed) == ["a-1", "d-1", "e-1"]
+    assert estimate(core, "b") == forecast.Estimate(100, booked=True)
+    assert [estimate(core, app).start for app in "ce"] == [150, 150]
+    reason = Explainer(core.state).reason(core.state.apps["e"])
+    assert reason.startswith("room is held for b, and this has no time limit")
+
+
+def test_under_strict_nothing_passes_but_a_higher_priority():
+    core = backfilling(reservation="strict")
+    core.ask("a-1", cpu=2, limit=100)
+    core.ask("b-1", cpu=4)
+    core.ask("c-1", limit=1)
+    core.ask("d-1", priority=1)
+    assert list(core.placed) == ["a-1", "d-1"]
+
+
+def test_a_job_that_could_never_fit_holds_nothing():
+    core = backfilling()
+    core.ask("a-1", cpu=5)
+    core.ask("b-1", "b-2", "b-3", "b-4")
+    assert len(core.placed) == 4
+    assert estimate(core, "a").start is None
+
+
+@pytest.mark.parametrize("reservation", ["node", "backfill"])
+@pytest.mark.parametrize("obstacle", ["room", "quota"])
+def test_without_limits_a_stream_of_small_tasks_starves_a_gang_only_in_yunikorns_way(
+    reservation, obstacle
+):
+    capped = {"cpu": 16, "more": "resources: {max: {vcore: 4}}"} if obstacle == "quota" else {}
+    core = backfilling(reservation=reservation, **capped)
+    core.ask(*(f"b-{n}" for n in range(4)))
+    core.gang("a-1", "a-2", "a-3", "a-4")
+    for n in range(4, 30):
+        core.ask(f"b-{n}")
+        core.wait(1)
+        core.release(f"b-{n - 4}")
+    assert ("a-1" in core.placed) == (reservation == "backfill")
+
+
+def test_a_task_that_never_ends_does_not_pin_a_booking_to_its_node():
+    core = backfilling(cpu=2)
+    core.node("n2", cpu=2)
+    core.ask("b-1", "b-2", required_node="n2")
+    core.wait(1)
+    core.ask("c-1", cpu=2, required_node="n1")
+    core.ask("a-1", cpu=2)
+    core.wait(1)
+    assert [node.name for node in core.state.bookings[None].plan.held] == ["n1"]
+    for n in range(3, 30):
+        core.ask(f"b-{n}")
+        core.wait(10)
+        core.release(f"b-{n - 2}")
+    assert core.placed["a-1"] == "n2"
+
+
+def test_the_smallest_goes_first_until_another_has_waited_too_long():
+    core = backfilling(cpu=1, order="smallest-first", order_age="100s")
+    for app, limit in zip("abcd", (10, inf, 30, 20), strict=True):
+        core.ask(f"{app}-1", limit=limit)
+    core.release("a-1")
+    assert list(core.placed) == ["d-1"]
+    core.wait(100)
+    core.ask("e-1", limit=1)
+    core.release("d-1")
+    assert list(core.placed) == ["b-1"]
+
+
+def test_a_dry_run_changes_nothing():
+    core = backfilling()
+    core.ask("a-1", cpu=4, limit=30)
+    core.ask("b-1", cpu=4, limit=20)
+    arrivals = [m.AddApp("z", "omar", queue="q"), m.Ask("z-1", "z", amounts(1))]
+    assert forecast.start_of(core.state, "z", core.now, arrivals).start == 50
+    assert forecast.admission(core.state, arrivals[0]) == m.Accepted("z", "root.q")
+    assert ("z" in core.state.apps, list(core.placed)) == (False, ["a-1"])
