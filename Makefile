@@ -1,5 +1,6 @@
 PYTHON ?= python3
 SEEDS ?= 20000
+ISOLATED ?= unshare -rn sh -c 'ip link set lo up && exec "$$@"' --
 BIN := .venv/bin
 
 .PHONY: install demo jaeger test test-quick lint bench simulator soak proto clean
@@ -32,10 +33,14 @@ lint: install build/names  ## ruff, strict mypy and the import rules
 	PYTHONPATH=build/names $(BIN)/lint-imports --no-cache
 
 bench: install  ## The figures in docs/performance.md
+	$(BIN)/pip install --quiet --constraint constraints.txt 'ray[default]'
 	$(BIN)/python benchmarks/core.py
-	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/pipeline.py
+	$(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/console.py
+	$(ISOLATED) $(BIN)/python benchmarks/processes.py
+	$(BIN)/python benchmarks/pods.py
 
 simulator: install  ## Many more seeds than the tests run
 	$(BIN)/python -m raykorn.cluster.simulator --seeds $(SEEDS)

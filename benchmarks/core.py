@@ -1,14 +1,18 @@
-"""The core alone, in one process. docs/performance.md describes the workloads."""
+"""The core alone, with its event history. docs/performance.md describes the workloads."""
 
 import argparse
+import json
 import resource
-import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Iterable
 
 import yaml
+from figures import spread
 
+from raykorn.actors.core.desk import Desk
+from raykorn.actors.core.history import History
 from raykorn.actors.core.invariants import violations
 from raykorn.actors.core.partition import Partition
 from raykorn.protocol import messages as m
@@ -16,15 +20,17 @@ from raykorn.protocol.queues.load import load_queues
 
 GIB = 2**30
 SHAPES = [(0.5, 1), (1, 1), (1, 4), (2, 2), (2, 8), (3, 6), (4, 4), (4, 16)]
+ZONES = 8
+Figures = dict[str, float]
 
 
-def amounts(vcore: float, gib: int) -> dict[str, int]:
-    return {"vcore": int(vcore * 1000), "memory": gib * GIB}
+def amounts(vcore: float, gib: float) -> dict[str, int]:
+    return {"vcore": int(vcore * 1000), "memory": int(gib * GIB)}
 
 
-def tree(parent: tuple[int, int], leaf: tuple[int, int]) -> list[dict]:
+def tree(parent: tuple[int, int], leaf: tuple[int, int], scale: int = 1) -> list[dict]:
     def bounds(*vcores: int) -> dict:
-        both = [{"vcore": vcore, "memory": f"{4 * vcore}Gi"} for vcore in vcores]
+        both = [{"vcore": scale * n, "memory": f"{4 * scale * n}Gi"} for n in vcores]
         return dict(zip(("guaranteed", "max"), both, strict=True))
 
     leaves = [{"name": f"l{n}", "resources": bounds(*leaf)} for n in range(10)]
@@ -35,24 +41,46 @@ def tenant(app: int) -> str:
     return f"root.p{app % 100 // 10}.l{app % 10}"
 
 
+def ask(app: int, name: object, size: tuple[float, float] = (1, 1), **fields) -> m.Ask:
+    fields = {"preemptible": False, "may_preempt": False} | fields
+    return m.Ask(f"app-{app:04}-{name}", f"app-{app:04}", amounts(*size), **fields)
+
+
 class Run:
-    def __init__(self, queues: list[dict], nodes: int, apps: list[str]) -> None:
-        root = {"name": "root", "submitacl": "*", "queues": queues}
+    def __init__(self, queues: list[dict], nodes: int, apps: Iterable[str], gang=None, **root):
+        root |= {"name": "root", "submitacl": "*", "queues": queues}
         text = yaml.safe_dump({"partitions": [{"name": "default", "queues": [root]}]})
-        self.core = Partition(load_queues(text, "benchmark").partition("default"))
+        self.desk = Desk(Partition(load_queues(text, "benchmark").partition("default")), History())
         self.granted = 0
-        self.send([m.SetNode(f"node-{n:05}", amounts(32, 128)) for n in range(nodes)])
-        for number, queue in enumerate(apps):
-            self.send([m.AddApp(f"app-{number:04}", f"user{number % 100}", ["staff"], queue)])
+        self.send(
+            m.SetNode(f"node-{n:05}", amounts(32, 128), {"zone": str(n % ZONES)})
+            for n in range(nodes)
+        )
+        for n, queue in enumerate(apps):
+            self.send(
+                [m.AddApp(f"app-{n:04}", f"user{n % 100}", ["staff"], queue, task_groups=gang)]
+            )
         self.send([m.End()])
 
-    def send(self, request: list[m.Message]) -> None:
-        """One request, and the passes that follow from it."""
-        now = time.time()
+    def send(self, request: Iterable[m.Message]) -> None:
+        """One request, and the passes that follow. Each eviction is confirmed in its own."""
+        desk, now = self.desk, time.time()
         for message in request:
-            self.core.handle(message, now)
-        while (when := self.core.deadline()) is not None and when <= (now := time.time()):
-            self.granted += sum(isinstance(out, m.Granted) for out in self.core.schedule(now))
+            desk.handle(message, now)
+        while (when := desk.partition.deadline()) is not None and when <= (now := time.time()):
+            for said in desk.schedule(now, may_grant=True):
+                if isinstance(said, m.Granted):
+                    self.granted += 1
+                elif isinstance(said, m.Evict):
+                    self.send([m.Release(said.key)])
+
+    def rest(self, seconds: float) -> float:
+        """Wake it only when it asks, as its actor does. Returns the percentage of a core used."""
+        until, before = time.time() + seconds, time.process_time()
+        while (now := time.time()) < until:
+            time.sleep(max(min(self.desk.partition.deadline() or until, until) - now, 0))
+            self.send([])
+        return 100 * (time.process_time() - before) / seconds
 
     def rate(self, requests: list[list[m.Message]], expected: int) -> float:
         self.granted, start = 0, time.perf_counter()
@@ -60,49 +88,77 @@ class Run:
             self.send(request)
         seconds = time.perf_counter() - start
         assert self.granted == expected, f"{self.granted} allocations, expected {expected}"
-        assert not violations(self.core)
+        assert not violations(self.desk.partition)
         return expected / seconds
 
 
-def asks(app: int, numbers: range, shape=lambda app, number: (1, 1)) -> list[m.Message]:
-    return [
-        m.Ask(
-            f"app-{app:04}-{number}",
-            f"app-{app:04}",
-            amounts(*shape(app, number)),
-            preemptible=False,
-            may_preempt=False,
-        )
-        for number in numbers
-    ]
+def tenants(scale: int = 1) -> Figures:
+    apps = range(1000 * scale)
+    run = Run(tree((8000, 24000), (800, 3200), scale), 5000 * scale, map(tenant, apps))
+    requests = [[ask(i, j, SHAPES[(i + j) % 8]) for j in range(50)] for i in apps]
+    return {"allocations/s": run.rate(requests, 50 * len(apps))}
 
 
-def tenants() -> float:
-    run = Run(tree((8000, 24000), (800, 3200)), 5000, [tenant(app) for app in range(1000)])
-    requests = [asks(app, range(50), lambda i, j: SHAPES[(i + j) % 8]) for app in range(1000)]
-    return run.rate(requests, 50_000)
+def varied() -> Figures:
+    """As tenants. Each application has 50 of 1,000 shapes: 125 sizes, each in 8 zones."""
+
+    def one(app: int, number: int) -> m.Ask:
+        size, zone = divmod((7 * app + 13 * number) % 1000, ZONES)
+        wants = {"selector": {"zone": str(zone)}, "preemptible": True, "may_preempt": True}
+        return ask(app, number, (0.5 + size % 25 / 8, 1 + size // 25 * 2), **wants)
+
+    limit = {"limit": "each", "users": ["*"], "maxresources": {"vcore": 1500}}
+    run = Run(tree((8000, 24000), (800, 3200)), 5000, map(tenant, range(1000)), limits=[limit])
+    return {
+        "allocations/s": run.rate([[one(i, j) for j in range(50)] for i in range(1000)], 50_000)
+    }
 
 
-def backlog() -> float:
-    run = Run(tree((1600, 6400), (160, 1280)), 1000, [tenant(app) for app in range(1000)])
+def backlog() -> Figures:
+    run = Run(tree((1600, 6400), (160, 1280)), 1000, map(tenant, range(1000)))
     for numbers in (range(32), range(32, 82)):
         for app in range(1000):
-            run.send(asks(app, numbers))
-    time.sleep(6)
-    run.send([])
+            run.send(ask(app, number) for number in numbers)
+    run.rest(3)
+    idle = run.rest(3)
     rounds: list[list[m.Message]] = [
         [m.Release(f"app-{100 * (k % 10) + n:04}-{k // 10}") for n in range(100)]
         for k in range(100)
     ]
-    return run.rate(rounds, 10_000)
+    return {"allocations/s": run.rate(rounds, 10_000), "% of a core while blocked": idle}
 
 
-def flat() -> float:
-    run = Run([{"name": "q0"}, {"name": "q1"}], 5000, ["root.q0", "root.q1"])
-    return run.rate([asks(app, range(25_000)) for app in range(2)], 50_000)
+def flat(apps: int = 2) -> Figures:
+    run = Run([{"name": "q0"}, {"name": "q1"}], 5000, (f"root.q{i % 2}" for i in range(apps)))
+    requests = [[ask(i, j) for j in range(50_000 // apps)] for i in range(apps)]
+    return {"allocations/s": run.rate(requests, 50_000)}
 
 
-WORKLOADS = {"tenants": tenants, "backlog": backlog, "flat": flat}
+def gangs() -> Figures:
+    leaves, terms = [{"name": f"q{n}"} for n in range(10)], m.TaskGroups(amounts(20, 20), hard=True)
+    run = Run(leaves, 2000, (f"root.q{i % 10}" for i in range(500)), terms)
+    placeholders, members = (
+        [
+            [ask(i, f"{p}{j}", task_group="all", placeholder=p) for j in range(20)]
+            for i in range(500)
+        ]
+        for p in (True, False)
+    )
+    return {
+        "placeholders/s": run.rate(placeholders, 10_000),
+        "replacements/s": run.rate(members, 10_000),
+    }
+
+
+WORKLOADS: dict[str, Callable[[], Figures]] = {
+    "tenants": tenants,
+    "backlog": backlog,
+    "flat": flat,
+    "flat100apps": lambda: flat(100),
+    "gangs": gangs,
+    "varied": varied,
+    "tenants10": lambda: tenants(10),
+}
 
 
 def main() -> None:
@@ -115,14 +171,17 @@ def main() -> None:
         if name not in WORKLOADS:
             parser.error(f"no workload {name}")
         if options.here:
-            print(WORKLOADS[name](), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+            figures = WORKLOADS[name]()
+            print(
+                json.dumps(
+                    figures | {"MiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+                )
+            )
             continue
         command = [sys.executable, __file__, name, "--here"]
-        runs = [subprocess.check_output(command).split() for _ in range(options.runs)]
-        rates, peak = [float(rate) for rate, _ in runs], max(float(mib) for _, mib in runs)
+        runs = [json.loads(subprocess.check_output(command)) for _ in range(options.runs)]
         print(
-            f"{name:8} {statistics.median(rates):7,.0f} allocations/s"
-            f" ({min(rates):,.0f} to {max(rates):,.0f}), {peak:.0f} MiB"
+            f"{name:12}", "; ".join(spread([run[unit] for run in runs], unit) for unit in runs[0])
         )
 
 

@@ -1,25 +1,25 @@
 """Tasks from submission to release through the four actors, on the simulated backend."""
 
 import socket
-import time
 
-from scratch import scratch_cluster
-from soak import CONFIG
+from figures import spread
+from scratch import scratch_cluster, simulated
 
-TASKS = 50_000
+TASKS = 30_000
+RUNS = 3
 
 
 def measure(title: str, **env: str) -> None:
-    with scratch_cluster(CONFIG, env) as raykorn:
-        raykorn("up", "-c", "ray-config.yaml")
-        id = raykorn("submit", "--count", TASKS, "true")["id"]
-        while (job := raykorn("wait", f"{id}.{TASKS - 1}")[0])["finished"] is None:
-            pass
-        assert job["state"] == "succeeded"
-        start = time.perf_counter()
-        raykorn("down")
-        rate, down = TASKS / (job["finished"] - job["submitted"]), time.perf_counter() - start
-    print(f"{title:36} {rate:6,.0f} tasks/s, then down in {down:.1f} s")
+    rates = []
+    with scratch_cluster(simulated(nodes=10, cpus=100), env) as raykorn:
+        raykorn.up()
+        for _ in range(RUNS):
+            id = raykorn("submit", "--count", TASKS, "true")["id"]
+            while (job := raykorn("wait", f"{id}.{TASKS - 1}")[0])["finished"] is None:
+                pass
+            assert job["state"] == "succeeded"
+            rates.append(TASKS / (job["finished"] - job["submitted"]))
+    print(f"{title:38}", spread(rates, "tasks/s"))
 
 
 def main() -> None:

@@ -5,32 +5,46 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from raykorn.cluster import Client
+
+
+class Raykorn:
+    def __init__(self, folder: Path, more_env: dict[str, str]) -> None:
+        self.folder = folder
+        self._env = {k: v for k, v in os.environ.items() if not k.startswith("RAYKORN_")}
+        self._env |= {"RAYKORN_STATE_DIR": str(folder / "state"), **more_env}
+
+    def __call__(self, command: str, *arguments: object):
+        """Returns the command's JSON."""
+        words = [Path(sys.executable).with_name("raykorn"), command, "--json", *map(str, arguments)]
+        done = subprocess.run(words, env=self._env, cwd=self.folder, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"raykorn {command}: {done.stdout}{done.stderr}")
+        return json.loads(done.stdout)
+
+    def up(self) -> dict:
+        return self("up", "--config", "ray-config.yaml")
+
+    def client(self) -> Client:
+        return Client(self("status")["api_url"], (self.folder / "state" / "token").read_text())
+
 
 @contextmanager
-def scratch_cluster(config: str, more_env: dict[str, str] | None = None) -> Iterator[Callable]:
-    """Yields `raykorn(*arguments)`, which returns the command's JSON. The cluster is not up yet."""
+def scratch_cluster(config: str, more_env: dict[str, str] | None = None) -> Iterator[Raykorn]:
+    """It is not up yet."""
     with tempfile.TemporaryDirectory(prefix="raykorn-bench-") as folder:
         Path(folder, "ray-config.yaml").write_text(f"{config}\napi: {{port: 0}}\n")
-        env = {name: value for name, value in os.environ.items() if not name.startswith("RAYKORN_")}
-        env |= {"RAYKORN_STATE_DIR": f"{folder}/state", **(more_env or {})}
-
-        def raykorn(command: str, *arguments: object):
-            words = [
-                Path(sys.executable).with_name("raykorn"),
-                command,
-                "--json",
-                *map(str, arguments),
-            ]
-            done = subprocess.run(words, env=env, cwd=folder, capture_output=True, text=True)
-            if done.returncode:
-                sys.exit(f"raykorn {command}: {done.stdout}{done.stderr}")
-            return json.loads(done.stdout)
-
+        raykorn = Raykorn(Path(folder), more_env or {})
         try:
             yield raykorn
         finally:
             raykorn("down")
+
+
+def simulated(nodes: int, cpus: int, *more: str) -> str:
+    alike = (f"{{name: n{n}, resources: {{cpu: {cpus}, memory: 64Gi}}}}" for n in range(nodes))
+    return f"backend: simulated\nray: {{nodes: [{', '.join([*alike, *more])}]}}"

@@ -5,14 +5,10 @@ import sys
 import time
 
 import psutil
-from scratch import scratch_cluster
+from scratch import scratch_cluster, simulated
 
 # With the shim's window of 1,000 waiting tasks, at most 2,000 are live at once.
-CONFIG = """\
-backend: simulated
-ray:
-  nodes:
-""" + "".join(f"    - {{name: n{n}, resources: {{cpu: 100, memory: 64Gi}}}}\n" for n in range(10))
+CONFIG = simulated(nodes=10, cpus=100)
 GROWTH = 0.10
 
 
@@ -21,10 +17,7 @@ def main() -> int:
     parser.add_argument("--tasks", type=int, default=1_000_000)
     tasks = parser.parse_args().tasks
     with scratch_cluster(CONFIG) as raykorn:
-        actors = {
-            a["name"]: psutil.Process(a["pid"])
-            for a in raykorn("up", "-c", "ray-config.yaml")["actors"]
-        }
+        actors = {a["name"]: psutil.Process(a["pid"]) for a in raykorn.up()["actors"]}
 
         def memory() -> dict[str, float]:
             return {name: process.memory_info().rss / 2**20 for name, process in actors.items()}

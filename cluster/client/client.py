@@ -38,6 +38,8 @@ class Options(TypedDict, total=False):
     gang: bool
     ray: bool
     bundles: int
+    same: str
+    prefer_same: str
     priority: int
     grace: Amount
     time_limit: Amount
