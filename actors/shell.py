@@ -15,6 +15,7 @@ from logging.handlers import RotatingFileHandler
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
+from raykorn.actors.collector import collect_seldom
 from raykorn.actors.lifecycle import (
     START,
     STOP,
@@ -89,6 +90,7 @@ class Actor:
         self.background = Background(self.fail)
 
     async def start(self) -> None:
+        collect_seldom()
         await self.life.start((step, partial(self._run_step, step)) for step in self.steps)
         self._trace_whole(START)
 

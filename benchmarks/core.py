@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 import yaml
 from figures import spread
 
+from raykorn.actors.collector import collect_seldom
 from raykorn.actors.core.desk import Desk
 from raykorn.actors.core.history import History
 from raykorn.actors.core.invariants import violations
@@ -171,6 +172,7 @@ def main() -> None:
         if name not in WORKLOADS:
             parser.error(f"no workload {name}")
         if options.here:
+            collect_seldom()  # as in every actor
             figures = WORKLOADS[name]()
             print(
                 json.dumps(

@@ -65,11 +65,11 @@ class CoreActor(PeerActor[Core]):
     async def event_ids(self, beyond: int, patience: float) -> tuple[int, range]:
         """This incarnation's epoch and the ids that it has, once those go beyond the one given."""
         self._partition()
-        history = self.machine.history
+        events = self.machine.history.events
         with suppress(TimeoutError):
             async with asyncio.timeout(patience):
-                await self.until(lambda: history.next_id != beyond)
-        return self.setup.epoch, range(history.lowest_id, history.next_id)
+                await self.until(lambda: events.next_id != beyond)
+        return self.setup.epoch, range(events.lowest_id, events.next_id)
 
     async def demand(self) -> list[Demand]:
         return wanted(self._partition().state)

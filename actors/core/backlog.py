@@ -62,11 +62,11 @@ class Backlog:
         request.lane = None
         self._count_pending(lane.app, -lane.line.shape.heft)
         was_alone = lane.remove(request)
-        if lane.priorities:
-            self._rank_lane(lane)
-        else:
+        if not lane.priorities:
             del lane.app.lanes[lane.key]
             self._leave_line(lane)
+        elif was_alone or len(lane.app.lanes) > 1:  # its first ask only ranks it among its own
+            self._rank_lane(lane)
         if was_alone:
             self._count_priority(lane.app, request.priority, -1)
 
@@ -113,8 +113,8 @@ class Backlog:
             if not (queue := self._tree.root).ready.entries:
                 return None
             while not queue.leaf:
-                queue = queue.ready.first()
-            line: Line = queue.ready.first()
+                queue = queue.ready.entries[0][-1]
+            line: Line = queue.ready.entries[0][-1]
             if line.shape in self._full:
                 self._park(line, line.shape, NO_ROOM)
             elif quota := line.blocker():
@@ -155,7 +155,7 @@ class Backlog:
     # Lines
 
     def _line_for(self, app: App, shape: Shape, limit: float) -> Line:
-        leaf, needs_slot = app.queue, not app.has_slot and any(q.max_apps for q in app.limits)
+        leaf, needs_slot = app.queue, not app.has_slot and app.counts_slots
         key = (shape, app.limits, needs_slot, limit, app.own_trail)
         if (line := leaf.lines.get(key)) is None:
             if not leaf.lines:
@@ -277,10 +277,10 @@ class Backlog:
             self._stale_users.clear()
         for queue in self._stale_leaves:
             while parent := queue.parent:
-                if queue.ready.entries and queue not in self.halted:
-                    parent.ready.put(queue, queues_fair.rank(queue, parent.policy.by_priority))
-                else:
+                if not queue.ready.entries or queue in self.halted:
                     parent.ready.discard(queue)
+                elif queue.entry is None or len(parent.ready.entries) > 1:
+                    _rank_queue(parent, queue)
                 queue = parent
         self._stale_leaves.clear()
 
@@ -312,6 +312,14 @@ class Backlog:
             if old == new:
                 return
             queue.priority = new
+
+
+def _rank_queue(parent: Queue, queue: Queue) -> None:
+    """A queue that waits alone is not ranked again until it has a rival."""
+    ready, by_priority = parent.ready, parent.policy.by_priority
+    if len(ready.entries) == 1:
+        ready.put(alone := ready.first(), queues_fair.rank(alone, by_priority))
+    ready.put(queue, queues_fair.rank(queue, by_priority))
 
 
 def _tally(counts: dict[int, int], value: int | None, change: int) -> None:

@@ -16,7 +16,8 @@ class Desk:
         self.history.hear(message, state, now)
         said = len(state.out)
         self.partition.handle(message, now)
-        self.history.note(state.out[said:], state, now)
+        if len(state.out) > said or not isinstance(message, (m.Ask, m.Release)):
+            self.history.note(state.out[said:], state, now)
 
     def schedule(self, now: float, may_grant: bool) -> list[m.Message]:
         said = len(self.state.out)

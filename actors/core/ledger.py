@@ -29,6 +29,7 @@ class Ledger:
             quotas.append(queue.accounts[holder])
         app.quotas = tuple(quotas)
         app.limits = tuple(quota for quota in quotas if quota.max or quota.max_apps)
+        app.counts_slots = any(quota.max_apps for quota in quotas)
         self._trails.open(app)
         app.books = (app.used, *(q.used for q in quotas), *(trail.used for trail in app.trails))
         self._carry(app, +1)
@@ -68,7 +69,8 @@ class Ledger:
             app.has_slot = taken
             for quota in app.quotas:
                 quota.running += 1 if taken else -1
-            self._backlog.regroup(app)
+            if app.counts_slots:
+                self._backlog.regroup(app)
             self._backlog.room_in(() if taken else app.limits)
 
     def set_foreign(self, node: Node, key: str, shape: Shape | None) -> None:
@@ -98,10 +100,11 @@ def book(request: Request, sign: int) -> None:
     """Move the numbers and nothing else. A plan uses this to try an eviction and take it back."""
     assert request.node
     request.node.book(request.shape, request.devices, sign)
-    items = request.shape.items
-    for used in request.app.books:
-        for name, amount in items:
-            used[name] += sign * amount
+    books = request.app.books
+    for name, amount in request.shape.items:
+        amount *= sign
+        for used in books:
+            used[name] += amount
 
 
 def book_all(requests: Iterable[Request], sign: int) -> None:

@@ -91,7 +91,8 @@ class Line:
         self.explained: Blocker | None = None  # the obstacle that the sentence is about
 
     def first(self) -> Request:
-        return self.lanes.first().first()
+        lane: Lane = self.lanes.entries[0][-1]
+        return lane.first()
 
     def blocker(self) -> Quota | None:
         for quota in self.limits:

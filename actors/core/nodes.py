@@ -75,7 +75,7 @@ class Node:
         )
 
     def accepts(self, shape: Shape) -> bool:
-        if not (self.has_room(shape) and self.suits(shape)):
+        if not self.has_room(shape) or ((shape.picky or self.drained) and not self.suits(shape)):
             return False
         return self.reserved_for is None or not self.is_reserved_against(shape)
 
@@ -133,12 +133,12 @@ class Node:
             ghost.book(request.shape, request.devices, -1)
         return ghost
 
-    def idleness(self) -> float:
-        """The weighted share of the node that is free."""
+    def idleness(self) -> int:
+        """The weighted share of the node that is free, in parts of 1e12."""
         free, share = self.free, 0.0
         for name, weight in self.weights:
             share += free[name] * weight
-        return round(share, 12)
+        return int(share * 1e12 + 0.5)  # so that nodes which are alike tie
 
 
 Allowed = Callable[[Node, Shape], bool] | None  # a further test of a node, or none
@@ -212,7 +212,7 @@ class NodeIndex:
         entries = self._order.entries
         if not entries:
             return None
-        node = self._order.first()
+        node: Node = entries[0][-1]
         if node.accepts(shape):
             return node
         if shape.choosy:  # what happens on one node can change whether others fit

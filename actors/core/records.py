@@ -96,7 +96,7 @@ class App:
     __slots__ = (
         "id", "user", "groups", "serial", "keep", "queue", "state", "requests", "used",
         "quotas", "limits", "books", "has_slot", "lanes", "priorities", "priority", "rank",
-        "since", "aged", "units", "trails", "own_trail",
+        "since", "aged", "units", "trails", "own_trail", "counts_slots",
     )  # fmt: skip
 
     def __init__(
@@ -118,6 +118,7 @@ class App:
         # Kept by the ledger.
         self.quotas: tuple[Quota, ...] = ()  # all that it is charged to
         self.limits: tuple[Quota, ...] = ()  # those of them that bound anything
+        self.counts_slots = False  # one of those has maxapplications
         self.books: tuple[Resources, ...] = ()
         self.has_slot = False  # it counts against maxapplications
         self.trails: tuple[Trail, ...] = ()  # where its use is remembered

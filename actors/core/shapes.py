@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Shape:
     __slots__ = (
         "resources", "items", "gpu", "selector", "required_node", "members", "bulk", "heft",
-        "selector_text", "filter", "tags", "choosy", "same", "insist",
+        "selector_text", "filter", "tags", "picky", "choosy", "same", "insist",
         "floor", "passed", "seen", "lines", "ready", "parked", "__weakref__",
     )  # fmt: skip
 
@@ -44,7 +44,8 @@ class Shape:
         self.bulk = bulk or self.resources  # a gang's member counts as large as its gang
         self.filter = filter
         self.tags = tags
-        self.choosy = bool(filter and (filter.avoid or filter.near or filter.spread))
+        self.picky = bool(selector or required_node or filter)  # about nodes
+        self.choosy = bool(filter and (filter.avoid or filter.near or filter.spread))  # neighbours
         self.same, self.insist = "", False  # a gang's, as in `AskGang`
 
         # What the node index remembers of its last search.

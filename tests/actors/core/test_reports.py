@@ -77,7 +77,7 @@ def test_an_applications_events_tell_its_story_once(rig):
 
 
 def test_events_and_ended_applications_are_bounded(monkeypatch):
-    monkeypatch.setattr(history, "EVENTS_KEPT", 20)
+    monkeypatch.setattr("raykorn.actors.core.events.EVENTS_KEPT", 20)
     monkeypatch.setattr(history, "APPS_KEPT", 2)
     rig = Rig()
     for _ in range(5):
