@@ -59,6 +59,7 @@ class JobView(Struct):
     selector: dict[str, str] = {}
     same: str = ""
     prefer_same: str = ""
+    user_groups: list[str] = []
 
 
 class Holder(Struct):

@@ -1,5 +1,6 @@
 import asyncio
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 
 from raykorn.actors.core import forecast, views
@@ -14,6 +15,8 @@ from raykorn.protocol.errors import BadInput, NotFound, Unavailable, quote
 from raykorn.protocol.messages import CORE, Accepted, AddApp, Demand, Message, Rejected
 from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.views import Books, Estimate, NodeView, Obstacle, QueueView, Sample
+
+LOOK_AHEAD_FOR = 0.5
 
 
 class CoreActor(PeerActor[Core]):
@@ -44,14 +47,18 @@ class CoreActor(PeerActor[Core]):
         state, now = self._partition().state, time.time()
         if (app := state.apps.get(job)) is None:
             return [], None
-        estimate = forecast.start_of(state, job, now) if app.lanes else None
-        return Explainer(state).obstacles(app, now), estimate
+        obstacles = Explainer(state).obstacles(app, now)
+        return obstacles, await _estimate(
+            forecast.look_ahead(state, job, now)
+        ) if app.lanes else None
 
     async def dry_run(self, app: AddApp, asks: list[Message]) -> tuple[Accepted, Estimate]:
         state = self._partition().state
         if isinstance(answer := forecast.admission(state, app), Rejected):
             raise BadInput(answer.reason)
-        return answer, forecast.start_of(state, app.id, time.time(), [app, *asks])
+        return answer, await _estimate(
+            forecast.look_ahead(state, app.id, time.time(), [app, *asks])
+        )
 
     async def report(self, partition: str, name: str, *arguments: object) -> object:
         own = {self._partition().state.config.name: self.machine.desk}
@@ -124,3 +131,11 @@ class CoreActor(PeerActor[Core]):
         if not (self.machine.partition and self.machine.partition.whole):
             raise Absent("the core is taking a snapshot from the shim")
         return self.machine.partition
+
+
+async def _estimate(passes: Iterator[Estimate | None]) -> Estimate:
+    """They run on a copy, so scheduling goes on between them."""
+    deadline = time.monotonic() + LOOK_AHEAD_FOR
+    while (found := next(passes)) is None and time.monotonic() < deadline:
+        await asyncio.sleep(0)
+    return found or Estimate(None, "it is too far down the queue to look ahead")

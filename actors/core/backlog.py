@@ -3,7 +3,7 @@
 A blocked line is parked on its obstacle, out of the order, and costs nothing until that gives way.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 from raykorn.actors.core.lines import Blocker, Gate, Lane, Line
 from raykorn.actors.core.nodes import Node, NodeIndex
@@ -24,7 +24,7 @@ class Backlog:
         self._full: dict[Shape, None] = {}  # shapes that no node accepts
         self._hopeful = 0  # ready lines of the other shapes
         self._backfilling = 0  # lines of the leaves that book ahead
-        self._gate = Gate()
+        self._gates: dict[Hashable, Gate] = {}
         self.halted: dict[Queue, None] = {}  # leaves that wait at the gate as a whole
 
         # What changed since the order was last used. Dicts, for a repeatable order.
@@ -33,7 +33,7 @@ class Backlog:
         self._stale_apps: dict[App, None] = {}
         self._stale_leaves: dict[Queue, None] = {}
         self._stale_users: dict[Trail, None] = {}
-        self._gate_is_open = False
+        self._gate_is_open = self._gate_is_tried = False
         self._stale_shares = True
         self._topology_seen = 0
 
@@ -52,8 +52,6 @@ class Backlog:
         if lane.add(request):
             self._count_priority(app, request.priority, +1)
             self._rank_lane(lane)
-            if lane.line.obstacle is self._gate:  # this one may outrank the booking's holder
-                self._unpark(lane.line, self._gate)
             self._gate_is_open |= app.queue in self.halted
 
     def remove(self, request: Request) -> None:
@@ -80,10 +78,15 @@ class Backlog:
             self._stale_users[app.own_trail] = None
 
     def open_gate(self) -> None:
+        """Every line that is held back tries again."""
         self._gate_is_open = True
 
+    def try_gate(self) -> None:
+        """Only those do whose reason has gone."""
+        self._gate_is_tried = True
+
     def room_on(self, node: Node) -> None:
-        self._gate_is_open = True
+        self._gate_is_tried = True
         if self._full:
             self._roomier_nodes[node] = None
 
@@ -108,6 +111,8 @@ class Backlog:
     def next_line(self) -> Line | None:
         """The first line in policy order that no known obstacle blocks."""
         self._wake()
+        if self._gates:  # a new order can bring lines out from there
+            self.refresh()
         while self._hopeful:
             self.refresh()
             if not (queue := self._tree.root).ready.entries:
@@ -130,10 +135,13 @@ class Backlog:
         if line.explained is not line.shape:
             line.waited_for, line.explained = NO_ROOM, None
 
-    def hold_back(self, line: Line, title: str, with_its_leaf: bool) -> None:
-        self._park(line, self._gate, title)
-        if with_its_leaf:
-            self.halted[line.leaf] = None
+    def hold_back(
+        self, line: Line, title: str, reason: Hashable, is_clear: Callable[[], bool]
+    ) -> None:
+        self._park(line, self._gates.setdefault(reason, Gate(is_clear)), title)
+
+    def is_held(self, reason: Hashable) -> bool:
+        return reason in self._gates
 
     def is_ready(self, line: Line) -> bool:
         return not (line.obstacle or line.shape in self._full or line.blocker())
@@ -172,7 +180,7 @@ class Backlog:
         line = lane.line
         line.lanes.discard(lane)
         if line.lanes.entries:
-            self._rank_line(line)
+            self._line_changed(line)
             return
         del line.leaf.lines[line.key]
         self._backfilling -= line.leaf.policy.reservation != "node"
@@ -215,13 +223,19 @@ class Backlog:
         for line in list(shape.parked):
             self._unpark(line, shape)
 
+    def _pass_gates(self) -> None:
+        self._stale_leaves |= self.halted
+        self.halted.clear()
+        for reason, gate in list(self._gates.items()):
+            if self._gate_is_open or not gate.parked or gate.is_clear():
+                del self._gates[reason]
+                for line in list(gate.parked):
+                    self._unpark(line, gate)
+        self._gate_is_open = self._gate_is_tried = False
+
     def _wake(self) -> None:
-        if self._gate_is_open:
-            self._gate_is_open = False
-            self._stale_leaves |= self.halted
-            self.halted.clear()
-            for line in list(self._gate.parked):
-                self._unpark(line, self._gate)
+        if self._gate_is_open or self._gate_is_tried:
+            self._pass_gates()
         if nodes := self._roomier_nodes:
             for shape in list(self._full):
                 parts = dict.fromkeys(shape.members or (shape,))
@@ -244,7 +258,13 @@ class Backlog:
     def _rank_lane(self, lane: Lane) -> None:
         first = lane.first()
         lane.line.lanes.put(lane, (*lane.app.rank, -first.priority, first.serial))
-        self._rank_line(lane.line)
+        self._line_changed(lane.line)
+
+    def _line_changed(self, line: Line) -> None:
+        if isinstance(line.obstacle, Gate):  # its new first ask may outrank the holder
+            self._unpark(line, line.obstacle)
+        else:
+            self._rank_line(line)
 
     def _rank_line(self, line: Line) -> None:
         if line.obstacle is None:

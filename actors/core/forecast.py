@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from heapq import heappop, heappush
 from math import inf
 
+from raykorn.actors.core.explain.room import could_ever_fit
 from raykorn.actors.core.partition import Partition
 from raykorn.actors.core.records import Request
 from raykorn.actors.core.state import State
@@ -14,40 +15,60 @@ from raykorn.protocol import messages as m
 from raykorn.protocol.views import Estimate
 
 MAX_SIZE = 5000  # nodes, applications and asks together
-EFFORT = 200_000  # that size, times the passes
 
 
-def start_of(state: State, app: str, now: float, arrivals: Sequence[m.Message] = ()) -> Estimate:
-    """`arrivals` are those of a job that has not been submitted."""
-    booking = state.bookings.get(None)
-    if booking and booking.request.app.id == app and booking.plan.start < inf:
-        return Estimate(max(booking.plan.start, now), booked=True)
-    size = len(state.nodes.by_name) + len(state.apps) + len(state.requests) + len(arrivals)
-    if size > MAX_SIZE:
-        return Estimate(None, "the cluster is too large or busy to look ahead")
+def look_ahead(
+    state: State, app: str, now: float, arrivals: Sequence[m.Message] = ()
+) -> Iterator[Estimate | None]:
+    """None after each pass, so that its caller can pause or give up. Then the estimate.
+
+    `arrivals` are those of a job that has not been submitted.
+    """
+    if (first := state.bookings.promised) and first.request.app.id == app:
+        yield Estimate(max(first.plan.start, now), booked=True)
+    elif (
+        len(state.nodes.by_name) + len(state.apps) + len(state.requests) + len(arrivals) > MAX_SIZE
+    ):
+        yield Estimate(None, "the cluster is too large or busy to look ahead")
+    else:
+        yield from _run(_copy(state, now, arrivals), app, now)
+
+
+def _copy(state: State, now: float, arrivals: Sequence[m.Message]) -> Partition:
     copy = Partition(state.config, explains=False)
     for message in (*_snapshot(state), m.End(), *arrivals):
         copy.handle(message, now)
+    for booking in state.bookings.on_nodes.values():
+        if (holder := copy.state.requests.get(booking.request.key)) and holder.lane:
+            copy.backfill.book(holder, None, booking.made)
+    return copy
+
+
+def _run(copy: Partition, app: str, now: float) -> Iterator[Estimate | None]:
+    shapes = [lane.line.shape for lane in copy.state.apps[app].lanes.values()]
+    if not any(could_ever_fit(shape, copy.state.nodes) for shape in shapes):
+        yield Estimate(None, "the present nodes could never hold it")
+        return
     requests = copy.state.requests
-    if booking and booking.request.key in requests and requests[booking.request.key].lane:
-        copy.backfill.book(requests[booking.request.key], None)
     ends = sorted((max(r.ends, now), key) for key, r in requests.items() if r.granted)
-    for _ in range(EFFORT // max(size, 100)):
+    while True:
+        yield None
         for said in copy.schedule(now):
             for grant in said.members if isinstance(said, m.GangGranted) else [said]:
                 if isinstance(grant, m.Granted) and grant.key in requests:
                     if requests[grant.key].app.id == app:
-                        return Estimate(now)
+                        yield Estimate(now)
+                        return
                     heappush(ends, (requests[grant.key].ends, grant.key))
             if isinstance(said, m.Evict):
                 heappush(ends, (now, said.key))
         due = copy.deadline()
         if (now := max(now, min(inf if due is None else due, ends[0][0] if ends else inf))) == inf:
-            cause = "tasks that have no time limit" if ends else "room that no present node has"
-            return Estimate(None, f"it waits for {cause}")
+            cause = "tasks that have no time limit" if ends else "more than other tasks' ends"
+            yield Estimate(None, f"it waits for {cause}")
+            return
         while ends and ends[0][0] <= now:
             copy.handle(m.Release(heappop(ends)[1]), now)
-    return Estimate(None, "it is too far down the queue to look ahead")
 
 
 def admission(state: State, app: m.AddApp) -> m.Accepted | m.Rejected:

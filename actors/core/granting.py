@@ -47,20 +47,25 @@ def _place(state: State, line: Line, allowed: Allowed) -> gangs.Places | None:
 
 
 def _pass(
-    state: State, backfill: Backfill, request: Request, line: Line, places: gangs.Places | None
+    state: State, backfill: Backfill, request: Request, line: Line, places: gangs.Places
 ) -> gangs.Places | None:
     """Where the ask can go without delaying a booking. With nowhere, its line is held back."""
     bookings = backfill.bookings_before(request, line)
-    for booking in bookings:
-        assert places
-        if booking.objects_to(line, state.now):
-            places = None
-        elif not booking.is_over_before(line, state.now):
-            in_its_way = any(node in booking.plan.held for node, _ in places)
-            places = _place(state, line, booking.admits) if in_its_way else places
-        if places is None:
-            title = f"room is held for {booking.request.app.id}"
-            state.backlog.hold_back(line, title, booking.quota is None and booking.halts(line.leaf))
+    objectors = [booking for booking in bookings if booking.objects_to(line, state.now)]
+    outlasted = [booking for booking in bookings if not booking.is_over_before(line, state.now)]
+
+    def elsewhere() -> gangs.Places | None:
+        if any(booking.objects_to(line, state.now) for booking in objectors):
             return None
-    backfill.passing(request, line)
-    return places
+        return _place(state, line, lambda *there: all(one.admits(*there) for one in outlasted))
+
+    in_the_way = objectors or [b for b in outlasted if any(n in b.plan.held for n, _ in places)]
+    reason = (line.leaf, line.shape, line.limits, line.needs_slot, *objectors, None, *outlasted)
+    if not in_the_way or (not state.backlog.is_held(reason) and (places := elsewhere() or [])):
+        backfill.passing(request, line, bookings)
+        return places
+    title = f"room is held for {in_the_way[0].request.app.id}"
+    state.backlog.hold_back(line, title, reason, lambda: bool(elsewhere()))
+    if any(booking.halts(line.leaf) and not booking.quota for booking in objectors):
+        state.backlog.halted[line.leaf] = None
+    return None

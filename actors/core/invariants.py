@@ -81,7 +81,7 @@ def _records(partition: Partition) -> Iterator[str]:
     for key in [*state.leaving, *state.reservations, *(request.key for request in claims)]:
         if key not in state.requests:
             yield f"{key} has ended, but is still leaving, reserving or claiming"
-    for booking in state.bookings.values():
+    for booking in state.bookings:
         if not booking.request.lane:
             yield f"{booking.request.key} no longer waits, but has a booking"
     for app in state.apps.values():

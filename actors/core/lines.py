@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 from raykorn.actors.core.queues import Queue
 from raykorn.actors.core.quota import Quota
@@ -22,9 +22,10 @@ from raykorn.actors.core.trails import Trail
 
 
 class Gate:
-    """Where lines wait that have room, but would delay a booking."""
+    """Where lines wait that have room but would delay a booking, all for the same reason."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_clear: Callable[[], bool]) -> None:
+        self.is_clear = is_clear
         self.parked: dict[Line, None] = {}
 
 

@@ -135,9 +135,9 @@ class Partition:
         preempt_at = self.preemption.review(lines := list(state.backlog.all_lines()))
         if len(state.out) > before[0]:  # claims have changed the backlog
             lines = list(state.backlog.all_lines())
-        rebooked = (state.backlog.backfills or bool(state.bookings)) and self.backfill.review(lines)
+        rebooked = self.backfill.review(lines if state.backlog.backfills else [])
         reserve_at = reservations.review(state, lines)
-        if (when := earliest(preempt_at, reserve_at)) is not None:
+        if (when := earliest(preempt_at, reserve_at, self.backfill.due)) is not None:
             when = max(when, state.now + REVIEW_INTERVAL)
         self._review_at = when
         self._unfinished = rebooked or before != (len(state.out), state.reservations)
@@ -200,7 +200,8 @@ class Partition:
         waiting = [(r, r.lane.line.shape) for r in state.requests.values() if r.lane]
         for request, _ in waiting:
             state.backlog.remove(request)
-        state.bookings.clear()
+        for booking in state.bookings:
+            state.bookings.remove(booking)
         for app in state.apps.values():
             state.ledger.close_account(app)
         state.backlog.refresh()

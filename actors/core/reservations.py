@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from raykorn.actors.core.backfill.order import books_ahead
+from raykorn.actors.core.backfill.bookings import books_ahead
 from raykorn.actors.core.lines import Line
 from raykorn.actors.core.nodes import Node
 from raykorn.actors.core.records import Request
@@ -25,7 +25,7 @@ def review(state: State, lines: list[Line]) -> float | None:
         if request.lane.line.blocker() or not _is_worth_waiting_for(node, request.shape):
             state.unreserve(request)
 
-    booked = state.bookings[None].plan.held if None in state.bookings else {}
+    booked = {node for booking in state.bookings for node in booking.plan.held}
     unreserved = [node for node in state.nodes if node.reserved_for is None and node not in booked]
     searches: dict[Shape, Iterator[Node]] = {}
     soonest = None

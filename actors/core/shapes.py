@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Shape:
     __slots__ = (
         "resources", "items", "gpu", "selector", "required_node", "members", "bulk", "heft",
-        "selector_text", "filter", "tags", "picky", "choosy", "same", "insist",
+        "selector_text", "filter", "tags", "kind", "picky", "choosy", "same", "insist",
         "floor", "passed", "seen", "lines", "ready", "parked", "__weakref__",
     )  # fmt: skip
 
@@ -44,6 +44,10 @@ class Shape:
         self.bulk = bulk or self.resources  # a gang's member counts as large as its gang
         self.filter = filter
         self.tags = tags
+        # Shapes of one kind want the same resources of the same nodes, in whatever amounts.
+        self.kind: Hashable = (frozenset(resources), self.selector_text, filter)
+        if members:
+            self.kind = max(members, key=lambda member: len(member.items)).kind
         self.picky = bool(selector or required_node or filter)  # about nodes
         self.choosy = bool(filter and (filter.avoid or filter.near or filter.spread))  # neighbours
         self.same, self.insist = "", False  # a gang's, as in `AskGang`

@@ -1,12 +1,11 @@
 """What the parts of a partition share, and the few steps that every policy is made of."""
 
-from raykorn.actors.core.backfill.booking import Booking
+from raykorn.actors.core.backfill.bookings import Bookings
 from raykorn.actors.core.backlog import Backlog
 from raykorn.actors.core.ledger import Ledger
 from raykorn.actors.core.nodes import Node, NodeIndex
 from raykorn.actors.core.packing import Packer
 from raykorn.actors.core.queues import QueueTree
-from raykorn.actors.core.quota import Quota
 from raykorn.actors.core.records import App, Request, Unit
 from raykorn.actors.core.trails import Trails
 from raykorn.protocol.messages import Cause, Devices, Evict, Granted, Message
@@ -26,7 +25,7 @@ class State:
         self.requests: dict[str, Request] = {}
         self.leaving: dict[str, Request] = {}  # allocations whose room will come free
         self.reservations: dict[str, Node] = {}  # by the key of the ask that holds the node
-        self.bookings: dict[Quota | None, Booking] = {}  # None for the one on nodes
+        self.bookings = Bookings()
         self.touched: dict[App, None] = {}  # applications whose state may have changed
         self.grants: list[Request] = []  # those that their applications have yet to hear of
         self.now = 0.0
@@ -74,7 +73,7 @@ class State:
             node.reserved_for = None
             self.ledger.room_on(node)
         if self.bookings:
-            for quota in (None, *request.app.limits):
-                if quota in self.bookings and self.bookings[quota].request is request:
-                    del self.bookings[quota]
+            for booking in self.bookings.around(request.app.limits):
+                if booking.request is request:
+                    self.bookings.remove(booking)
                     self.backlog.open_gate()

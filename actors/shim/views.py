@@ -46,6 +46,7 @@ def job_view(job: Job, first_pending: Task | None, obstacle: str) -> JobView:
         bundles=job.spec.bundles,
         time_limit=job.spec.time_limit,
         selector=job.spec.selector,
+        user_groups=job.groups,
         same=job.spec.same,
         prefer_same=job.spec.prefer_same,
     )

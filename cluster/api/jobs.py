@@ -217,7 +217,14 @@ class Jobs:
     def _redacted(self, job: Job, reasons: dict[str, str]) -> JobView:
         """The core's reason is about queues and nodes. A failure's may name a program or a path."""
         reason = reasons.get(job.app or job.id, "") if _has_unstarted(job) else ""
-        return replace(job_view(job, None, ""), command=[], groups=[], selector={}, reason=reason)
+        return replace(
+            job_view(job, None, ""),
+            command=[],
+            groups=[],
+            selector={},
+            user_groups=[],
+            reason=reason,
+        )
 
 
 def _has_unstarted(job: Job) -> bool:

@@ -86,6 +86,8 @@ def _read(trace: Path, processors: int, own_queues: bool) -> Workload:
     if (first := next(rest := lines_of(trace), None)) is None:
         raise BadInput(f"{trace}: it is empty")
     lines = chain([first], rest)
+    if first[1].startswith("["):
+        raise BadInput(f"{first[0]}: this is a JSON list; a history comes from `raykorn export`")
     if not first[1].startswith("{"):
         workload = swf.read(lines, str(trace), processors, own_queues)
     elif processors:

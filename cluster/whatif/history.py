@@ -46,6 +46,7 @@ class JobEntry(msgspec.Struct, omit_defaults=True):
     gang: bool = False
     same: str = ""
     prefer_same: str = ""
+    user_groups: list[str] = []
 
 
 def write(nodes: list[dict[str, Any]], jobs: Iterator[dict[str, Any]]) -> Iterator[str]:
@@ -77,6 +78,8 @@ def read(lines: Lines) -> Workload:
         raise BadInput(f"{place}: it has format {header.raykorn_history}; upgrade Raykorn")
     if not header.nodes or any(node.capacity.get(GPU, 0) > MAX_GPUS for node in header.nodes):
         raise BadInput(f"{place}: it needs nodes, each with at most {MAX_GPUS} GPUs")
+    if len({node.name for node in header.nodes} - {""}) < len(header.nodes):
+        raise BadInput(f"{place}: each node needs a name of its own")
     workload = Workload([SetNode(n.name, from_units(n.capacity), n.labels) for n in header.nodes])
     for place, line in lines:
         entry = _decode(place, line, JobEntry)
@@ -90,7 +93,9 @@ def read(lines: Lines) -> Workload:
         if not tasks:
             workload.skipped["no task that ran"] += 1
             continue
-        job = Job(str(len(workload.jobs)), entry.submitted, entry.user, tasks, limit)
+        job = Job(
+            str(len(workload.jobs)), entry.submitted, entry.user, tasks, limit, entry.user_groups
+        )
         job.queue, job.priority, job.gang = entry.queue, entry.priority, entry.gang
         job.same, job.insist = entry.same or entry.prefer_same, bool(entry.same)
         workload.add(job, place)

@@ -8,6 +8,7 @@ from itertools import count
 from math import inf
 from typing import NamedTuple
 
+from raykorn.actors.core.explain.explainer import Explainer
 from raykorn.actors.core.partition import Partition
 from raykorn.cluster.whatif.workload import Job, Workload
 from raykorn.protocol import messages as m
@@ -77,8 +78,13 @@ class Run:
                 if len(arrivals) % 200 == 0:
                     progress(whole - len(arrivals))
             self._hear(self._core.schedule(now))
-        self._result.skipped["no way ever to start"] += len(self._live)
-        return Result(self._result.finished, +self._result.skipped)
+        explainer = Explainer(state := self._core.state)
+        for id in self._live:
+            reason = next(
+                (explainer.summary(lane.line) for lane in state.apps[id].lanes.values()), ""
+            )
+            self._result.skipped[f"no way to start ({reason})"] += 1
+        return self._result
 
     def _next_moment(self) -> float:
         due = self._core.deadline()

@@ -19,6 +19,7 @@ COLUMNS = (
     "CPU USE",
     "GPU USE",
     "PREEMPTED",
+    "SKIPPED",
 )
 
 
@@ -72,10 +73,15 @@ def summarize(name: str, result: Result, capacity: Resources) -> Summary:
 
 def rows(summaries: list[Summary]) -> list[list[str]]:
     """Configuration, queue and `COLUMNS`: the whole, and then each queue side by side."""
-    found = [[one.name, "all", *one.cells()] for one in summaries]
+    found = [
+        [one.name, "all", *one.cells(), f"{sum(one.skipped.values()) or ''}"] for one in summaries
+    ]
     if len(queues := sorted({queue for one in summaries for queue in one.queues})) > 1:
         found += [
-            [s.name, q, *s.queues[q].cells()] for q in queues for s in summaries if q in s.queues
+            [s.name, q, *s.queues[q].cells(), ""]
+            for q in queues
+            for s in summaries
+            if q in s.queues
         ]
     return found
 

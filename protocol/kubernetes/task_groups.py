@@ -110,9 +110,7 @@ def placeholder(
             | {key: own.annotations[key] for key in copied if key in own.annotations}
             | identity
             | {contract.PLACEHOLDER: "true", contract.TASK_GROUP: group.name},
-            "ownerReferences": [
-                {"apiVersion": "v1", "kind": "Pod", "name": own.name, "uid": own.uid}
-            ],
+            "ownerReferences": _owners(originator),
         },
         "spec": {
             "schedulerName": spec.scheduler_name,
@@ -135,6 +133,16 @@ def placeholder(
         },
     }
     return msgspec.json.encode(manifest)
+
+
+def owned_by(manifest: bytes, owner: Pod) -> bytes:
+    changed = msgspec.json.decode(manifest)
+    changed["metadata"]["ownerReferences"] = _owners(owner)
+    return msgspec.json.encode(changed)
+
+
+def _owners(pod: Pod) -> list[dict[str, str]]:
+    return [{"apiVersion": "v1", "kind": "Pod", "name": pod.metadata.name, "uid": pod.metadata.uid}]
 
 
 def _as_name(text: str) -> str:

@@ -27,12 +27,18 @@ class Booking:
         self.quotas = (quota,) if quota else request.app.limits
         self.plan = horizon.Plan(inf, {})
         self.planned = -inf
-        self._made = now
+        self.made = now
+        self.evictions: dict[Request, float] = {}
         self._held_until = -inf
         self._spare: Counter[tuple[Quota, str]] = Counter()  # at its start, beside its own needs
 
-    def replan(self, nodes: NodeIndex, apps: Iterable[App], now: float) -> bool:
-        """Returns whether it can still be met. It moves only to start sooner, or if it must."""
+    def replan(
+        self, nodes: NodeIndex, apps: Iterable[App], evictions: dict[Request, float], now: float
+    ) -> bool:
+        """Returns whether it can still be met. It moves only to start sooner, or if it must.
+
+        `evictions` says from when the holder may preempt each allocation.
+        """
         if not self._is_worth_holding(nodes):
             return False
         if self.quota:
@@ -40,20 +46,30 @@ class Booking:
             running = [r for app in under for r in app.requests.values() if r.node]
         else:
             running = _all_on(nodes)
-        new = horizon.plan(self.shape, self.quotas, None if self.quota else nodes, running)
-        if new is None:
-            return False
+        # Once their time has come and it has not preempted, it cannot: it goes by limits alone.
+        for self.evictions in (evictions, {}):
+            new = horizon.plan(
+                self.shape, self.quotas, None if self.quota else nodes, running, self._ends
+            )
+            if new is None:
+                return False
+            if new.start > now or not evictions:
+                break
+        assert new
         old, self.planned = self.plan, now
         # With no limits to go by it tries other nodes now and then, each for twice as long: so
         # neither a task that never ends nor a stream of short ones can keep it waiting.
         patient = old.start < inf or now < self._held_until
         if not (patient and old.start <= new.start and self._count_spare(running)):
-            self.plan, self._held_until = new, now + max(now - self._made, FIRST_HOLD)
+            self.plan, self._held_until = new, now + max(now - self.made, FIRST_HOLD)
             self._count_spare(running)
         return True
 
     def is_over_before(self, line: Line, now: float) -> bool:
-        return now + line.limit <= self.plan.start < inf
+        """With no start to go by, it risks a delay as long as it has waited already."""
+        if self.plan.start == inf:
+            return self.made + line.limit <= now
+        return now + line.limit <= self.plan.start
 
     def halts(self, leaf: Queue) -> bool:
         return leaf is self.request.app.queue and leaf.policy.reservation == "strict"
@@ -104,7 +120,7 @@ class Booking:
         if self.quota is None:
             return True  # its plan decides
         if shape.members:
-            return horizon.plan(shape, app.limits, nodes, _all_on(nodes)) is not None
+            return horizon.plan(shape, app.limits, nodes, _all_on(nodes), self._ends) is not None
         return not any(exceeding(shape.resources, quota.max) for quota in app.limits) and any(
             node.could_hold(shape) and not node.is_reserved_against(shape) for node in nodes
         )
@@ -118,7 +134,9 @@ class Booking:
         """Returns whether the plan still holds."""
         self._spare.clear()
         for quota in self.quotas:
-            ending = [r for r in running if r.ends <= self.plan.start and quota in r.app.limits]
+            ending = [
+                r for r in running if self._ends(r) <= self.plan.start and quota in r.app.limits
+            ]
             for name, amount in self.shape.items:
                 if name in quota.max:
                     freed = sum(request.shape.resources.get(name, 0) for request in ending)
@@ -129,7 +147,10 @@ class Booking:
         )
 
     def _ending_on(self, node: Node) -> list[Request]:
-        return [request for request in node.requests.values() if request.ends <= self.plan.start]
+        return [r for r in node.requests.values() if self._ends(r) <= self.plan.start]
+
+    def _ends(self, request: Request) -> float:
+        return min(request.ends, self.evictions.get(request, inf))
 
 
 def _all_on(nodes: NodeIndex) -> list[Request]:

@@ -1,7 +1,7 @@
 """When a blocked ask will fit, if all that runs keeps to its limit and nothing new starts."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from math import inf
 from typing import NamedTuple
 
@@ -20,7 +20,11 @@ class Plan(NamedTuple):
 
 
 def plan(
-    shape: Shape, quotas: Iterable[Quota], nodes: Iterable[Node] | None, running: Iterable[Request]
+    shape: Shape,
+    quotas: Iterable[Quota],
+    nodes: Iterable[Node] | None,
+    running: Iterable[Request],
+    ends: Callable[[Request], float],
 ) -> Plan | None:
     """With no nodes, for the quotas alone. None if it would never fit."""
     short = {
@@ -31,7 +35,7 @@ def plan(
     }
     room = None if nodes is None else Room(shape, nodes)
     # Of those with no limit, the youngest are the likeliest to end soon.
-    ending, start = iter(sorted(running, key=lambda request: (request.ends, -request.since))), -inf
+    ending, start = iter(sorted(running, key=lambda request: (ends(request), -request.since))), -inf
     while True:
         if (
             max(short.values(), default=0) <= 0
@@ -40,7 +44,7 @@ def plan(
             return Plan(start, held)
         if (request := next(ending, None)) is None:
             return None
-        start = request.ends
+        start = ends(request)
         for quota, name in short:
             if quota in request.app.limits:
                 short[quota, name] -= request.shape.resources.get(name, 0)

@@ -1,5 +1,7 @@
 """Why preemption has not made room, or is about to."""
 
+from math import inf
+
 from raykorn.actors.core.explain.words import obstacle
 from raykorn.actors.core.lines import Lane
 from raykorn.actors.core.preemption import review
@@ -14,7 +16,12 @@ def prospect(state: State, lane: Lane, now: float) -> Obstacle:
     if objection := review.objection(state, lane.line, asker):
         return obstacle("preemption", f"preemption does not help: {objection}")
     known: review.Planners = {}
-    if (plan := review.find_plan(state, asker, known)) is None:
+    if (plan := review.find_plan(state, asker, known, now)) is None:
+        if later := review.find_plan(state, asker, {}, inf):
+            text = "it will preempt once its victims have had their minimum run time"
+            return obstacle(
+                "preemption", text, ((v.app.id, v.shape.resources) for v in later.victims)
+            )
         cause = (
             f"evicting what it may would not make enough room{' on one node' * (not asker.gang)}"
         )
@@ -31,8 +38,7 @@ def prospect(state: State, lane: Lane, now: float) -> Obstacle:
 def _nobody(asker: Request) -> str:
     policy = asker.app.queue.policy
     lower = " or has a lower priority in its own" * policy.preempts_by_priority
-    ripe = ", and has had its minimum run time" * bool(policy.min_runtime)
-    return f"no task that it may evict is beyond its queue's guarantee{lower}{ripe}"
+    return f"no task that it may evict is beyond its queue's guarantee{lower}"
 
 
 def under_way(state: State, claim: Request) -> Obstacle:

@@ -66,7 +66,7 @@ class Claims:
 
     def _move_elsewhere(self, request: Request) -> bool:
         state = self._state
-        allowed = state.bookings[None].admits if None in state.bookings else None
+        allowed = state.bookings.admit if state.bookings else None
         other = None if request.gang else state.nodes.find(request.shape, allowed)
         book(request, -1)
         fits = other is not None and _fits(request, other)

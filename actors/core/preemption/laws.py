@@ -6,6 +6,7 @@ A gang is weighed, and evicted, as one allocation.
 """
 
 from collections.abc import Collection, Iterable, Iterator
+from math import inf
 
 from raykorn.actors.core.queues import Queue
 from raykorn.actors.core.records import Request, Unit
@@ -49,6 +50,19 @@ def candidates(
 def lower_in(leaf: Queue, priority: int, now: float) -> dict[Request, tuple[Queue, ...]]:
     """With `raykorn.preemption.priority`, what an ask may evict from its own leaf."""
     return {victim: () for victim in evictable(leaf, now) if whole(victim).priority < priority}
+
+
+def prospects(asker: Request) -> dict[Request, float]:
+    """What a waiting ask may come to evict, each with the time from which it may."""
+    leaf, policy = asker.app.queue, asker.app.queue.policy
+    if not asker.may_preempt or (asker.gang and not policy.whole_gangs):
+        return {}
+    owed = creditor(leaf, asker.gang.shape if asker.gang else asker.shape)
+    found = candidates(leaf, owed, asker.priority, inf) if owed else {}
+    found |= lower_in(leaf, asker.priority, inf) if policy.preempts_by_priority else {}
+    return {
+        victim: max(_safe_until(victim), asker.since + policy.preemption_delay) for victim in found
+    }
 
 
 def whole(victim: Request) -> Request | Unit:
@@ -119,7 +133,7 @@ def _reach(queue: Queue, ceiling: float) -> Iterator[tuple[Queue, float]]:
     if queue.policy.priority_fence:
         if ceiling < 0:
             return
-        ceiling = float("inf")  # from outside a fence, all within look alike
+        ceiling = inf  # from outside a fence, all within look alike
     if queue.leaf:
         yield queue, ceiling
     for child in queue.children.values():

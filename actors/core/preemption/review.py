@@ -1,10 +1,9 @@
 """Looks at what is still blocked after a pass, and evicts where the laws allow."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from itertools import groupby
 from operator import attrgetter
 
-from raykorn.actors.core.backfill.order import binding
 from raykorn.actors.core.ledger import book
 from raykorn.actors.core.lines import Lane, Line
 from raykorn.actors.core.preemption import gang, laws, quota_cut, required_node
@@ -82,7 +81,7 @@ class Preemption:
             if self._budget <= 0:
                 self._soonest = state.now
                 return False
-            if (plan := find_plan(state, asker, self._planners)) is None:
+            if (plan := find_plan(state, asker, self._planners, state.now)) is None:
                 self._frustrated = True
                 return False
             self._budget -= 1
@@ -132,16 +131,17 @@ def ripe_at(line: Line, asker: Request) -> float:
     return asker.since + (0 if asker.shape.required_node else line.leaf.policy.preemption_delay)
 
 
-def find_plan(state: State, asker: Request, known: Planners) -> Plan | None:
+def find_plan(state: State, asker: Request, known: Planners, now: float) -> Plan | None:
+    """`now` decides only who has had their minimum run time."""
     assert asker.lane
     line = asker.lane.line
     if pinned := state.nodes.by_name.get(asker.shape.required_node):
         return Planner(required_node.candidates(asker, pinned)).plan(asker, [pinned], ())
-    for by_priority, planner in planners(state, asker, known):
+    for by_priority, planner in _planners(asker, known, now):
         # A guarantee goes before other queues' bookings. Nothing else does.
         bookings = [
             booking
-            for booking in binding(state, asker, line)
+            for booking in state.bookings.binding(asker, line)
             if by_priority or booking.request.app.queue is line.leaf
         ]
         if any(booking.objects_to(line, state.now) for booking in bookings):
@@ -156,20 +156,20 @@ def find_plan(state: State, asker: Request, known: Planners) -> Plan | None:
     return None
 
 
-def planners(state: State, asker: Request, known: Planners) -> Iterator[tuple[bool, Planner]]:
+def _planners(asker: Request, known: Planners, now: float) -> list[tuple[bool, Planner]]:
     """First for what others have borrowed; then, by priority, for its own leaf's work too.
 
     Finding candidates is the costly part, so like asks share them within a review.
     """
     assert asker.lane
-    line, leaf, now = asker.lane.line, asker.app.queue, state.now
+    line, leaf = asker.lane.line, asker.app.queue
     owed = None if _not_owed(line) else laws.creditor(leaf, line.shape)
     if (key := (leaf, owed, asker.priority)) not in known:
         borrowed = laws.candidates(leaf, owed, asker.priority, now) if owed else {}
         known[key] = [(False, Planner(borrowed))] if owed else []
         if leaf.policy.preempts_by_priority and (own := laws.lower_in(leaf, asker.priority, now)):
             known[key].append((True, Planner(borrowed | own)))
-    return iter(known[key])
+    return known[key]
 
 
 def _may_preempt(asker: Request) -> bool:

@@ -30,6 +30,8 @@ class Applications:
         app = state.apps.get(id)
         if is_placeholder and not (adopts or (app and pod.path in app.placeholders)):
             return None  # the placeholder manager removes it
+        if app and not is_placeholder and _is_another_run(app, pod):
+            app.ending, state.stale_apps[app] = True, None
         if app and app.ending:
             self._parked.setdefault(id, set()).add(uid)
             return None
@@ -55,6 +57,8 @@ class Applications:
         self._state.stale_apps[app] = None
         if member.is_placeholder and not (app.reserving and app.placeholders.get(member.pod.path)):
             self.remove_placeholder(app, member.pod.path)
+        if app.reserving and app.originator and app.originator.metadata.uid not in app.members:
+            self._hand_down(app)
 
     # From the core and the placeholder manager
 
@@ -202,15 +206,22 @@ class Applications:
             self._announce(
                 app, "CreatingPlaceholders", f"its gang needs {len(app.placeholders)} placeholders"
             )
-        if sum(bool(pod.spec.node_name) and pod.path in app.placeholders for pod in ours) == len(
-            app.placeholders
-        ):
+        bound = {pod.path for pod in ours if pod.spec.node_name in state.nodes}
+        if bound >= app.placeholders.keys():
             app.reserving, app.placeholders = False, dict.fromkeys(app.placeholders, b"")
             if app.request.task_groups:
                 app.request.task_groups.hard = False  # for a core that never saw it whole
             self._tell_manager(app)
             self._announce(app, "GangReservationComplete", "every placeholder is bound")
             state.stale |= dict.fromkeys(app.members)
+
+    def _hand_down(self, app: App) -> None:
+        """Kubernetes would collect, again and again, a placeholder whose owner has gone."""
+        if heir := next((one.pod for one in app.members.values() if not one.is_placeholder), None):
+            app.originator = heir
+            for name, manifest in app.placeholders.items():
+                app.placeholders[name] = manifest and task_groups.owned_by(manifest, heir)
+            self._tell_manager(app)
 
     def _tell_manager(self, app: App) -> None:
         self._state.manager.send(
@@ -220,3 +231,14 @@ class Applications:
     def _announce(self, app: App, action: str, note: str, warns: bool = False) -> None:
         if app.originator:
             self._state.commands.append(k.Announce(app.originator, GANG, note, warns, action))
+
+
+def _is_another_run(app: App, pod: Pod) -> bool:
+    """A gang that is submitted again under its id gathers again."""
+    if not (app.accepted and app.originator and contract.TASK_GROUPS in pod.metadata.annotations):
+        return False
+    owners = pod.metadata.owner_references
+    real = (member.pod for member in app.members.values() if not member.is_placeholder)
+    return not (owners and owners == app.originator.metadata.owner_references) and all(
+        one.metadata.deletion_timestamp for one in real
+    )

@@ -150,6 +150,7 @@ class PodShim(Peer):
         if not (old and new):
             there = [u for u, pod in state.pods.items() if pod.spec.node_name == name]
             state.stale |= dict.fromkeys(there)
+            state.stale_apps |= {state.members[u].app: None for u in there if u in state.members}
             for uid in there:
                 state.foreign.pop(uid, None)  # the core forgets a node's foreign work with it
 

@@ -45,6 +45,7 @@ class Agents:
             get_if_exists=True,
             lifetime="detached",
             num_cpus=0,
+            enable_task_events=False,
             scheduling_strategy=pinned_to(node.generation),
         ).remote(folder, node.name, self.owner, node_code())
 

@@ -17,6 +17,7 @@ from raykorn.cluster.backends.ray.runner.logs import Log
 from raykorn.protocol import backend as b
 
 UPLOAD_CHUNK = 8 * 2**20
+FORGET_AFTER = 0.05
 
 Emit = Callable[[list[b.Event]], None]
 
@@ -81,7 +82,10 @@ class RunnerLink:
 
     def _queue(self, command: b.Command | Json) -> None:
         self._commands.append(command)
-        self._has_commands.set()
+        if not isinstance(command, b.Forget):
+            self._has_commands.set()
+        elif len(self._commands) == 1:  # it rides with the next start, if one comes soon
+            asyncio.get_running_loop().call_later(FORGET_AFTER, self._has_commands.set)
 
     async def _prepare(self, start: b.Start) -> None:
         order: Json = msgspec.to_builtins(start)
@@ -113,8 +117,9 @@ class RunnerLink:
         while await self._has_commands.wait():
             self._has_commands.clear()
             commands, self._commands = self._commands, []
-            await self._ask({"commands": commands, "log_size": self._files.log_size})
-            self._may_have_news.set()
+            if commands:
+                await self._ask({"commands": commands, "log_size": self._files.log_size})
+                self._may_have_news.set()
 
     async def _follow(self, emit: Emit, rests: bool) -> None:
         cursor, copied = ("", 0), list[tuple[str, str, int]]()

@@ -19,8 +19,8 @@ def backfilling(cpu=4, more="", **ours):
     return core
 
 
-def estimate(core, app):
-    return forecast.start_of(core.state, app, core.now)
+def estimate(core, app, arrivals=()):
+    return next(filter(None, forecast.look_ahead(core.state, app, core.now, arrivals)))
 
 
 def delays(seed):
@@ -63,7 +63,7 @@ def delays(seed):
                     heappush(events, (max(since + runs[grant.key], core.now), grant.key))
                     late += [since - promised[grant.key]] if grant.key in promised else []
         core.said.clear()
-        if booking := core.state.bookings.get(None):
+        if booking := core.state.bookings.promised:
             promised.setdefault(booking.request.key, booking.plan.start)
         core.now = when if not events else min(core.now, events[0][0])
     assert len(late) == len(promised)
@@ -111,7 +111,7 @@ def test_a_job_that_could_never_fit_holds_nothing():
     core.ask("a-1", cpu=5)
     core.ask("b-1", "b-2", "b-3", "b-4")
     assert len(core.placed) == 4
-    assert estimate(core, "a").start is None
+    assert estimate(core, "a").note == "the present nodes could never hold it"
 
 
 @pytest.mark.parametrize("reservation", ["node", "backfill"])
@@ -130,6 +130,50 @@ def test_without_limits_a_stream_of_small_tasks_starves_a_gang_only_in_yunikorns
     assert ("a-1" in core.placed) == (reservation == "backfill")
 
 
+def stream(core, app, seconds, **fields):
+    """Two CPUs' worth of tasks, each of which runs for 20 s, with more always waiting."""
+    for step in range(seconds // 10):
+        core.ask(f"{app}-{step}", **fields)
+        core.wait(10)
+        running = [r for r in core.state.apps[app].requests.values() if r.granted]
+        core.release(*(r.key for r in running if r.since <= core.now - 20), *core.evicted)
+
+
+def test_a_job_that_waits_for_a_gpu_does_not_cost_a_gang_its_protection():
+    core = backfilling(cpu=2)
+    core.node("gpu", gpu=1)
+    core.ask("c-1", "c-2", cpu=0, gpu=1)
+    core.ask("b-first")
+    core.gang("a-1", "a-2")
+    stream(core, "b", 100)
+    assert "a-1" in core.placed
+
+
+def test_what_backfills_does_not_keep_a_holder_from_preempting():
+    core = backfilling(preemption_priority="enabled", preemption_minruntime="60s")
+    core.ask("c-1", cpu=2, limit=86400)
+    core.ask("a-1", cpu=4, priority=5)
+    core.wait(1)
+    assert estimate(core, "a").start == pytest.approx(60, abs=1)
+    stream(core, "b", 80, limit=25)
+    assert ("a-1" in core.placed, core.evicted) == (True, ["c-1"])
+
+
+def test_behind_a_task_with_no_limit_one_passes_that_is_no_longer_than_the_wait_so_far():
+    core = backfilling()
+    core.ask("c-1")
+    core.ask("a-1", cpu=4)
+    core.ask("b-1", limit=100)
+    core.ask("d-1")
+    core.wait(99)
+    assert "a waits for tasks with no time limit, of c" in Explainer(core.state).reason(
+        core.state.apps["d"]
+    )
+    assert list(core.placed) == ["c-1"]
+    core.wait(2)
+    assert list(core.placed) == ["c-1", "b-1"]
+
+
 def test_a_task_that_never_ends_does_not_pin_a_booking_to_its_node():
     core = backfilling(cpu=2)
     core.node("n2", cpu=2)
@@ -138,7 +182,7 @@ def test_a_task_that_never_ends_does_not_pin_a_booking_to_its_node():
     core.ask("c-1", cpu=2, required_node="n1")
     core.ask("a-1", cpu=2)
     core.wait(1)
-    assert [node.name for node in core.state.bookings[None].plan.held] == ["n1"]
+    assert [node.name for node in core.state.bookings.first.plan.held] == ["n1"]
     for n in range(3, 30):
         core.ask(f"b-{n}")
         core.wait(10)
@@ -163,6 +207,6 @@ def test_a_dry_run_changes_nothing():
     core.ask("a-1", cpu=4, limit=30)
     core.ask("b-1", cpu=4, limit=20)
     arrivals = [m.AddApp("z", "omar", queue="q"), m.Ask("z-1", "z", amounts(1))]
-    assert forecast.start_of(core.state, "z", core.now, arrivals).start == 50
+    assert estimate(core, "z", arrivals).start == 50
     assert forecast.admission(core.state, arrivals[0]) == m.Accepted("z", "root.q")
     assert ("z" in core.state.apps, list(core.placed)) == (False, ["a-1"])

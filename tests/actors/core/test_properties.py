@@ -5,7 +5,6 @@ from random import Random
 import pytest
 
 from raykorn.actors.core import granting
-from raykorn.actors.core.backfill.order import binding
 from raykorn.actors.core.invariants import overgrants, violations
 from raykorn.actors.core.ledger import book_all
 from raykorn.actors.core.lines import Gate
@@ -178,11 +177,11 @@ def could_start(state, request):
     if (shape := line.shape).insist:
         return False  # racks have tests of their own
     if line.leaf in state.backlog.halted:
-        assert state.bookings[None].halts(line.leaf)
+        assert any(booking.halts(line.leaf) for booking in state.bookings)
         return False
     if isinstance(line.obstacle, Gate):
-        assert any(binding(state, line.first(), line)) or any(
-            booking.request.lane.line is line for booking in state.bookings.values()
+        assert state.bookings.binding(line.first(), line) or any(
+            booking.request.lane.line is line for booking in state.bookings
         ), "it is held back, but for nobody"
         return False
     for quota in app.quotas:

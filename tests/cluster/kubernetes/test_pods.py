@@ -95,6 +95,29 @@ def test_placeholders_go_with_the_pod_that_asked_for_them(bed):
     eventually(lambda: not bed.pods())
 
 
+def test_a_waiting_gang_outlives_its_first_pod(bed):
+    bed.add_nodes(1, cpu=2)
+    bed.add("first", notes=gang("all", all=3))
+    eventually(lambda: len(bed.pods("tg-")) == 3)
+    bed.add("second", notes=gang("all", all=3))
+    bed.reason("second")
+    bed.delete("first")
+
+    def owners():
+        return [one["metadata"]["ownerReferences"][0]["name"] for one in bed.pods("tg-").values()]
+
+    eventually(lambda: owners() == ["second"] * 3)
+
+
+def test_a_gang_that_is_submitted_again_under_its_id_gathers_again(bed):
+    bed.add_nodes(1, cpu=2)
+    bed.add("old", notes=gang("all", all=2))
+    eventually(lambda: bed.placed("old"))
+    bed.delete("old")
+    bed.add("new", notes=gang("all", all=3))
+    assert "placeholders" in bed.reason("new")["message"]
+
+
 def test_task_groups_that_cannot_be_read_give_a_warning_and_no_gang(bed):
     bed.add_nodes(1)
     bed.add("first", notes=gang("all", all=0))

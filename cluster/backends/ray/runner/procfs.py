@@ -5,6 +5,7 @@ import signal
 import socket
 import struct
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from .folder import Json
@@ -14,13 +15,16 @@ OWNER = "RAYKORN_OWNER"  # in the environment of every process that a cluster st
 
 def birth(pid: int) -> str | None:
     """What tells a live process from a later one with the same pid."""
-    with suppress(OSError):
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb", 0) as stat:
+        fields = stat.read(4096).rpartition(b")")[2].split()
         if fields and fields[0] != b"Z":
-            return (
-                f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}/{int(fields[19])}"
-            )
+            return f"{_boot()}/{int(fields[19])}"
     return None
+
+
+@cache
+def _boot() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def environment(pid: int) -> dict[str, str]:

@@ -14,10 +14,11 @@ from .folder import PROTOCOL, SOCKET, Json
 from .output import Output
 from .procfs import birth, environment, kill_peer
 from .spawn import Spawner
-from .tasks import Tasks
+from .tasks import SETTLING, Tasks
 
 LONGEST_POLL = 10.0
 TICK = 0.2
+LONGEST_GATHERING = 0.05
 TIDY_EVERY = 600.0
 
 
@@ -34,6 +35,8 @@ class Server:
         self._closing = False
         self._polls: dict[socket.socket, tuple[int, float]] = {}  # the version seen, and a deadline
         self._logs_at = 0.0  # output alone makes a reply at most once a tick
+        self._gathering = False
+        self._answered_at = 0.0
 
     def serve(self) -> None:
         listener = socket.socket(socket.AF_UNIX)
@@ -53,7 +56,8 @@ class Server:
         self._selector.register(signals, selectors.EVENT_READ, lambda: signals.recv(4096))
         check_at = tidy_at = 0.0
         while self._tasks.running or not self._closing:
-            events = self._selector.select(max(check_at - time.monotonic(), 0))
+            pause = min(check_at - time.monotonic(), SETTLING if self._gathering else TICK)
+            events = self._selector.select(max(pause, 0))
             for ready, _ in events:
                 ready.data()
             if ticked := (now := time.monotonic()) >= check_at:
@@ -115,10 +119,15 @@ class Server:
         _reply(connection, {})
 
     def _answer_polls(self, now: float) -> None:
+        # Tasks that end at once then go round as one batch, and not each with calls of its own.
+        self._gathering = bool(self._polls) and self._tasks.are_brand_new()
+        if self._gathering and now < self._answered_at + LONGEST_GATHERING:
+            return
         wrote = bool(self._output.uncopied) and self._logs_at <= now
         for connection, (seen, deadline) in list(self._polls.items()):
             if (news := self._tasks.news_since(seen)) or wrote or deadline <= now:
                 del self._polls[connection]
+                self._answered_at = now
                 _reply(connection, self._report(news, seen))
                 self._logs_at = now + TICK * bool(self._output.uncopied)
 

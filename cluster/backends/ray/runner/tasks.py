@@ -21,6 +21,7 @@ from .spawn import Spawner
 
 # A machine that is going down signals a task first, and its runner a moment later.
 SIGNAL_DOUBT = 0.5
+SETTLING = 0.004
 
 
 @dataclass
@@ -66,11 +67,16 @@ class Tasks:
     def news_since(self, version: int) -> list[tuple[int, Json]]:
         return list(takewhile(lambda news: news[0] > version, reversed(self.news.values())))[::-1]
 
+    def are_brand_new(self) -> bool:
+        """Whether a task runs that was started only moments ago."""
+        newest = next(reversed(self.running.values()), None)
+        return newest is not None and 0 <= time.time() - newest.started < SETTLING
+
     def start(self, order: Json, before_fork: Callable[[], None]) -> None:
         key = order["key"]
         if key in self.news:
             return
-        if (self._folder / FORGOTTEN / key).exists():
+        if os.access(f"{self._folder}/{FORGOTTEN}/{key}", os.F_OK):
             self._end(key, lost=True)
             return
         if "failure" in order:  # what it needs could not be brought here
@@ -115,8 +121,8 @@ class Tasks:
             del self.news[key]
             self._output.forget(key)
             with suppress(OSError):
-                (self._folder / ATTEMPTS / key).replace(self._folder / FORGOTTEN / key)
-                os.utime(self._folder / WORK / job_of(key))
+                os.replace(f"{self._folder}/{ATTEMPTS}/{key}", f"{self._folder}/{FORGOTTEN}/{key}")
+                os.utime(f"{self._folder}/{WORK}/{job_of(key)}")
 
     def abandon(self) -> None:
         """The node is dead, and its tasks are about to be started elsewhere."""
@@ -235,9 +241,8 @@ class Tasks:
         self.news[key] = (self.version, event | {"key": key, "node": self._node})
 
     def _note(self, key: str, notes: Json, flags: int = 0) -> None:
-        file = os.open(
-            self._folder / ATTEMPTS / key, os.O_WRONLY | os.O_CREAT | os.O_APPEND | flags, 0o600
-        )
+        path = f"{self._folder}/{ATTEMPTS}/{key}"  # a Path costs as much as the write
+        file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | flags, 0o600)
         try:
             os.write(file, json.dumps(notes).encode() + b"\n")
         finally:
