@@ -159,6 +159,7 @@ class Crew:
             name=f"raykorn-{setup.cluster}-{name}-{setup.epoch}",
             num_cpus=0,
             max_restarts=0,
+            enable_task_events=False,  # Ray would report each batch to its own control plane
             runtime_env=self._runtime_env or None,
             max_concurrency=100_000,  # waiting submissions must never keep out a stop
             scheduling_strategy=pinned_to(ray.get_runtime_context().get_node_id()),
