@@ -22,6 +22,7 @@ PATHS: dict[type[o.Object], str] = {
 }
 PAGE = 2000
 WATCH_FOR = 300
+GATHER_FOR = 0.05  # after some news, so that a burst shares turns and commits
 
 News = list[Changed | Deleted]
 
@@ -110,6 +111,7 @@ class Informer:
                 finally:
                     if news:
                         emit(news)
+                await asyncio.sleep(GATHER_FOR)
 
     def _read(self, text: bytes) -> Changed | Deleted | None:
         line = _decode_line(text)

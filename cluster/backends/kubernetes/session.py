@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import msgspec
@@ -34,12 +36,35 @@ class Refused(BadInput):
         self.status = status
 
 
+class Transport:
+    """The library's TLS connections. Its own session seeks proxies and .netrc on each request."""
+
+    def __init__(self, settings: Any) -> None:
+        self._library: Any = client.ApiClient(settings)
+        self.host, self.server_name = settings.host, settings.tls_server_name
+        url = urlsplit(self.host)
+        usual = None if proxy_bypass(url.hostname or "") else getproxies().get(url.scheme)
+        self.proxy = settings.proxy or usual
+        self.http = aiohttp.ClientSession(
+            connector=self._library.rest_client.pool_manager.connector,
+            connector_owner=False,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            read_bufsize=2**22,  # the server drops a watch that it cannot write to
+        )
+
+    async def close(self) -> None:
+        await self.http.close()
+        await self._library.close()
+
+
 class Session:
     """Raises `Refused`, or `Unavailable` if it is unknown whether a request had its effect."""
 
     def __init__(self, settings: KubernetesSection) -> None:
         self._settings = settings
-        self._clients: list[Any] = []  # the last is in use; a watch may still be on an earlier one
+        self._clients: list[
+            Transport
+        ] = []  # the last is in use; a watch may still be on an earlier one
         self._certificate: object = None
         self._token = ""
         self._renewed = float("-inf")
@@ -77,15 +102,15 @@ class Session:
             for attempt in range(MAX_THROTTLES + 1):
                 current = self._clients[-1]
                 headers = {"Content-Type": kind, "User-Agent": "raykorn"}
-                async with current.rest_client.pool_manager.request(
+                async with current.http.request(
                     method,
-                    current.configuration.host + path,
+                    current.host + path,
                     params=query,
                     data=data,
                     headers=headers | ({"Authorization": self._token} if self._token else {}),
                     timeout=timeout,
-                    proxy=current.configuration.proxy,
-                    server_hostname=current.configuration.tls_server_name,
+                    proxy=current.proxy,
+                    server_hostname=current.server_name,
                     allow_redirects=False,
                 ) as response:
                     if response.status < 300:
@@ -98,7 +123,7 @@ class Session:
                     asked = response.headers.get("Retry-After", "")
                     await asyncio.sleep(min(int(asked) if asked.isdecimal() else 2**attempt, 60))
                 elif response.status >= 500 or response.status in (401, 429):
-                    raise Unavailable(f"the API server at {current.configuration.host}: {text}")
+                    raise Unavailable(f"the API server at {current.host}: {text}")
                 else:
                     raise Refused(text, response.status)
         except (aiohttp.ClientError, TimeoutError, OSError) as error:
@@ -115,7 +140,7 @@ class Session:
                 fresh = await self._load()
                 certificate = fresh.cert_file and Path(fresh.cert_file).read_bytes()
                 if not self._clients or certificate != self._certificate:
-                    self._clients.append(client.ApiClient(fresh))
+                    self._clients.append(Transport(fresh))
                 self._token, self._certificate = fresh.api_key.get("BearerToken", ""), certificate
             except Exception as error:
                 where = self._settings.kubeconfig or "the default kubeconfig"

@@ -22,7 +22,7 @@ from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes.objects import Pod
 
-WRITERS, REPORTERS = 48, 8
+WRITERS, REPORTERS = 24, 24
 MAX_REPORTS = 50_000  # events and conditions beyond this are dropped
 BIND_TRIES = 4
 

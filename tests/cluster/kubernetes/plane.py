@@ -59,7 +59,8 @@ class Plane:
 
     def start(self):
         peer = f"http://127.0.0.1:{free_port()}"
-        (self.folder / "tokens.csv").write_text(f'{self.token},admin,1,"system:masters"\n')
+        users = f'{self.token},admin,1,"system:masters"\n{self.token[::-1]},system:kube-scheduler,2'
+        (self.folder / "tokens.csv").write_text(users)
         key = "openssl ecparam -name prime256v1 -genkey -noout -out sa.key"
         subprocess.run(key.split(), cwd=self.folder, check=True)
         self._spawn(
@@ -97,11 +98,14 @@ class Plane:
 
     def start_kube_scheduler(self):
         need("kube-scheduler")
+        own = self.kubeconfig(
+            "kube-scheduler", {"token": self.token[::-1]}
+        )  # under RBAC, as we are
         settings = {
             "apiVersion": "kubescheduler.config.k8s.io/v1",
             "kind": "KubeSchedulerConfiguration",
             "leaderElection": {"leaderElect": False},
-            "clientConnection": {"kubeconfig": str(self.admin), "qps": 5000, "burst": 5000},
+            "clientConnection": {"kubeconfig": str(own), "qps": 5000, "burst": 5000},
         }
         (self.folder / "scheduler.json").write_text(json.dumps(settings))
         self._spawn("kube-scheduler --config=scheduler.json --secure-port=0")
