@@ -201,7 +201,7 @@ class Applications:
             elif timer == AGE:
                 app.aged = True
                 self._state.backlog.usage_changed(app)
-                self._state.backlog.open_gate()
+                self._state.backlog.open_gates()
             else:
                 self._expired[app] = None
                 if gang := self.gangs.get(app):

@@ -24,8 +24,8 @@ class Backlog:
         self._full: dict[Shape, None] = {}  # shapes that no node accepts
         self._hopeful = 0  # ready lines of the other shapes
         self._backfilling = 0  # lines of the leaves that book ahead
-        self._gates: dict[Hashable, Gate] = {}
-        self.halted: dict[Queue, None] = {}  # leaves that wait at the gate as a whole
+        self._gates: dict[Hashable, Gate] = {}  # by the reason that they hold lines back for
+        self.halted: dict[Queue, None] = {}  # leaves that a strict booking holds back whole
 
         # What changed since the order was last used. Dicts, for a repeatable order.
         self._roomier_nodes: dict[Node, None] = {}
@@ -33,7 +33,7 @@ class Backlog:
         self._stale_apps: dict[App, None] = {}
         self._stale_leaves: dict[Queue, None] = {}
         self._stale_users: dict[Trail, None] = {}
-        self._gate_is_open = self._gate_is_tried = False
+        self._gates_open = self._gates_to_try = False
         self._stale_shares = True
         self._topology_seen = 0
 
@@ -52,7 +52,7 @@ class Backlog:
         if lane.add(request):
             self._count_priority(app, request.priority, +1)
             self._rank_lane(lane)
-            self._gate_is_open |= app.queue in self.halted
+            self._gates_open |= app.queue in self.halted
 
     def remove(self, request: Request) -> None:
         if (lane := request.lane) is None:
@@ -77,16 +77,16 @@ class Backlog:
         if app.own_trail:
             self._stale_users[app.own_trail] = None
 
-    def open_gate(self) -> None:
+    def open_gates(self) -> None:
         """Every line that is held back tries again."""
-        self._gate_is_open = True
+        self._gates_open = True
 
-    def try_gate(self) -> None:
+    def try_gates(self) -> None:
         """Only those do whose reason has gone."""
-        self._gate_is_tried = True
+        self._gates_to_try = True
 
     def room_on(self, node: Node) -> None:
-        self._gate_is_tried = True
+        self._gates_to_try = True
         if self._full:
             self._roomier_nodes[node] = None
 
@@ -227,14 +227,14 @@ class Backlog:
         self._stale_leaves |= self.halted
         self.halted.clear()
         for reason, gate in list(self._gates.items()):
-            if self._gate_is_open or not gate.parked or gate.is_clear():
+            if self._gates_open or not gate.parked or gate.is_clear():
                 del self._gates[reason]
                 for line in list(gate.parked):
                     self._unpark(line, gate)
-        self._gate_is_open = self._gate_is_tried = False
+        self._gates_open = self._gates_to_try = False
 
     def _wake(self) -> None:
-        if self._gate_is_open or self._gate_is_tried:
+        if self._gates_open or self._gates_to_try:
             self._pass_gates()
         if nodes := self._roomier_nodes:
             for shape in list(self._full):
@@ -311,7 +311,7 @@ class Backlog:
     def _count_pending(self, app: App, change: int) -> None:
         self._stale_leaves[app.queue] = None
         if app.queue.policy.smallest_first:
-            self._stale_apps[app], self._gate_is_open = None, True
+            self._stale_apps[app], self._gates_open = None, True
         for queue in app.queue.chain:
             queue.pending += change
 

@@ -76,4 +76,4 @@ class State:
             for booking in self.bookings.around(request.app.limits):
                 if booking.request is request:
                     self.bookings.remove(booking)
-                    self.backlog.open_gate()
+                    self.backlog.open_gates()

@@ -10,6 +10,7 @@ import typer
 from raykorn.cluster.cli import render
 from raykorn.cluster.cli.logs import Printer
 from raykorn.cluster.cli.output import AsJson, note, print_json
+from raykorn.cluster.cli.waterfall import waterfalls
 from raykorn.cluster.client.api import Api, Json, is_task
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput
@@ -138,6 +139,6 @@ def trace(
     if as_json:
         print_json(spans)
     elif spans:
-        typer.echo(render.waterfalls(spans, jaeger))
+        typer.echo(waterfalls(spans, jaeger))
     if not spans:
         note(f"{id} has no spans: it has not begun, was not sampled, or is older than the store")

@@ -1,16 +1,21 @@
 """How to run whichever Jaeger is on PATH: in memory, with every listener on loopback."""
 
 import json
+import os
 import re
 import shutil
 import socket
 import subprocess
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from raykorn.actors.lifecycle import in_thread
 from raykorn.cluster.backends.ray.runner.procfs import environment
+from raykorn.cluster.launch import processes
+from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput, RaykornError
 
 UI_VARIABLE = "RAYKORN_JAEGER_URL"
@@ -51,7 +56,23 @@ def plan(folder: Path) -> Plan:
     raise BadInput(HOW_TO_GET_IT)
 
 
-def plan_of(pid: int) -> Plan | None:
+async def adopt_or_start(state: StateDir) -> Plan:
+    # Kept nodes and tasks know only its address, and it has the roots of their traces.
+    for earlier, _ in await in_thread(partial(processes.owned, state, processes.JAEGER)):
+        if found := _plan_of(earlier.pid):
+            return found
+    await in_thread(partial(processes.kill_all, state, processes.JAEGER))
+    new, log = await in_thread(partial(plan, state.logs)), state.logs / "jaeger.log"
+    env = os.environ | processes.mark(state, processes.JAEGER) | {PLAN_VARIABLE: json.dumps(new)}
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            new.command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env
+        )
+    await in_thread(partial(wait_until_ready, new, process, log))
+    return new
+
+
+def _plan_of(pid: int) -> Plan | None:
     """That of a Jaeger which an earlier supervisor started, if it still listens."""
     if not (text := environment(pid).get(PLAN_VARIABLE)):
         return None

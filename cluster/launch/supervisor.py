@@ -10,7 +10,6 @@ import importlib
 import logging
 import os
 import signal
-import subprocess
 import sys
 from contextlib import suppress
 from functools import partial
@@ -161,23 +160,8 @@ class Supervisor:
 
     async def _start_jaeger(self) -> None:
         """Before Ray, so that tasks inherit the variables and can send spans of their own."""
-        state, log_file = self._state, self._state.logs / "jaeger.log"
         self._life.own("Jaeger", self._stop_jaeger)
-        # Kept nodes and tasks know only its address, and it has the roots of their traces.
-        for earlier, _ in await in_thread(partial(processes.owned, state, processes.JAEGER)):
-            if plan := jaeger.plan_of(earlier.pid):
-                os.environ.update(plan.environment)
-                return
-        await in_thread(partial(processes.kill_all, state, processes.JAEGER))
-        plan = await in_thread(partial(jaeger.plan, state.logs))
-        env = os.environ | processes.mark(state, processes.JAEGER)
-        env[jaeger.PLAN_VARIABLE] = msgspec.json.encode(plan).decode()
-        with log_file.open("wb") as output:
-            process = subprocess.Popen(
-                plan.command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env
-            )
-        await in_thread(partial(jaeger.wait_until_ready, plan, process, log_file))
-        os.environ.update(plan.environment)
+        os.environ.update((await jaeger.adopt_or_start(self._state)).environment)
 
     async def _start_ray(self) -> None:
         state, address = self._state, self._config.ray.address

@@ -67,7 +67,7 @@ class Backfill:
                 self._replan(booking)
         self._book(lines)
         if is_due := self.due is not None and self.due <= now:
-            state.backlog.open_gate()
+            state.backlog.open_gates()
         blind = [booking.made for booking in self._bookings if booking.plan.start == inf]
         times = (
             made + line.limit for made in blind for line in lines if isinstance(line.obstacle, Gate)
@@ -79,7 +79,7 @@ class Backfill:
         booking = Booking(request, quota, next(self._serial), since)
         if possible := self._plan(booking):
             self._bookings.add(booking)
-            self._state.backlog.open_gate()
+            self._state.backlog.open_gates()
         return possible
 
     def _book(self, blocked: Iterable[Line]) -> None:
@@ -112,11 +112,11 @@ class Backfill:
         backlog, before = self._state.backlog, booking.plan
         if not self._plan(booking):
             self._bookings.remove(booking)
-            backlog.open_gate()
+            backlog.open_gates()
         elif booking.plan.start > before.start or before.start == inf > booking.plan.start:
-            backlog.open_gate()
+            backlog.open_gates()
         elif booking.plan != before:
-            backlog.try_gate()
+            backlog.try_gates()
 
     def _plan(self, booking: Booking) -> bool:
         state = self._state

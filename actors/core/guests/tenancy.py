@@ -80,12 +80,8 @@ class Tenancy:
             self._send(m.RemoveApp(id), now)
 
     def ask(self, given: Any, now: float) -> None:
-        key, resources, state = (
-            given.allocationKey,
-            si.amounts(given.resourcePerAlloc),
-            self.desk.state,
-        )
-        tags, old = given.allocationTags, state.requests.get(given.allocationKey)
+        key, tags = given.allocationKey, given.allocationTags
+        resources, old = si.amounts(given.resourcePerAlloc), self.desk.state.requests.get(key)
         if not (key and _is_sound(resources)):
             self._reject_ask(given, "it needs a key, and amounts within bounds")
         elif "foreign" in tags and given.nodeID not in self.nodes:
@@ -118,13 +114,11 @@ class Tenancy:
         key, app = given.allocationKey, self.desk.state.apps.get(given.applicationID)
         if not given.applicationID:
             self._send(m.RemoveForeign(key), now)
-        for one in (
-            [k for k in ([key] if key else app.requests) if k in app.requests] if app else ()
-        ):
-            if (ask := self._asks.pop(one, None)) and given.terminationType <= STOPPED_BY_RM:
-                self._report_release(
-                    ask, STOPPED_BY_RM, given.message
-                )  # any other is a confirmation
+        own = app.requests if app else {}
+        confirms = given.terminationType > STOPPED_BY_RM  # a release that we began
+        for one in [key] * (key in own) if key else list(own):
+            if (ask := self._asks.pop(one, None)) and not confirms:
+                self._report_release(ask, STOPPED_BY_RM, given.message)
             self._send(m.Release(one), now)
 
     def advance(self, now: float, may_grant: bool) -> None:

@@ -162,10 +162,8 @@ class PodShim(Peer):
     def _apply(self, settings: k.Configured) -> None:
         in_use = (app.job.queue for app in self.state.apps.values() if app.job and app.job.queue)
         stored = self.mirror.settings
-        stored.config, stored.text = (
-            with_draining(settings.config, stored.config, in_use),
-            settings.text,
-        )
+        stored.config = with_draining(settings.config, stored.config, in_use)
+        stored.text = settings.text
         self.mirror.settings_changed = True
 
     def _is_ours(self, pod: o.Pod) -> bool:
@@ -286,10 +284,8 @@ class PodShim(Peer):
             while state.stale_apps:
                 del state.stale_apps[app := next(iter(state.stale_apps))]
                 self.applications.update(app)
-            state.stale, pods = (
-                self.applications.take_unparked(),
-                [state.pods[uid] for uid in state.stale if uid in state.pods],
-            )
+            pods = [state.pods[uid] for uid in state.stale if uid in state.pods]
+            state.stale = self.applications.take_unparked()
             # What holds room goes first, so that no ask is judged without it.
             for pod in sorted(pods, key=lambda pod: not self._holds_room(pod)):
                 if member := state.members.get(pod.metadata.uid):

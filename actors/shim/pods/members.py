@@ -195,11 +195,10 @@ class Members:
             stage, reason = Stage.STOPPING, member.evicted_by
         elif pod.spec.node_name:
             stage, reason = Stage.STOPPING if pod.metadata.deletion_timestamp else Stage.RUNNING, ""
+        elif member.binding:
+            stage, reason = Stage.STARTING, ""
         else:
-            stage, reason = (
-                Stage.STARTING if member.binding else Stage.DELAYED if hold else Stage.WAITING,
-                hold,
-            )
+            stage, reason = Stage.DELAYED if hold else Stage.WAITING, hold
         state.mirror.move(*_records(member), stage, member.node, reason)
 
     def _tell_why(self, pod: Pod, reason: str, message: str, quietly: bool = False) -> None:

@@ -99,11 +99,8 @@ class Mirror:
             task.since = self.now
         task.stage, task.node, task.reason = stage, node, reason
         if stage in (Stage.RUNNING, Stage.STOPPING) and task.started is None:
-            task.started, job.started, job.running = (
-                self.now,
-                job.started or self.now,
-                job.running + 1,
-            )
+            task.started, job.started = self.now, job.started or self.now
+            job.running += 1
         self._save(job, task)
 
     def renew(self, job: Job, task: Task) -> None:
