@@ -54,6 +54,7 @@ print(json.dumps([sys.argv[1:], dict(os.environ), os.getcwd(), [*signal.pthread_
         *expected,
         "CUDA_VISIBLE_DEVICES",
         "RAYKORN_JOB_ID",
+        "RAYKORN_JOB_USER",
         "RAYKORN_OWNER",
         "TRACEPARENT",
     }
@@ -77,7 +78,7 @@ def test_priority_then_age_decides_within_a_queue(cluster):
         cluster.submit(f"echo {name} >>order", "--queue", "two", "--cpu", 2, "--priority", priority)
         for name, priority in (("old", 0), ("young", 0), ("urgent", 5))
     ]
-    assert "root.two uses 2 of its maximum of 2 CPU" in cluster.run("jobs").stdout
+    assert "queue root.two is at 2 of 2 CPU" in cluster.run("jobs").stdout
     cluster.run("wait", "--timeout", "0.1", jobs[0], status=124)
     cluster.finish("blocker", blocker, *jobs)
     assert read(cluster.folder / "order").split() == ["urgent", "old", "young"]
@@ -211,7 +212,8 @@ def test_a_job_file_runs(cluster):
 def test_config_apply_is_all_or_nothing_and_says_what_changed(cluster):
     new = cluster.folder / "new.yaml"
     new.write_text(QUEUES + "          - {name: extra}\n          - {name: bad name}\n")
-    assert "new.yaml:14: queue root.bad name" in cluster.refuses("config", "apply", new.name)
+    last = len(new.read_text().splitlines())
+    assert f"new.yaml:{last}: queue root.bad name" in cluster.refuses("config", "apply", new.name)
     assert "root.extra" not in cluster.run("queues").stdout
     new.write_text(QUEUES + "          - {name: extra}\n")
     assert cluster.run("config", "apply", new).stdout == "root.extra: added\n"

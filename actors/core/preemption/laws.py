@@ -2,7 +2,7 @@
 
 An asker fits within its guarantee, and a victim's queue stays at or above its own in something that
 the victim holds. So a victim is never owed its room back, and two queues cannot evict in turn.
-A gang is weighed, and evicted, as one allocation.
+A gang is evicted as one allocation. A guarantee that could not hold all of it does not shelter it.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -105,9 +105,9 @@ def is_movable(request: Request) -> bool:
 
 def is_borrowed(branch: Iterable[Queue], victim: Request) -> bool:
     """Each queue that has a guarantee would still have all of it, in something the victim holds."""
-    held = whole(victim).shape.items
+    held = whole(victim).shape.resources
     return all(
-        any(_surplus(queue, name) >= n for name, n in held if name in queue.guaranteed)
+        any(_can_spare(queue, victim, name) for name in held if name in queue.guaranteed)
         for queue in branch
         if queue.guaranteed
     )
@@ -116,15 +116,18 @@ def is_borrowed(branch: Iterable[Queue], victim: Request) -> bool:
 def keeps_guarantees(branch: Iterable[Queue], victim: Request, contested: Collection[str]) -> bool:
     """No queue would be left below its guarantee in what the eviction is for."""
     return all(
-        _surplus(queue, name) >= amount
+        _can_spare(queue, victim, name)
         for queue in branch
-        for name, amount in whole(victim).shape.items
+        for name in whole(victim).shape.resources
         if name in contested and name in queue.guaranteed
     )
 
 
-def _surplus(queue: Queue, name: str) -> int:
-    return queue.used[name] - queue.guaranteed[name]
+def _can_spare(queue: Queue, victim: Request, name: str) -> bool:
+    guaranteed, weight = queue.guaranteed[name], whole(victim).shape.resources[name]
+    if weight > guaranteed:  # or one large gang would void every other queue's guarantee
+        weight = victim.shape.resources.get(name, weight)
+    return queue.used[name] - weight >= guaranteed
 
 
 def _reach(queue: Queue, ceiling: float) -> Iterator[tuple[Queue, float]]:

@@ -5,7 +5,9 @@ import pytest
 from raykorn.protocol import messages as m
 from tests.actors.core.harness import Harness, amounts, queue
 
-OWED = "resources: {guaranteed: {vcore: 4}}"
+
+def guaranteed(cpus):
+    return f"resources: {{guaranteed: {{vcore: {cpus}}}}}"
 
 
 def cluster(*queues, nodes=2):
@@ -32,7 +34,7 @@ def test_a_higher_priority_evicts_a_lower_in_its_own_queue(switch, more):
 
 
 def test_what_others_have_borrowed_goes_before_its_own_queues_work():
-    core = cluster(queue(), queue("owner", OWED, preemption_priority="enabled"), nodes=1)
+    core = cluster(queue(), queue("owner", guaranteed(4), preemption_priority="enabled"), nodes=1)
     core.app("y", "owner")
     core.ask("a-1", "y-1")
     core.ask("z-1", priority=1)
@@ -41,7 +43,7 @@ def test_what_others_have_borrowed_goes_before_its_own_queues_work():
 
 
 def test_a_victim_has_its_minimum_run_time():
-    core = cluster(queue(preemption_minruntime="1m"), queue("owner", OWED), nodes=1)
+    core = cluster(queue(preemption_minruntime="1m"), queue("owner", guaranteed(4)), nodes=1)
     core.ask("a-1", cpu=2)
     core.ask("z-1")
     core.wait(59)
@@ -51,7 +53,7 @@ def test_a_victim_has_its_minimum_run_time():
 
 
 def test_a_gang_preempts_across_nodes_and_starts_only_whole():
-    core = cluster(queue(), queue("owner", OWED, preemption_gangs="enabled"), nodes=3)
+    core = cluster(queue(), queue("owner", guaranteed(4), preemption_gangs="enabled"), nodes=3)
     core.ask("a-1", "a-2", "a-3", "a-4", "a-5")
     core.gang("z-1", "z-2", cpu=2)
     core.ask("b-1", "b-2", cpu=1.5)
@@ -65,7 +67,7 @@ def test_a_gang_preempts_across_nodes_and_starts_only_whole():
 
 
 def test_a_gang_that_cannot_be_placed_whole_evicts_nothing():
-    core = cluster(queue(), queue("owner", OWED, preemption_gangs="enabled"))
+    core = cluster(queue(), queue("owner", guaranteed(4), preemption_gangs="enabled"))
     core.ask("a-1", cpu=2)
     core.ask("b-1", cpu=2, priority=9)
     core.gang("z-1", "z-2", cpu=2)
@@ -74,7 +76,7 @@ def test_a_gang_that_cannot_be_placed_whole_evicts_nothing():
 
 
 def test_a_gang_that_needs_one_rack_preempts_within_one():
-    core = cluster(queue(), queue("owner", OWED, preemption_gangs="enabled"), nodes=4)
+    core = cluster(queue(), queue("owner", guaranteed(4), preemption_gangs="enabled"), nodes=4)
     for number in (0, 2, 3):
         core.ask(f"a-{number}", cpu=2, node=f"n{number}")
     core.gang("z-1", "z-2", cpu=2, same="rack", insist=True)
@@ -83,7 +85,7 @@ def test_a_gang_that_needs_one_rack_preempts_within_one():
 
 
 def test_a_gang_is_evicted_whole_and_all_its_room_counts():
-    core = cluster(queue(), queue("owner", OWED))
+    core = cluster(queue(), queue("owner", guaranteed(4)))
     core.gang("a-1", "a-2", "a-3")
     core.ask("b-1", priority=9)
     core.ask("z-1")
@@ -95,17 +97,31 @@ def test_a_gang_is_evicted_whole_and_all_its_room_counts():
 
 
 def test_a_gang_whose_loss_would_break_its_own_guarantee_stays():
-    guarantees = (f"resources: {{guaranteed: {{vcore: {n}}}}}" for n in (1, 3))
-    core = cluster(queue(more=next(guarantees)), queue("owner", next(guarantees)))
-    core.gang("a-1", "a-2", "a-3", "a-4")
+    core = cluster(queue(more=guaranteed(3)), queue("owner", guaranteed(1)))
+    core.ask("b-1")
+    core.wait(1)
+    core.gang("a-1", "a-2", "a-3")
     core.ask("z-1")
     core.wait(60)
-    assert core.evicted == []
+    assert core.evicted == ["b-1"]
+
+
+def test_a_gang_too_large_for_its_guarantee_gives_way_and_does_not_strike_back():
+    sides = (queue(name, guaranteed(2), preemption_gangs="enabled") for name in ("q", "owner"))
+    core = cluster(*sides)
+    core.gang(*(members := ["a-1", "a-2", "a-3", "a-4"]))
+    core.ask("z-1")
+    core.wait(5)
+    assert sorted(core.evicted) == members
+    core.release(*members)
+    core.gang("a-5", "a-6", "a-7", "a-8")
+    core.wait(60)
+    assert (sorted(core.evicted), list(core.placed)) == (members, ["z-1"])
 
 
 @pytest.mark.parametrize(("switch", "victims"), [("enabled", 4), ("disabled", 1)])
 def test_task_groups_are_evicted_whole_only_on_request(switch, victims):
-    core = cluster(queue(preemption_gangs=switch), queue("owner", OWED))
+    core = cluster(queue(preemption_gangs=switch), queue("owner", guaranteed(4)))
     core.send(*(m.Ask(f"a-{n}", "a", amounts(1), task_group="t") for n in range(4)))
     core.ask("z-1")
     core.wait(5)

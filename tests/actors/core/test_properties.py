@@ -10,6 +10,7 @@ from raykorn.actors.core.ledger import book_all
 from raykorn.actors.core.lines import Gate
 from raykorn.actors.core.partition import Partition
 from raykorn.actors.core.preemption import laws, review
+from raykorn.actors.core.preemption.plan import size
 from raykorn.actors.core.sorting import apps_fair, queues_fair
 from raykorn.actors.core.state import State
 from raykorn.cluster.simulator.workload import OURS
@@ -258,8 +259,13 @@ def watched(monkeypatch):
         for victim in victims if asker else ():
             assert victim.app is not asker.app or asker.shape.required_node
             for queue in set(victim.app.queue.chain) - set(asker.app.queue.chain):
-                if not asker.shape.required_node:
-                    assert queue.used["vcore"] >= queue.guaranteed.get("vcore", 0)
+                promised = queue.guaranteed.get("vcore", 0)
+                unsheltered = any(
+                    len(gang) > 1 and sum(size(member, "vcore") for member in gang) > promised
+                    for gang in together
+                    if queue in gang[0].app.queue.chain
+                )
+                assert queue.used["vcore"] >= promised or unsheltered or asker.shape.required_node
             seen["evictions"] += 1
         self.latest = (asker, together)
 
