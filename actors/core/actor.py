@@ -38,10 +38,10 @@ class CoreActor(PeerActor[Core]):
     async def sample(self) -> Sample:
         return views.sample(self._partition().state, time.time())
 
-    async def reasons(self, jobs: list[str]) -> dict[str, str]:
+    async def reasons(self, jobs: list[str], with_place: bool) -> dict[str, str]:
         state = self._partition().state
-        explainer = Explainer(state)
-        return {job: explainer.reason(state.apps[job]) for job in jobs if job in state.apps}
+        explainer, apps = Explainer(state), state.apps
+        return {job: explainer.reason(apps[job], with_place) for job in jobs if job in apps}
 
     async def why(self, job: str) -> tuple[list[Obstacle], Estimate | None]:
         state, now = self._partition().state, time.time()

@@ -134,7 +134,7 @@ class Jobs:
         if self._has_ended(job, index):
             return False
         reason = f"cancelled by {self._caller.user}"
-        obstacle = (await self._reasons([job])).get(job.id, "")
+        obstacle = (await self._reasons([job], with_place=False)).get(job.id, "")
         await self._service.crew.call(SHIM, "cancel", job.number, index, reason, obstacle)
         return True
 
@@ -194,13 +194,13 @@ class Jobs:
         task = None if index is None else self._task(job, index)
         return job.finished is not None or bool(task and task.stage is Stage.DONE)
 
-    async def _reasons(self, jobs: list[Job]) -> dict[str, str]:
+    async def _reasons(self, jobs: list[Job], with_place: bool = True) -> dict[str, str]:
         ids = [job.app or job.id for job in jobs if _has_unstarted(job)]
         if ids:
             with suppress(Unavailable):
                 async with promptly(2):
                     reasons: dict[str, str] = await self._service.crew.call(
-                        CORE, "reasons", ids, patience=0
+                        CORE, "reasons", ids, with_place, patience=0
                     )
                     return reasons
         return dict.fromkeys(ids, NO_CORE)

@@ -38,10 +38,11 @@ class Explainer:
         found += [preemption.prospect(state, lane, now) for lane in app.lanes.values()]
         return list({one.text: one for one in found}.values())
 
-    def reason(self, app: App) -> str:
-        """The first of them, in one sentence."""
+    def reason(self, app: App, with_place: bool = True) -> str:
+        """The first of them, in one sentence. Its place in the queue takes a walk through all."""
         for lane in app.lanes.values():
-            return "; ".join(filter(None, [self.summary(lane.line), self._order(app).ahead(app)]))
+            place = self._order(app).ahead(app) if with_place else ""
+            return "; ".join(filter(None, [self.summary(lane.line), place]))
         return next((one.text for one in self._promised(app)), "")
 
     def summary(self, line: Line) -> str:
