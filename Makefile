@@ -21,7 +21,7 @@ jaeger: install  ## The Jaeger on PATH, on loopback
 	@$(BIN)/raykorn jaeger
 
 test: install  ## Every test
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 3
 
 test-quick: install  ## The tests that start no Ray cluster
 	$(BIN)/pytest -n 2 -m 'not ray'
