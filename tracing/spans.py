@@ -37,7 +37,7 @@ class Phase(NamedTuple):
     name: str
     start: float
     end: float | None = None  # None: until it is recorded
-    attributes: Attributes | None = None
+    attributes: Attributes | None = None  # its span leaves out the empty ones
     error: str = ""
     links: tuple[str, ...] = ()  # other attempts' keys, or W3C `traceparent` values
 
@@ -114,7 +114,7 @@ def span_of(cluster: str, actor: str, phase: Phase, now: float) -> Span:
         None if root else span_id(cluster, phase.key, SUBMIT),
         phase.start,
         max(phase.start, now if phase.end is None else phase.end),  # nodes' clocks differ
-        {f"raykorn.{name}": value for name, value in attributes.items()},
+        {f"raykorn.{name}": value for name, value in attributes.items() if value != ""},
         phase.error,
         links,
     )

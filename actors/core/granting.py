@@ -8,7 +8,9 @@ from raykorn.actors.core.records import Request
 from raykorn.actors.core.state import State
 from raykorn.protocol.messages import GangGranted
 
-STEPS_PER_PASS = 1000  # so that messages, queries and a stop get their turn
+# Messages, queries and a stop get their turn between passes, and the shim starts on one pass's
+# grants while the core decides the next.
+STEPS_PER_PASS = 250
 
 
 def grant_in_order(state: State, backfill: Backfill) -> bool:

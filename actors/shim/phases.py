@@ -16,10 +16,15 @@ def phase(
     more: Mapping[str, str | int] | None = None,
 ) -> Phase:
     """Each carries all that people search by."""
-    about = {"queue": job.queue, "user": job.user, "job_name": job.spec.name, "node": task.node}
-    about["pod"] = task.pod
-    known: Attributes = {k: v for k, v in {**about, **(more or {})}.items() if v != ""}
-    return Phase(task.key, name, start, end, known, error)
+    about: Attributes = {
+        "queue": job.queue,
+        "user": job.user,
+        "job_name": job.spec.name,
+        "node": task.node,
+        "pod": task.pod,
+    }
+    about.update(more or {})
+    return Phase(task.key, name, start, end, about, error)
 
 
 def submission(job: Job, task: Task) -> Phase:
