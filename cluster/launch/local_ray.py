@@ -150,13 +150,14 @@ class LocalRay:
 
     async def keep(self) -> None:
         """Start again the nodes that die. Raises when the head has."""
-        tending = asyncio.gather(*map(self._tend, self.record.nodes))
+        tending = [asyncio.create_task(self._tend(node)) for node in self.record.nodes]
         try:
             daemons = await in_thread(self._head)
             while all(daemon and processes.is_alive(daemon) for daemon in daemons):
                 await asyncio.sleep(0.5)
         finally:
-            tending.cancel()
+            for task in tending:
+                task.cancel()
         raise RaykornError("Ray's head has died; `raykorn up` resumes the jobs")
 
     async def _tend(self, node: Node) -> None:

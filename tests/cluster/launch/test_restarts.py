@@ -28,6 +28,7 @@ def test_jobs_and_applied_queues_survive_down_and_up(cluster):
     eventually(lambda: read(cluster.folder / "a"))
     cluster.run("down")
     cluster.assert_nothing_is_left()
+    assert "Traceback" not in read(cluster.state.logs / "supervisor.log")
     assert "not running" in cluster.refuses("jobs", status=3)
 
     assert "`config apply` is newer" in cluster.up().stderr
@@ -156,7 +157,7 @@ def test_a_simulated_cluster_runs_beside_another_and_outlives_its_shim(cluster, 
     with Cluster(tmp_path_factory.mktemp("beside")) as other:
         other.up()
         other.run("run", "true")
-    job = cluster.run("submit", "--count", 2000, "sleep", "0.001").stdout
+    job = cluster.run("submit", "--count", 120, "sleep", "0.1").stdout
     os.kill(cluster.actor("shim")["pid"], signal.SIGKILL)
     cluster.run("wait", job)
     assert {task["attempt"] for task in cluster.json("job", job)["tasks"]} == {1}
