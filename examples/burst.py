@@ -1,6 +1,6 @@
 """1,000 jobs in a burst run in policy order, and 10,000 that wait hold nothing.
 
-It needs `raykorn up --config ray-config.yaml`.
+It needs `raykorn up --config ray-config.yaml`. An argument replaces the 10,000.
 """
 
 import sys
@@ -11,6 +11,7 @@ import psutil
 
 from raykorn.cluster import Client
 
+JOBS = int(sys.argv[1]) if sys.argv[1:] else 10_000
 ALONE = {"queue": "root.default", "cpu": 2}  # the queue's maximum, so they run one at a time
 COUNT_GROUPS = """import ray
 print(sum(g["state"] != "REMOVED" for g in ray.util.placement_group_table().values()) - 1)"""
@@ -30,7 +31,7 @@ def submit(priority: int, command: str = "true") -> str:
 
 with Client() as client, ThreadPoolExecutor(32) as threads:
     gate, began = submit(9, "sleep 3600"), time.monotonic()
-    ids = list(threads.map(submit, [n % 5 for n in range(1000)] + [-1] * 9000))
+    ids = list(threads.map(submit, [n % 5 for n in range(1000)] + [-1] * (JOBS - 1000)))
     print(f"{len(ids):,} jobs submitted in {time.monotonic() - began:.0f}s")
     print(f"while they wait behind one job: {footprint()}")
 

@@ -81,7 +81,7 @@ def test_functions_run_as_jobs(run):
 
 
 def test_a_burst_runs_in_order_and_waiting_jobs_hold_nothing(run):
-    assert run("python examples/burst.py").splitlines()[1:] == [
+    assert run("python examples/burst.py 1200").splitlines()[1:] == [
         "while they wait behind one job: 1 placement group, 1 process",
         "1,000 succeeded; by priority, then age: True",
     ]

@@ -3,7 +3,10 @@
 import json
 import subprocess
 import sys
+import time
+from collections import ChainMap
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -17,11 +20,16 @@ from tests.cluster.api.si_client import OWN, Client, OverGrpc, resource
 from tests.cluster.live import Cluster, eventually
 from tests.conformance.test_conformance import HERE
 
-LONGEST_WAIT = 5
+
+def waits(scenario):
+    return [step.seconds for step in scenario.steps if isinstance(step, Wait)]
+
+
+SHORTEST_TIMER, LONGEST_WAIT = 1, 5
 SCENARIOS = [
     scenario
     for scenario in map(read_scenario, sorted(HERE.glob("*/*.json")))
-    if all(step.seconds <= LONGEST_WAIT for step in scenario.steps if isinstance(step, Wait))
+    if max(waits(scenario), default=0) <= LONGEST_WAIT
 ]
 ONE = {"vcore": 1000}
 
@@ -71,19 +79,26 @@ def host(tmp_path_factory):
 
 @pytest.mark.ray
 def test_the_conformance_scenarios_hold(host):
+    def outcome(scenario, id):
+        """Steps are meant to take no time. If a timer could overtake them, a failure is void."""
+        with Client(host, id) as client:
+            manager = OverGrpc(host, client, scenario.config)
+            began = time.monotonic()
+            failures = play(scenario, manager, "")
+        lag = time.monotonic() - began - sum(waits(scenario))
+        void = failures and waits(scenario) and lag > SHORTEST_TIMER
+        return {} if void else {scenario.name: failures}
+
     def run(scenarios, id):
-        failures = []
-        for scenario in scenarios:
-            with Client(host, id) as client:
-                failures += [
-                    f"{scenario.name}: {failure}"
-                    for failure in play(scenario, OverGrpc(host, client, scenario.config), "")
-                ]
-        return failures
+        return [outcome(scenario, id) for scenario in scenarios]
 
     with ThreadPoolExecutor(6) as pool:  # so that their waits overlap
         shares = [pool.submit(run, SCENARIOS[n::6], f"rm{n}") for n in range(6)]
-    assert [failure for share in shares for failure in share.result()] == []
+    found = ChainMap(*(one for share in shares for one in share.result()))
+    for scenario in SCENARIOS:
+        if scenario.name not in found:
+            found |= eventually(partial(outcome, scenario, "alone"))
+    assert dict(found) == {scenario.name: [] for scenario in SCENARIOS}
     assert len(SCENARIOS) > 40
 
 

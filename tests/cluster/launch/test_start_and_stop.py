@@ -120,7 +120,8 @@ def test_a_start_can_be_ended_from_elsewhere(cluster, how):
     eventually(lambda: "paused" in read(cluster.state.logs / "core.log"))
     cluster.run("down") if how == "down" else up.kill()
     up.communicate()
-    eventually(lambda: not cluster.processes())
+    # A process that exits loses its environment, by which it is found, before its lock.
+    eventually(lambda: not cluster.processes() and not cluster.state.is_locked())
     cluster.assert_nothing_is_left()
 
 
