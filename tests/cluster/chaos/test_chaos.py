@@ -12,21 +12,27 @@ from raykorn.cluster.chaos.workload import Submitted
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.messages import ACTORS
 
+SHARING_A_CLUSTER = [
+    ("shim", "dispatcher"),
+    ("core", "placeholder-manager"),
+    ("agent", "supervisor"),
+    ("runner", "node", "everything"),  # apart, as only these may disturb a task
+]
 PLANS = {
-    **{name: [Kill((name,), at) for at in MOMENTS[name]] for name in ACTORS},
+    **{
+        ", ".join(targets): [Kill((target,), at) for target in targets for at in MOMENTS[target]]
+        for targets in SHARING_A_CLUSTER
+    },
     "pairs and all four": [
         *map(Kill, combinations(ACTORS, 2)),
         Kill(ACTORS),
         Kill(ACTORS, "links"),
     ],
-    "agent and supervisor": [Kill((t,), at) for t in ("agent", "supervisor") for at in MOMENTS[t]],
-    "runner, node and everything": [
-        Kill((t,), at) for t in ("runner", "node", "everything") for at in MOMENTS[t]
-    ],
 }
 
 
 @pytest.mark.ray
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("name", PLANS)
 def test_nothing_is_lost_or_leaked_by_a_kill_at_any_moment(tmp_path, name):
     outcome = Chaos(tmp_path, 0, lambda *_: None).run(PLANS[name], lambda *kill: print(*kill))
