@@ -29,4 +29,6 @@ else:
     total = int(peer.recv(64))
 
 time.sleep(2)
-print(f"rank {rank} of {size}, on GPU {os.environ['CUDA_VISIBLE_DEVICES']}: the sum is {total}")
+gpus = os.environ["CUDA_VISIBLE_DEVICES"]
+where = f", on GPU {gpus}" if gpus else ""
+print(f"rank {rank} of {size}{where}: the sum is {total}")
