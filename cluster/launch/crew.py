@@ -25,7 +25,7 @@ from raykorn.protocol.views import ActorView
 from raykorn.tracing.spans import Step
 from raykorn.tracing.tracer import Tracer
 
-FIRST_ANSWER = 60.0  # a new process has Python and Ray to load
+FIRST_ANSWER = 120.0  # a new process has Python and Ray to load
 STOP_TIMEOUT = 5.0
 STABLE_AFTER = 10.0
 CRASH_LOOP = 3  # failures in a row

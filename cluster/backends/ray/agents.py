@@ -18,6 +18,7 @@ from raykorn.cluster.backends.ray.shipping import node_code
 from raykorn.protocol.backend import NodeUp
 
 PATIENCE = agent.RUNNER_PATIENCE + 10
+LOADING = 120.0  # more for a first answer, or a busy node would lose each agent as it starts
 
 for _module in (agent, private, procfs):
     ray.cloudpickle.register_pickle_by_value(_module)
@@ -67,15 +68,18 @@ class Door:
     def __init__(self, agents: Agents, node: NodeUp) -> None:
         self.node = node
         self._find = partial(agents.find, node)
-        self._agent: Any = None
+        self._agent: Any = None  # the one that last answered
 
     async def call(self, method: str, *arguments: object, patience: float | None = PATIENCE) -> Any:
         """Repeats the call until an agent answers. What the agent itself raises is passed on."""
         while True:
+            loading = 0.0 if self._agent else LOADING
             try:
-                handle = self._agent = self._agent or await in_thread(self._find)
-                async with asyncio.timeout(patience):
-                    return await getattr(handle, method).remote(*arguments)
+                handle = self._agent or await in_thread(self._find)
+                async with asyncio.timeout(None if patience is None else patience + loading):
+                    answer = await getattr(handle, method).remote(*arguments)
+                self._agent = handle
+                return answer
             except ray.exceptions.RayTaskError as error:
                 raise OSError(f"node {self.node.name}: {error.cause}") from None
             except TimeoutError:

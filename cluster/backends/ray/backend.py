@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from raykorn.actors.lifecycle import in_thread
 from raykorn.cluster.backends.ray import groups
-from raykorn.cluster.backends.ray.agents import Agents, Door
+from raykorn.cluster.backends.ray.agents import LOADING, Agents, Door
 from raykorn.cluster.backends.ray.autoscaler import show_demand
 from raykorn.cluster.backends.ray.connection import RayConnection
 from raykorn.cluster.backends.ray.nodes import live_nodes
@@ -17,7 +17,6 @@ from raykorn.protocol.backend import Connection, Inventory
 from raykorn.protocol.errors import BadInput, RaykornError, describe
 
 PATIENCE = 10.0
-FIRST_ANSWER = 60.0
 
 T = TypeVar("T")
 
@@ -33,9 +32,11 @@ class RayBackend:
         return RayConnection(self.agents, self.files, owner, epoch, emit, fail)
 
     async def prepare(self) -> None:
-        for name, answer in (await _on_each_node(self.agents, _running, FIRST_ANSWER)).items():
+        for name, answer in (await _on_each_node(self.agents, _running, LOADING)).items():
             if isinstance(answer, RaykornError):
                 raise answer
+            if isinstance(answer, TimeoutError):
+                raise RaykornError(f"no agent started on node {name} within {LOADING:.0f}s")
             if isinstance(answer, BaseException):
                 raise RaykornError(f"no agent starts on node {name}: {describe(answer)}")
 
