@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def isolated(tmp_path_factory):
     """In a network of their own, as PyTorch's store listens on every interface."""
     for program in ("unshare", "nsenter", "ip"):
         need(program)
@@ -37,15 +37,32 @@ def run(tmp_path_factory):
             assert done.returncode == 0, done.stdout + done.stderr
             return done.stdout
 
-        run("raykorn up --config ray-config.yaml")
         yield run
-        run("raykorn audit")
-        run("raykorn down")
+
+
+@pytest.fixture(scope="module")
+def run(isolated):
+    """With a cluster up. The examples that bring their own go first, so as not to run beside it."""
+    isolated("raykorn up --config ray-config.yaml")
+    yield isolated
+    isolated("raykorn audit")
+    isolated("raykorn down")
 
 
 def usage_of(example):
     lines = (ROOT / "examples" / example).read_text().splitlines()
     return next(line.strip("# ") for line in lines if "raykorn run" in line)
+
+
+def test_a_running_cluster_is_joined_and_left_as_it_was(isolated):
+    output = isolated("python examples/join.py")
+    assert all(f"/{node}/raykorn-node-" in output for node in ("left", "right"))
+    assert output.count("No module named 'raykorn'") == output.count("crunch.py") == 2
+    assert output.endswith("3 nodes still run, with 0 folders of ours\n")
+
+
+def test_native_tasks_and_ours_never_hold_more_than_the_node_has(isolated):
+    assert isolated("python examples/native_task.py") == "12 native, 7 ours, 3 of 3 CPUs at most\n"
 
 
 def test_a_ray_script_granted_two_cpus_runs_two_tasks_at_once(run):
@@ -80,19 +97,9 @@ def test_functions_run_as_jobs(run):
     ]
 
 
+@pytest.mark.timeout(1200)  # 1,000 jobs in single file: the usual limit would be a test of speed
 def test_a_burst_runs_in_order_and_waiting_jobs_hold_nothing(run):
     assert run("python examples/burst.py 1200").splitlines()[1:] == [
         "while they wait behind one job: 1 placement group, 1 process",
         "1,000 succeeded; by priority, then age: True",
     ]
-
-
-def test_a_running_cluster_is_joined_and_left_as_it_was(run):
-    output = run("python examples/join.py")
-    assert all(f"/{node}/raykorn-node-" in output for node in ("left", "right"))
-    assert output.count("No module named 'raykorn'") == output.count("crunch.py") == 2
-    assert output.endswith("3 nodes still run, with 0 folders of ours\n")
-
-
-def test_native_tasks_and_ours_never_hold_more_than_the_node_has(run):
-    assert run("python examples/native_task.py") == "12 native, 7 ours, 3 of 3 CPUs at most\n"
