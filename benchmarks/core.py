@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable
 import yaml
 from figures import spread
 
-from raykorn.actors.collector import collect_seldom
-from raykorn.actors.core.desk import Desk
 from raykorn.actors.core.history import History
-from raykorn.actors.core.invariants import violations
 from raykorn.actors.core.partition import Partition
+from raykorn.actors.core.queries.invariants import violations
+from raykorn.actors.core.recorded_partition import RecordedPartition
+from raykorn.actors.runtime.gc_tuning import tune_garbage_collector
 from raykorn.protocol import messages as m
 from raykorn.protocol.queues.load import load_queues
 
@@ -51,7 +51,9 @@ class Run:
     def __init__(self, queues: list[dict], nodes: int, apps: Iterable[str], gang=None, **root):
         root |= {"name": "root", "submitacl": "*", "queues": queues}
         text = yaml.safe_dump({"partitions": [{"name": "default", "queues": [root]}]})
-        self.desk = Desk(Partition(load_queues(text, "benchmark").partition("default")), History())
+        self.desk = RecordedPartition(
+            Partition(load_queues(text, "benchmark").partition("default")), History()
+        )
         self.granted = 0
         self.send(
             m.SetNode(f"node-{n:05}", amounts(32, 128), {"zone": str(n % ZONES)})
@@ -61,7 +63,7 @@ class Run:
             self.send(
                 [m.AddApp(f"app-{n:04}", f"user{n % 100}", ["staff"], queue, task_groups=gang)]
             )
-        self.send([m.End()])
+        self.send([m.SnapshotEnd()])
 
     def send(self, request: Iterable[m.Message]) -> None:
         """One request, and the passes that follow. Each eviction is confirmed in its own."""
@@ -172,7 +174,7 @@ def main() -> None:
         if name not in WORKLOADS:
             parser.error(f"no workload {name}")
         if options.here:
-            collect_seldom()  # as in every actor
+            tune_garbage_collector()  # as in every actor
             figures = WORKLOADS[name]()
             print(
                 json.dumps(

@@ -6,8 +6,8 @@ import random
 import statistics
 from pathlib import Path
 
-from raykorn.actors.core.invariants import violations
 from raykorn.actors.core.partition import Partition
+from raykorn.actors.core.queries.invariants import violations
 from raykorn.protocol import messages as m
 from raykorn.protocol.queues.config import Acl, PartitionConfig, QueueConfig
 from raykorn.protocol.resources import CPU, GPU, MEMORY, MILLI, Resources, nonzero
@@ -35,7 +35,7 @@ def allocated(nodes: list[Resources], pods: list[Resources], seed: int, packing:
     root = QueueConfig("root", False, properties={"raykorn.packing": packing}, submit_acl=Acl(True))
     core = Partition(PartitionConfig("default", [root, QueueConfig("root.default")]))
     setup = [m.SetNode(f"node-{number}", node) for number, node in enumerate(nodes)]
-    for message in (*setup, m.AddApp("app", "user", keep=True), m.End()):
+    for message in (*setup, m.AddApp("app", "user", keep=True), m.SnapshotEnd()):
         core.handle(message, 0)
     for number, pod in enumerate(stream):
         core.handle(m.Ask(str(number), "app", pod), 0)

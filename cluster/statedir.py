@@ -24,7 +24,7 @@ class StateDir:
         self.nodes = self.path / "nodes"
         self.output = self.path / "output"
         self.uploads = self.path / "uploads"
-        self.traps = self.path / "traps"
+        self.failpoints = self.path / "traps"
 
         # These exist only while something runs.
         self.api_url = self.path / "api-url"

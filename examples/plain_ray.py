@@ -62,7 +62,7 @@ class PlainRay:
             options[f"{port}_port"] = 0
         env = self.env | {"HOME": str(home), "TMPDIR": str(home), "PLAIN_RAY": f"{home}/"}
         env["PATH"] = f"{self.python.parent}:{os.defpath}"
-        launcher = find_spec("raykorn.cluster.backends.ray.private").origin
+        launcher = find_spec("raykorn.cluster.node.private").origin
         with (home / "output").open("w") as output:
             command = [self.python, "-c", START, launcher, json.dumps(options)]
             subprocess.run(command, env=env, cwd=home, stdout=output, check=True)

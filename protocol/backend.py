@@ -16,8 +16,8 @@ class Record(Struct, tag=True, gc=False):
     pass
 
 
-class Reserve(Record):
-    """Set room aside on a node. Answered by `Reserved`, or never."""
+class CreatePlacementGroup(Record):
+    """Set room aside on a node. Answered by `PlacementGroupReady`, or never."""
 
     id: int
     node: str
@@ -26,12 +26,12 @@ class Reserve(Record):
     more_nodes: list[str] = []  # as much again on each of these: a Ray program's bundles
 
 
-class Unreserve(Record):
+class RemovePlacementGroup(Record):
     id: int
 
 
-class ListReservations(Record):
-    """Answered by `Listed`, which reflects every earlier command."""
+class ListPlacementGroups(Record):
+    """Answered by `PlacementGroupsListed`, which reflects every earlier command."""
 
 
 class Start(Record):
@@ -66,7 +66,7 @@ class Forget(Record):
     node: str
 
 
-Command = Reserve | Unreserve | ListReservations | Start | Stop | Forget
+Command = CreatePlacementGroup | RemovePlacementGroup | ListPlacementGroups | Start | Stop | Forget
 
 
 class NodeUp(Record):
@@ -84,17 +84,17 @@ class NodeDown(Record):
     name: str
 
 
-class Reserved(Record):
+class PlacementGroupReady(Record):
     id: int
     devices: Devices = ()
     address: tuple[str, int] = ("", 0)
     more_devices: list[Devices] = []
 
 
-class Listed(Record):
+class PlacementGroupsListed(Record):
     """The caller's reservations, and whether each holds its room."""
 
-    reservations: dict[int, bool]
+    placement_groups: dict[int, bool]
 
 
 class Started(Record):
@@ -117,14 +117,14 @@ class Exited(Record):
     error: str = ""  # why it could not be started
 
 
-Event = NodeUp | NodeDown | Reserved | Listed | Started | Exited
+Event = NodeUp | NodeDown | PlacementGroupReady | PlacementGroupsListed | Started | Exited
 
 
 class Inventory(Struct):
     """What really exists, for an audit."""
 
     nodes: list[str]
-    reservations: dict[Any, str]  # an id or a placeholder pod's name: node
+    placement_groups: dict[Any, str]  # an id or a placeholder pod's name: node
     processes: dict[str, str]  # attempt's key: node
     silent: list[str] = []  # nodes that did not answer
 

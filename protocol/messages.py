@@ -26,13 +26,13 @@ class Message(Struct, tag=True, array_like=True, gc=False):
 # From the shim to the core
 
 
-class Begin(Message):
-    """Forget all that this shim said. Its present state follows, up to `End`."""
+class SnapshotBegin(Message):
+    """Forget all that this shim said. Its present state follows, up to `SnapshotEnd`."""
 
     config: PartitionConfig
 
 
-class End(Message):
+class SnapshotEnd(Message):
     """The snapshot is whole."""
 
 
@@ -128,11 +128,11 @@ class Ask(Message):
     node: str = ""
     devices: Devices = ()
     leaving: bool = False  # it has been told to stop
-    claim: str = ""  # the node where victims are making room for it
+    nominated_node: str = ""  # the node where victims are making room for it
     filter: NodeFilter | None = None
     tags: tuple[str, ...] = ()  # what other asks' filters see of it
-    limit: float = math.inf  # the longest that it can hold its room
-    unit: str = ""  # shared by the members of an atomic gang, which are evicted together
+    max_runtime: float = math.inf  # the longest that it can hold its room
+    gang_id: str = ""  # shared by the members of an atomic gang, which are evicted together
 
 
 class AskGang(Message):
@@ -140,7 +140,7 @@ class AskGang(Message):
 
     members: list[Ask]
     same: str = ""  # a node label, of which they should all have one value
-    insist: bool = False  # or else wait
+    same_required: bool = False  # or else wait
 
 
 class PastUse(Struct, array_like=True, gc=False):
@@ -153,7 +153,7 @@ class PastUse(Struct, array_like=True, gc=False):
     average: dict[str, float]
 
 
-class Remember(Message):
+class UsageCheckpoint(Message):
     """The core gives this to the shim now and then, and gets it back in a snapshot."""
 
     past: list[PastUse]
@@ -243,7 +243,7 @@ class GangGranted(Message):
     members: list[Granted]
 
 
-class Claimed(Message):
+class Nominated(Message):
     """Victims are making room for this ask on `node`; with no node, no longer."""
 
     key: str
@@ -277,7 +277,7 @@ class Explained(Message):
 
 class Placeholder(Struct, array_like=True, gc=False):
     key: str
-    reservation: int
+    placement_group: int
     node: str
     resources: Resources
 
@@ -288,15 +288,15 @@ class PlaceGang(Message):
     handed_over: bool = False
 
 
-class Holdings(Message):
+class PlaceholderSnapshot(Message):
     """The snapshot: every gang that has placeholders, and the last reservation id given out."""
 
     gangs: list[PlaceGang]
-    horizon: int
+    last_placement_group: int
 
 
 class RemovePlaceholder(Message):
-    reservation: int
+    placement_group: int
 
 
 class GangPlaced(Message):
@@ -320,7 +320,7 @@ class WantPods(Message):
     pods: list[PlaceholderPod]
 
 
-class PodHoldings(Message):
+class PlaceholderPodSnapshot(Message):
     """The snapshot: every placeholder pod that should exist. A standby knows of none."""
 
     pods: list[PlaceholderPod]
@@ -332,8 +332,8 @@ class RemovePod(Message):
 
 
 ToCore = (
-    Begin
-    | End
+    SnapshotBegin
+    | SnapshotEnd
     | Pause
     | Reload
     | SetNode
@@ -347,7 +347,7 @@ ToCore = (
     | MoveDevices
     | SetTags
     | Explain
-    | Remember
+    | UsageCheckpoint
     | Release
 )
 FromCore = (
@@ -358,13 +358,20 @@ FromCore = (
     | AppChanged
     | Granted
     | GangGranted
-    | Claimed
+    | Nominated
     | Evict
     | Dropped
     | Explained
-    | Remember
+    | UsageCheckpoint
 )
-ToPlaceholders = Holdings | PlaceGang | RemovePlaceholder | PodHoldings | WantPods | RemovePod
+ToPlaceholders = (
+    PlaceholderSnapshot
+    | PlaceGang
+    | RemovePlaceholder
+    | PlaceholderPodSnapshot
+    | WantPods
+    | RemovePod
+)
 AnyMessage = ToCore | FromCore | ToPlaceholders | GangPlaced | PlaceholderLost
 
 

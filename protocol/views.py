@@ -174,14 +174,14 @@ class StatusView(Struct):
     jaeger_url: str | None = None
 
 
-class Books(Struct):
+class AuditSnapshot(Struct):
     """What one actor believes, for an audit."""
 
     apps: list[str] = []
     attempts: dict[str, str] = {}  # key: its node, or "" while it waits
     processes: dict[str, str] = {}  # key: node
     foreign: dict[str, str] = {}
-    reservations: dict[Any, str] = {}  # an id or a placeholder pod's name: node
+    placement_groups: dict[Any, str] = {}  # an id or a placeholder pod's name: node
     placeholders: dict[Any, str] = {}
     nodes: list[str] = []
     violations: list[str] = []

@@ -30,7 +30,7 @@ RELEASE = "release"
 Attributes = dict[str, str | bool | int | float]
 
 
-class Phase(NamedTuple):
+class SpanRecord(NamedTuple):
     """A finished part of an attempt, as a state machine reports it."""
 
     key: str
@@ -94,7 +94,7 @@ def span_id(cluster: str, key: str, name: str) -> str:
     return blake2b(f"{cluster}/{owner}/{name}".encode(), digest_size=8).hexdigest()
 
 
-def span_of(cluster: str, actor: str, phase: Phase, now: float) -> Span:
+def span_of(cluster: str, actor: str, phase: SpanRecord, now: float) -> Span:
     task, _, attempt = attempt_of(phase.key).rpartition(".")
     root = phase.name == SUBMIT
     attributes = {"job": task.partition(".")[0], "task": task, **(phase.attributes or {})}

@@ -17,8 +17,8 @@ from raykorn.tracing.spans import (
     RUN,
     SUBMIT,
     Attributes,
-    Phase,
     Span,
+    SpanRecord,
     Step,
     life_key,
     service_name,
@@ -62,7 +62,7 @@ class Tracer:
         trace, sampled = self._context(task_of(key))
         return f"00-{trace}-{span_id(self._cluster, key, RUN)}-{sampled:02x}"
 
-    def record(self, phases: list[Phase]) -> None:
+    def record(self, phases: list[SpanRecord]) -> None:
         now = time.time()
         if spans := [
             span_of(self._cluster, self._actor, p, now) for p in phases if self.sampled(p.key)
@@ -87,9 +87,9 @@ class Tracer:
         for writer in [] if self._disabled else self._writers:
             writer.put(spans)
 
-    def close(self, patience: float = 1.0) -> None:
+    def close(self, timeout: float = 1.0) -> None:
         """Flush what can be flushed in time. A collector that is down does not hold up a stop."""
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         for writer in self._writers:
             writer.finish()
         for writer in self._writers:

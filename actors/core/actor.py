@@ -3,23 +3,23 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from raykorn.actors.core import forecast, views
-from raykorn.actors.core.demand import wanted
-from raykorn.actors.core.explain.explainer import Explainer
-from raykorn.actors.core.guests.guest import Guest
 from raykorn.actors.core.machine import Core
 from raykorn.actors.core.partition import Partition
-from raykorn.actors.core.reports import REPORTS
-from raykorn.actors.shell import Absent, PeerActor
+from raykorn.actors.core.queries import estimates, views
+from raykorn.actors.core.queries.demand import wanted
+from raykorn.actors.core.queries.explain.explainer import Explainer
+from raykorn.actors.core.queries.reports import REPORTS
+from raykorn.actors.core.si.resource_manager import ResourceManager
+from raykorn.actors.runtime.actor import ActorUnavailable, StateMachineActor
 from raykorn.protocol.errors import BadInput, NotFound, Unavailable, quote
 from raykorn.protocol.messages import CORE, Accepted, AddApp, Demand, Message, Rejected
 from raykorn.protocol.queues.config import PartitionConfig
-from raykorn.protocol.views import Books, Estimate, NodeView, Obstacle, QueueView, Sample
+from raykorn.protocol.views import AuditSnapshot, Estimate, NodeView, Obstacle, QueueView, Sample
 
 LOOK_AHEAD_FOR = 0.5
 
 
-class CoreActor(PeerActor[Core]):
+class CoreActor(StateMachineActor[Core]):
     name = CORE
     steps = ("tracing", "links", "snapshot")
 
@@ -49,47 +49,47 @@ class CoreActor(PeerActor[Core]):
             return [], None
         obstacles = Explainer(state).obstacles(app, now)
         return obstacles, await _estimate(
-            forecast.look_ahead(state, job, now)
+            estimates.look_ahead(state, job, now)
         ) if app.lanes else None
 
     async def dry_run(self, app: AddApp, asks: list[Message]) -> tuple[Accepted, Estimate]:
         state = self._partition().state
-        if isinstance(answer := forecast.admission(state, app), Rejected):
+        if isinstance(answer := estimates.admission(state, app), Rejected):
             raise BadInput(answer.reason)
         return answer, await _estimate(
-            forecast.look_ahead(state, app.id, time.time(), [app, *asks])
+            estimates.look_ahead(state, app.id, time.time(), [app, *asks])
         )
 
     async def report(self, partition: str, name: str, *arguments: object) -> object:
         own = {self._partition().state.config.name: self.machine.desk}
-        if (desk := (own | self.machine.guests.desks()).get(partition.lower())) is None:
+        if (desk := (own | self.machine.resource_managers.desks()).get(partition.lower())) is None:
             raise NotFound(f"no partition {quote(partition)}")
         return REPORTS[name](desk, *arguments)
 
     async def partitions(self) -> list[str]:
-        return [self._partition().state.config.name, *self.machine.guests.desks()]
+        return [self._partition().state.config.name, *self.machine.resource_managers.desks()]
 
-    async def event_ids(self, beyond: int, patience: float) -> tuple[int, range]:
+    async def event_ids(self, beyond: int, timeout: float) -> tuple[int, range]:
         """This incarnation's epoch and the ids that it has, once those go beyond the one given."""
         self._partition()
         events = self.machine.history.events
         with suppress(TimeoutError):
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 await self.until(lambda: events.next_id != beyond)
         return self.setup.epoch, range(events.lowest_id, events.next_id)
 
     async def demand(self) -> list[Demand]:
         return wanted(self._partition().state)
 
-    async def books(self) -> Books:
+    async def audit_snapshot(self) -> AuditSnapshot:
         self._partition()
-        return self.machine.books()
+        return self.machine.audit_snapshot()
 
     # Other resource managers. A call that names an earlier core's epoch is refused.
 
     async def register(self, id: str, partitions: list[PartitionConfig]) -> int:
         self.require_running()
-        self.machine.guests.register(id, partitions)
+        self.machine.resource_managers.register(id, partitions)
         self.wake()
         return self.setup.epoch
 
@@ -115,21 +115,21 @@ class CoreActor(PeerActor[Core]):
 
     async def reload_guests(self, partitions: list[PartitionConfig], apply: bool) -> None:
         self.require_running()
-        self.machine.guests.check(partitions)
+        self.machine.resource_managers.check(partitions)
         if apply:
-            self.change(lambda: self.machine.guests.reload(partitions, time.time()))
+            self.change(lambda: self.machine.resource_managers.reload(partitions, time.time()))
             self.wake()
 
-    def _guest(self, epoch: int, id: str) -> Guest:
+    def _guest(self, epoch: int, id: str) -> ResourceManager:
         self.require_running()
         if epoch != self.setup.epoch:
             raise Unavailable("the core has restarted; register again")
-        return self.machine.guests.by_id[id]
+        return self.machine.resource_managers.by_id[id]
 
     def _partition(self) -> Partition:
         self.require_running()
         if not (self.machine.partition and self.machine.partition.whole):
-            raise Absent("the core is taking a snapshot from the shim")
+            raise ActorUnavailable("the core is taking a snapshot from the shim")
         return self.machine.partition
 
 

@@ -1,9 +1,9 @@
 """Gives a new application its queue, or refuses it with the reason."""
 
-from raykorn.actors.core.ledger import limits_on
-from raykorn.actors.core.nodes import NodeIndex
-from raykorn.actors.core.placement.chain import Placement, Refusal
-from raykorn.actors.core.queues import Queue, QueueTree
+from raykorn.actors.core.model.ledger import limits_on
+from raykorn.actors.core.model.nodes import NodeIndex
+from raykorn.actors.core.model.queues import Queue, QueueTree
+from raykorn.actors.core.policies.placement.chain import Placement, Refusal
 from raykorn.protocol.messages import AddApp, Demand
 from raykorn.protocol.queues.config import RECOVERY_QUEUE, QueueConfig, Rule
 from raykorn.protocol.resources import Resources, exceeding, show, show_amount, times, total

@@ -3,14 +3,14 @@
 from itertools import count
 
 from raykorn.actors.core import admission
-from raykorn.actors.core.placement.chain import Refusal
-from raykorn.actors.core.preemption.claims import Claims
-from raykorn.actors.core.queues import with_tagged_quota
-from raykorn.actors.core.records import App, Party, Request
+from raykorn.actors.core.model.queues import with_tagged_quota
+from raykorn.actors.core.model.records import App, Party, Request
+from raykorn.actors.core.policies.placement.chain import Refusal
+from raykorn.actors.core.policies.preemption.claims import Claims
 from raykorn.actors.core.shapes import Shape, Shapes
 from raykorn.actors.core.state import State
 from raykorn.actors.core.task_groups import Gang
-from raykorn.actors.timers import Timers
+from raykorn.actors.runtime.timers import Timers
 from raykorn.protocol import messages as m
 from raykorn.protocol.messages import AppState
 from raykorn.protocol.queues.config import RECOVERY_QUEUE
@@ -97,8 +97,8 @@ class Applications:
             self._adopt(request, ask)
         elif ask.task_group:
             self._gang_of(request.app).add(request)
-        elif ask.claim in state.nodes.by_name:
-            self._claims.make(request, [state.nodes.by_name[ask.claim]])
+        elif ask.nominated_node in state.nodes.by_name:
+            self._claims.make(request, [state.nodes.by_name[ask.nominated_node]])
         else:
             state.backlog.add(request, request.shape)
 
@@ -110,8 +110,8 @@ class Applications:
             request.gang, request.unit = Party(members, shape), request.unit or asks[0].key
         if not members or len(members) < len(asks):
             return
-        if all(ask.claim in state.nodes.by_name for ask in asks):
-            self._claims.make(members[0], [state.nodes.by_name[ask.claim] for ask in asks])
+        if all(ask.nominated_node in state.nodes.by_name for ask in asks):
+            self._claims.make(members[0], [state.nodes.by_name[ask.nominated_node] for ask in asks])
         else:
             state.backlog.add(members[0], shape)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from raykorn.protocol.filters import CORDON, NODE_NAME, NodeFilter, Taint, Terms
 
 if TYPE_CHECKING:
-    from raykorn.actors.core.nodes import Node
+    from raykorn.actors.core.model.nodes import Node
 
 
 def mismatch(node: Node, filter: NodeFilter) -> str:

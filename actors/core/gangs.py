@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from raykorn.actors.core.nodes import Allowed, Node, NodeIndex
+from raykorn.actors.core.model.nodes import Allowed, Node, NodeIndex
 from raykorn.actors.core.shapes import Shape
 from raykorn.protocol.messages import Devices
 
@@ -66,7 +66,7 @@ def _place_close(gang: Shape, nodes: NodeIndex, allowed: Allowed) -> Places | No
     for domain in by_room:
         if places := fill(gang.members, domain, allowed):
             return places
-    if gang.insist:
+    if gang.same_required:
         return None
     across_few = [node for domain in reversed(by_room) for node in domain]
     return fill(gang.members, across_few + [n for n in nodes if gang.same not in n.labels], allowed)

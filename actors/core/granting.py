@@ -1,10 +1,10 @@
 """Serves the backlog in its order: each step grants an ask, or finds out why not."""
 
 from raykorn.actors.core import gangs
-from raykorn.actors.core.backfill.order import Backfill
 from raykorn.actors.core.lines import Line
-from raykorn.actors.core.nodes import Allowed
-from raykorn.actors.core.records import Request
+from raykorn.actors.core.model.nodes import Allowed
+from raykorn.actors.core.model.records import Request
+from raykorn.actors.core.policies.backfill.order import Backfill
 from raykorn.actors.core.state import State
 from raykorn.protocol.messages import GangGranted
 

@@ -8,7 +8,7 @@ from collections import Counter, OrderedDict
 from typing import NamedTuple
 
 from raykorn.actors.core import events as e
-from raykorn.actors.core.records import App, Request
+from raykorn.actors.core.model.records import App, Request
 from raykorn.actors.core.state import State
 from raykorn.protocol import messages as m
 

@@ -12,13 +12,13 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 
-from raykorn.actors.core.queues import Queue
-from raykorn.actors.core.quota import Quota
+from raykorn.actors.core.model.queues import Queue
+from raykorn.actors.core.model.quota import Quota
+from raykorn.actors.core.model.records import App, Request
+from raykorn.actors.core.policies.fair_share import Trail
+from raykorn.actors.core.policies.ordering.queues_fair import share_over_time
 from raykorn.actors.core.ranking import Entry, Key, Ranking
-from raykorn.actors.core.records import App, Request
 from raykorn.actors.core.shapes import Shape
-from raykorn.actors.core.sorting.queues_fair import share_over_time
-from raykorn.actors.core.trails import Trail
 
 
 class Gate:

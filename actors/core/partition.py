@@ -2,15 +2,15 @@
 
 from raykorn.actors.core import reservations
 from raykorn.actors.core.applications import Applications
-from raykorn.actors.core.backfill.order import Backfill
-from raykorn.actors.core.explain.explainer import Explainer
 from raykorn.actors.core.granting import grant_in_order
 from raykorn.actors.core.lines import Line
-from raykorn.actors.core.nodes import Node
-from raykorn.actors.core.preemption.review import Preemption
+from raykorn.actors.core.model.nodes import Node
+from raykorn.actors.core.policies.backfill.order import Backfill
+from raykorn.actors.core.policies.preemption.review import Preemption
+from raykorn.actors.core.queries.explain.explainer import Explainer
 from raykorn.actors.core.shapes import Shape
 from raykorn.actors.core.state import State
-from raykorn.actors.timers import earliest
+from raykorn.actors.runtime.timers import earliest
 from raykorn.protocol import messages as m
 from raykorn.protocol.queues.config import PartitionConfig
 
@@ -72,9 +72,9 @@ class Partition:
                 self._set_foreign(message.key, "", None)
             case m.Reload():
                 self._reload(message)
-            case m.Remember():
+            case m.UsageCheckpoint():
                 state.trails.restore(message.past)
-            case m.End():
+            case m.SnapshotEnd():
                 self.whole = True
                 state.tree.prune_all()
                 state.out.append(m.Synced())

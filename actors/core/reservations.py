@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from raykorn.actors.core.backfill.bookings import books_ahead
 from raykorn.actors.core.lines import Line
-from raykorn.actors.core.nodes import Node
-from raykorn.actors.core.records import Request
+from raykorn.actors.core.model.nodes import Node
+from raykorn.actors.core.model.records import Request
+from raykorn.actors.core.policies.backfill.bookings import books_ahead
 from raykorn.actors.core.shapes import Shape
 from raykorn.actors.core.state import State
-from raykorn.actors.timers import earliest
+from raykorn.actors.runtime.timers import earliest
 
 RESERVATION_DELAY = 2.0
 

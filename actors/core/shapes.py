@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Shape:
     __slots__ = (
         "resources", "items", "gpu", "selector", "required_node", "members", "bulk", "heft",
-        "selector_text", "filter", "tags", "kind", "picky", "choosy", "same", "insist",
+        "selector_text", "filter", "tags", "kind", "picky", "choosy", "same", "same_required",
         "floor", "passed", "seen", "lines", "ready", "parked", "__weakref__",
     )  # fmt: skip
 
@@ -50,7 +50,7 @@ class Shape:
             self.kind = max(members, key=lambda member: len(member.items)).kind
         self.picky = bool(selector or required_node or filter)  # about nodes
         self.choosy = bool(filter and (filter.avoid or filter.near or filter.spread))  # neighbours
-        self.same, self.insist = "", False  # a gang's, as in `AskGang`
+        self.same, self.same_required = "", False  # a gang's, as in `AskGang`
 
         # What the node index remembers of its last search.
         self.floor: Entry = ()
@@ -97,5 +97,5 @@ class Shapes:
     def of_gang(self, gang: AskGang) -> Shape:
         whole = total(ask.resources for ask in gang.members)
         shape = Shape(whole, members=tuple(self.of(ask, whole) for ask in gang.members))
-        shape.same, shape.insist = gang.same, gang.insist
-        return self._known.setdefault((shape.members, gang.same, gang.insist), shape)
+        shape.same, shape.same_required = gang.same, gang.same_required
+        return self._known.setdefault((shape.members, gang.same, gang.same_required), shape)

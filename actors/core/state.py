@@ -1,13 +1,13 @@
 """What the parts of a partition share, and the few steps that every policy is made of."""
 
-from raykorn.actors.core.backfill.bookings import Bookings
-from raykorn.actors.core.backlog import Backlog
-from raykorn.actors.core.ledger import Ledger
-from raykorn.actors.core.nodes import Node, NodeIndex
-from raykorn.actors.core.packing import Packer
-from raykorn.actors.core.queues import QueueTree
-from raykorn.actors.core.records import App, Request, Unit
-from raykorn.actors.core.trails import Trails
+from raykorn.actors.core.model.ledger import Ledger
+from raykorn.actors.core.model.nodes import Node, NodeIndex
+from raykorn.actors.core.model.queues import QueueTree
+from raykorn.actors.core.model.records import App, Request, Unit
+from raykorn.actors.core.pending.backlog import Backlog
+from raykorn.actors.core.policies.backfill.bookings import Bookings
+from raykorn.actors.core.policies.fair_share import Trails
+from raykorn.actors.core.policies.packing import Packer
 from raykorn.protocol.messages import Cause, Devices, Evict, Granted, Message
 from raykorn.protocol.queues.config import PartitionConfig
 

@@ -2,8 +2,8 @@
 
 from collections import OrderedDict, defaultdict
 
-from raykorn.actors.core.nodes import Node
-from raykorn.actors.core.records import Request
+from raykorn.actors.core.model.nodes import Node
+from raykorn.actors.core.model.records import Request
 from raykorn.actors.core.shapes import Shape
 from raykorn.actors.core.state import State
 from raykorn.protocol.messages import Cause, Devices, TaskGroups

@@ -10,7 +10,7 @@ from raykorn.actors.core.shapes import Shape
 from raykorn.protocol.filters import EVERYWHERE, NODE_NAME, Near, NodeFilter, Spread
 
 if TYPE_CHECKING:
-    from raykorn.actors.core.nodes import Node
+    from raykorn.actors.core.model.nodes import Node
 
 K = TypeVar("K")
 

@@ -3,7 +3,7 @@ import time
 from typing import Any
 
 from raykorn.actors.dispatcher.machine import Dispatcher
-from raykorn.actors.shell import Actor, Setup
+from raykorn.actors.runtime.actor import Actor, Setup
 from raykorn.protocol.messages import DISPATCHER, Batch
 
 log = logging.getLogger(__name__)

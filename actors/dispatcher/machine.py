@@ -4,9 +4,9 @@ Nothing here is precious. Acknowledgements are end to end, so the sender still h
 full mailbox, a failed delivery or a killed dispatcher loses.
 """
 
-from raykorn.actors.link import WINDOW
+from raykorn.actors.runtime.link import WINDOW
 from raykorn.protocol.messages import Batch
-from raykorn.tracing.spans import DISPATCH, Phase
+from raykorn.tracing.spans import DISPATCH, SpanRecord
 
 CAPACITY = 2 * WINDOW  # for each sender and receiver
 
@@ -42,14 +42,14 @@ class Dispatcher:
             taken += [(lane, *lane.batches.pop(seq)) for seq in sorted(lane.batches)]
         return [batch for _, batch, _ in taken]
 
-    def finish(self, receiver: str, delivered: bool, now: float) -> list[Phase]:
+    def finish(self, receiver: str, delivered: bool, now: float) -> list[SpanRecord]:
         phases = []
         for lane, batch, arrived in self._under_way.pop(receiver, []):
             if delivered and batch.seq > lane.traced:
                 lane.traced = batch.seq
                 route = {"from": batch.sender, "to": receiver}
                 phases += [
-                    Phase(key, f"{DISPATCH} {topic}", arrived, now, {**route})
+                    SpanRecord(key, f"{DISPATCH} {topic}", arrived, now, {**route})
                     for key, topic in batch.traced
                 ]
         return phases

@@ -2,12 +2,12 @@ import time
 
 from raykorn.actors.placeholders.machine import PlaceholderManager
 from raykorn.actors.placeholders.pods import PlaceholderPods
-from raykorn.actors.shell import PeerActor
+from raykorn.actors.runtime.actor import StateMachineActor
 from raykorn.protocol.messages import PLACEHOLDERS
-from raykorn.protocol.views import Books
+from raykorn.protocol.views import AuditSnapshot
 
 
-class PlaceholderActor(PeerActor[PlaceholderManager]):
+class PlaceholderActor(StateMachineActor[PlaceholderManager]):
     name = PLACEHOLDERS
     steps = ("tracing", "backend", "links", "snapshot")
 
@@ -15,12 +15,12 @@ class PlaceholderActor(PeerActor[PlaceholderManager]):
         self.machine = PlaceholderManager(self.setup.epoch)
         await self.open_backend()
 
-    async def books(self) -> Books:
+    async def audit_snapshot(self) -> AuditSnapshot:
         self.require_running()
-        return self.machine.books()
+        return self.machine.audit_snapshot()
 
 
-class PlaceholderPodsActor(PeerActor[PlaceholderPods]):
+class PlaceholderPodsActor(StateMachineActor[PlaceholderPods]):
     name, steps = PlaceholderActor.name, PlaceholderActor.steps
 
     async def start_backend(self) -> None:
@@ -28,6 +28,6 @@ class PlaceholderPodsActor(PeerActor[PlaceholderPods]):
         for event in await self.open_backend():
             self.machine.on_event(event, time.time())
 
-    async def books(self) -> Books:
+    async def audit_snapshot(self) -> AuditSnapshot:
         self.require_running()
-        return self.machine.books()
+        return self.machine.audit_snapshot()

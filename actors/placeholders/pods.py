@@ -1,13 +1,13 @@
 """On Kubernetes: makes the placeholder pods that the shim wants, and removes all others."""
 
-from raykorn.actors.peer import Peer
+from raykorn.actors.runtime.state_machine import StateMachine
 from raykorn.protocol import messages as m
 from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes.objects import Pod
-from raykorn.protocol.views import Books
+from raykorn.protocol.views import AuditSnapshot
 
 
-class PlaceholderPods(Peer):
+class PlaceholderPods(StateMachine):
     def __init__(self, epoch: int) -> None:
         super().__init__(m.PLACEHOLDERS, epoch, (m.SHIM,))
         self._existing: dict[str, Pod] = {}
@@ -18,7 +18,7 @@ class PlaceholderPods(Peer):
 
     def on_message(self, message: m.Message, now: float) -> None:
         match message:
-            case m.PodHoldings():
+            case m.PlaceholderPodSnapshot():
                 self.synced = True
                 self._wanted = {} if message.leading else None
                 self._want(message.pods)
@@ -51,8 +51,8 @@ class PlaceholderPods(Peer):
     def next_timer(self) -> float | None:
         return None
 
-    def books(self) -> Books:
-        return Books(placeholders=dict.fromkeys(self._wanted or (), ""))
+    def audit_snapshot(self) -> AuditSnapshot:
+        return AuditSnapshot(placeholders=dict.fromkeys(self._wanted or (), ""))
 
     def _want(self, pods: list[m.PlaceholderPod]) -> None:
         if self._wanted is not None:

@@ -1,1 +1,1 @@
-"""The shim owns jobs and tasks. `machine` is the place to start reading."""
+"""The shim stands between the core and a backend: `jobs` for Ray, and `pods` for Kubernetes."""

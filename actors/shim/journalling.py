@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from raykorn.actors.peer import Turn
-from raykorn.actors.shell import PeerActor
-from raykorn.actors.shim.journal import Journal
-from raykorn.actors.shim.machine import Shim
+from raykorn.actors.runtime.actor import StateMachineActor
+from raykorn.actors.runtime.state_machine import Effects
+from raykorn.actors.shim.jobs.machine import Shim
 from raykorn.actors.shim.pods.machine import PodShim
+from raykorn.actors.store.journal import Journal
 from raykorn.protocol.messages import SHIM
 
 PRUNE_EVERY = 60.0
@@ -16,7 +16,7 @@ PRUNE_EVERY = 60.0
 M = TypeVar("M", bound=Shim | PodShim)
 
 
-class JournallingActor(PeerActor[M]):
+class JournallingActor(StateMachineActor[M]):
     name = SHIM
     steps = ("tracing", "journal", "backend", "recovery", "links", "snapshot")
     _prune_at = 0.0
@@ -28,7 +28,7 @@ class JournallingActor(PeerActor[M]):
     async def start_backend(self) -> None:
         self.found: list[Any] = await self.open_backend()
 
-    def commit(self, turn: Turn) -> None:
+    def commit(self, turn: Effects) -> None:
         # If this raises, the actor fails, and its successor starts from what the journal has.
         if changes := self.machine.take_changes():
             self.journal.commit(self.setup.epoch, changes)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from raykorn.actors.shim.records import Job, Stage, Task
+from raykorn.actors.store.records import Job, Stage, Task
 from raykorn.protocol.jobs import CANCELLED, FINAL, PENDING, RUNNING, task_id
 from raykorn.protocol.resources import in_units
 from raykorn.protocol.units import show_duration

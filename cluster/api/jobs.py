@@ -7,14 +7,14 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from raykorn.actors.shim import orders
-from raykorn.actors.shim.jobs import Receipt
-from raykorn.actors.shim.journal import Filter
-from raykorn.actors.shim.records import Job, Stage, Task
+from raykorn.actors.shim.jobs import orders
+from raykorn.actors.shim.jobs.jobs import Receipt
 from raykorn.actors.shim.views import job_view, own_obstacles, task_view
+from raykorn.actors.store.journal import Filter
+from raykorn.actors.store.records import Job, Stage, Task
 from raykorn.cluster.api.service import Service, promptly
 from raykorn.cluster.api.tokens import ADMIN, Caller, os_groups
-from raykorn.cluster.backends.ray.runner.logs import Log
+from raykorn.cluster.node.runner.logs import Log
 from raykorn.protocol.errors import BadInput, Forbidden, NotFound, Unavailable
 from raykorn.protocol.jobs import CANCELLED, FAILED, Spec, attempt_key, job_id, parse_id, task_id
 from raykorn.protocol.messages import CORE, SHIM
@@ -200,7 +200,7 @@ class Jobs:
             with suppress(Unavailable):
                 async with promptly(2):
                     reasons: dict[str, str] = await self._service.crew.call(
-                        CORE, "reasons", ids, with_place, patience=0
+                        CORE, "reasons", ids, with_place, timeout=0
                     )
                     return reasons
         return dict.fromkeys(ids, NO_CORE)

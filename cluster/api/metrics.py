@@ -15,8 +15,8 @@ from prometheus_client.core import (
     Metric,
 )
 
-from raykorn.actors.core.reports.common import Json
-from raykorn.actors.shim.journal import Filter
+from raykorn.actors.core.queries.reports.common import Json
+from raykorn.actors.store.journal import Filter
 from raykorn.cluster.api.service import Service, promptly
 from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.jobs import FINAL, PENDING, RUNNING

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import uvicorn
 
-from raykorn.actors.lifecycle import Background
+from raykorn.actors.runtime.lifecycle import Background
 from raykorn.cluster.api.guard import Guard
 from raykorn.cluster.api.routes import create_app
 from raykorn.cluster.api.service import Service

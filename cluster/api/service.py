@@ -8,14 +8,14 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
-from raykorn.actors.lifecycle import in_thread
-from raykorn.actors.shim.journal import Journal
-from raykorn.actors.shim.records import Settings
+from raykorn.actors.runtime.lifecycle import in_thread
+from raykorn.actors.store.journal import Journal
+from raykorn.actors.store.records import Settings
 from raykorn.cluster.api.tokens import Tokens
 from raykorn.cluster.api.uploads import Uploads
-from raykorn.cluster.audit import differences
-from raykorn.cluster.launch.crew import Crew
+from raykorn.cluster.launch.actor_supervisor import ActorSupervisor
 from raykorn.cluster.statedir import StateDir
+from raykorn.cluster.tools.audit import differences
 from raykorn.protocol.backend import Backend
 from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.launch import LaunchConfig
@@ -43,7 +43,7 @@ class Service:
     def __init__(
         self,
         config: LaunchConfig,
-        crew: Crew,
+        crew: ActorSupervisor,
         backend: Backend,
         journal: Journal,
         state: StateDir,
@@ -67,7 +67,7 @@ class Service:
 
     async def partitions(self) -> list[str]:
         """Those that are being scheduled."""
-        names: list[str] = await self.crew.call(CORE, "partitions", patience=5)
+        names: list[str] = await self.crew.call(CORE, "partitions", timeout=5)
         return names
 
     def guests_part(self, queues: Queues) -> list[PartitionConfig]:
@@ -79,7 +79,7 @@ class Service:
         return settings
 
     async def report(self, partition: str, name: str, *arguments: object) -> Any:
-        return await self.crew.call(CORE, "report", partition, name, *arguments, patience=5)
+        return await self.crew.call(CORE, "report", partition, name, *arguments, timeout=5)
 
     async def take_sample(self) -> None:
         self.partition = self.settings().config  # on Kubernetes it changes without us
@@ -106,7 +106,7 @@ class Service:
         lasting: list[str] | None = None
         for _ in range(AUDIT_LOOKS):
             shim, core, manager = [
-                await self.crew.call(a, "books") for a in (SHIM, CORE, PLACEHOLDERS)
+                await self.crew.call(a, "audit_snapshot") for a in (SHIM, CORE, PLACEHOLDERS)
             ]
             found = differences(shim, core, manager, await self._backend.inventory())
             lasting = found if lasting is None else sorted(set(lasting) & set(found))

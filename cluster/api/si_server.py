@@ -114,7 +114,7 @@ class SiServer:
 
     async def _call(self, method: str, guest: Registration, *arguments: object) -> Any:
         return await self._service.crew.call(
-            CORE, method, guest.epoch, guest.id, *arguments, patience=0
+            CORE, method, guest.epoch, guest.id, *arguments, timeout=0
         )
 
     async def _caller(self, context: Context) -> Caller:

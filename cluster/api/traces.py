@@ -3,16 +3,16 @@
 import asyncio
 import time
 
-from raykorn.actors.lifecycle import in_thread
-from raykorn.actors.shim import phases
-from raykorn.actors.shim.records import Job, Stage, Task
-from raykorn.cluster import lives
+from raykorn.actors.runtime.lifecycle import in_thread
+from raykorn.actors.shim import task_spans
+from raykorn.actors.store.records import Job, Stage, Task
 from raykorn.cluster.api.jobs import Jobs
 from raykorn.cluster.api.service import Service
+from raykorn.cluster.launch import actor_traces
 from raykorn.protocol.errors import NotFound, quote
 from raykorn.protocol.jobs import task_id
 from raykorn.protocol.messages import ACTORS, SHIM
-from raykorn.tracing.spans import WAIT, Phase, Span, span_of, trace_id
+from raykorn.tracing.spans import WAIT, Span, SpanRecord, span_of, trace_id
 from raykorn.tracing.store import read_trace
 
 TRACES_PER_JOB = 100
@@ -33,9 +33,9 @@ async def of_job(service: Service, jobs: Jobs, id: str) -> list[Span]:
     for index, view, spans in zip(indexes, views, found, strict=True):
         phase = _open_phase(job, tasks[index], view.reason) if spans and index in tasks else None
         if job.waiting_for and not job.finished:  # it has no tasks yet, so nothing is stored
-            root = phases.submission(job, task := phases.unborn(job, index))
+            root = task_spans.submission(job, task := task_spans.unborn(job, index))
             spans[:] = [span_of(service.cluster, SHIM, root, time.time())]
-            phase = phases.dependency(job, task, time.time())
+            phase = task_spans.dependency(job, task, time.time())
         if phase:
             span = span_of(service.cluster, SHIM, phase, time.time())
             span.attributes["raykorn.open"] = True
@@ -48,7 +48,7 @@ async def of_actor(service: Service, name: str) -> list[Span]:
     if name not in ACTORS:
         raise NotFound(f"no actor {quote(name)}; there are {', '.join(ACTORS)}")
     epoch = service.journal.epoch(name)
-    return await in_thread(lambda: lives.latest(service.spans, service.cluster, name, epoch))
+    return await in_thread(lambda: actor_traces.latest(service.spans, service.cluster, name, epoch))
 
 
 async def _read(service: Service, names: list[str]) -> list[list[Span]]:
@@ -56,11 +56,13 @@ async def _read(service: Service, names: list[str]) -> list[list[Span]]:
     return await in_thread(lambda: [read_trace(service.spans, trace) for trace in traces])
 
 
-def _open_phase(job: Job, task: Task, reason: str) -> Phase | None:
+def _open_phase(job: Job, task: Task, reason: str) -> SpanRecord | None:
     if task.stage is Stage.WAITING:
-        return phases.phase(job, task, WAIT, task.since, time.time(), more={"waited_for": reason})
+        return task_spans.phase(
+            job, task, WAIT, task.since, time.time(), more={"waited_for": reason}
+        )
     if task.stage is Stage.DELAYED and task.delayed:
-        return phases.back_off(job, task, time.time())
+        return task_spans.back_off(job, task, time.time())
     if task.started is not None and task.finished is None:
-        return phases.run(job, task, time.time())
+        return task_spans.run(job, task, time.time())
     return None

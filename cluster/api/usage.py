@@ -4,9 +4,9 @@ import math
 import time
 from collections import defaultdict
 
-from raykorn.actors.shim.journal import Journal
-from raykorn.actors.shim.records import ON_A_NODE
-from raykorn.actors.shim.usage import seconds_held, steps
+from raykorn.actors.store.journal import Journal
+from raykorn.actors.store.records import ON_A_NODE
+from raykorn.actors.store.usage import seconds_held, steps
 from raykorn.protocol.resources import DIVISIBLE, MEMORY, MILLI
 from raykorn.protocol.views import UsageView
 

@@ -35,8 +35,8 @@ def chaos(
     from rich.live import Live
     from rich.text import Text
 
-    from raykorn.cluster.chaos.plan import Kill, plan
-    from raykorn.cluster.chaos.run import Chaos
+    from raykorn.cluster.tools.chaos.plan import Kill, plan
+    from raykorn.cluster.tools.chaos.run import Chaos
 
     seed = random.randrange(10**6) if seed is None else seed
     planned = plan(seed, (1 if actor or at else 8) if kills is None else kills, actor or [], at)

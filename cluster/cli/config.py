@@ -59,7 +59,7 @@ def replay(
     as_json: AsJson = False,
 ) -> None:
     """Run scenarios on the real core with a virtual clock. Exits 1 on an unmet expectation."""
-    from raykorn.cluster.replay import replay
+    from raykorn.cluster.tools.replay import replay
     from raykorn.protocol.scenario import read_scenario
 
     scenarios = {str(file): read_scenario(file) for file in files}

@@ -82,8 +82,8 @@ def wait(
         raise BadInput(f"--timeout: {error}") from None
     api = Api.find()
 
-    def look(id: str, patience: float = 0) -> Json:
-        job = api.job(id, limit=0, wait=round(min(max(patience, 0), 30), 3))
+    def look(id: str, timeout: float = 0) -> Json:
+        job = api.job(id, limit=0, wait=round(min(max(timeout, 0), 30), 3))
         return job["tasks"][0] if is_task(id) else job
 
     seen = {
@@ -127,7 +127,7 @@ def trace(
     state, jaeger = StateDir(), None
     serving = os.environ.get("RAYKORN_URL") or (state.is_locked() and state.api_url.exists())
     if id in ACTORS and not serving and state.journal.exists():  # as after an `up` that failed
-        from raykorn.cluster.lives import left_in
+        from raykorn.cluster.launch.actor_traces import left_in
 
         spans = msgspec.to_builtins(left_in(state, id))
     else:

@@ -15,8 +15,8 @@ from raykorn.protocol.errors import BadInput
 from raykorn.protocol.resources import total
 
 if TYPE_CHECKING:
-    from raykorn.cluster.whatif.run import Result
-    from raykorn.cluster.whatif.workload import Workload
+    from raykorn.cluster.tools.whatif.run import Result
+    from raykorn.cluster.tools.whatif.workload import Workload
     from raykorn.protocol.queues.config import PartitionConfig
 
 CAUSES_SHOWN = 5
@@ -55,9 +55,9 @@ def simulate(
     """Run a workload through the real core on a virtual clock, and compare configurations."""
     import msgspec
 
-    from raykorn.cluster.whatif import summary
-    from raykorn.cluster.whatif.configs import configs
-    from raykorn.cluster.whatif.report import page
+    from raykorn.cluster.tools.whatif import summary
+    from raykorn.cluster.tools.whatif.configs import configs
+    from raykorn.cluster.tools.whatif.report import page
 
     if report and (report.is_dir() or not report.parent.is_dir()):
         raise BadInput(f"--report: cannot write a file at {report}")
@@ -80,8 +80,8 @@ def simulate(
 
 
 def _read(trace: Path, processors: int, own_queues: bool) -> Workload:
-    from raykorn.cluster.whatif import history, swf
-    from raykorn.cluster.whatif.workload import lines_of
+    from raykorn.cluster.tools.whatif import history, swf
+    from raykorn.cluster.tools.whatif.workload import lines_of
 
     if (first := next(rest := lines_of(trace), None)) is None:
         raise BadInput(f"{trace}: it is empty")
@@ -105,7 +105,7 @@ def _play(name: str, workload: Workload, config: PartitionConfig) -> Result:
     from rich.markup import escape
     from rich.progress import Progress
 
-    from raykorn.cluster.whatif.run import Run
+    from raykorn.cluster.tools.whatif.run import Run
 
     console = Console(stderr=True)
     if not console.is_terminal:
@@ -130,7 +130,7 @@ def _count_aloud(source: str, skipped: Counter[str]) -> None:
 
 def export() -> None:
     """Print the nodes and the finished jobs, for `simulate`. Only an admin sees everyone's."""
-    from raykorn.cluster.whatif import history
+    from raykorn.cluster.tools.whatif import history
 
     api = Api.find()
     finished = (job for job in api.jobs(finished=True, with_tasks=True) if job["finished"])

@@ -6,8 +6,8 @@ import socket
 from raykorn.actors.core.actor import CoreActor
 from raykorn.actors.dispatcher.actor import DispatcherActor
 from raykorn.actors.placeholders.actor import PlaceholderActor, PlaceholderPodsActor
-from raykorn.actors.shell import Actor
-from raykorn.actors.shim.actor import ShimActor
+from raykorn.actors.runtime.actor import Actor
+from raykorn.actors.shim.jobs.actor import ShimActor
 from raykorn.actors.shim.pods.actor import PodShimActor
 from raykorn.cluster.launch.local_ray import THIS_MACHINE
 from raykorn.cluster.statedir import StateDir

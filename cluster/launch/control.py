@@ -107,7 +107,7 @@ def _spawn(
     with (state.logs / "supervisor.stderr").open("wb") as errors:
         return subprocess.Popen(
             # -P, so that no cluster.py or ray/ in the user's folder is imported.
-            [sys.executable, "-P", "-m", "raykorn.cluster.launch.supervisor", *map(str, arguments)],
+            [sys.executable, "-P", "-m", "raykorn.cluster.supervisor", *map(str, arguments)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=errors,

@@ -12,9 +12,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from raykorn.actors.lifecycle import in_thread
-from raykorn.cluster.backends.ray.runner.procfs import environment
+from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.cluster.launch import processes
+from raykorn.cluster.node.runner.procfs import environment
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput, RaykornError
 

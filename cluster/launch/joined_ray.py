@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import msgspec
 import psutil
 
-from raykorn.actors.lifecycle import in_thread
-from raykorn.cluster.backends.ray.runner.procfs import OWNER, environment
+from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.cluster.launch import processes
 from raykorn.cluster.launch.local_ray import DRIVER_SETTINGS, LOOPBACK_MODE, connect
+from raykorn.cluster.node.runner.procfs import OWNER, environment
 from raykorn.cluster.statedir import StateDir, write_private
 from raykorn.protocol.errors import BadInput, RaykornError, Unavailable, describe
 
@@ -113,7 +113,7 @@ class JoinedRay:
         os.environ.update(DRIVER_SETTINGS)
         if mode := self._raylets[0].env.get(LOOPBACK_MODE):
             os.environ.setdefault(LOOPBACK_MODE, mode)
-        from raykorn.cluster.backends.ray.private import describe_cluster
+        from raykorn.cluster.node.private import describe_cluster
 
         try:
             their_ray, their_python, ids = describe_cluster(self.address)

@@ -9,7 +9,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from raykorn.actors.shim.journal import Journal
+from raykorn.actors.store.journal import Journal
 from raykorn.cluster.launch.joined_ray import JoinedRay, last_joined
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import describe

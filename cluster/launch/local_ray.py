@@ -20,7 +20,7 @@ from typing import Any
 import msgspec
 import psutil
 
-from raykorn.actors.lifecycle import in_thread
+from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.cluster.backends.ray.labels import BOOT_LABEL, NAME_LABEL
 from raykorn.cluster.launch import processes
 from raykorn.cluster.statedir import StateDir, ensure_secret, write_private

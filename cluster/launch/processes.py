@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import psutil
 
-from raykorn.cluster.backends.ray.runner.folder import CODE, UPLOADS, WORK, recorded
-from raykorn.cluster.backends.ray.runner.procfs import OWNER, environment, kill_recorded
+from raykorn.cluster.node.runner.folder import CODE, UPLOADS, WORK, recorded
+from raykorn.cluster.node.runner.procfs import OWNER, environment, kill_recorded
 from raykorn.cluster.statedir import StateDir
 
 SUPERVISOR, ACTOR, JAEGER = "supervisor", "actor", "jaeger"

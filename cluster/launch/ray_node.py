@@ -8,7 +8,7 @@ import json
 import os
 import sys
 
-from raykorn.cluster.backends.ray.private import start_node
+from raykorn.cluster.node.private import start_node
 
 if __name__ == "__main__":
     answer = os.fdopen(os.dup(1), "w")

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from raykorn.actors.shim.journal import Journal
-from raykorn.actors.shim.records import Changes, Settings
+from raykorn.actors.store.journal import Journal
+from raykorn.actors.store.records import Changes, Settings
 from raykorn.protocol.launch import LaunchConfig
 from raykorn.protocol.messages import SHIM
 from raykorn.protocol.queues.changes import with_draining

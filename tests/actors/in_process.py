@@ -8,10 +8,10 @@ from types import SimpleNamespace
 from raykorn.actors.core.actor import CoreActor
 from raykorn.actors.dispatcher.actor import DispatcherActor
 from raykorn.actors.placeholders.actor import PlaceholderActor
-from raykorn.actors.shell import Setup
-from raykorn.actors.shim.actor import ShimActor
-from raykorn.actors.shim.journal import Journal, prepare_journal
-from raykorn.actors.shim.records import Changes, Settings
+from raykorn.actors.runtime.actor import Setup
+from raykorn.actors.shim.jobs.actor import ShimActor
+from raykorn.actors.store.journal import Journal, prepare_journal
+from raykorn.actors.store.records import Changes, Settings
 from raykorn.protocol.messages import DISPATCHER
 from tests.actors.core.harness import partition_config
 
@@ -45,7 +45,7 @@ class EmptyBackend:
 
 
 class Four:
-    def __init__(self, folder, traps):
+    def __init__(self, folder, failpoints):
         self.backend, self._journal = EmptyBackend(), folder / "journal.db"
         prepare_journal(self._journal)
         journal = Journal.open(self._journal)
@@ -61,7 +61,7 @@ class Four:
                     folder / "spans",
                     folder,
                     self.backend,
-                    trap=traps.get(kind.name),
+                    failpoint=failpoints.get(kind.name),
                 )
             )
             for kind in KINDS

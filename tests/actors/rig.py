@@ -5,14 +5,18 @@ from functools import partial
 
 import msgspec
 
-from raykorn.actors.core.invariants import violations
 from raykorn.actors.core.machine import Core
+from raykorn.actors.core.queries.invariants import violations
 from raykorn.actors.placeholders.machine import PlaceholderManager
-from raykorn.actors.shim.journal import Journal
-from raykorn.actors.shim.machine import Shim
-from raykorn.actors.shim.records import Changes, Settings
-from raykorn.cluster.audit import differences
-from raykorn.cluster.simulator.checks import WatchedWorld, check_journal, check_nothing_is_left
+from raykorn.actors.shim.jobs.machine import Shim
+from raykorn.actors.store.journal import Journal
+from raykorn.actors.store.records import Changes, Settings
+from raykorn.cluster.tools.audit import differences
+from raykorn.cluster.tools.simulator.checks import (
+    WatchedWorld,
+    check_journal,
+    check_nothing_is_left,
+)
 from raykorn.protocol.jobs import Spec
 from raykorn.protocol.messages import CORE, PLACEHOLDERS, SHIM, AnyMessage
 from tests.actors.core.harness import partition_config
@@ -26,7 +30,7 @@ class Rig:
         self.world = WatchedWorld(self._tell, self.journal)
         self.channels = defaultdict(deque)
         self.held = set()  # channels that `settle` leaves alone
-        self.said, self.ordered, self.phases, self.replies = [], [], [], {}
+        self.said, self.ordered, self.spans, self.replies = [], [], [], {}
         self.machines, self.epochs = {}, {}
         self._spied = set()
         for name, cpus in nodes:
@@ -79,7 +83,7 @@ class Rig:
             check_journal(machine, self.journal)
         elif name == CORE and machine.partition:
             assert violations(machine.partition) == []
-        self.phases += turn.phases
+        self.spans += turn.spans
         self.ordered += turn.commands
         for command in turn.commands:
             if not self._is_for_a_dead_agent(command):
@@ -126,7 +130,7 @@ class Rig:
         return self.journal.tasks(job, range(index, index + 1))[0]
 
     def audit(self):
-        books = [self.machines[name].books() for name in (SHIM, CORE, PLACEHOLDERS)]
+        books = [self.machines[name].audit_snapshot() for name in (SHIM, CORE, PLACEHOLDERS)]
         return differences(*books, self.world.inventory())
 
     def assert_nothing_is_left(self):

@@ -11,10 +11,10 @@ import pytest
 
 from raykorn.actors.core.applications import Applications
 from raykorn.actors.core.partition import Partition
-from raykorn.actors.lifecycle import Lifecycle, State, StopReport
-from raykorn.actors.link import Link
-from raykorn.actors.shell import Trap
-from raykorn.actors.shim.attempts import Attempts
+from raykorn.actors.runtime.actor import Failpoint
+from raykorn.actors.runtime.lifecycle import Lifecycle, State, StopReport
+from raykorn.actors.runtime.link import Link
+from raykorn.actors.shim.jobs.attempts import Attempts
 from raykorn.protocol import messages as m
 from raykorn.protocol.jobs import FINAL
 from tests.actors.in_process import KINDS, Four
@@ -90,7 +90,7 @@ def test_without_a_removal_before_acceptance_the_core_keeps_it(monkeypatch):
 
     monkeypatch.setattr(Link, "send", remove_only_if_accepted)
     monkeypatch.setattr(
-        "raykorn.actors.shim.jobs.Jobs._trace_submission", lambda *_: accepted.add(1)
+        "raykorn.actors.shim.jobs.jobs.Jobs._trace_submission", lambda *_: accepted.add(1)
     )
     with pytest.raises(AssertionError):
         test_tasks_that_end_before_acceptance_leave_no_application_behind((0, 1))
@@ -101,7 +101,7 @@ def test_stop_releases_all_that_a_failed_start_acquired(tmp_path, actor, step):
     """YUNIKORN-3368: in every order in which the four can begin."""
 
     async def start_in(order):
-        four = Four(tmp_path, {actor: Trap(step, "fail")})
+        four = Four(tmp_path, {actor: Failpoint(step, "fail")})
         await four.connect()
         starts = {name: asyncio.create_task(four.actors[name].start()) for name in order}
         with pytest.raises(Exception, match="a fault was injected"):

@@ -73,7 +73,7 @@ def test_a_node_that_does_not_give_the_room_is_freed_and_the_task_waits_again():
     rig.shim.drain("", "n1", True)
     rig.wait(10)
     assert (rig.task(1).stage, rig.task(1).failures) == ("waiting", 0)
-    assert (rig.core.nodes.by_name["n1"].free["vcore"], rig.world.reservations) == (1000, {})
+    assert (rig.core.nodes.by_name["n1"].free["vcore"], rig.world.placement_groups) == (1000, {})
     rig.boot("n2", 1)
     rig.settle()
     assert rig.running == ["job-1.0.2"]
@@ -321,16 +321,16 @@ def test_half_a_gangs_placeholders_are_adopted_and_no_member_starts_early(actor)
     rig.world.nodes["n2"].free["vcore"] = 0
     rig.submit(count=2, gang=True)
     rig.wait(1)
-    placed = rig.world.reservations[1]
+    placed = rig.world.placement_groups[1]
     rig.restart(actor)
     rig.wait(2)
     assert rig.running == []
     rig.world.nodes["n2"].free["vcore"] = 1000
-    rig.world._try(rig.world.reservations[2])
+    rig.world._try(rig.world.placement_groups[2])
     rig.settle()
     assert rig.running == ["job-1.0.1", "job-1.1.1"]
-    assert list(rig.world.reservations) == [1, 2]
-    assert rig.world.reservations[1] is placed
+    assert list(rig.world.placement_groups) == [1, 2]
+    assert rig.world.placement_groups[1] is placed
 
 
 def test_work_that_ended_during_an_outage_is_not_brought_back():
@@ -364,7 +364,11 @@ def test_the_deadline_of_pending_placeholders_survives_a_restart(outage):
     assert rig.task(1).attempt == (1 if outage < 10 else 2)
     rig.wait(1)
     assert rig.task(1).attempt == 2
-    remade = [order.id for order in rig.ordered if isinstance(order, b.Reserve) and order.id <= 2]
+    remade = [
+        order.id
+        for order in rig.ordered
+        if isinstance(order, b.CreatePlacementGroup) and order.id <= 2
+    ]
     assert remade == ([1, 2] if outage < 10 else [])
 
 
@@ -382,7 +386,7 @@ def test_the_timeout_of_a_task_group_survives_a_restart(restart_at):
     after.app("g", task_groups=m.TaskGroups(amounts(2), True, 10, deadline))
     after.ask("g-ph0", task_group="ring", placeholder=True, node="n1")
     after.ask("g-ph1", task_group="ring", placeholder=True)
-    after.send(m.End())
+    after.send(m.SnapshotEnd())
     assert after.evicted == ["g-ph0"] * (restart_at > 10)
     after.wait(6)
     assert (after.evicted, after.heard(m.Granted)) == (["g-ph0"], [])
@@ -394,7 +398,7 @@ def test_a_recovered_placeholder_is_swapped_like_any_other():
     core.node("n1", cpu=2)
     core.app("g", task_groups=m.TaskGroups(amounts(2)))
     core.ask("g-driver-ph", task_group="driver", placeholder=True, node="n1")
-    core.send(m.End())
+    core.send(m.SnapshotEnd())
     core.ask("g-worker-ph", task_group="worker", placeholder=True)
     core.ask("g-driver", task_group="driver")
     core.release(*core.evicted)
@@ -407,5 +411,5 @@ def test_foreign_work_that_starts_around_a_recovery_counts_once(in_snapshot):
     core = Harness(whole=False)
     core.node("n1", cpu=4)
     foreign = m.SetForeign("theirs", "n1", amounts(3))
-    core.send(*[foreign] * in_snapshot, m.End(), foreign, foreign)
+    core.send(*[foreign] * in_snapshot, m.SnapshotEnd(), foreign, foreign)
     assert core.state.nodes.by_name["n1"].free["vcore"] == 1000

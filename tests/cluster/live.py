@@ -104,7 +104,7 @@ class Cluster:
         return self
 
     def __exit__(self, *_):
-        shutil.rmtree(self.state.traps, ignore_errors=True)
+        shutil.rmtree(self.state.failpoints, ignore_errors=True)
         self.run("down")
         self.assert_nothing_is_left()
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from raykorn.actors.shim.journal import Journal
+from raykorn.actors.store.journal import Journal
 from raykorn.cluster.client.api import Api
 from tests.cluster.live import Cluster, eventually
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from raykorn.actors.core.partition import Partition
-from raykorn.cluster.replay import replay
+from raykorn.cluster.tools.replay import replay
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.queues.load import load_queues
 from raykorn.protocol.scenario import Expect, read_scenario

@@ -9,9 +9,9 @@ from urllib.parse import quote
 import psutil
 import pytest
 
-from raykorn.actors.shell import Trap
+from raykorn.actors.runtime.actor import Failpoint
 from raykorn.cluster.launch import jaeger
-from raykorn.cluster.launch.traps import set_trap
+from raykorn.cluster.launch.failpoints import set_failpoint
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.messages import ACTORS
 from tests.cluster.live import Cluster, eventually, fetch, free_port, need, read
@@ -110,7 +110,7 @@ def test_a_caller_is_linked_a_tasks_own_span_nests_and_a_failure_shows(traced):
 )
 def test_a_start_that_does_not_finish_is_a_trace_of_its_steps(traced, action, error):
     epoch = str(traced.actor("shim")["epoch"] + 1)
-    set_trap(traced.state.traps, "shim", Trap("recovery", action))
+    set_failpoint(traced.state.failpoints, "shim", Failpoint("recovery", action))
     traced.kill("shim")
     (start,) = eventually(
         lambda: search(

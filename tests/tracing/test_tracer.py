@@ -8,7 +8,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otl
 
 from raykorn.protocol.errors import BadInput
 from raykorn.tracing.export import Exporter, chosen_exporter
-from raykorn.tracing.spans import RUN, SUBMIT, Phase, Span, trace_id
+from raykorn.tracing.spans import RUN, SUBMIT, Span, SpanRecord, trace_id
 from raykorn.tracing.store import SpanStore, read_trace
 from raykorn.tracing.tracer import Tracer
 
@@ -40,11 +40,13 @@ class Collector(otlp_grpc.TraceServiceServicer):
 
 def test_actors_agree_on_ids_without_talking(tmp_path):
     shim, core = Tracer("c", "shim", tmp_path), Tracer("c", "core", tmp_path)
-    shim.record([Phase("job-1.0.1", SUBMIT, 1, 2), Phase("job-1.0.2", RUN, 3, 4)])
-    shim.record([Phase("job-1.0.2", SUBMIT, 1, 2)])  # sent again after a restart
-    core.record([Phase("job-1.0.1", "allocate", 2, 3), Phase("job-1.1.1", "allocate", 2, 3)])
+    shim.record([SpanRecord("job-1.0.1", SUBMIT, 1, 2), SpanRecord("job-1.0.2", RUN, 3, 4)])
+    shim.record([SpanRecord("job-1.0.2", SUBMIT, 1, 2)])  # sent again after a restart
+    core.record(
+        [SpanRecord("job-1.0.1", "allocate", 2, 3), SpanRecord("job-1.1.1", "allocate", 2, 3)]
+    )
     for tracer in (shim, core):
-        tracer.close(patience=30)
+        tracer.close(timeout=30)
     root, allocate, run = read_trace(tmp_path, trace_id("c", "job-1.0"))
     assert (root.parent_id, allocate.parent_id, run.parent_id) == (None, root.span_id, root.span_id)
     assert shim.traceparent("job-1.0.2") == f"00-{run.trace_id}-{run.span_id}-01"
@@ -56,7 +58,7 @@ def test_the_standard_sampler_is_honoured_alike_by_all(tmp_path, monkeypatch):
     tracers = [Tracer("c", actor, tmp_path) for actor in ("shim", "core")]
     shim, core = ([n for n in range(1000) if t.sampled(f"job-1.{n}.1")] for t in tracers)
     for tracer in tracers:
-        tracer.close(patience=30)
+        tracer.close(timeout=30)
     assert shim == core
     assert 60 < len(shim) < 140
 
@@ -65,8 +67,8 @@ def test_spans_reach_a_collector_by_otlp(tmp_path, monkeypatch):
     with Collector() as collector:
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.endpoint)
         tracer = Tracer("c", "shim", tmp_path)
-        tracer.record([Phase("job-1.0.1", RUN, 1, 2, {"node": "a"}, "exit status 3")])
-        tracer.close(patience=30)
+        tracer.record([SpanRecord("job-1.0.1", RUN, 1, 2, {"node": "a"}, "exit status 3")])
+        tracer.close(timeout=30)
     ((service, span),) = collector.spans
     assert (service, span.name, span.status.message) == ("raykorn-shim", RUN, "exit status 3")
     assert span.trace_id.hex() == trace_id("c", "job-1.0")
@@ -77,12 +79,12 @@ def test_a_collector_that_hangs_holds_up_neither_recording_nor_the_store(tmp_pat
     monkeypatch.setenv("OTEL_TRACES_EXPORTER", "otlp")
     monkeypatch.setattr(Exporter, "write", lambda *_: answer.wait())
     tracer = Tracer("c", "shim", tmp_path)
-    tracer.record([Phase("job-1.0.1", RUN, 1, 2)])
-    tracer.close(patience=0.1)
+    tracer.record([SpanRecord("job-1.0.1", RUN, 1, 2)])
+    tracer.close(timeout=0.1)
     tracer._writers[0].join()
     assert len(read_trace(tmp_path, trace_id("c", "job-1.0"))) == 1
     answer.set()
-    tracer.close(patience=30)
+    tracer.close(timeout=30)
 
 
 def test_the_store_keeps_only_the_newest_and_survives_damage(tmp_path):

@@ -4,7 +4,7 @@ from typing import NoReturn
 from raykorn.actors.shim.journalling import JournallingActor
 from raykorn.actors.shim.pods.machine import PodShim
 from raykorn.protocol.errors import BadInput, Unavailable
-from raykorn.protocol.views import Books
+from raykorn.protocol.views import AuditSnapshot
 
 STANDING_BY = "standing by for the Lease"
 
@@ -37,8 +37,8 @@ class PodShimActor(JournallingActor[PodShim]):
         self.do(self.machine.pause)
         return self.machine.pause() if stop_tasks else 0, 0.0
 
-    async def books(self) -> Books:
+    async def audit_snapshot(self) -> AuditSnapshot:
         self.require_running()
         if not self.machine.leading:
             raise Unavailable(f"this instance is {STANDING_BY}")
-        return self.machine.books()
+        return self.machine.audit_snapshot()

@@ -2,8 +2,8 @@
 
 from collections import Counter
 
+from raykorn.actors.runtime.timers import Timers
 from raykorn.actors.shim.pods.state import App, Member, State
-from raykorn.actors.timers import Timers
 from raykorn.protocol import messages as m
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.kubernetes import backend as k

@@ -2,25 +2,25 @@
 
 from typing import Any
 
-from raykorn.actors.peer import Peer
+from raykorn.actors.runtime.state_machine import StateMachine
+from raykorn.actors.runtime.timers import earliest
 from raykorn.actors.shim.pods import asks, volumes
 from raykorn.actors.shim.pods.applications import Applications
 from raykorn.actors.shim.pods.members import Members
 from raykorn.actors.shim.pods.mirror import Mirror
 from raykorn.actors.shim.pods.state import Member, State
-from raykorn.actors.shim.records import Changes
-from raykorn.actors.timers import earliest
+from raykorn.actors.store.records import Changes
 from raykorn.protocol import messages as m
 from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes import objects as o
 from raykorn.protocol.queues.changes import with_draining
-from raykorn.protocol.views import Books
+from raykorn.protocol.views import AuditSnapshot
 
 
-class PodShim(Peer):
+class PodShim(StateMachine):
     def __init__(self, epoch: int, journalled: Changes, scheduler_name: str, now: float) -> None:
         super().__init__(m.SHIM, epoch, (m.CORE, m.PLACEHOLDERS))
-        self.mirror = Mirror(journalled, self.phases, now)
+        self.mirror = Mirror(journalled, self.spans, now)
         self.state = State(
             self.links[m.CORE], self.links[m.PLACEHOLDERS], self.commands, self.mirror
         )
@@ -180,8 +180,8 @@ class PodShim(Peer):
 
     def _tell_core_everything(self) -> None:
         state, send = self.state, self.state.core.send
-        send(m.Begin(self.mirror.settings.config))
-        send(m.Remember(self.mirror.past))
+        send(m.SnapshotBegin(self.mirror.settings.config))
+        send(m.UsageCheckpoint(self.mirror.past))
         apps = [app for app in state.apps.values() if app.request and not app.failure]
         for message in [
             *[m.Pause()] * self._paused,
@@ -196,21 +196,21 @@ class PodShim(Peer):
         for member in sorted(state.by_key.values(), key=lambda member: not member.node):
             assert member.ask
             send(member.ask)
-        send(m.End())
+        send(m.SnapshotEnd())
         for ticket, settings in self._offers.items():
             send(m.Reload(ticket, settings.config))
 
     def _tell_placeholder_manager_everything(self) -> None:
         wanted = (pod for app in self.state.apps.values() for pod in app.placeholders.items())
         self.state.manager.send(
-            m.PodHoldings([m.PlaceholderPod(*pod) for pod in wanted], self.leading)
+            m.PlaceholderPodSnapshot([m.PlaceholderPod(*pod) for pod in wanted], self.leading)
         )
 
     def on_message(self, message: m.Message, now: float) -> None:
         self.mirror.now = now
         apps, applications = self.state.apps, self.applications
         match message:
-            case m.Granted() | m.Evict() | m.Dropped() | m.Claimed() | m.Explained():
+            case m.Granted() | m.Evict() | m.Dropped() | m.Nominated() | m.Explained():
                 # For a key that is gone, its release is the answer.
                 if member := self.state.by_key.get(message.key):
                     self._about(member, message)
@@ -230,7 +230,7 @@ class PodShim(Peer):
                     self.commands.append(
                         k.Announce(settings.source, "InvalidConfig", message.error, warns=True)
                     )
-            case m.Remember():
+            case m.UsageCheckpoint():
                 self.mirror.remember(message.past)
             case m.Synced():
                 self.synced = True
@@ -240,7 +240,7 @@ class PodShim(Peer):
         match message:
             case m.Granted() if not self._paused:
                 self.members.granted(member, message)
-            case m.Claimed():
+            case m.Nominated():
                 self.members.claimed(member, message.node)
             case m.Explained():
                 self.members.explained(member, message)
@@ -304,9 +304,9 @@ class PodShim(Peer):
     def take_changes(self) -> Changes:
         return self.mirror.take_changes()
 
-    def books(self) -> Books:
+    def audit_snapshot(self) -> AuditSnapshot:
         state = self.state
-        return Books(
+        return AuditSnapshot(
             apps=[app.id for app in state.apps.values() if app.request and not app.failure],
             attempts={key: member.node for key, member in state.by_key.items()},
             processes={

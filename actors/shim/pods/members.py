@@ -9,11 +9,11 @@ import math
 
 from msgspec.structs import replace
 
+from raykorn.actors.runtime.timers import Timers
 from raykorn.actors.shim.pods import asks, volumes
 from raykorn.actors.shim.pods.neighbours import Neighbours
 from raykorn.actors.shim.pods.state import Member, State
-from raykorn.actors.shim.records import Job, Stage, Task
-from raykorn.actors.timers import Timers
+from raykorn.actors.store.records import Job, Stage, Task
 from raykorn.protocol import messages as m
 from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes.objects import Pod
@@ -72,7 +72,12 @@ class Members:
     def granted(self, member: Member, grant: m.Granted) -> None:
         state, ask, node = self._state, member.ask, self._state.nodes.get(grant.node)
         assert ask
-        ask.node, ask.devices, ask.claim, ask.since = grant.node, grant.devices, "", state.now
+        ask.node, ask.devices, ask.nominated_node, ask.since = (
+            grant.node,
+            grant.devices,
+            "",
+            state.now,
+        )
         self.timers.cancel(member)
         uid = member.pod.metadata.uid
         # What we have heard since the core decided may rule the node out.
@@ -107,7 +112,7 @@ class Members:
 
     def claimed(self, member: Member, node: str) -> None:
         assert member.ask
-        member.ask.claim = node
+        member.ask.nominated_node = node
         self._state.mirror.claim(*_records(member), node)
 
     def explained(self, member: Member, answer: m.Explained) -> None:
@@ -162,11 +167,15 @@ class Members:
             if old.tags != wanted.tags:
                 state.core.send(m.SetTags(old.key, wanted.tags))
             old.tags, old.leaving = wanted.tags, wanted.leaving
-        elif old is None or replace(wanted, key=old.key, claim=old.claim, since=old.since) != old:
+        elif (
+            old is None
+            or replace(wanted, key=old.key, nominated_node=old.nominated_node, since=old.since)
+            != old
+        ):
             job, task = _records(member)
             if old:
                 state.mirror.renew(job, task)
-            wanted.key, wanted.claim = task.key, task.claim * (not old and not wanted.node)
+            wanted.key, wanted.nominated_node = task.key, task.claim * (not old and not wanted.node)
             member.ask, state.by_key[task.key] = wanted, member
             state.core.send(wanted, [task.key], "ask")
             if old:  # only now, so that a bound pod's room is never free in between

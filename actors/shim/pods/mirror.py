@@ -7,18 +7,18 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from raykorn.actors.shim import phases
-from raykorn.actors.shim.records import Changes, Counters, Job, Outcome, Stage, Task
+from raykorn.actors.shim import task_spans
+from raykorn.actors.store.records import Changes, Counters, Job, Outcome, Stage, Task
 from raykorn.protocol.jobs import CANCELLED, FAILED, SUCCEEDED, Spec
 from raykorn.protocol.kubernetes.contract import is_placeholder
 from raykorn.protocol.kubernetes.objects import Pod
 from raykorn.protocol.kubernetes.size import pod_size
 from raykorn.protocol.messages import AddApp, PastUse
-from raykorn.tracing.spans import START, WAIT, Phase
+from raykorn.tracing.spans import START, WAIT, SpanRecord
 
 
 class Mirror:
-    def __init__(self, journalled: Changes, traced: list[Phase], now: float) -> None:
+    def __init__(self, journalled: Changes, traced: list[SpanRecord], now: float) -> None:
         assert journalled.settings, "the launcher stores a configuration before the first start"
         self.now = now
         self.settings = journalled.settings
@@ -70,13 +70,13 @@ class Mirror:
         job.spec = replace(job.spec, count=job.spec.count + 1)
         self._save(job, task)
         if job.queue:
-            self._traced.append(phases.submission(job, task))
+            self._traced.append(task_spans.submission(job, task))
         return task
 
     def accept(self, job: Job, queue: str, tasks: list[Task]) -> None:
         if not job.queue:
             job.queue, job.accepted = queue, self.now
-            self._traced += [phases.submission(self.save(job), task) for task in tasks]
+            self._traced += [task_spans.submission(self.save(job), task) for task in tasks]
 
     def move(
         self,
@@ -94,7 +94,7 @@ class Mirror:
             if ended and node:
                 about = {"waited_for": waited_for}
                 self._traced.append(
-                    phases.phase(job, task, ended, task.since, self.now, more=about)
+                    task_spans.phase(job, task, ended, task.since, self.now, more=about)
                 )
             task.since = self.now
         task.stage, task.node, task.reason = stage, node, reason
@@ -126,7 +126,7 @@ class Mirror:
         if task.started is not None:
             job.running -= 1
             self._changes.uses.append(job.use(task, self.now))
-            self._traced.append(phases.run(job, task, self.now))
+            self._traced.append(task_spans.run(job, task, self.now))
         task.stage, task.since = Stage.DONE, self.now
         job.results[task.outcome.value] = job.results.get(task.outcome.value, 0) + 1
         self._save(job, task)

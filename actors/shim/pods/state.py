@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from raykorn.actors.link import Link
+from raykorn.actors.runtime.link import Link
 from raykorn.actors.shim.pods.mirror import Mirror
-from raykorn.actors.shim.records import Job, Task
+from raykorn.actors.store.records import Job, Task
 from raykorn.protocol import messages as m
 from raykorn.protocol.kubernetes.backend import Command
 from raykorn.protocol.kubernetes.objects import Namespace, Pod, PriorityClass, Volume, VolumeClaim

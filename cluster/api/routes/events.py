@@ -63,7 +63,7 @@ async def _follow(
     yield msgspec.json.encode({"InstanceUUID": _instance(service, epoch)}) + b"\n"
     with suppress(Unavailable):
         while not service.status().stopping:
-            now_at, ids = await service.crew.call(CORE, "event_ids", start, 1.0, patience=2)
+            now_at, ids = await service.crew.call(CORE, "event_ids", start, 1.0, timeout=2)
             if now_at != epoch or start < ids.start or not service.tokens.for_header(authorization):
                 return
             if start < ids.stop:

@@ -10,8 +10,8 @@ from typing import Any, Literal
 import yaml
 from fastapi import APIRouter, Request, Response
 
-from raykorn.actors.core.reports.common import Json, nanoseconds
-from raykorn.actors.lifecycle import in_thread
+from raykorn.actors.core.queries.reports.common import Json, nanoseconds
+from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.cluster.api.metrics import CONTENT_TYPE, exposition
 from raykorn.cluster.api.replies import reply
 from raykorn.cluster.api.routes.context import Anyone

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from raykorn.actors.lifecycle import Background, in_thread
+from raykorn.actors.runtime.lifecycle import Background, in_thread
 from raykorn.cluster.backends.kubernetes import configmaps
 from raykorn.cluster.backends.kubernetes.informer import PATHS, Informer
 from raykorn.cluster.backends.kubernetes.lease import Lease

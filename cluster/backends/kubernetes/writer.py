@@ -9,7 +9,7 @@ from functools import partial
 
 import msgspec
 
-from raykorn.actors.lifecycle import Background
+from raykorn.actors.runtime.lifecycle import Background
 from raykorn.cluster.backends.kubernetes.session import (
     CONFLICT,
     NOT_FOUND,

@@ -10,11 +10,11 @@ from typing import Any
 import ray
 import ray.cloudpickle
 
-from raykorn.actors.lifecycle import in_thread
-from raykorn.cluster.backends.ray import agent, private
+from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.cluster.backends.ray.nodes import pinned_to
-from raykorn.cluster.backends.ray.runner import procfs
-from raykorn.cluster.backends.ray.shipping import node_code
+from raykorn.cluster.node import agent, private
+from raykorn.cluster.node.runner import procfs
+from raykorn.cluster.node.shipping import node_code
 from raykorn.protocol.backend import NodeUp
 
 PATIENCE = agent.RUNNER_PATIENCE + 10
@@ -70,13 +70,13 @@ class Door:
         self._find = partial(agents.find, node)
         self._agent: Any = None  # the one that last answered
 
-    async def call(self, method: str, *arguments: object, patience: float | None = PATIENCE) -> Any:
+    async def call(self, method: str, *arguments: object, timeout: float | None = PATIENCE) -> Any:
         """Repeats the call until an agent answers. What the agent itself raises is passed on."""
         while True:
             loading = 0.0 if self._agent else LOADING
             try:
                 handle = self._agent or await in_thread(self._find)
-                async with asyncio.timeout(None if patience is None else patience + loading):
+                async with asyncio.timeout(None if timeout is None else timeout + loading):
                     answer = await getattr(handle, method).remote(*arguments)
                 self._agent = handle
                 return answer

@@ -8,8 +8,8 @@ import json
 
 from ray.autoscaler.sdk import request_resources
 
-from raykorn.cluster.backends.ray import private
 from raykorn.cluster.backends.ray.nodes import to_ray
+from raykorn.cluster.node import private
 from raykorn.protocol.messages import Demand
 
 

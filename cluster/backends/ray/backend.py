@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from raykorn.actors.lifecycle import in_thread
+from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.cluster.backends.ray import groups
 from raykorn.cluster.backends.ray.agents import LOADING, Agents, Door
 from raykorn.cluster.backends.ray.autoscaler import show_demand
 from raykorn.cluster.backends.ray.connection import RayConnection
 from raykorn.cluster.backends.ray.nodes import live_nodes
-from raykorn.cluster.backends.ray.runner.folder import PROTOCOL
 from raykorn.cluster.backends.ray.runner_link import Emit, Files
+from raykorn.cluster.node.runner.folder import PROTOCOL
 from raykorn.protocol.backend import Connection, Inventory
 from raykorn.protocol.errors import BadInput, RaykornError, describe
 
@@ -65,7 +65,7 @@ async def dismantle(agents: Agents, keep_tasks: bool, grace: float = 0.0) -> Non
     answers = {}
     if agents.folder is None and not keep_tasks:
         answers = await _on_each_node(
-            agents, lambda door: door.call("leave", patience=None), grace + 3 * PATIENCE
+            agents, lambda door: door.call("leave", timeout=None), grace + 3 * PATIENCE
         )
     await asyncio.wait_for(in_thread(partial(_remove_from_ray, agents, keep_tasks)), 3 * PATIENCE)
     if silent := [name for name, answer in answers.items() if answer]:
@@ -90,12 +90,12 @@ async def _running(door: Door) -> list[str]:
 
 
 async def _on_each_node(
-    agents: Agents, ask: Callable[[Door], Awaitable[T]], patience: float
+    agents: Agents, ask: Callable[[Door], Awaitable[T]], timeout: float
 ) -> dict[str, T | BaseException]:
     """A node that goes away meanwhile is left out."""
     nodes = await in_thread(live_nodes)
     asks = {
-        name: asyncio.ensure_future(asyncio.wait_for(ask(agents.of(node)), patience))
+        name: asyncio.ensure_future(asyncio.wait_for(ask(agents.of(node)), timeout))
         for name, node in nodes.items()
     }
     try:

@@ -10,12 +10,12 @@ from typing import Any
 import ray
 from ray.util.placement_group import PlacementGroup
 
-from raykorn.actors.lifecycle import Background, in_thread
+from raykorn.actors.runtime.lifecycle import Background, in_thread
 from raykorn.cluster.backends.ray import groups
 from raykorn.cluster.backends.ray.agents import Agents
 from raykorn.cluster.backends.ray.nodes import Census, live_nodes
-from raykorn.cluster.backends.ray.runner.folder import Json
 from raykorn.cluster.backends.ray.runner_link import Emit, Files, RunnerLink
+from raykorn.cluster.node.runner.folder import Json
 from raykorn.protocol import backend as b
 from raykorn.protocol.messages import SHIM, Devices
 from raykorn.protocol.resources import GPU
@@ -44,7 +44,9 @@ class RayConnection:
         self._fail = fail
         self._background = Background(fail)
         self._groups = groups.Groups(agents.cluster, owner)
-        self._orders: asyncio.Queue[b.Reserve | b.Unreserve | b.ListReservations] = asyncio.Queue()
+        self._orders: asyncio.Queue[
+            b.CreatePlacementGroup | b.RemovePlacementGroup | b.ListPlacementGroups
+        ] = asyncio.Queue()
         self._waits: dict[int, asyncio.Task[None]] = {}
         # Probes for GPUs take turns, so that they share a worker and do not each start one.
         self._probing: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -99,15 +101,15 @@ class RayConnection:
         """One order at a time, so a listing shows all that came before it and nothing after."""
         while True:
             match order := await self._orders.get():
-                case b.Reserve():
+                case b.CreatePlacementGroup():
                     await self._reserve(order)
-                case b.Unreserve():
+                case b.RemovePlacementGroup():
                     self._wait_for(order.id, None)
                     await in_thread(partial(self._groups.remove, order.id))
-                case b.ListReservations():
+                case b.ListPlacementGroups():
                     await self._list()
 
-    async def _reserve(self, order: b.Reserve) -> None:
+    async def _reserve(self, order: b.CreatePlacementGroup) -> None:
         names = [order.node, *order.more_nodes]
         if order.node not in self._nodes and self._owner != SHIM:
             await self._look_at_nodes()  # the shim has seen it first
@@ -123,7 +125,7 @@ class RayConnection:
         own = {group.id: group.ready for group in found if group.owner == self._owner}
         # One that came ready while we were listing has been reported, and is not to look lost.
         own |= {id: True for id in waiting if id in own and self._waits[id].done()}
-        self._emit([b.Listed(own)])
+        self._emit([b.PlacementGroupsListed(own)])
 
     def _wait_for(self, id: int, report: Coroutine[Any, Any, None] | None) -> None:
         if earlier := self._waits.pop(id, None):
@@ -132,7 +134,7 @@ class RayConnection:
             self._waits[id] = self._background.spawn(report)
 
     async def _report_when_ready(
-        self, group: PlacementGroup, order: b.Reserve, nodes: list[b.NodeUp]
+        self, group: PlacementGroup, order: b.CreatePlacementGroup, nodes: list[b.NodeUp]
     ) -> None:
         async def probe(bundle: int) -> Devices:
             async with self._probing[nodes[bundle].name]:
@@ -140,7 +142,7 @@ class RayConnection:
 
         try:
             await group.ready()
-            reserved = b.Reserved(order.id)
+            reserved = b.PlacementGroupReady(order.id)
             if GPU in order.resources:
                 found = await asyncio.gather(*map(probe, range(len(nodes))))
                 reserved.devices, *reserved.more_devices = found

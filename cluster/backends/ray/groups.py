@@ -10,8 +10,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raykorn.cluster.backends.ray.labels import ID_LABEL
 from raykorn.cluster.backends.ray.nodes import to_ray
-from raykorn.cluster.backends.ray.private import assigned_gpus
-from raykorn.protocol.backend import Reserve
+from raykorn.cluster.node.private import assigned_gpus
+from raykorn.protocol.backend import CreatePlacementGroup
 from raykorn.protocol.messages import Devices
 from raykorn.protocol.resources import GPU, MILLI
 
@@ -30,7 +30,7 @@ class Groups:
         self._prefix = f"{prefix(cluster)}{owner}-"
         self._known: dict[int, PlacementGroup] = {}
 
-    def create(self, order: Reserve, node_ids: list[str]) -> PlacementGroup:
+    def create(self, order: CreatePlacementGroup, node_ids: list[str]) -> PlacementGroup:
         if order.id not in self._known:
             try:
                 self._known[order.id] = ray.util.placement_group(
@@ -70,7 +70,7 @@ def existing(cluster: str) -> list[Found]:
 _probe = ray.remote(num_cpus=0, max_calls=0, max_retries=3)(assigned_gpus)
 
 
-async def devices_of(group: PlacementGroup, bundle: int, order: Reserve) -> Devices:
+async def devices_of(group: PlacementGroup, bundle: int, order: CreatePlacementGroup) -> Devices:
     """Ray picks a bundle's GPUs, and tells only a task that runs inside it."""
     inside = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=bundle)
     probe = _probe.options(num_gpus=order.resources[GPU] / MILLI, scheduling_strategy=inside)

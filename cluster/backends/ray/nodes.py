@@ -9,8 +9,8 @@ import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from raykorn.cluster.backends.ray import private
 from raykorn.cluster.backends.ray.labels import BOOT_LABEL, ID_LABEL, NAME_LABEL
+from raykorn.cluster.node import private
 from raykorn.protocol.backend import NodeUp
 from raykorn.protocol.resources import CPU, GPU, Resources, from_units, in_units, nonzero
 

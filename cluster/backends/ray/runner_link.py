@@ -10,10 +10,10 @@ from pathlib import Path
 
 import msgspec
 
-from raykorn.actors.lifecycle import Background, in_thread
+from raykorn.actors.runtime.lifecycle import Background, in_thread
 from raykorn.cluster.backends.ray.agents import Door
-from raykorn.cluster.backends.ray.runner.folder import PROTOCOL, Json, job_of
-from raykorn.cluster.backends.ray.runner.logs import Log
+from raykorn.cluster.node.runner.folder import PROTOCOL, Json, job_of
+from raykorn.cluster.node.runner.logs import Log
 from raykorn.protocol import backend as b
 
 UPLOAD_CHUNK = 8 * 2**20
@@ -95,7 +95,7 @@ class RunnerLink:
                     await self._ship(digest)
                 if start.working_dir:
                     job = job_of(start.key)
-                    await self._door.call("unpack", start.working_dir, job, patience=600)
+                    await self._door.call("unpack", start.working_dir, job, timeout=600)
             if start.confine_to:
                 order["grant"] = await self._describe_grant(start)
         except OSError as error:

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import ray
 
-from raykorn.actors.lifecycle import Background, in_thread
+from raykorn.actors.runtime.lifecycle import Background, in_thread
 from raykorn.cluster.backends.simulated.world import Client, World
 from raykorn.protocol import backend as b
 from raykorn.protocol.resources import Resources

@@ -11,7 +11,7 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from raykorn.actors.timers import Timers
+from raykorn.actors.runtime.timers import Timers
 from raykorn.protocol import backend as b
 from raykorn.protocol.messages import SHIM, Devices
 from raykorn.protocol.resources import GPU, MILLI, Resources
@@ -21,7 +21,7 @@ Client = tuple[str, int]  # an actor's name and epoch
 
 @dataclass(eq=False)
 class Reservation:
-    order: b.Reserve
+    order: b.CreatePlacementGroup
     owner: str
     nodes: list["Node"]  # one for each bundle
     waiters: list[Client] = field(default_factory=list)
@@ -61,7 +61,7 @@ class World:
         self._boots = count(1)
         self._watchers: dict[Client, None] = {}
         self.nodes: dict[str, Node] = {}
-        self.reservations: dict[int, Reservation] = {}
+        self.placement_groups: dict[int, Reservation] = {}
         self.timers: Timers[Process] = Timers()
 
     # Nodes
@@ -116,13 +116,16 @@ class World:
 
     def perform(self, client: Client, command: b.Command, now: float) -> None:
         match command:
-            case b.Reserve():
+            case b.CreatePlacementGroup():
                 self._reserve(client, command)
-            case b.Unreserve():
+            case b.RemovePlacementGroup():
                 self.unreserve(command.id)
-            case b.ListReservations():
-                own = {id: r for id, r in self.reservations.items() if r.owner == client[0]}
-                self._tell(client, b.Listed({id: r.devices is not None for id, r in own.items()}))
+            case b.ListPlacementGroups():
+                own = {id: r for id, r in self.placement_groups.items() if r.owner == client[0]}
+                self._tell(
+                    client,
+                    b.PlacementGroupsListed({id: r.devices is not None for id, r in own.items()}),
+                )
             case _:
                 node = self.nodes.get(command.node)
                 if node and node.alive and client[1] >= node.epoch:
@@ -142,26 +145,26 @@ class World:
     def inventory(self) -> b.Inventory:
         return b.Inventory(
             [name for name, node in self.nodes.items() if node.alive],
-            {id: reservation.order.node for id, reservation in self.reservations.items()},
+            {id: reservation.order.node for id, reservation in self.placement_groups.items()},
             {key: name for name, node in self.nodes.items() for key in node.processes},
         )
 
     # Reservations
 
-    def _reserve(self, client: Client, order: b.Reserve) -> None:
-        if (reservation := self.reservations.get(order.id)) is None:
+    def _reserve(self, client: Client, order: b.CreatePlacementGroup) -> None:
+        if (reservation := self.placement_groups.get(order.id)) is None:
             names = [order.node, *order.more_nodes]
             if not all(name in self.nodes and self.nodes[name].alive for name in names):
                 return
             reservation = Reservation(order, client[0], [self.nodes[name] for name in names])
-            self.reservations[order.id] = reservation
+            self.placement_groups[order.id] = reservation
             for node in reservation.nodes:
                 node.pending[order.id] = reservation
         reservation.waiters.append(client)
         self._try(reservation)
 
     def unreserve(self, id: int) -> None:
-        if reservation := self.reservations.pop(id, None):
+        if reservation := self.placement_groups.pop(id, None):
             _let_go(reservation)
             for node in reservation.nodes:
                 node.pending.pop(id, None)
@@ -186,7 +189,7 @@ class World:
             node.pending.pop(order.id, None)
         first, *more = (devices for _, devices in reservation.held)
         for client in reservation.waiters:
-            self._tell(client, b.Reserved(order.id, first, ("127.0.0.1", 29500), more))
+            self._tell(client, b.PlacementGroupReady(order.id, first, ("127.0.0.1", 29500), more))
         reservation.waiters.clear()
 
     # Processes

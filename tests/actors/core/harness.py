@@ -2,8 +2,8 @@
 
 from functools import cache
 
-from raykorn.actors.core.invariants import violations
 from raykorn.actors.core.partition import Partition
+from raykorn.actors.core.queries.invariants import violations
 from raykorn.protocol import messages as m
 from raykorn.protocol.queues.load import load_queues
 
@@ -32,7 +32,7 @@ class Harness:
         self.now = 0.0
         self.said = []
         if whole:
-            self.send(m.End())
+            self.send(m.SnapshotEnd())
 
     def send(self, *messages):
         """Deliver these together, and let the core come to rest."""
@@ -58,9 +58,9 @@ class Harness:
         """A key begins with its application's one-letter id."""
         self.send(*(m.Ask(key, key[0], amounts(cpu, gpu), **fields) for key in keys))
 
-    def gang(self, *keys, cpu=1, gpu=0, same="", insist=False, **fields):
+    def gang(self, *keys, cpu=1, gpu=0, same="", same_required=False, **fields):
         members = [m.Ask(key, key[0], amounts(cpu, gpu), **fields) for key in keys]
-        self.send(m.AskGang(members, same, insist))
+        self.send(m.AskGang(members, same, same_required))
 
     def release(self, *keys):
         self.send(*map(m.Release, keys))

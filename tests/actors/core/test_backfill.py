@@ -4,9 +4,9 @@ from random import Random
 
 import pytest
 
-from raykorn.actors.core import forecast
-from raykorn.actors.core.backfill.booking import Booking
-from raykorn.actors.core.explain.explainer import Explainer
+from raykorn.actors.core.policies.backfill.booking import Booking
+from raykorn.actors.core.queries import estimates
+from raykorn.actors.core.queries.explain.explainer import Explainer
 from raykorn.protocol import messages as m
 from tests.actors.core.harness import Harness, amounts, queue
 
@@ -20,7 +20,7 @@ def backfilling(cpu=4, more="", **ours):
 
 
 def estimate(core, app, arrivals=()):
-    return next(filter(None, forecast.look_ahead(core.state, app, core.now, arrivals)))
+    return next(filter(None, estimates.look_ahead(core.state, app, core.now, arrivals)))
 
 
 def delays(seed):
@@ -48,7 +48,7 @@ def delays(seed):
         else:
             size = amounts(random.choice([0.5, 1, 1, 2, 3]), random.choice([0, 0, 0, 0.5, 1]))
             limit, members = random.randint(5, 60), random.choice([1, 1, 1, 2, 3])
-            asks = [m.Ask(f"{name}.{n}", name, size, limit=limit) for n in range(members)]
+            asks = [m.Ask(f"{name}.{n}", name, size, max_runtime=limit) for n in range(members)]
             runs |= {ask.key: random.choice([limit, random.randint(1, limit)]) for ask in asks}
             # Node reservations are another policy's promise, and only single asks make them.
             core.app(name, random.choice("pq" if members == 1 else "pqr"))
@@ -85,13 +85,13 @@ def test_that_property_fails_without_each_guard(monkeypatch, guard, lax):
 
 def test_only_what_ends_in_time_or_fits_beside_it_passes():
     core = backfilling(cpu=8)
-    core.ask("a-1", cpu=4, limit=100)
-    core.ask("b-1", cpu=7, limit=50)
-    core.ask("c-1", cpu=2, limit=101)
-    core.ask("d-1", cpu=2, limit=100)
+    core.ask("a-1", cpu=4, max_runtime=100)
+    core.ask("b-1", cpu=7, max_runtime=50)
+    core.ask("c-1", cpu=2, max_runtime=101)
+    core.ask("d-1", cpu=2, max_runtime=100)
     core.ask("e-1", "e-2")
     assert list(core.placed) == ["a-1", "d-1", "e-1"]
-    assert estimate(core, "b") == forecast.Estimate(100, booked=True)
+    assert estimate(core, "b") == estimates.Estimate(100, booked=True)
     assert [estimate(core, app).start for app in "ce"] == [150, 150]
     reason = Explainer(core.state).reason(core.state.apps["e"])
     assert reason.startswith("room is held for b, and this has no time limit")
@@ -99,9 +99,9 @@ def test_only_what_ends_in_time_or_fits_beside_it_passes():
 
 def test_under_strict_nothing_passes_but_a_higher_priority():
     core = backfilling(reservation="strict")
-    core.ask("a-1", cpu=2, limit=100)
+    core.ask("a-1", cpu=2, max_runtime=100)
     core.ask("b-1", cpu=4)
-    core.ask("c-1", limit=1)
+    core.ask("c-1", max_runtime=1)
     core.ask("d-1", priority=1)
     assert list(core.placed) == ["a-1", "d-1"]
 
@@ -151,11 +151,11 @@ def test_a_job_that_waits_for_a_gpu_does_not_cost_a_gang_its_protection():
 
 def test_what_backfills_does_not_keep_a_holder_from_preempting():
     core = backfilling(preemption_priority="enabled", preemption_minruntime="60s")
-    core.ask("c-1", cpu=2, limit=86400)
+    core.ask("c-1", cpu=2, max_runtime=86400)
     core.ask("a-1", cpu=4, priority=5)
     core.wait(1)
     assert estimate(core, "a").start == pytest.approx(60, abs=1)
-    stream(core, "b", 80, limit=25)
+    stream(core, "b", 80, max_runtime=25)
     assert ("a-1" in core.placed, core.evicted) == (True, ["c-1"])
 
 
@@ -163,7 +163,7 @@ def test_behind_a_task_with_no_limit_one_passes_that_is_no_longer_than_the_wait_
     core = backfilling()
     core.ask("c-1")
     core.ask("a-1", cpu=4)
-    core.ask("b-1", limit=100)
+    core.ask("b-1", max_runtime=100)
     core.ask("d-1")
     core.wait(99)
     assert "a waits for tasks with no time limit, of c" in Explainer(core.state).reason(
@@ -193,20 +193,20 @@ def test_a_task_that_never_ends_does_not_pin_a_booking_to_its_node():
 def test_the_smallest_goes_first_until_another_has_waited_too_long():
     core = backfilling(cpu=1, order="smallest-first", order_age="100s")
     for app, limit in zip("abcd", (10, inf, 30, 20), strict=True):
-        core.ask(f"{app}-1", limit=limit)
+        core.ask(f"{app}-1", max_runtime=limit)
     core.release("a-1")
     assert list(core.placed) == ["d-1"]
     core.wait(100)
-    core.ask("e-1", limit=1)
+    core.ask("e-1", max_runtime=1)
     core.release("d-1")
     assert list(core.placed) == ["b-1"]
 
 
 def test_a_dry_run_changes_nothing():
     core = backfilling()
-    core.ask("a-1", cpu=4, limit=30)
-    core.ask("b-1", cpu=4, limit=20)
+    core.ask("a-1", cpu=4, max_runtime=30)
+    core.ask("b-1", cpu=4, max_runtime=20)
     arrivals = [m.AddApp("z", "omar", queue="q"), m.Ask("z-1", "z", amounts(1))]
     assert estimate(core, "z", arrivals).start == 50
-    assert forecast.admission(core.state, arrivals[0]) == m.Accepted("z", "root.q")
+    assert estimates.admission(core.state, arrivals[0]) == m.Accepted("z", "root.q")
     assert ("z" in core.state.apps, list(core.placed)) == (False, ["a-1"])

@@ -1,4 +1,4 @@
-from raykorn.actors.core.demand import wanted
+from raykorn.actors.core.queries.demand import wanted
 from raykorn.protocol import messages as m
 from tests.actors.core.harness import Harness, amounts
 

@@ -54,7 +54,7 @@ def test_without_the_property_the_past_does_not_count():
 def test_a_new_core_that_is_given_the_past_decides_alike(between):
     old, new = after_a_week(between), cluster("1d")
     new.now = old.now
-    new.send(m.Remember(old.state.trails.save(old.now)))
+    new.send(m.UsageCheckpoint(old.state.trails.save(old.now)))
     for app, (leaf, user) in zip("ab", TEAMS[between], strict=True):
         new.app(app, f"root.{leaf}", user, keep=True)
     assert [hour(new, "ab") for _ in range(24)] == [hour(old, "ab") for _ in range(24)]

@@ -79,7 +79,7 @@ def test_a_gang_that_needs_one_rack_preempts_within_one():
     core = cluster(queue(), queue("owner", guaranteed(4), preemption_gangs="enabled"), nodes=4)
     for number in (0, 2, 3):
         core.ask(f"a-{number}", cpu=2, node=f"n{number}")
-    core.gang("z-1", "z-2", cpu=2, same="rack", insist=True)
+    core.gang("z-1", "z-2", cpu=2, same="rack", same_required=True)
     core.wait(5)
     assert core.evicted == ["a-0"]
 
@@ -93,7 +93,7 @@ def test_a_gang_is_evicted_whole_and_all_its_room_counts():
     assert sorted(core.evicted) == ["a-1", "a-2", "a-3"]
     core.ask("z-2", "z-3")
     core.wait(5)
-    assert (len(core.evicted), len(core.heard(m.Claimed))) == (3, 3)
+    assert (len(core.evicted), len(core.heard(m.Nominated))) == (3, 3)
 
 
 def test_a_gang_whose_loss_would_break_its_own_guarantee_stays():

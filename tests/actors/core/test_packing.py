@@ -2,7 +2,7 @@ from random import Random
 
 import pytest
 
-from raykorn.actors.core.explain.explainer import Explainer
+from raykorn.actors.core.queries.explain.explainer import Explainer
 from raykorn.protocol.resources import GPU
 from tests.actors.core.harness import Harness, queue
 
@@ -64,16 +64,16 @@ def racks(*sizes):
     return core
 
 
-@pytest.mark.parametrize("insist", [True, False])
-def test_a_gang_takes_the_smallest_rack_that_holds_it(insist):
+@pytest.mark.parametrize("same_required", [True, False])
+def test_a_gang_takes_the_smallest_rack_that_holds_it(same_required):
     core = racks(4, 1, 3)
-    core.gang("a-1", "a-2", same="rack", insist=insist)
+    core.gang("a-1", "a-2", same="rack", same_required=same_required)
     assert {node[:2] for node in core.placed.values()} == {"r2"}
 
 
 def test_with_no_such_rack_a_gang_waits_or_spans_the_fewest():
     core = racks(1, 2, 1, 2)
-    core.gang("a-1", "a-2", "a-3", same="rack", insist=True)
+    core.gang("a-1", "a-2", "a-3", same="rack", same_required=True)
     assert Explainer(core.state).reason(core.state.apps["a"]).startswith("no one rack is large")
     core.gang("a-4", "a-5", "a-6", "a-7", same="rack")
     assert sorted(node[:2] for node in core.placed.values()) == ["r1", "r1", "r3", "r3"]

@@ -5,15 +5,15 @@ from random import Random
 import pytest
 
 from raykorn.actors.core import granting
-from raykorn.actors.core.invariants import overgrants, violations
-from raykorn.actors.core.ledger import book_all
 from raykorn.actors.core.lines import Gate
+from raykorn.actors.core.model.ledger import book_all
 from raykorn.actors.core.partition import Partition
-from raykorn.actors.core.preemption import laws, review
-from raykorn.actors.core.preemption.plan import size
-from raykorn.actors.core.sorting import apps_fair, queues_fair
+from raykorn.actors.core.policies.ordering import apps_fair, queues_fair
+from raykorn.actors.core.policies.preemption import laws, review
+from raykorn.actors.core.policies.preemption.plan import size
+from raykorn.actors.core.queries.invariants import overgrants, violations
 from raykorn.actors.core.state import State
-from raykorn.cluster.simulator.workload import OURS
+from raykorn.cluster.tools.simulator.workload import OURS
 from raykorn.protocol import messages as m
 from raykorn.protocol.queues.config import Acl, Limit, PartitionConfig, QueueConfig, Rule, Template
 from tests.actors.core.harness import amounts
@@ -69,7 +69,7 @@ class Driver:
         self.partition = Partition(random_config(self.random, ours))
         self.state = self.partition.state
         self.now, self.serial = 0.0, 0
-        self.send(m.End())
+        self.send(m.SnapshotEnd())
 
     def event(self):
         random, state = self.random, self.state
@@ -175,7 +175,7 @@ def could_start(state, request):
     if request.lane is None:
         return False
     app, line = request.app, request.lane.line
-    if (shape := line.shape).insist:
+    if (shape := line.shape).same_required:
         return False  # racks have tests of their own
     if line.leaf in state.backlog.halted:
         assert any(booking.halts(line.leaf) for booking in state.bookings)

@@ -3,7 +3,7 @@
 import pytest
 
 from raykorn.actors.core import history
-from raykorn.actors.core.reports import REPORTS
+from raykorn.actors.core.queries.reports import REPORTS
 from raykorn.protocol.errors import NotFound
 from tests.actors.rig import Rig
 

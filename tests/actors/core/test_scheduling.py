@@ -2,8 +2,8 @@
 
 import pytest
 
-from raykorn.actors.core.explain.explainer import Explainer
-from raykorn.actors.core.nodes import Node
+from raykorn.actors.core.model.nodes import Node
+from raykorn.actors.core.queries.explain.explainer import Explainer
 from raykorn.protocol import messages as m
 from tests.actors.core.harness import Harness, amounts
 
@@ -88,7 +88,7 @@ def test_nothing_is_granted_before_the_snapshot_is_whole():
     core.app("a")
     core.ask("a-waiting")
     core.ask("a-running", node="n1")
-    core.send(m.End())
+    core.send(m.SnapshotEnd())
     assert list(core.placed) == ["a-running"]
 
 

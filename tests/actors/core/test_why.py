@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from raykorn.actors.core.explain.explainer import Explainer
+from raykorn.actors.core.queries.explain.explainer import Explainer
 from raykorn.protocol import messages as m
 from raykorn.protocol.resources import total
 from tests.actors.core.harness import Harness, amounts

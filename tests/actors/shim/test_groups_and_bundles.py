@@ -1,6 +1,6 @@
 import pytest
 
-from raykorn.actors.shim.records import Stage
+from raykorn.actors.store.records import Stage
 from raykorn.protocol import backend as b
 from raykorn.protocol import messages as m
 from raykorn.protocol.jobs import Group
@@ -33,7 +33,7 @@ def test_each_group_runs_its_own_command_in_its_own_room():
         for s in starts(rig)
     ]
     assert seen == [("5", "0", "driver", "0"), ("9", "1", "worker", "0"), ("9", "2", "worker", "1")]
-    sizes = [held.order.resources["vcore"] for held in rig.world.reservations.values()]
+    sizes = [held.order.resources["vcore"] for held in rig.world.placement_groups.values()]
     assert (sizes, rig.audit()) == ([500, 1500, 1500], [])
 
 
@@ -70,7 +70,7 @@ def test_a_ray_program_is_one_process_in_one_reservation_across_nodes(killed):
     rig.wait(1)
     rig.restart(killed)
     rig.wait(1)
-    (held,), (start,) = rig.world.reservations.values(), starts(rig)
+    (held,), (start,) = rig.world.placement_groups.values(), starts(rig)
     assert sorted(node.up.name for node in held.nodes) == ["n1", "n1", "n2", "n2"]
     assert start.confine_to == held.order.id
     booked = sorted((r.node.name, r.devices) for r in rig.core.requests.values())
@@ -83,7 +83,7 @@ def test_a_ray_programs_reservation_goes_with_it_and_is_never_reused():
     rig.submit("sleep 0.1", cpu=2, bundles=1, count=2)
     rig.wait(0.3)
     assert len({start.confine_to for start in starts(rig)}) == 2
-    assert rig.world.reservations == {}
+    assert rig.world.placement_groups == {}
 
 
 def test_a_ray_program_that_loses_any_bundle_keeps_its_room_until_its_driver_has_stopped():
@@ -92,9 +92,9 @@ def test_a_ray_program_that_loses_any_bundle_keeps_its_room_until_its_driver_has
     rig.wait(1)
     rig.world.crash(rig.task(1).more_bundles[0].node, rig.now)
     rig.wait(1)
-    assert (rig.task(1).stage, len(rig.world.reservations)) == (Stage.STOPPING, 1)
+    assert (rig.task(1).stage, len(rig.world.placement_groups)) == (Stage.STOPPING, 1)
     rig.wait(5)
-    assert (rig.task(1).attempt, rig.task(1).failures, rig.world.reservations) == (2, 0, {})
+    assert (rig.task(1).attempt, rig.task(1).failures, rig.world.placement_groups) == (2, 0, {})
 
 
 def test_foreign_work_is_waited_for_without_a_reservation():
@@ -104,7 +104,7 @@ def test_foreign_work_is_waited_for_without_a_reservation():
     rig.submit()
     rig.restart(m.CORE)
     rig.wait(60)
-    assert (rig.task(1).attempt, rig.world.reservations) == (1, {})
+    assert (rig.task(1).attempt, rig.world.placement_groups) == (1, {})
     rig.world.occupy("n1", {})
     rig.wait(1)
     assert rig.running == ["job-1.0.1"]

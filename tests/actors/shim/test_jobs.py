@@ -1,7 +1,7 @@
 import pytest
 
-from raykorn.actors.shim.configuration import Offer
-from raykorn.actors.shim.jobs import WAITING_WINDOW
+from raykorn.actors.shim.jobs.configuration import Offer
+from raykorn.actors.shim.jobs.jobs import WAITING_WINDOW
 from raykorn.protocol import backend as b
 from raykorn.protocol import messages as m
 from raykorn.protocol.errors import BadInput
@@ -55,7 +55,11 @@ def test_a_finished_task_hands_its_reservation_on_and_an_idle_one_makes_way():
     rig.submit("true", cpu=2)
     rig.wait(3.5)
     assert rig.journal.job(2).state == "succeeded"
-    assert [order.resources["vcore"] for order in ordered(rig, b.Reserve)] == [1000, 1000, 2000]
+    assert [order.resources["vcore"] for order in ordered(rig, b.CreatePlacementGroup)] == [
+        1000,
+        1000,
+        2000,
+    ]
 
 
 def test_the_device_that_the_backend_picked_is_the_one_used_and_booked():
@@ -71,7 +75,7 @@ def test_an_attempt_that_ends_within_the_turn_of_its_start_is_not_started():
     rig.held = {("backend", "shim")}
     rig.submit()
     rig.settle()
-    for event in (b.Reserved(1), b.NodeUp("n1", "its next life", {"vcore": 2000})):
+    for event in (b.PlacementGroupReady(1), b.NodeUp("n1", "its next life", {"vcore": 2000})):
         rig.shim.on_event(event, rig.now)
     rig.turn("shim")
     assert (ordered(rig, b.Start), rig.task(1).attempt) == ([], 2)

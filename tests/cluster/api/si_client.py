@@ -8,7 +8,7 @@ from itertools import count
 import grpc
 import yaml
 
-from raykorn.cluster.replay import Manager
+from raykorn.cluster.tools.replay import Manager
 from raykorn.protocol import messages as m
 from raykorn.protocol import si
 from raykorn.protocol.resources import GPU, MILLI

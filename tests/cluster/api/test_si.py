@@ -12,8 +12,8 @@ from pathlib import Path
 import grpc
 import pytest
 
-from raykorn.actors.core.guests.guest import UNREAD
-from raykorn.cluster.replay import play
+from raykorn.actors.core.si.resource_manager import UNREAD
+from raykorn.cluster.tools.replay import play
 from raykorn.protocol import si
 from raykorn.protocol.scenario import Wait, read_scenario
 from tests.cluster.api.si_client import OWN, Client, OverGrpc, resource

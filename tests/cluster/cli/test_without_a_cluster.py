@@ -63,7 +63,7 @@ def test_client_commands_import_nothing_slow():
 
 
 def test_reading_an_actors_trace_from_the_state_folder_needs_no_ray():
-    script = "import sys, raykorn.cluster.lives; print(*sys.modules)"
+    script = "import sys, raykorn.cluster.launch.actor_traces; print(*sys.modules)"
     assert (
         "ray"
         not in subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()

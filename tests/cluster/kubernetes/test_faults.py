@@ -7,9 +7,9 @@ from contextlib import suppress
 
 import pytest
 
-from raykorn.actors.shell import Trap
+from raykorn.actors.runtime.actor import Failpoint
 from raykorn.cluster.launch.backends import FOR_PODS
-from raykorn.cluster.launch.traps import set_trap
+from raykorn.cluster.launch.failpoints import set_failpoint
 from tests.cluster.kubernetes.bed import Y, configure, gang
 from tests.cluster.kubernetes.kubelet import ENDS
 from tests.cluster.kubernetes.plane import Refused
@@ -109,7 +109,7 @@ def test_an_actor_killed_mid_gang_and_again_mid_start_leaves_no_placeholder(bed,
     bed.add("m0", notes=gang("all", all=4))
     eventually(lambda: len(bed.pods("tg-")) == 4 and len(bed.placed("tg-")) == 2)
     held = {found["metadata"]["uid"] for found in bed.pods("tg-").values()}
-    set_trap(cluster.state.traps, kind.name, Trap(kind.steps[-1], "kill"))
+    set_failpoint(cluster.state.failpoints, kind.name, Failpoint(kind.steps[-1], "kill"))
     os.kill((before := cluster.actor(kind.name))["pid"], signal.SIGKILL)
     bed.add_nodes(1, cpu=2)
     assert eventually(lambda: cluster.replaced(before))["epoch"] >= before["epoch"] + 2

@@ -14,7 +14,7 @@ from tests.cluster.live import Cluster, RayObserver, alive, eventually, read
 pytestmark = pytest.mark.ray
 
 DRAIN = "ray._raylet.GcsClient(address=ray.get_runtime_context().gcs_address).drain_node"
-PRIVATE = "__import__('raykorn.cluster.backends.ray.private', fromlist='*')"
+PRIVATE = "__import__('raykorn.cluster.node.private', fromlist='*')"
 REQUESTED = f"sorted(bundle['CPU'] for bundle, _ in {PRIVATE}.requested_resources())"
 
 

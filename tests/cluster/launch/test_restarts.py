@@ -8,9 +8,9 @@ import subprocess
 import psutil
 import pytest
 
-from raykorn.actors.shell import Trap
+from raykorn.actors.runtime.actor import Failpoint
 from raykorn.cluster.launch import processes
-from raykorn.cluster.launch.traps import set_trap
+from raykorn.cluster.launch.failpoints import set_failpoint
 from tests.cluster.live import QUEUES, Cluster, alive, eventually, read
 
 pytestmark = pytest.mark.ray
@@ -127,7 +127,7 @@ def test_a_hung_actor_is_replaced_and_a_crash_loop_is_slowed_and_shown(cluster):
 
     core = cluster.actor("core")
     for _ in range(3):
-        set_trap(cluster.state.traps, "core", Trap("links", "fail"))
+        set_failpoint(cluster.state.failpoints, "core", Failpoint("links", "fail"))
     os.kill(core["pid"], signal.SIGKILL)
     looping = eventually(lambda: (now := cluster.actor("core"))["state"] == "crash-loop" and now)
     assert looping["last_error"] == "a fault was injected at links"

@@ -8,8 +8,8 @@ import subprocess
 
 import pytest
 
-from raykorn.actors.shell import Trap
-from raykorn.cluster.launch.traps import set_trap
+from raykorn.actors.runtime.actor import Failpoint
+from raykorn.cluster.launch.failpoints import set_failpoint
 from tests.actors.in_process import KINDS
 from tests.cluster.live import Cluster, RayObserver, alive, eventually, need, read
 
@@ -46,7 +46,11 @@ def test_a_failure_or_a_stop_at_each_start_step_leaves_nothing(kept, kind, step,
     groups, logs = ray.groups(), cluster.state.logs
     for log in logs.glob("*.log"):
         log.write_text("")
-    set_trap(cluster.state.traps, kind.name, Trap(step, "fail" if ending == "failure" else "pause"))
+    set_failpoint(
+        cluster.state.failpoints,
+        kind.name,
+        Failpoint(step, "fail" if ending == "failure" else "pause"),
+    )
     if ending == "failure":
         assert f"the {kind.name} failed to start at the step {step}" in cluster.refuses(
             *UP, status=1
@@ -75,7 +79,7 @@ def test_a_failure_or_a_stop_at_each_start_step_leaves_nothing(kept, kind, step,
 
 
 def test_a_failed_first_start_takes_its_ray_cluster_down_too(cluster):
-    set_trap(cluster.state.traps, "shim", Trap("snapshot", "fail"))
+    set_failpoint(cluster.state.failpoints, "shim", Failpoint("snapshot", "fail"))
     cluster.up(status=1)
     cluster.assert_nothing_is_left()
     assert "a fault was injected" in cluster.run("trace", "shim").stdout
@@ -97,8 +101,8 @@ MOMENTS = {
     ("moment", "number"), list(zip(MOMENTS, [signal.SIGINT, signal.SIGTERM] * 3, strict=True))
 )
 def test_ctrl_c_or_sigterm_at_any_moment_of_up_leaves_nothing(cluster, moment, number):
-    set_trap(
-        cluster.state.traps, "core", Trap("snapshot", "pause")
+    set_failpoint(
+        cluster.state.failpoints, "core", Failpoint("snapshot", "pause")
     )  # so that it cannot finish first
     up = cluster.spawn(*UP, start_new_session=True)
     eventually(
@@ -115,7 +119,7 @@ def test_ctrl_c_or_sigterm_at_any_moment_of_up_leaves_nothing(cluster, moment, n
 
 @pytest.mark.parametrize("how", ["down", "SIGKILL of up"])
 def test_a_start_can_be_ended_from_elsewhere(cluster, how):
-    set_trap(cluster.state.traps, "core", Trap("links", "pause"))
+    set_failpoint(cluster.state.failpoints, "core", Failpoint("links", "pause"))
     up = cluster.spawn(*UP)
     eventually(lambda: "paused" in read(cluster.state.logs / "core.log"))
     cluster.run("down") if how == "down" else up.kill()

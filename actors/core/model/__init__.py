@@ -1,0 +1,1 @@
+"""The resources that are held: nodes, queues, applications and the ledger."""

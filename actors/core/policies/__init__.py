@@ -1,0 +1,1 @@
+"""The rules that decide who goes first, where, and at whose cost."""

@@ -1,0 +1,1 @@
+"""Questions about a partition. Answering one changes nothing."""

@@ -1,0 +1,59 @@
+from collections.abc import Mapping
+from typing import Any
+
+from raykorn.actors.core.model.queues import Queue
+from raykorn.actors.core.model.records import Request
+from raykorn.actors.core.recorded_partition import RecordedPartition
+from raykorn.protocol.errors import NotFound, quote
+from raykorn.protocol.resources import GPU, MILLI, Resources
+
+Json = dict[str, Any]
+
+
+def queue_at(source: RecordedPartition, path: str) -> Queue:
+    if (queue := source.state.tree.by_path.get(path.lower())) is None:
+        raise NotFound(f"no queue {quote(path)}")
+    return queue
+
+
+def amounts(resources: Mapping[str, int], zeros: bool = False) -> Resources:
+    """YuniKorn counts whole GPUs, so a share of one is rounded up."""
+    return {
+        name: -(-amount // MILLI) if name == GPU else amount
+        for name, amount in resources.items()
+        if amount or zeros
+    }
+
+
+def percentages(used: Mapping[str, int], whole: Mapping[str, int]) -> dict[str, int]:
+    return {name: used[name] * 100 // n for name, n in whole.items() if n and used.get(name)}
+
+
+def nanoseconds(moment: float) -> int:
+    return round(moment * 1e6) * 1000
+
+
+def present(fields: Json) -> Json:
+    """As YuniKorn does, leave out what is empty."""
+    return {name: value for name, value in fields.items() if value not in (None, "", {}, [])}
+
+
+def request_info(request: Request) -> Json:
+    fields = {
+        "allocationKey": request.key,
+        "requestTime": nanoseconds(request.asked),
+        "resource": amounts(request.shape.resources),
+        "priority": str(request.priority),
+        "applicationId": request.app.id,
+        "placeholder": request.placeholder,
+        "taskGroupName": request.task_group,
+        "requiredNodeId": request.shape.required_node,
+    }
+    if request.granted and request.node:
+        fields |= {
+            "nodeId": request.node.name,
+            "allocationTime": nanoseconds(request.since),
+            "allocationDelay": nanoseconds(request.since) - nanoseconds(request.asked),
+            "preempted": request.leaving,
+        }
+    return present(fields)

@@ -1,0 +1,78 @@
+from collections import Counter
+
+from raykorn.actors.core.history import WAIT_BUCKETS
+from raykorn.actors.core.queries.invariants import violations
+from raykorn.actors.core.queries.reports import nodes, queues
+from raykorn.actors.core.queries.reports.common import Json, amounts, percentages, present
+from raykorn.actors.core.queries.views import held
+from raykorn.actors.core.recorded_partition import RecordedPartition
+from raykorn.protocol.queues.config import ROOT, Rule
+from raykorn.protocol.resources import CPU, MEMORY
+
+
+def summary(source: RecordedPartition) -> Json:
+    state, config = source.state, source.state.config
+    granted = [request for request in state.requests.values() if request.granted]
+    used = held(granted)
+    return {
+        "name": config.name,
+        "state": "Active",
+        "capacity": present(
+            {
+                "capacity": amounts(state.nodes.capacity),
+                "usedCapacity": amounts(used),
+                "utilization": percentages(used, state.nodes.capacity),
+            }
+        ),
+        "nodeSortingPolicy": {
+            "type": config.node_policy,
+            "resourceWeights": config.node_weights or {CPU: 1.0, MEMORY: 1.0},
+        },
+        "applications": {
+            **Counter(str(app.state) for app in state.apps.values()),
+            "total": len(state.apps),
+        },
+        "totalContainers": len(granted),
+        "totalNodes": len(state.nodes.by_name),
+        "preemptionEnabled": config.preemption,
+        "quotaPreemptionEnabled": config.quota_preemption,
+    }
+
+
+def rules(source: RecordedPartition) -> list[Json]:
+    active = source.state.config.rules or [Rule("provided")]
+    recovery = {"name": "recovery", "parameters": {"queue": "root.@recovery@"}}
+    return [*map(_rule, active), recovery]
+
+
+def _rule(rule: Rule) -> Json:
+    value = {"fixed": "queue", "tag": "tagName"}.get(rule.name)
+    parameters = {"create": str(rule.create).lower()} | ({value: rule.value} if value else {})
+    filter: Json = {}
+    for kind, names in (("user", rule.filter.users), ("group", rule.filter.groups)):
+        if names:
+            filter |= present({f"{kind}List": names.listed, f"{kind}Exp": names.pattern})
+    if filter or not rule.filter.allow:
+        filter["type"] = "allow" if rule.filter.allow else "deny"
+    parent = _rule(rule.parent) if rule.parent else None
+    return present(
+        {"name": rule.name, "parameters": parameters, "filter": filter, "parentRule": parent}
+    )
+
+
+def health(source: RecordedPartition) -> list[str]:
+    return violations(source.partition)
+
+
+def metrics(source: RecordedPartition) -> Json:
+    state, history = source.state, source.history
+    return {
+        "queues": queues.queue(source, ROOT, subtree=True),
+        "apps": Counter((str(app.state).lower(), app.queue.path) for app in state.apps.values()),
+        "counts": history.counts,
+        "nodes": Counter(
+            "active" if n.schedulable else "draining" for n in state.nodes.by_name.values()
+        ),
+        "deciles": {name: list(map(len, found)) for name, found in nodes.deciles(source).items()},
+        "waits": (WAIT_BUCKETS, history.waits, history.waited),
+    }

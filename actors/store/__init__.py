@@ -1,0 +1,1 @@
+"""The journal: its records, its migrations and its account of usage."""

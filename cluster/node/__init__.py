@@ -1,0 +1,1 @@
+"""What runs on each node: the agent, the runner, and the confinement of Ray programs."""

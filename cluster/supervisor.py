@@ -1,0 +1,339 @@
+"""The process that `up` starts: it launches Ray, keeps the four actors, and serves the API.
+
+It reports to `up` in lines of JSON on standard output, until it is ready or has failed.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import logging
+import os
+import signal
+import sys
+from contextlib import suppress
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from raykorn.actors.runtime.actor import Failpoint, Setup, log_to
+from raykorn.actors.runtime.lifecycle import Background, Interrupted, Lifecycle, State, in_thread
+from raykorn.actors.store.journal import Filter, Journal, prepare_journal
+from raykorn.cluster.api.listener import listen, url_of
+from raykorn.cluster.launch import jaeger, processes
+from raykorn.cluster.launch.control import STOP_SIGNALS, Mode
+from raykorn.cluster.launch.joined_ray import JoinedRay
+from raykorn.cluster.launch.local_ray import LocalRay
+from raykorn.cluster.launch.settings import read_queues, store_queues
+from raykorn.cluster.statedir import StateDir, write_private
+from raykorn.protocol.errors import BadInput, RaykornError, Unavailable, describe
+from raykorn.protocol.launch import LaunchConfig, read_launch_config
+from raykorn.protocol.messages import SHIM
+from raykorn.protocol.tls import own_certificate
+from raykorn.protocol.views import StatusView
+from raykorn.tracing.export import chosen_exporter
+from raykorn.tracing.tracer import Tracer
+
+if TYPE_CHECKING:
+    from raykorn.cluster.api.service import Service
+    from raykorn.cluster.launch.actor_supervisor import ActorSupervisor
+
+START_TIMEOUT = 180.0
+STOP_TIMEOUT = 120.0
+
+log = logging.getLogger("raykorn.supervisor")
+
+
+class Supervisor:
+    def __init__(self, state: StateDir, config_path: Path | None, flags: list[str]) -> None:
+        self._reports = os.dup(1)
+        os.dup2(2, 1)  # what Ray prints is no report
+        self._state = state
+        self._config_path = config_path
+        self._foreground = "foreground" in flags
+        self._wants_jaeger = "jaeger" in flags
+        self._life = Lifecycle()
+        self._background = Background(self._fail)
+        self._ray: LocalRay | JoinedRay
+        self._ending = asyncio.Event()
+        self._mode = Mode.STOP
+        self._grpc_address: str | None = None
+        self._adopted = False
+        self._was_ready = False
+        self._ray_has_died = False
+        self._error: BaseException | None = None
+
+    async def run(self) -> int:
+        loop = asyncio.get_running_loop()
+        for mode, number in (*STOP_SIGNALS.items(), (Mode.STOP, signal.SIGINT)):
+            loop.add_signal_handler(number, self._request_stop, mode)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())  # `up` held them back until now
+        loop.add_reader(sys.stdin, self._up_has_gone)
+        overdue = RaykornError(
+            f"the start took more than {START_TIMEOUT:.0f}s; see {self._state.logs}"
+        )
+        alarm = loop.call_later(START_TIMEOUT, self._fail, overdue)
+        starting = asyncio.create_task(self._start())
+        starting.add_done_callback(lambda _: alarm.cancel())
+        await self._ending.wait()
+        if self._was_ready and not self._error:
+            await self._end_tasks()
+        report = await self._life.stop(STOP_TIMEOUT)
+        await starting
+        log.info(
+            "stopped; released %s; could not release %s",
+            report.released,
+            report.failed or "nothing",
+        )
+        for name, cause in report.failed.items():
+            self._tell(warning=f"could not release {name}: {cause}")
+        if self._error is None:
+            return 0
+        ours = isinstance(self._error, RaykornError)
+        log.error("%s", describe(self._error), exc_info=None if ours else self._error)
+        self._tell(error=describe(self._error))
+        return BadInput.exit_status if isinstance(self._error, BadInput) else 1
+
+    def status(self) -> StatusView:
+        return StatusView(
+            self._crew.status(), self._url, self._grpc_address, self._ray.address, os.getpid(),
+            self._cluster, self._config.backend, str(self._state.path), self._ending.is_set(),
+            os.environ.get(jaeger.UI_VARIABLE, "").rstrip("/") or None,
+        )  # fmt: skip
+
+    # Starting
+
+    async def _start(self) -> None:
+        steps = {
+            "Reading the configuration": self._read_config,
+            "Opening the journal": self._open_journal,
+            **({"Starting Jaeger": self._start_jaeger} if self._wants_jaeger else {}),
+            "Starting Ray": self._start_ray,
+            "Connecting to Ray": self._connect,
+            "Starting the four actors": self._start_actors,
+            "Opening the API": self._serve,
+        }
+
+        async def announce(step: str) -> None:
+            self._tell(progress=step)
+            await steps[step]()
+
+        try:
+            await self._life.start((step, partial(announce, step)) for step in steps)
+        except Interrupted:
+            return
+        except Exception as error:
+            self._fail(error)
+            return
+        self._was_ready = True
+        self._tell(ready=self.status())
+
+    async def _read_config(self) -> None:
+        path = self._config_path
+        self._config, warnings = read_launch_config(path) if path else (LaunchConfig(), [])
+        self._queues, more = read_queues(self._config)
+        chosen_exporter(os.environ)
+        if self._config.backend == "kubernetes" and not find_spec("kubernetes_asyncio"):
+            raise BadInput(
+                'the kubernetes backend is an extra; add it with: pip install ".[kubernetes]"'
+            )
+        self._listener, notes = listen(self._config.api)
+        self._life.own("API port", self._listener.close)
+        self._url = url_of(self._config.api, self._listener.getsockname()[1])
+        self._warn(warnings + more + notes)
+        os.chdir(self._state.logs)  # Ray would put the user's folder on its workers' import path
+
+    async def _open_journal(self) -> None:
+        prepare_journal(self._state.journal)
+        self._journal = Journal.open(self._state.journal)
+        self._life.own("journal", self._journal.close)
+        self._cluster = self._journal.cluster()
+        for job in self._journal.page(Filter(finished=False), 0, 1, newest_first=False):
+            if bool(job.app) != (self._config.backend == "kubernetes"):
+                raise BadInput(
+                    f"{self._state.path} has another backend's unfinished jobs; use a new folder"
+                )
+        self._warn(store_queues(self._journal, self._queues))
+
+    async def _start_jaeger(self) -> None:
+        """Before Ray, so that tasks inherit the variables and can send spans of their own."""
+        self._life.own("Jaeger", self._stop_jaeger)
+        os.environ.update((await jaeger.adopt_or_start(self._state)).environment)
+
+    async def _start_ray(self) -> None:
+        state, address = self._state, self._config.ray.address
+        local = address == "local"
+        self._ray = LocalRay(state, self._config) if local else JoinedRay(state, address)
+        self._adopted = self._ray.adopt()
+        self._life.own("Ray", self._stop_ray)
+        self._warn(await self._ray.start(lambda text: self._tell(progress=text)))
+
+    async def _connect(self) -> None:
+        def load() -> None:
+            for module in ("launch.backends", "launch.actor_supervisor", "api.server", "api.si_server"):
+                importlib.import_module(f"raykorn.cluster.{module}")
+            self._ray.connect()
+
+        await in_thread(load)
+        from raykorn.cluster.launch.backends import make_backend
+
+        self._backend = make_backend(self._config, self._state, self._cluster, self._queues.text)
+        self._life.own("agents and reservations", self._dismantle)
+
+    async def _start_actors(self) -> None:
+        from raykorn.cluster.launch.actor_supervisor import ActorSupervisor
+        from raykorn.cluster.launch.backends import FOR_JOBS, FOR_PODS
+
+        if on_kubernetes := self._config.backend == "kubernetes":
+            await self._backend.prepare()
+        kinds = FOR_PODS if on_kubernetes else FOR_JOBS
+        hang_timeout, env = self._config.supervisor.hang_timeout, self._ray.actor_environment()
+        tracer = Tracer(self._cluster, "supervisor", self._state.spans)
+        self._life.own("tracer", partial(in_thread, tracer.close))
+        self._crew: ActorSupervisor = ActorSupervisor(
+            kinds, self._setup, self._state.failpoints, hang_timeout, env, tracer, self._fail
+        )
+        self._life.own("actors", self._stop_actors)
+        self._life.own("watchers", self._background.cancel)
+        self._background.spawn(self._keep_ray())
+        await asyncio.gather(self._backend.prepare(), self._crew.start())
+
+    async def _serve(self) -> None:
+        from raykorn.cluster.api.server import Server
+        from raykorn.cluster.api.service import Service
+        from raykorn.cluster.api.si_server import SiServer
+
+        reader = Journal.open(self._state.journal, writable=False)
+        self._life.own("journal reader", reader.close)
+        service = Service(self._config, self._crew, self._backend, reader, self._state, self.status)
+        self._server = Server(service, self._fail)
+        self._life.own("API", self._server.close)
+        if tls := self._config.api.tls:
+            write_private(self._state.api_cert, own_certificate(Path(tls.cert)))
+        self._life.own("API address", partial(self._state.api_url.unlink, missing_ok=True))
+        si_server = SiServer(service)
+        self._life.own("gRPC", si_server.close)
+        self._grpc_address = await si_server.open(
+            self._config.grpc.host, self._config.grpc.port or 0
+        )
+        await self._server.open(self._listener)
+        write_private(self._state.api_url, self._url)
+        self._start_chores(service)
+
+    def _start_chores(self, service: Service) -> None:
+        from raykorn.cluster.api.service import SAMPLE_EVERY
+        from raykorn.cluster.launch import maintenance
+
+        busy = Background(self._fail)
+        self._life.own("chores", busy.cancel)
+        kept = self._config.retention.logs
+        busy.spawn(
+            maintenance.repeat(
+                600, partial(maintenance.expire_files, self._state, service.journal, kept)
+            )
+        )
+        busy.spawn(maintenance.repeat(SAMPLE_EVERY, service.take_sample))
+        if isinstance(self._ray, JoinedRay):
+            busy.spawn(
+                maintenance.repeat(
+                    2, partial(maintenance.tell_the_autoscaler, self._crew, self._cluster)
+                )
+            )
+
+    def _setup(self, actor: str, failpoint: Failpoint | None) -> Setup:
+        state, kept = self._state, self._config.retention.jobs
+        epoch = self._journal.next_epoch(actor)
+        otel = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
+        name = self._config.kubernetes.scheduler_name
+        files = (state.journal, state.spans, state.logs)
+        return Setup(self._cluster, epoch, *files, self._backend, kept, failpoint, name, otel)
+
+    # Stopping
+
+    @property
+    def _keeps_tasks(self) -> bool:
+        """A start that does not finish leaves alone the work that it came to adopt."""
+        wanted = self._mode is Mode.KEEP_TASKS if self._was_ready else self._adopted
+        # Tasks die with a local cluster's head, but not with our node of a joined one.
+        return isinstance(self._ray, JoinedRay) if self._ray_has_died else wanted
+
+    def _request_stop(self, mode: Mode) -> None:
+        log.info("asked to stop: %s", mode)
+        # Only a drain can be changed: the others have begun what cannot be taken back.
+        draining = self._mode is Mode.DRAIN and self._life.state is State.RUNNING
+        if draining or not self._ending.is_set():
+            self._mode = mode
+        self._ending.set()
+
+    def _fail(self, error: BaseException) -> None:
+        self._error = self._error or error
+        self._ending.set()
+
+    def _up_has_gone(self) -> None:
+        asyncio.get_running_loop().remove_reader(sys.stdin)
+        if self._foreground or not self._was_ready:
+            self._request_stop(Mode.STOP)
+
+    async def _keep_ray(self) -> None:
+        try:
+            await self._ray.keep()
+        except RaykornError:
+            self._ray_has_died = True
+            raise
+
+    async def _end_tasks(self) -> None:
+        """Through the shim, so that each end is journalled and traced. The sweep gets the rest."""
+        clock, deadline = asyncio.get_running_loop().time, None
+        while self._mode is not Mode.KEEP_TASKS and not self._error:
+            stopping = self._mode is Mode.STOP
+            try:
+                busy, grace = await self._crew.call(SHIM, "close", stopping, timeout=5)
+            except Unavailable:
+                busy, grace = not stopping, 0
+            if stopping:
+                deadline = deadline or clock() + grace + 10
+            if not busy or (deadline and clock() > deadline):
+                return
+            with suppress(OSError):
+                self._state.busy.write_text(str(int(busy)))
+            await asyncio.sleep(0.05 if stopping else 0.2)
+
+    async def _stop_actors(self) -> None:
+        for name, report in (await self._crew.stop()).items():
+            log.info("the %s stopped: %s", name, report or "it gave no report")
+
+    async def _dismantle(self) -> None:
+        if not self._ray_has_died:
+            await self._backend.dismantle(self._keeps_tasks)
+            if not self._keeps_tasks:
+                self._state.joined.unlink(missing_ok=True)
+
+    async def _stop_jaeger(self) -> None:
+        if not self._keeps_tasks:
+            await in_thread(partial(processes.kill_all, self._state, processes.JAEGER))
+
+    async def _stop_ray(self) -> None:
+        if self._keeps_tasks:
+            return
+        if left := await in_thread(partial(processes.sweep, self._state)):
+            raise RaykornError(f"{len(left)} processes would not die")
+
+    def _warn(self, warnings: list[str]) -> None:
+        for warning in warnings:
+            self._tell(warning=warning)
+
+    def _tell(self, **news: object) -> None:
+        with suppress(OSError):  # `up` has returned
+            os.write(self._reports, msgspec.json.encode(news) + b"\n")
+
+
+if __name__ == "__main__":
+    folder, config_file, *given_flags = sys.argv[1:]
+    state_dir = StateDir(Path(folder))
+    log_to(state_dir.logs / "supervisor.log")
+    supervisor = Supervisor(state_dir, Path(config_file) if config_file else None, given_flags)
+    # Not asyncio.run or sys.exit: they would wait for Ray's threads, and Ray may be gone.
+    os._exit(asyncio.new_event_loop().run_until_complete(supervisor.run()))

@@ -1,0 +1,46 @@
+"""Compares what the shim, the core and the placeholder manager believe with what exists."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeVar
+
+from raykorn.protocol.backend import Inventory
+from raykorn.protocol.views import AuditSnapshot
+
+K = TypeVar("K", str, int)
+
+
+def differences(
+    shim: AuditSnapshot, core: AuditSnapshot, manager: AuditSnapshot, backend: Inventory
+) -> list[str]:
+    """On a busy system some of these are only messages under way, so callers look twice."""
+    heard = {key: node for key, node in shim.processes.items() if node not in backend.silent}
+    reserved = shim.placement_groups | shim.placeholders
+    return [
+        *(f"core: {violation}" for violation in core.violations),
+        *(f"node {node}: its agent does not answer" for node in backend.silent),
+        *_compare("job", _present(shim.apps), "core", _present(core.apps)),
+        *_compare("attempt", shim.attempts, "core", core.attempts),
+        *_compare("foreign work", shim.foreign, "core", core.foreign),
+        *_compare("node", _present(shim.nodes), "core", _present(core.nodes)),
+        *_compare("node", _present(shim.nodes), "backend", _present(backend.nodes)),
+        *_compare("placeholder", shim.placeholders, "placeholder manager", manager.placeholders),
+        *_compare("reservation", reserved, "backend", backend.placement_groups),
+        *_compare("process of", heard, "backend", backend.processes),
+    ]
+
+
+def _present(names: Iterable[str]) -> dict[str, str]:
+    return dict.fromkeys(names, "")
+
+
+def _compare(
+    what: str, ours: Mapping[K, str], other: str, theirs: Mapping[K, str]
+) -> Iterator[str]:
+    for key in sorted(ours.keys() | theirs.keys()):
+        if key not in ours:
+            yield f"{what} {key}: the {other} has it, and the shim does not"
+        elif key not in theirs:
+            yield f"{what} {key}: the shim has it, and the {other} does not"
+        elif ours[key] != theirs[key]:
+            here, there = (f"on {node}" if node else "waiting" for node in (ours[key], theirs[key]))
+            yield f"{what} {key}: the shim has it {here}, and the {other} {there}"

@@ -1,0 +1,152 @@
+"""Plays the shim and the nodes: jobs arrive, run for their recorded time, and end."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from itertools import count
+from math import inf
+from typing import NamedTuple
+
+from raykorn.actors.core.partition import Partition
+from raykorn.actors.core.queries.explain.explainer import Explainer
+from raykorn.cluster.tools.whatif.workload import Job, Workload
+from raykorn.protocol import messages as m
+from raykorn.protocol.queues.config import PartitionConfig
+from raykorn.protocol.resources import Resources
+
+
+class Span(NamedTuple):
+    """One attempt's time on a node."""
+
+    start: float
+    end: float
+    resources: Resources
+
+
+@dataclass(eq=False)
+class Outcome:
+    job: Job
+    queue: str = ""
+    starts: dict[int, float] = field(default_factory=dict)  # of each task that ran to its end
+    spans: list[Span] = field(default_factory=list)
+    preemptions: int = 0
+
+    @property
+    def wait(self) -> float:
+        """The mean of its tasks'. A run that was cut short counts as waiting."""
+        return sum(self.starts.values()) / len(self.starts) - self.job.submitted
+
+    @property
+    def run(self) -> float:
+        return sum(task.run for task in self.job.tasks) / len(self.job.tasks)
+
+
+class Result(NamedTuple):
+    finished: list[Outcome]
+    skipped: Counter[str]
+
+
+class Attempt(NamedTuple):
+    outcome: Outcome
+    task: int
+    started: float = inf
+
+
+class Run:
+    def __init__(self, workload: Workload, config: PartitionConfig) -> None:
+        self._core = Partition(config, explains=False)
+        self._arrivals = sorted(workload.jobs, key=lambda job: job.submitted)[::-1]
+        self._now = self._arrivals[-1].submitted
+        self._live: dict[str, Outcome] = {}
+        self._attempts: dict[str, Attempt] = {}
+        self._ends: list[tuple[float, str]] = []
+        self._serial = count()
+        self._result = Result([], Counter())
+        self._send(*workload.nodes, m.SnapshotEnd())
+
+    def play(self, progress: Callable[[int], None]) -> Result:
+        """`progress` hears how many jobs have arrived."""
+        arrivals, ends, whole = self._arrivals, self._ends, len(self._arrivals)
+        while (now := self._next_moment()) < inf:
+            self._now = now
+            while ends and ends[0][0] <= now:
+                if (key := heappop(ends)[1]) in self._attempts:
+                    self._finish(key)
+            while arrivals and arrivals[-1].submitted <= now:
+                self._submit(arrivals.pop())
+                if len(arrivals) % 200 == 0:
+                    progress(whole - len(arrivals))
+            self._hear(self._core.schedule(now))
+        explainer = Explainer(state := self._core.state)
+        for id in self._live:
+            reason = next(
+                (explainer.summary(lane.line) for lane in state.apps[id].lanes.values()), ""
+            )
+            self._result.skipped[f"no way to start ({reason})"] += 1
+        return self._result
+
+    def _next_moment(self) -> float:
+        due = self._core.deadline()
+        arrival = self._arrivals[-1].submitted if self._arrivals else inf
+        end = self._ends[0][0] if self._ends else inf
+        return max(self._now, min(arrival, end, inf if due is None else due))
+
+    def _submit(self, job: Job) -> None:
+        self._live[job.id] = outcome = Outcome(job)
+        self._send(m.AddApp(job.id, job.user, job.groups, job.queue, keep=True))
+        self._hear(self._core.schedule(self._now, may_grant=False))
+        if outcome.queue:
+            self._ask(outcome, list(range(len(job.tasks))))
+
+    def _ask(self, outcome: Outcome, tasks: list[int]) -> None:
+        job, asks = outcome.job, []
+        for index in tasks:
+            self._attempts[key := str(next(self._serial))] = Attempt(outcome, index)
+            resources, _, selector = job.tasks[index]
+            asks.append(
+                m.Ask(key, job.id, resources, job.priority, None, selector, max_runtime=job.limit)
+            )
+        self._send(*[m.AskGang(asks, job.same, job.same_required)] if job.gang else asks)
+
+    def _hear(self, messages: list[m.Message]) -> None:
+        evicted: dict[Outcome, list[int]] = {}
+        for message in messages:
+            match message:
+                case m.Granted():
+                    self._start(message.key)
+                case m.GangGranted():
+                    for member in message.members:
+                        self._start(member.key)
+                case m.Evict():
+                    attempt = self._release(message.key)
+                    evicted.setdefault(attempt.outcome, []).append(attempt.task)
+                case m.Accepted():
+                    self._live[message.app].queue = message.queue
+                case m.Rejected():
+                    del self._live[message.app]
+                    self._result.skipped[f"a refusal ({message.reason})"] += 1
+        for outcome, tasks in evicted.items():
+            outcome.preemptions += 1 if outcome.job.gang else len(tasks)
+            self._ask(outcome, tasks)
+
+    def _start(self, key: str) -> None:
+        attempt = self._attempts[key] = self._attempts[key]._replace(started=self._now)
+        heappush(self._ends, (self._now + attempt.outcome.job.tasks[attempt.task].run, key))
+
+    def _finish(self, key: str) -> None:
+        outcome, task, started = self._release(key)
+        outcome.starts[task] = started
+        if len(outcome.starts) == len(outcome.job.tasks):
+            self._result.finished.append(self._live.pop(outcome.job.id))
+            self._send(m.RemoveApp(outcome.job.id))
+
+    def _release(self, key: str) -> Attempt:
+        outcome, task, started = attempt = self._attempts.pop(key)
+        outcome.spans.append(Span(started, self._now, outcome.job.tasks[task].resources))
+        self._send(m.Release(key))
+        return attempt
+
+    def _send(self, *messages: m.Message) -> None:
+        for message in messages:
+            self._core.handle(message, self._now)
