@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from raykorn.actors.runtime.actor import Failpoint, Setup, log_to
-from raykorn.actors.runtime.lifecycle import Background, Interrupted, Lifecycle, State, in_thread
+from raykorn.actors.runtime.lifecycle import Background, Interrupted, Lifecycle, in_thread
 from raykorn.actors.store.journal import Filter, Journal, prepare_journal
 from raykorn.cluster.api.listener import listen, url_of
 from raykorn.cluster.launch import jaeger, processes
@@ -29,9 +29,9 @@ from raykorn.cluster.launch.joined_ray import JoinedRay
 from raykorn.cluster.launch.local_ray import LocalRay
 from raykorn.cluster.launch.settings import read_queues, store_queues
 from raykorn.cluster.statedir import StateDir, write_private
+from raykorn.protocol.actor_calls import LifecycleState
 from raykorn.protocol.errors import BadInput, RaykornError, Unavailable, describe
 from raykorn.protocol.launch import LaunchConfig, read_launch_config
-from raykorn.protocol.messages import SHIM
 from raykorn.protocol.tls import own_certificate
 from raykorn.protocol.views import StatusView
 from raykorn.tracing.export import chosen_exporter
@@ -99,7 +99,7 @@ class Supervisor:
 
     def status(self) -> StatusView:
         return StatusView(
-            self._crew.status(), self._url, self._grpc_address, self._ray.address, os.getpid(),
+            self._actors.status(), self._url, self._grpc_address, self._ray.address, os.getpid(),
             self._cluster, self._config.backend, str(self._state.path), self._ending.is_set(),
             os.environ.get(jaeger.UI_VARIABLE, "").rstrip("/") or None,
         )  # fmt: skip
@@ -173,7 +173,12 @@ class Supervisor:
 
     async def _connect(self) -> None:
         def load() -> None:
-            for module in ("launch.backends", "launch.actor_supervisor", "api.server", "api.si_server"):
+            for module in (
+                "launch.backends",
+                "launch.actor_supervisor",
+                "api.server",
+                "api.si_server",
+            ):
                 importlib.import_module(f"raykorn.cluster.{module}")
             self._ray.connect()
 
@@ -193,13 +198,13 @@ class Supervisor:
         hang_timeout, env = self._config.supervisor.hang_timeout, self._ray.actor_environment()
         tracer = Tracer(self._cluster, "supervisor", self._state.spans)
         self._life.own("tracer", partial(in_thread, tracer.close))
-        self._crew: ActorSupervisor = ActorSupervisor(
+        self._actors: ActorSupervisor = ActorSupervisor(
             kinds, self._setup, self._state.failpoints, hang_timeout, env, tracer, self._fail
         )
         self._life.own("actors", self._stop_actors)
         self._life.own("watchers", self._background.cancel)
         self._background.spawn(self._keep_ray())
-        await asyncio.gather(self._backend.prepare(), self._crew.start())
+        await asyncio.gather(self._backend.prepare(), self._actors.start())
 
     async def _serve(self) -> None:
         from raykorn.cluster.api.server import Server
@@ -208,7 +213,9 @@ class Supervisor:
 
         reader = Journal.open(self._state.journal, writable=False)
         self._life.own("journal reader", reader.close)
-        service = Service(self._config, self._crew, self._backend, reader, self._state, self.status)
+        service = Service(
+            self._config, self._actors, self._backend, reader, self._state, self.status
+        )
         self._server = Server(service, self._fail)
         self._life.own("API", self._server.close)
         if tls := self._config.api.tls:
@@ -239,7 +246,7 @@ class Supervisor:
         if isinstance(self._ray, JoinedRay):
             busy.spawn(
                 maintenance.repeat(
-                    2, partial(maintenance.tell_the_autoscaler, self._crew, self._cluster)
+                    2, partial(maintenance.tell_the_autoscaler, self._actors, self._cluster)
                 )
             )
 
@@ -263,7 +270,7 @@ class Supervisor:
     def _request_stop(self, mode: Mode) -> None:
         log.info("asked to stop: %s", mode)
         # Only a drain can be changed: the others have begun what cannot be taken back.
-        draining = self._mode is Mode.DRAIN and self._life.state is State.RUNNING
+        draining = self._mode is Mode.DRAIN and self._life.state is LifecycleState.RUNNING
         if draining or not self._ending.is_set():
             self._mode = mode
         self._ending.set()
@@ -290,7 +297,7 @@ class Supervisor:
         while self._mode is not Mode.KEEP_TASKS and not self._error:
             stopping = self._mode is Mode.STOP
             try:
-                busy, grace = await self._crew.call(SHIM, "close", stopping, timeout=5)
+                busy, grace = await self._actors.shim(restart_timeout=5).close(stopping)
             except Unavailable:
                 busy, grace = not stopping, 0
             if stopping:
@@ -302,7 +309,7 @@ class Supervisor:
             await asyncio.sleep(0.05 if stopping else 0.2)
 
     async def _stop_actors(self) -> None:
-        for name, report in (await self._crew.stop()).items():
+        for name, report in (await self._actors.stop()).items():
             log.info("the %s stopped: %s", name, report or "it gave no report")
 
     async def _dismantle(self) -> None:

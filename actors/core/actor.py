@@ -1,25 +1,35 @@
+"""The core's Ray actor: it hosts the `Core` machine, and answers questions about its partitions."""
+
 import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Literal
 
 from raykorn.actors.core.machine import Core
 from raykorn.actors.core.partition import Partition
 from raykorn.actors.core.queries import estimates, views
 from raykorn.actors.core.queries.demand import wanted
 from raykorn.actors.core.queries.explain.explainer import Explainer
-from raykorn.actors.core.queries.reports import REPORTS
+from raykorn.actors.core.queries.invariants import violations
+from raykorn.actors.core.queries.metrics import partition_metrics
+from raykorn.actors.core.queries.reports import applications, events, nodes, queues, usage
+from raykorn.actors.core.queries.reports.partition import rules, summary
+from raykorn.actors.core.recorded_partition import RecordedPartition
 from raykorn.actors.core.si.resource_manager import ResourceManager
-from raykorn.actors.runtime.actor import ActorUnavailable, StateMachineActor
+from raykorn.actors.runtime.actor import ActorUnavailable
+from raykorn.actors.runtime.machine_actor import StateMachineActor
+from raykorn.protocol.actor_calls import CoreCalls, EventIds, Json
 from raykorn.protocol.errors import BadInput, NotFound, Unavailable, quote
 from raykorn.protocol.messages import CORE, Accepted, AddApp, Demand, Message, Rejected
+from raykorn.protocol.metrics import PartitionMetrics
 from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.views import AuditSnapshot, Estimate, NodeView, Obstacle, QueueView, Sample
 
-LOOK_AHEAD_FOR = 0.5
+ESTIMATE_TIMEOUT = 0.5
 
 
-class CoreActor(StateMachineActor[Core]):
+class CoreActor(StateMachineActor[Core], CoreCalls):
     name = CORE
     steps = ("tracing", "links", "snapshot")
 
@@ -27,11 +37,12 @@ class CoreActor(StateMachineActor[Core]):
         self.machine = Core(self.setup.epoch)
         await super().start_links()
 
+    # The shim's partition
+
     async def queues(self) -> list[QueueView]:
         return views.queue_views(self._partition().state)
 
     async def nodes(self, offset: int, limit: int) -> tuple[list[NodeView], int]:
-        """One page, and how many there are."""
         state = self._partition().state
         return views.node_views(state, offset, limit), len(state.nodes.by_name)
 
@@ -48,35 +59,16 @@ class CoreActor(StateMachineActor[Core]):
         if (app := state.apps.get(job)) is None:
             return [], None
         obstacles = Explainer(state).obstacles(app, now)
-        return obstacles, await _estimate(
-            estimates.look_ahead(state, job, now)
-        ) if app.lanes else None
+        if not app.lanes:
+            return obstacles, None
+        return obstacles, await _estimate(estimates.look_ahead(state, job, now))
 
     async def dry_run(self, app: AddApp, asks: list[Message]) -> tuple[Accepted, Estimate]:
         state = self._partition().state
         if isinstance(answer := estimates.admission(state, app), Rejected):
             raise BadInput(answer.reason)
-        return answer, await _estimate(
-            estimates.look_ahead(state, app.id, time.time(), [app, *asks])
-        )
-
-    async def report(self, partition: str, name: str, *arguments: object) -> object:
-        own = {self._partition().state.config.name: self.machine.desk}
-        if (desk := (own | self.machine.resource_managers.desks()).get(partition.lower())) is None:
-            raise NotFound(f"no partition {quote(partition)}")
-        return REPORTS[name](desk, *arguments)
-
-    async def partitions(self) -> list[str]:
-        return [self._partition().state.config.name, *self.machine.resource_managers.desks()]
-
-    async def event_ids(self, beyond: int, timeout: float) -> tuple[int, range]:
-        """This incarnation's epoch and the ids that it has, once those go beyond the one given."""
-        self._partition()
-        events = self.machine.history.events
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await self.until(lambda: events.next_id != beyond)
-        return self.setup.epoch, range(events.lowest_id, events.next_id)
+        passes = estimates.look_ahead(state, app.id, time.time(), [app, *asks])
+        return answer, await _estimate(passes)
 
     async def demand(self) -> list[Demand]:
         return wanted(self._partition().state)
@@ -85,48 +77,108 @@ class CoreActor(StateMachineActor[Core]):
         self._partition()
         return self.machine.audit_snapshot()
 
-    # Other resource managers. A call that names an earlier core's epoch is refused.
+    # Any partition, for YuniKorn's REST API
 
-    async def register(self, id: str, partitions: list[PartitionConfig]) -> int:
+    async def partitions(self) -> list[str]:
+        return [self._partition().state.config.name, *self.machine.resource_managers.desks()]
+
+    async def partition_report(self, partition: str) -> Json:
+        return summary(self._named(partition))
+
+    async def rules_report(self, partition: str) -> list[Json]:
+        return rules(self._named(partition))
+
+    async def queue_report(self, partition: str, path: str, subtree: bool) -> Json:
+        return queues.queue(self._named(partition), path, subtree)
+
+    async def application_report(self, partition: str, id: str, queue: str) -> Json:
+        return applications.one(self._named(partition), id, queue)
+
+    async def applications_report(
+        self, partition: str, state: str, queue: str, status: str
+    ) -> list[Json]:
+        return applications.several(self._named(partition), state, queue, status)
+
+    async def node_report(self, partition: str, name: str) -> Json:
+        return nodes.one(self._named(partition), name)
+
+    async def nodes_report(self, partition: str) -> list[Json]:
+        return nodes.all_nodes(self._named(partition))
+
+    async def utilization_report(self, partition: str) -> list[Json]:
+        return nodes.utilization(self._named(partition))
+
+    async def usage_report(self, partition: str, kind: Literal["user", "group"]) -> dict[str, Json]:
+        return usage.usage(self._named(partition), kind)
+
+    async def events_report(self, partition: str, start: int | None, count: int) -> Json:
+        return events.batch(self._named(partition), start, count)
+
+    async def event_ids(self, beyond: int, timeout: float) -> EventIds:
+        self._partition()
+        kept = self.machine.history.events
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self.until(lambda: kept.next_id != beyond)
+        return EventIds(self.setup.epoch, range(kept.lowest_id, kept.next_id))
+
+    async def violations(self, partition: str) -> list[str]:
+        return violations(self._named(partition).partition)
+
+    async def metrics(self, partition: str) -> PartitionMetrics:
+        return partition_metrics(self._named(partition))
+
+    # Other resource managers
+
+    async def register_resource_manager(self, id: str, partitions: list[PartitionConfig]) -> int:
         self.require_running()
         self.machine.resource_managers.register(id, partitions)
-        self.wake()
+        self.loop.wake()
         return self.setup.epoch
 
-    async def update(self, epoch: int, id: str, stream: str, request: bytes) -> None:
-        guest = self._guest(epoch, id)
-        await self.until(lambda: not guest.is_flooded)
-        self.change(lambda: guest.update(stream, request, time.time()))
-        self.wake()
+    async def reload_resource_managers(
+        self, partitions: list[PartitionConfig], apply: bool
+    ) -> None:
+        self.require_running()
+        managers = self.machine.resource_managers
+        managers.check(partitions)
+        if apply:
+            self.loop.on_request(lambda: managers.reload(partitions, time.time()))
 
-    async def attach(self, epoch: int, id: str, stream: str) -> int:
-        """A ticket for `responses`. It ends the stream's earlier reader, which may be dead."""
-        readers = self._guest(epoch, id).readers
+    async def open_si_stream(self, epoch: int, id: str, stream: str) -> int:
+        readers = self._resource_manager(epoch, id).readers
         readers[stream] += 1
         return readers[stream]
 
-    async def responses(self, epoch: int, id: str, stream: str, ticket: int) -> list[bytes] | None:
-        guest = self._guest(epoch, id)
+    async def si_request(self, epoch: int, id: str, stream: str, request: bytes) -> None:
+        manager = self._resource_manager(epoch, id)
+        await self.until(lambda: not manager.is_flooded)
+        self.loop.on_request(lambda: manager.update(stream, request, time.time()))
+
+    async def si_responses(
+        self, epoch: int, id: str, stream: str, reader: int
+    ) -> list[bytes] | None:
+        manager = self._resource_manager(epoch, id)
         with suppress(TimeoutError):
             async with asyncio.timeout(1):
-                await self.until(lambda: bool(guest.outboxes[stream]))
-        self.wake()
-        return guest.take(stream) if guest.readers[stream] == ticket else None
+                await self.until(lambda: bool(manager.outboxes[stream]))
+        self.loop.wake()  # grants may have been held back until these were read
+        return manager.take(stream) if manager.readers[stream] == reader else None
 
-    async def reload_guests(self, partitions: list[PartitionConfig], apply: bool) -> None:
-        self.require_running()
-        self.machine.resource_managers.check(partitions)
-        if apply:
-            self.change(lambda: self.machine.resource_managers.reload(partitions, time.time()))
-            self.wake()
-
-    def _guest(self, epoch: int, id: str) -> ResourceManager:
+    def _resource_manager(self, epoch: int, id: str) -> ResourceManager:
         self.require_running()
         if epoch != self.setup.epoch:
             raise Unavailable("the core has restarted; register again")
         return self.machine.resource_managers.by_id[id]
 
+    def _named(self, name: str) -> RecordedPartition:
+        own = {self._partition().state.config.name: self.machine.desk}
+        if (found := (own | self.machine.resource_managers.desks()).get(name.lower())) is None:
+            raise NotFound(f"no partition {quote(name)}")
+        return found
+
     def _partition(self) -> Partition:
+        """The shim's, once its snapshot is whole."""
         self.require_running()
         if not (self.machine.partition and self.machine.partition.whole):
             raise ActorUnavailable("the core is taking a snapshot from the shim")
@@ -134,8 +186,8 @@ class CoreActor(StateMachineActor[Core]):
 
 
 async def _estimate(passes: Iterator[Estimate | None]) -> Estimate:
-    """They run on a copy, so scheduling goes on between them."""
-    deadline = time.monotonic() + LOOK_AHEAD_FOR
+    """The passes run on a copy of the partition, so real scheduling goes on between them."""
+    deadline = time.monotonic() + ESTIMATE_TIMEOUT
     while (found := next(passes)) is None and time.monotonic() < deadline:
         await asyncio.sleep(0)
     return found or Estimate(None, "it is too far down the queue to look ahead")

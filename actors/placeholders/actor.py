@@ -2,12 +2,13 @@ import time
 
 from raykorn.actors.placeholders.machine import PlaceholderManager
 from raykorn.actors.placeholders.pods import PlaceholderPods
-from raykorn.actors.runtime.actor import StateMachineActor
+from raykorn.actors.runtime.machine_actor import StateMachineActor
+from raykorn.protocol.actor_calls import AuditCalls
 from raykorn.protocol.messages import PLACEHOLDERS
 from raykorn.protocol.views import AuditSnapshot
 
 
-class PlaceholderActor(StateMachineActor[PlaceholderManager]):
+class PlaceholderActor(StateMachineActor[PlaceholderManager], AuditCalls):
     name = PLACEHOLDERS
     steps = ("tracing", "backend", "links", "snapshot")
 
@@ -20,7 +21,7 @@ class PlaceholderActor(StateMachineActor[PlaceholderManager]):
         return self.machine.audit_snapshot()
 
 
-class PlaceholderPodsActor(StateMachineActor[PlaceholderPods]):
+class PlaceholderPodsActor(StateMachineActor[PlaceholderPods], AuditCalls):
     name, steps = PlaceholderActor.name, PlaceholderActor.steps
 
     async def start_backend(self) -> None:

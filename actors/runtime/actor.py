@@ -8,12 +8,11 @@ import logging
 import os
 import signal
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
+from typing import ClassVar, Literal, NamedTuple
 
 from raykorn.actors.runtime.gc_tuning import tune_garbage_collector
 from raykorn.actors.runtime.lifecycle import (
@@ -22,14 +21,11 @@ from raykorn.actors.runtime.lifecycle import (
     STOP_TIMEOUT,
     Background,
     Lifecycle,
-    State,
-    StopReport,
     in_thread,
 )
-from raykorn.actors.runtime.state_machine import Effects, StateMachine
-from raykorn.protocol.backend import Backend, Connection
+from raykorn.protocol.actor_calls import ActorCalls, Health, StopReport
+from raykorn.protocol.backend import Backend
 from raykorn.protocol.errors import RaykornError, Unavailable, describe
-from raykorn.protocol.messages import DISPATCHER, Batch
 from raykorn.tracing.spans import Step
 from raykorn.tracing.tracer import Tracer
 
@@ -59,13 +55,6 @@ class Setup:
     otel: dict[str, str] = field(default_factory=dict)  # Ray's own may be from an earlier `up`
 
 
-class Health(NamedTuple):
-    state: State
-    step: str
-    pid: int
-    error: str
-
-
 class ActorUnavailable(Unavailable):
     """The actor is not running. Its successor may soon be."""
 
@@ -79,7 +68,7 @@ def log_to(path: Path) -> None:
     logging.raiseExceptions = False  # a full disk is reported by the journal
 
 
-class Actor:
+class Actor(ActorCalls):
     name: ClassVar[str]
     steps: ClassVar[tuple[str, ...]]  # each is the method `start_<step>`
 
@@ -98,7 +87,6 @@ class Actor:
         return await self.life.stop(timeout)
 
     async def health(self, after: float = 0.0) -> Health:
-        """The supervisor keeps one such call waiting, and so hears of a death at once."""
         await asyncio.sleep(after)
         error = describe(self.life.failure) if self.life.failure else ""
         return Health(self.life.state, self.life.step or self.remark(), os.getpid(), error)
@@ -153,152 +141,3 @@ class Actor:
             os.kill(os.getpid(), signal.SIGKILL)
         log.warning("paused at %s", failpoint.step)
         await asyncio.Future()
-
-
-M = TypeVar("M", bound=StateMachine)
-
-
-class StateMachineActor(Actor, Generic[M]):
-    """Feeds a state machine, and carries out its turns. No `await` falls within a change."""
-
-    machine: M
-
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self._linked = False
-        self._dispatcher: Any = None
-        self._outbox: list[Batch] = []
-        self._posting = False
-        self._alarm: asyncio.Handle | None = None
-        self._backend: Connection | None = None
-        self._early_events: list[Any] = []
-        self._waiters: list[tuple[Callable[[], bool], asyncio.Future[None]]] = []
-
-    # Start steps
-
-    async def open_backend(self) -> list[Any]:
-        self._backend = self.setup.backend.connect(
-            self.name, self.setup.epoch, self._hear, self.fail
-        )
-        self.life.own("backend", self._backend.close)
-        return await self._backend.open()
-
-    async def start_links(self) -> None:
-        self.life.own("links", self._unlink)
-        self._linked = True
-        self._hear(self._early_events)
-        self._early_events.clear()
-
-    async def start_snapshot(self) -> None:
-        await self.until(lambda: self.machine.synced)
-
-    async def _unlink(self) -> None:
-        self._linked = False
-        if self._alarm:
-            self._alarm.cancel()
-        for _, waiter in self._waiters:
-            if not waiter.done():
-                waiter.set_exception(self._unavailable())
-        await self.background.cancel()
-
-    # Calls from the other actors and the supervisor
-
-    async def connect(self, name: str, epoch: int, handle: Any) -> None:
-        if name == DISPATCHER and (self._dispatcher is None or epoch > self._dispatcher[0]):
-            self._dispatcher = (epoch, handle)
-            if self.serving:
-                for link in self.machine.links.values():
-                    link.resend_now()
-                self.wake()
-
-    async def deliver(self, batches: list[Batch]) -> list[Batch]:
-        """What we have to say in return rides on the reply, which saves a call."""
-        now = time.time()
-        self.change(lambda: [self.machine.receive(batch, now) for batch in batches])
-        self.take_turn()
-        replies, self._outbox = self._outbox, []
-        return replies
-
-    # Turns
-
-    @property
-    def serving(self) -> bool:
-        return self._linked and self.life.state in (State.STARTING, State.RUNNING)
-
-    def require_serving(self) -> None:
-        if not self.serving:
-            raise self._unavailable()
-
-    def require_running(self) -> None:
-        if self.life.state is not State.RUNNING:
-            raise self._unavailable()
-
-    def change(self, apply: Callable[[], object]) -> None:
-        """A machine that raises may be half changed, so the actor fails and is rebuilt."""
-        if self.serving:
-            try:
-                apply()
-            except Exception as error:
-                self.fail(error)
-
-    def wake(self) -> None:
-        """Take a turn soon. All that happens until then shares it, and its one commit."""
-        if self._alarm:
-            self._alarm.cancel()
-        self._alarm = asyncio.get_running_loop().call_soon(self.take_turn)
-
-    def take_turn(self) -> None:
-        self.change(self._turn)
-
-    def commit(self, turn: Effects) -> None:
-        """Make the turn's changes durable. Nothing of it leaves the actor before."""
-
-    async def until(self, condition: Callable[[], bool]) -> None:
-        """Wait until the condition holds after a turn."""
-        self.require_serving()
-        if not condition():
-            self._waiters.append((condition, waiter := asyncio.get_running_loop().create_future()))
-            await waiter
-
-    def _turn(self) -> None:
-        turn = self.machine.turn(time.time())
-        self.commit(turn)
-        if turn.commands and self._backend:
-            self._backend.perform(turn.commands)
-        if turn.batches and self._dispatcher:
-            self._outbox += turn.batches
-            if not self._posting:
-                self._posting = True
-                self.background.spawn(self._post())
-        self.tracer.record(turn.spans)
-        for condition, waiter in self._waiters:
-            if not waiter.done() and condition():
-                waiter.set_result(None)
-        self._waiters = [entry for entry in self._waiters if not entry[1].done()]
-        if self._alarm:
-            self._alarm.cancel()
-        if (deadline := self.machine.deadline()) is not None:
-            delay = max(deadline - time.time(), 0.0)
-            self._alarm = asyncio.get_running_loop().call_later(delay, self.take_turn)
-
-    async def _post(self) -> None:
-        while batches := self._outbox:
-            self._outbox = []
-            try:
-                await self._dispatcher[1].post.remote(batches)
-            except Exception as error:  # the links send again what was not acknowledged
-                log.debug("the dispatcher took no batch: %s", error)
-        self._posting = False
-
-    def _hear(self, events: list[Any]) -> None:
-        if not self._linked:
-            self._early_events += events
-            return
-        now = time.time()
-        self.change(lambda: [self.machine.on_event(event, now) for event in events])
-        self.wake()
-
-    def _unavailable(self) -> Unavailable:
-        if self.life.failure:
-            return ActorUnavailable(f"the {self.name} failed: {describe(self.life.failure)}")
-        return ActorUnavailable(f"the {self.name} is {self.life.state}")

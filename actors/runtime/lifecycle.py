@@ -6,10 +6,9 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import Any, TypeVar
 
+from raykorn.protocol.actor_calls import LifecycleState, StopReport
 from raykorn.protocol.errors import RaykornError, describe
 from raykorn.tracing import spans
 
@@ -25,29 +24,14 @@ START, STOP = "start", "stop"
 T = TypeVar("T")
 
 
-class State(StrEnum):
-    NEW = "new"
-    STARTING = "starting"
-    RUNNING = "running"
-    STOPPING = "stopping"
-    STOPPED = "stopped"
-    FAILED = "failed"
-
-
 class Interrupted(RaykornError):
     """A stop came before the start was over."""
-
-
-@dataclass
-class StopReport:
-    released: list[str] = field(default_factory=list)
-    failed: dict[str, str] = field(default_factory=dict)  # what could not be, and why
 
 
 class Lifecycle:
     def __init__(self, observe: Observer = lambda event, step: None) -> None:
         self._observe = observe
-        self.state = State.NEW
+        self.state = LifecycleState.NEW
         self.step = ""
         self.failure: BaseException | None = None
         self._owned: list[tuple[str, Release]] = []
@@ -57,23 +41,26 @@ class Lifecycle:
 
     def own(self, name: str, release: Release) -> None:
         """Call this before acquiring, or with no `await` since, so no cancel falls between."""
-        if self.state in (State.STOPPED, State.FAILED):  # a step that outran its cancellation
+        if self.state in (
+            LifecycleState.STOPPED,
+            LifecycleState.FAILED,
+        ):  # a step that outran its cancellation
             self._late.add(asyncio.create_task(_call(release)))
         else:
             self._owned.append((name, release))
 
     async def start(self, steps: Iterable[Step]) -> None:
         """Run the steps. If one fails, or a stop comes, release everything and then raise."""
-        if self.state is not State.NEW:
+        if self.state is not LifecycleState.NEW:
             raise Interrupted(f"cannot start: already {self.state}")
-        self.state = State.STARTING
+        self.state = LifecycleState.STARTING
         self._starting = asyncio.create_task(self._run(steps))
         try:
             await asyncio.wait([self._starting])
         finally:
-            if self.state is not State.RUNNING:
+            if self.state is not LifecycleState.RUNNING:
                 await self.stop()
-        if self.state is not State.RUNNING:
+        if self.state is not LifecycleState.RUNNING:
             raise self.failure or Interrupted(f"stopped during the step {self.step!r}")
 
     def fail(self, error: BaseException) -> None:
@@ -88,7 +75,7 @@ class Lifecycle:
 
     def _begin_stop(self, timeout: float) -> asyncio.Task[StopReport]:
         if self._stopping is None:
-            self.state = State.STOPPING
+            self.state = LifecycleState.STOPPING
             if self._starting:
                 self._starting.cancel()
             self._stopping = asyncio.create_task(self._release_all(timeout))
@@ -98,9 +85,9 @@ class Lifecycle:
         try:
             for self.step, run in steps:
                 await self._run_step(run)
-                if self.state is not State.STARTING:
+                if self.state is not LifecycleState.STARTING:
                     return
-            self.state, self.step = State.RUNNING, ""
+            self.state, self.step = LifecycleState.RUNNING, ""
         except Exception as error:
             self.fail(error)
 
@@ -136,7 +123,7 @@ class Lifecycle:
                 report.released.append(name)
             problem = report.failed.get(name, "")
             self._observe(STOP, spans.Step(f"release {name}", began, time.time(), problem))
-        self.state = State.FAILED if self.failure else State.STOPPED
+        self.state = LifecycleState.FAILED if self.failure else LifecycleState.STOPPED
         return report
 
 

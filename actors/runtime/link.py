@@ -55,7 +55,7 @@ class Link:
         if self.peer_epoch:
             self._queued.append((message, about, topic))
 
-    def greet(self, batch: Batch) -> bool:
+    def open_session_if_new(self, batch: Batch) -> bool:
         """Returns whether the batch comes from a new incarnation, and so opens a session."""
         if batch.sender_epoch <= self.peer_epoch or batch.receiver_epoch > self._epoch:
             return False

@@ -1,36 +1,37 @@
 """What the shim's, the core's and the placeholder manager's state machines have in common."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from raykorn.actors.runtime.link import Link
 from raykorn.actors.runtime.timers import earliest
+from raykorn.actors.store.records import Changes
 from raykorn.protocol.messages import Batch, Message
 from raykorn.tracing.spans import SpanRecord
 
 
-@dataclass(slots=True)
-class Effects:
-    """The instructions that a state machine gives its shell."""
+class Effects(NamedTuple):
+    """What one turn asks of the world, in the order in which the turn loop carries it out."""
 
-    batches: list[Batch] = field(default_factory=list)
-    commands: list[Any] = field(default_factory=list)
-    spans: list[SpanRecord] = field(default_factory=list)
+    changes: Changes | None  # for the journal
+    replies: list[tuple[str, object]]  # for callers that wait, each under its ticket
+    commands: list[Any]  # for the backend, whose kind decides their type
+    batches: list[Batch]  # for the other actors
+    spans: list[SpanRecord]  # for the tracer
 
 
 class StateMachine(ABC):
-    """Events change the state at once. What follows from them comes out of the next `turn`."""
+    """Input changes the state at once. What follows from it comes out of the next `turn`."""
 
     def __init__(self, name: str, epoch: int, peers: tuple[str, ...]) -> None:
-        self.links = {peer: Link(name, epoch, peer) for peer in peers}
-        self.commands: list[Any] = []
-        self.spans: list[SpanRecord] = []
-        self.synced = False  # it has taken part in one whole snapshot
+        self.links = {peer: Link(name, epoch, peer) for peer in peers}  # by the other actor's name
+        self.commands: list[Any] = []  # gathered for the next turn
+        self.spans: list[SpanRecord] = []  # gathered for the next turn
+        self.synced = False  # whether it has sent or received one whole snapshot
 
     def receive(self, batch: Batch, now: float) -> None:
         link = self.links[batch.sender]
-        if link.greet(batch):
+        if link.open_session_if_new(batch):
             self.on_session(batch.sender, now)
         for message in link.receive(batch, now):
             self.on_message(message, now)
@@ -38,22 +39,31 @@ class StateMachine(ABC):
     def turn(self, now: float) -> Effects:
         self.advance(now)
         batches = [batch for link in self.links.values() for batch in link.flush(now)]
-        turn = Effects(batches, self.commands.copy(), self.spans.copy())
+        # The machine's parts share these two lists, so they are emptied and not replaced.
+        commands, spans = self.commands.copy(), self.spans.copy()
         self.commands.clear()
         self.spans.clear()
-        return turn
+        return Effects(self.take_changes(), self.take_replies(), commands, batches, spans)
 
     def deadline(self) -> float | None:
         """When to take a turn if nothing happens before."""
         return earliest(self.next_timer(), *(link.deadline() for link in self.links.values()))
 
     def on_event(self, event: Any, now: float) -> None:
-        """News from the backend, for those that use one."""
+        """An event from the backend, for the machines that use one."""
         raise NotImplementedError
+
+    def take_changes(self) -> Changes | None:
+        """What has changed since the last turn, for the machines that keep a journal."""
+        return None
+
+    def take_replies(self) -> list[tuple[str, object]]:
+        """The answers that are ready, for the machines that take requests."""
+        return []
 
     @abstractmethod
     def on_session(self, peer: str, now: float) -> None:
-        """One end of this link is new. Nothing said before can be relied on."""
+        """One end of this link is a new incarnation, so no earlier message can be relied on."""
 
     @abstractmethod
     def on_message(self, message: Message, now: float) -> None: ...

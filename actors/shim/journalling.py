@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from raykorn.actors.runtime.actor import StateMachineActor
-from raykorn.actors.runtime.state_machine import Effects
+from raykorn.actors.runtime.machine_actor import StateMachineActor
 from raykorn.actors.shim.jobs.machine import Shim
 from raykorn.actors.shim.pods.machine import PodShim
 from raykorn.actors.store.journal import Journal
+from raykorn.actors.store.records import Changes
 from raykorn.protocol.messages import SHIM
+from raykorn.tracing.spans import SpanRecord
 
 PRUNE_EVERY = 60.0
 
@@ -28,16 +29,18 @@ class JournallingActor(StateMachineActor[M]):
     async def start_backend(self) -> None:
         self.found: list[Any] = await self.open_backend()
 
-    def commit(self, turn: Effects) -> None:
+    def commit(self, changes: Changes) -> None:
         # If this raises, the actor fails, and its successor starts from what the journal has.
-        if changes := self.machine.take_changes():
-            self.journal.commit(self.setup.epoch, changes)
+        self.journal.commit(self.setup.epoch, changes)
+
+    def finish_turn(self, spans: list[SpanRecord]) -> None:
+        super().finish_turn(spans)
         if self._prune_at <= time.monotonic() and self.journal.prune(self.setup.kept_jobs):
             self._prune_at = time.monotonic() + PRUNE_EVERY
 
-    def do(self, request: Callable[[], object]) -> None:
-        """Apply and commit a request that needs no peer."""
+    def apply_and_commit(self, request: Callable[[], object]) -> None:
+        """For a request that needs no answer from another actor."""
         self.require_serving()
-        self.change(request)
-        self.take_turn()
+        self.loop.on_request(request)
+        self.loop.take_turn()
         self.require_serving()

@@ -8,16 +8,15 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from raykorn.actors.shim.jobs import orders
-from raykorn.actors.shim.jobs.jobs import Receipt
 from raykorn.actors.shim.views import job_view, own_obstacles, task_view
 from raykorn.actors.store.journal import Filter
 from raykorn.actors.store.records import Job, Stage, Task
 from raykorn.cluster.api.service import Service, promptly
 from raykorn.cluster.api.tokens import ADMIN, Caller, os_groups
 from raykorn.cluster.node.runner.logs import Log
+from raykorn.protocol.actor_calls import Receipt
 from raykorn.protocol.errors import BadInput, Forbidden, NotFound, Unavailable
 from raykorn.protocol.jobs import CANCELLED, FAILED, Spec, attempt_key, job_id, parse_id, task_id
-from raykorn.protocol.messages import CORE, SHIM
 from raykorn.protocol.queues.config import ROOT, lineage
 from raykorn.protocol.views import DryRun, Estimate, JobView, Obstacle, WhyView
 
@@ -43,10 +42,7 @@ class Jobs:
         if spec.call:
             await service.uploads.require("call", spec.call, as_folder=False)
         own_request = f"{user}/{request}"
-        receipt: Receipt = await service.crew.call(
-            SHIM, "submit", own_request, spec, user, self._groups()
-        )
-        return receipt
+        return await service.actors.shim().submit(own_request, spec, user, self._groups())
 
     async def dry_run(self, spec: Spec) -> DryRun:
         """It is refused as a submission would be."""
@@ -61,8 +57,8 @@ class Jobs:
         tasks = [
             Task(0, index, 1, Stage.WAITING, now) for index in range(spec.count if spec.gang else 1)
         ]
-        answer, estimate = await service.crew.call(
-            CORE, "dry_run", orders.application(job), orders.asks(job, tasks)
+        answer, estimate = await service.actors.core().dry_run(
+            orders.application(job), orders.asks(job, tasks)
         )
         if unfinished := [id for id, other in before.items() if other and not other.finished]:
             estimate = Estimate(None, f"it waits for {', '.join(unfinished)}")
@@ -117,7 +113,7 @@ class Jobs:
             obstacles.insert(0, Obstacle("stopping", "the scheduler is stopping"))
         try:
             async with promptly():
-                found, estimate = await self._service.crew.call(CORE, "why", job.app or job.id)
+                found, estimate = await self._service.actors.core().why(job.app or job.id)
         except Unavailable:
             text = f"{NO_CORE}, so its obstacles are not known; see `raykorn status`"
             found, estimate = [Obstacle("unknown", text)] * waits, None
@@ -135,7 +131,7 @@ class Jobs:
             return False
         reason = f"cancelled by {self._caller.user}"
         obstacle = (await self._reasons([job], with_place=False)).get(job.id, "")
-        await self._service.crew.call(SHIM, "cancel", job.number, index, reason, obstacle)
+        await self._service.actors.shim().cancel(job.number, index, reason, obstacle)
         return True
 
     def log(
@@ -199,10 +195,9 @@ class Jobs:
         if ids:
             with suppress(Unavailable):
                 async with promptly(2):
-                    reasons: dict[str, str] = await self._service.crew.call(
-                        CORE, "reasons", ids, with_place, timeout=0
+                    return await self._service.actors.core(restart_timeout=0).reasons(
+                        ids, with_place
                     )
-                    return reasons
         return dict.fromkeys(ids, NO_CORE)
 
     def _view(self, job: Job, indexes: range, reasons: dict[str, str]) -> JobView:

@@ -15,15 +15,14 @@ from prometheus_client.core import (
     Metric,
 )
 
-from raykorn.actors.core.queries.reports.common import Json
 from raykorn.actors.store.journal import Filter
 from raykorn.cluster.api.service import Service, promptly
 from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.jobs import FINAL, PENDING, RUNNING
+from raykorn.protocol.metrics import Count, PartitionMetrics, QueueResources
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 RANGES = ["[0,10%]", *(f"({n}%,{n + 10}%]" for n in range(10, 100, 10))]
-QUEUE_RESOURCES = ("guaranteed", "max", "allocated", "pending", "preempting")
 
 Samples = Iterable[tuple[Iterable[str], float]]
 
@@ -39,7 +38,7 @@ async def exposition(service: Service) -> bytes:
     metrics = list(_of_the_supervisor(service))
     with suppress(Unavailable):  # the supervisor's own metrics are still of use
         async with promptly():
-            found = await service.report(service.partition.name, "metrics")
+            found = await service.reports.metrics(service.partition.name)
         metrics += [*_of_the_scheduler(found), *_of_the_queues(found)]
     return generate_latest(Scrape(metrics))
 
@@ -51,85 +50,95 @@ def _of_the_supervisor(service: Service) -> Iterator[Metric]:
     restarts = (([actor.name], actor.restarts) for actor in actors)
     yield _counter("raykorn_actor_restarts", "Replacements since `up`.", "actor", restarts)
     jobs = dict.fromkeys([PENDING, RUNNING, *FINAL], 0) | service.journal.count(Filter(True))
-    yield _gauge("raykorn_jobs", "The jobs that the journal keeps.", "state", _singly(jobs))
+    yield _gauge("raykorn_jobs", "The jobs that the journal keeps.", "state", _one_label(jobs))
 
 
-def _of_the_scheduler(found: Json) -> Iterator[Metric]:
-    counts, apps = _totals(found["counts"]), _totals(found["apps"])
-    name = "yunikorn_scheduler_{}".format
+def _of_the_scheduler(found: PartitionMetrics) -> Iterator[Metric]:
+    totals = _by_state(found.totals)
     yield _counter(
-        name("container_allocation_attempt"), "Allocations made and released.", "state",
-        _singly({state: counts[state] for state in ("allocated", "released")}),
-    )  # fmt: skip
+        "yunikorn_scheduler_container_allocation_attempt",
+        "Allocations made and released.",
+        "state",
+        _one_label({state: totals[state] for state in ("allocated", "released")}),
+    )
     yield _counter(
-        name("application_submission"), "Applications accepted and rejected.", "result",
-        _singly({result: counts[result] for result in ("accepted", "rejected")}),
-    )  # fmt: skip
-    states = {"running": 0, **apps, "completed": counts["completed"], "failed": counts["failed"]}
-    yield _gauge(name("application_total"), "Applications by state.", "state", _singly(states))
+        "yunikorn_scheduler_application_submission",
+        "Applications accepted and rejected.",
+        "result",
+        _one_label({result: totals[result] for result in ("accepted", "rejected")}),
+    )
+    ended = {state: totals[state] for state in ("completed", "failed")}
+    apps = _one_label({"running": 0, **_by_state(found.applications), **ended})
+    yield _gauge("yunikorn_scheduler_application_total", "Applications by state.", "state", apps)
     nodes = {
-        "active": 0,
-        "draining": 0,
-        **found["nodes"],
-        "decommissioned": counts["decommissioned"],
+        "active": found.active_nodes,
+        "draining": found.draining_nodes,
+        "decommissioned": totals["decommissioned"],
     }
-    yield _gauge(name("node"), "Nodes by state.", "state", _singly(nodes))
-    by_name = {re.sub(r"[^A-Za-z0-9_]", "_", n): d for n, d in found["deciles"].items()}
-    for resource, deciles in by_name.items():
-        ranges = _singly(dict(zip(RANGES, deciles, strict=True)))
+    yield _gauge("yunikorn_scheduler_node", "Nodes by state.", "state", _one_label(nodes))
+    # Two resources may have one name as a metric, which must not be reported twice.
+    usage = {re.sub(r"[^A-Za-z0-9_]", "_", name): n for name, n in found.node_usage.items()}
+    for resource, counts in usage.items():
         yield _gauge(
-            name(f"{resource}_node_usage_total"), "Nodes by how full they are.", "range", ranges
+            f"yunikorn_scheduler_{resource}_node_usage_total",
+            "Nodes by how full they are.",
+            "range",
+            _one_label(dict(zip(RANGES, counts, strict=True))),
         )
-    bounds, waits, waited = found["waits"]
-    buckets = list(zip([*(str(float(b)) for b in bounds), "+Inf"], accumulate(waits), strict=True))
-    yield HistogramMetricFamily("raykorn_wait_seconds", "From ask to allocation.", buckets, waited)
-
-
-def _of_the_queues(found: Json) -> Iterator[Metric]:
-    queues = [found["queues"]]
-    for queue in queues:
-        queues += queue.get("children", ())
-    everything = queues[0].get("maxResource", {})
-    amounts = (
-        ([queue["queuename"], state, resource], amount)
-        for queue in queues
-        for state in QUEUE_RESOURCES
-        for resource, amount in (
-            dict.fromkeys(everything if state in QUEUE_RESOURCES[2:] else (), 0)
-            | queue.get(f"{state}Resource", {})
-        ).items()
+    bounds = [*(str(float(bound)) for bound in found.waits.bounds), "+Inf"]
+    buckets = list(zip(bounds, accumulate(found.waits.counts), strict=True))
+    yield HistogramMetricFamily(
+        "raykorn_wait_seconds", "From ask to allocation.", buckets, found.waits.total
     )
+
+
+def _of_the_queues(found: PartitionMetrics) -> Iterator[Metric]:
+    def totals(*states: str) -> Samples:
+        return _by_queue(count for count in found.totals if count.queue and count.state in states)
+
+    resources, apps = _queue_resources(found.queues), _by_queue(found.applications)
+    ended, allocations = totals("completed", "failed"), totals("allocated", "released", "preempted")
     yield _gauge(
-        "yunikorn_queue_resource", "Each queue's resources.", "queue state resource", amounts
+        "yunikorn_queue_resource", "Each queue's resources.", "queue state resource", resources
     )
-    apps = (([queue, state], n) for (state, queue), n in found["apps"].items())
     yield _gauge("yunikorn_queue_app", "Each queue's applications.", "queue state", apps)
-
-    def counted(*states: str) -> Samples:
-        return (
-            ([queue, s], n) for (s, queue), n in found["counts"].items() if queue and s in states
-        )
-
+    yield _counter("yunikorn_queue_app", "Applications that ended.", "queue state", ended)
     yield _counter(
-        "yunikorn_queue_app",
-        "Applications that ended.",
+        "raykorn_queue_allocations",
+        "Allocations made, released and preempted.",
         "queue state",
-        counted("completed", "failed"),
-    )
-    events = counted("allocated", "released", "preempted")
-    yield _counter(
-        "raykorn_queue_allocations", "Allocations by what befell them.", "queue state", events
+        allocations,
     )
 
 
-def _totals(by_queue: Mapping[tuple[str, str], int]) -> Counter[str]:
+def _queue_resources(queues: list[QueueResources]) -> Samples:
+    # Usage is reported for every resource of the cluster, so that a graph drops to zero.
+    zeros = dict.fromkeys(queues[0].max, 0)
+    for queue in queues:
+        by_state = {
+            "guaranteed": queue.guaranteed,
+            "max": queue.max,
+            "allocated": zeros | queue.allocated,
+            "pending": zeros | queue.pending,
+            "preempting": zeros | queue.preempting,
+        }
+        for state, resources in by_state.items():
+            for resource, amount in resources.items():
+                yield [queue.path, state, resource], amount
+
+
+def _by_state(counts: Iterable[Count]) -> Counter[str]:
     totals: Counter[str] = Counter()
-    for (what, _), count in by_queue.items():
-        totals[what] += count
+    for count in counts:
+        totals[count.state] += count.value
     return totals
 
 
-def _singly(values: Mapping[str, float]) -> Samples:
+def _by_queue(counts: Iterable[Count]) -> Samples:
+    return (([count.queue, count.state], count.value) for count in counts)
+
+
+def _one_label(values: Mapping[str, float]) -> Samples:
     return (([label], value) for label, value in values.items())
 
 

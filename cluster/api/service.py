@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
 
 from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.actors.store.journal import Journal
@@ -16,10 +15,10 @@ from raykorn.cluster.api.uploads import Uploads
 from raykorn.cluster.launch.actor_supervisor import ActorSupervisor
 from raykorn.cluster.statedir import StateDir
 from raykorn.cluster.tools.audit import differences
+from raykorn.protocol.actor_calls import ReportCalls
 from raykorn.protocol.backend import Backend
 from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.launch import LaunchConfig
-from raykorn.protocol.messages import CORE, PLACEHOLDERS, SHIM
 from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.queues.load import Queues, load_queues
 from raykorn.protocol.views import Sample, StatusView
@@ -43,14 +42,14 @@ class Service:
     def __init__(
         self,
         config: LaunchConfig,
-        crew: ActorSupervisor,
+        actors: ActorSupervisor,
         backend: Backend,
         journal: Journal,
         state: StateDir,
         status: Callable[[], StatusView],
     ) -> None:
         self.config = config
-        self.crew = crew
+        self.actors = actors
         self.journal = journal
         self.status = status
         self.started = time.time()
@@ -65,12 +64,12 @@ class Service:
         self._backend = backend
         self._reading_queues = asyncio.Lock()
 
-    async def partitions(self) -> list[str]:
-        """Those that are being scheduled."""
-        names: list[str] = await self.crew.call(CORE, "partitions", timeout=5)
-        return names
+    @property
+    def reports(self) -> ReportCalls:
+        """YuniKorn's clients poll, so these calls wait only briefly for a core that restarts."""
+        return self.actors.core(restart_timeout=5)
 
-    def guests_part(self, queues: Queues) -> list[PartitionConfig]:
+    def other_partitions(self, queues: Queues) -> list[PartitionConfig]:
         return [config for name, config in queues.partitions.items() if name != self.partition.name]
 
     def settings(self) -> Settings:
@@ -78,12 +77,9 @@ class Service:
         assert settings, "`up` stores them before the API opens"
         return settings
 
-    async def report(self, partition: str, name: str, *arguments: object) -> Any:
-        return await self.crew.call(CORE, "report", partition, name, *arguments, timeout=5)
-
     async def take_sample(self) -> None:
         self.partition = self.settings().config  # on Kubernetes it changes without us
-        self.last_hour.append(sample := await self.crew.call(CORE, "sample"))
+        self.last_hour.append(sample := await self.actors.core().sample())
         if not self.last_day or sample.time // 60 > self.last_day[-1].time // 60:
             self.last_day.append(sample)
 
@@ -95,9 +91,11 @@ class Service:
         """Returns what changed, and the file's warnings."""
         queues = await self.read_queues(text, source)
         config = queues.partition(self.config.partition)
-        await self.crew.call(CORE, "reload_guests", self.guests_part(queues), False)
-        changes: list[str] = await self.crew.call(SHIM, "reload", config, text)
-        await self.crew.call(CORE, "reload_guests", self.guests_part(queues), True)
+        await self.actors.core().reload_resource_managers(
+            self.other_partitions(queues), apply=False
+        )
+        changes = await self.actors.shim().reload(config, text)
+        await self.actors.core().reload_resource_managers(self.other_partitions(queues), apply=True)
         self.partition = self.settings().config
         return changes, queues.warnings
 
@@ -105,10 +103,12 @@ class Service:
         """A difference that is still there after several looks is no message under way."""
         lasting: list[str] | None = None
         for _ in range(AUDIT_LOOKS):
-            shim, core, manager = [
-                await self.crew.call(a, "audit_snapshot") for a in (SHIM, CORE, PLACEHOLDERS)
-            ]
-            found = differences(shim, core, manager, await self._backend.inventory())
+            found = differences(
+                await self.actors.shim().audit_snapshot(),
+                await self.actors.core().audit_snapshot(),
+                await self.actors.placeholder_manager().audit_snapshot(),
+                await self._backend.inventory(),
+            )
             lasting = found if lasting is None else sorted(set(lasting) & set(found))
             if not lasting:
                 break

@@ -1,4 +1,4 @@
-"""Serves si.v1 over gRPC. It checks tokens and carries bytes; the core's `guests` do the rest."""
+"""Serves si.v1 over gRPC. It checks tokens and carries bytes; the core's `si` does the rest."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError
 from raykorn.cluster.api.service import Service
 from raykorn.cluster.api.tokens import ADMIN, READER, Caller
 from raykorn.protocol import si
+from raykorn.protocol.actor_calls import ResourceManagerCalls
 from raykorn.protocol.errors import BadInput, Forbidden, NotFound, Unavailable, quote
-from raykorn.protocol.messages import CORE
 
 MAX_MESSAGE = 16 * 2**20
 _CODES = {
@@ -37,6 +37,8 @@ class Registration(NamedTuple):
 class SiServer:
     def __init__(self, service: Service) -> None:
         self._service = service
+        # A new core knows no resource manager, so a stream's calls do not wait for one.
+        self._core: ResourceManagerCalls = service.actors.core(restart_timeout=0)
         self._registered: dict[str, Registration] = {}
         options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_MESSAGE)]
         self._server = grpc.aio.server(options=options)
@@ -75,8 +77,8 @@ class SiServer:
             if earlier := self._registered.get(request.rmID):
                 _check_owner(earlier, caller)
             queues = await service.read_queues(request.config or service.settings().text, "config")
-            epoch = await service.crew.call(
-                CORE, "register", request.rmID, service.guests_part(queues)
+            epoch = await service.actors.core().register_resource_manager(
+                request.rmID, service.other_partitions(queues)
             )
             self._registered[request.rmID] = Registration(request.rmID, caller.user, epoch)
         return b""
@@ -87,14 +89,17 @@ class SiServer:
             caller = await self._caller(context)
             if (first := await context.read()) is grpc.aio.EOF:
                 return
-            if (guest := self._registered.get(id := _sender(stream, first))) is None:
+            if (manager := self._registered.get(id := _sender(stream, first))) is None:
                 raise NotFound(f"{quote(id)} has not registered")
-            _check_owner(guest, caller)
-            ticket = await self._call("attach", guest, stream)
-            reading = asyncio.create_task(self._read(guest, stream, first, context))
+            _check_owner(manager, caller)
+            reader = await self._core.open_si_stream(manager.epoch, manager.id, stream)
+            reading = asyncio.create_task(self._read(manager, stream, first, context))
             try:
                 # A write waits for the reader, and the core holds the rest meanwhile.
-                while (some := await self._call("responses", guest, stream, ticket)) is not None:
+                while True:
+                    some = await self._core.si_responses(manager.epoch, manager.id, stream, reader)
+                    if some is None:
+                        return
                     await self._caller(context)  # the token may have been revoked
                     for response in some:
                         await context.write(response)
@@ -105,17 +110,12 @@ class SiServer:
                 with suppress(asyncio.CancelledError, Exception):
                     await reading
 
-    async def _read(self, guest: Registration, stream: str, data: Any, context: Context) -> None:
+    async def _read(self, manager: Registration, stream: str, data: Any, context: Context) -> None:
         while data is not grpc.aio.EOF:
-            if _sender(stream, data) != guest.id:
-                raise BadInput(f"this stream belongs to {quote(guest.id)}")
-            await self._call("update", guest, stream, data)
+            if _sender(stream, data) != manager.id:
+                raise BadInput(f"this stream belongs to {quote(manager.id)}")
+            await self._core.si_request(manager.epoch, manager.id, stream, data)
             data = await context.read()
-
-    async def _call(self, method: str, guest: Registration, *arguments: object) -> Any:
-        return await self._service.crew.call(
-            CORE, method, guest.epoch, guest.id, *arguments, timeout=0
-        )
 
     async def _caller(self, context: Context) -> Caller:
         header = dict(context.invocation_metadata() or ()).get("authorization", "")
@@ -132,9 +132,9 @@ def _sender(stream: str, data: bytes) -> str:
     return str(si.message(f"{stream}Request").FromString(data).rmID)
 
 
-def _check_owner(guest: Registration, caller: Caller) -> None:
-    if caller.user != guest.user and caller.role != ADMIN:
-        raise Forbidden(f"{quote(guest.id)} was registered by {guest.user}")
+def _check_owner(manager: Registration, caller: Caller) -> None:
+    if caller.user != manager.user and caller.role != ADMIN:
+        raise Forbidden(f"{quote(manager.id)} was registered by {manager.user}")
 
 
 @asynccontextmanager

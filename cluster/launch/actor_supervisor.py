@@ -14,18 +14,30 @@ from typing import Any
 import psutil
 import ray
 
-from raykorn.actors.runtime.actor import Actor, ActorUnavailable, Failpoint, Health, Setup
-from raykorn.actors.runtime.lifecycle import START, Background, State, StopReport, in_thread
+from raykorn.actors.runtime.actor import Actor, ActorUnavailable, Failpoint, Setup
+from raykorn.actors.runtime.lifecycle import START, Background, in_thread
+from raykorn.actors.runtime.remote import Proxy, proxy_for
 from raykorn.cluster.backends.ray.nodes import pinned_to
 from raykorn.cluster.launch import processes
 from raykorn.cluster.launch.failpoints import take_failpoint
+from raykorn.protocol.actor_calls import (
+    ActorCalls,
+    ActorHandle,
+    AuditCalls,
+    CoreCalls,
+    Health,
+    LifecycleState,
+    ShimCalls,
+    StopReport,
+)
 from raykorn.protocol.errors import RaykornError, Unavailable, describe
-from raykorn.protocol.messages import DISPATCHER
+from raykorn.protocol.messages import CORE, DISPATCHER, PLACEHOLDERS, SHIM
 from raykorn.protocol.views import ActorView
 from raykorn.tracing.spans import Step
 from raykorn.tracing.tracer import Tracer
 
 FIRST_ANSWER = 120.0  # a new process has Python and Ray to load
+RESTART_TIMEOUT = 20.0
 STOP_TIMEOUT = 5.0
 STABLE_AFTER = 10.0
 CRASH_LOOP = 3  # failures in a row
@@ -37,16 +49,20 @@ log = logging.getLogger(__name__)
 @dataclass
 class ManagedActor:
     kind: type[Actor]
-    handle: Any = None
+    handle: ActorHandle | None = None
     epoch: int = 0
     process: psutil.Process | None = None
-    state: str = State.NEW
+    state: str = LifecycleState.NEW
     step: str = ""
     error: str = ""  # why the one before ended
     failures: int = 0
     restarts: int = 0
     running_since: float | None = None
     started: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def calls(self) -> ActorCalls:
+        return proxy_for(self.handle)
 
 
 class ActorSupervisor:
@@ -100,13 +116,24 @@ class ActorSupervisor:
             for name, m in self.members.items()
         ]
 
-    async def call(self, name: str, method: str, *arguments: object, timeout: float = 20.0) -> Any:
-        """Call an actor, waiting out a restart. So the method must be safe to repeat."""
-        member, deadline = self.members[name], time.monotonic() + timeout
+    def shim(self, restart_timeout: float = RESTART_TIMEOUT) -> ShimCalls:
+        """Its calls wait so long for the actor to restart, and then raise Unavailable."""
+        return Proxy(partial(self._call, SHIM, restart_timeout))
+
+    def core(self, restart_timeout: float = RESTART_TIMEOUT) -> CoreCalls:
+        return Proxy(partial(self._call, CORE, restart_timeout))
+
+    def placeholder_manager(self, restart_timeout: float = RESTART_TIMEOUT) -> AuditCalls:
+        return Proxy(partial(self._call, PLACEHOLDERS, restart_timeout))
+
+    async def _call(
+        self, name: str, restart_timeout: float, method: str, /, *args: object, **kwargs: object
+    ) -> object:
+        member, deadline = self.members[name], time.monotonic() + restart_timeout
         while True:
             try:
                 if member.handle is not None:
-                    return await getattr(member.handle, method).remote(*arguments)
+                    return await getattr(member.handle, method).remote(*args, **kwargs)
             except ray.exceptions.RayTaskError as error:
                 if not isinstance(error.cause, ActorUnavailable):
                     raise error.cause from None
@@ -128,7 +155,7 @@ class ActorSupervisor:
                 died = not isinstance(error, RaykornError)
                 member.error = "its process died" if died else describe(error)
             where = f" at the step {member.step}" if member.step else ""
-            if member.running_since is None and member.state != State.FAILED:
+            if member.running_since is None and member.state != LifecycleState.FAILED:
                 cut_short = Step(f"{START} {name}", began, time.time(), member.error + where)
                 self._tracer.record_life(name, member.epoch, START, [], cut_short)  # it could not
             if not self._up:
@@ -154,7 +181,7 @@ class ActorSupervisor:
     async def _launch(self, member: ManagedActor) -> None:
         name, member.step = member.kind.name, ""
         setup = self._setup(name, take_failpoint(self._failpoints, name))
-        member.epoch, member.state = setup.epoch, State.STARTING
+        member.epoch, member.state = setup.epoch, LifecycleState.STARTING
         options = self._classes[name].options(
             name=f"raykorn-{setup.cluster}-{name}-{setup.epoch}",
             num_cpus=0,
@@ -169,30 +196,29 @@ class ActorSupervisor:
         for other in self.members.values():
             other_name = other.kind.name
             if other.handle is not None and (name == DISPATCHER) != (other_name == DISPATCHER):
-                other.handle.connect.remote(name, member.epoch, member.handle)
-                member.handle.connect.remote(other_name, other.epoch, other.handle)
+                other.calls.connect(name, member.epoch, member.handle)
+                member.calls.connect(other_name, other.epoch, other.handle)
         health = await self._health(member, 0, FIRST_ANSWER)
         member.process = psutil.Process(health.pid)
-        member.handle.start.remote()
+        member.calls.start()
 
     async def _watch(self, member: ManagedActor) -> None:
         """Raises why the actor has to be replaced."""
         while True:
-            running = member.state == State.RUNNING
+            running = member.state == LifecycleState.RUNNING
             health = await self._health(member, 0.5 if running else 0.05, self._hang_timeout)
             member.step = health.step
-            if health.state in (State.STOPPED, State.FAILED):
-                member.state = State.FAILED
+            if health.state in (LifecycleState.STOPPED, LifecycleState.FAILED):
+                member.state = LifecycleState.FAILED
                 raise RaykornError(health.error or "it was stopped")
-            if health.state is State.RUNNING and not running:
-                member.state, member.running_since = State.RUNNING, time.monotonic()
+            if health.state is LifecycleState.RUNNING and not running:
+                member.state, member.running_since = LifecycleState.RUNNING, time.monotonic()
                 member.started.set()
 
     async def _health(self, member: ManagedActor, after: float, timeout: float) -> Health:
         try:
             async with asyncio.timeout(after + timeout):
-                health: Health = await member.handle.health.remote(after)
-                return health
+                return await member.calls.health(after)
         except TimeoutError:
             raise RaykornError(f"it hung for {timeout:g}s") from None
 
@@ -203,7 +229,7 @@ class ActorSupervisor:
             if gently and member.process:
                 with suppress(TimeoutError, ray.exceptions.RayError):
                     async with asyncio.timeout(STOP_TIMEOUT + 1):
-                        report = await member.handle.stop.remote(STOP_TIMEOUT)
+                        report = await member.calls.stop(STOP_TIMEOUT)
             with suppress(TimeoutError):  # Ray's head may be dead
                 await asyncio.wait_for(in_thread(partial(ray.kill, member.handle)), 2)
             member.handle = None
@@ -212,5 +238,5 @@ class ActorSupervisor:
             await in_thread(partial(processes.wait_gone, [member.process], STOP_TIMEOUT))
             member.process = None
         if gently:
-            member.state, member.step = State.STOPPED, ""
+            member.state, member.step = LifecycleState.STOPPED, ""
         return report

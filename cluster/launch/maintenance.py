@@ -15,7 +15,6 @@ from raykorn.cluster.backends.ray.autoscaler import show_demand
 from raykorn.cluster.launch.actor_supervisor import ActorSupervisor
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import describe
-from raykorn.protocol.messages import CORE
 
 UPLOADS_KEPT = 3600.0  # after their last use
 
@@ -31,8 +30,8 @@ async def repeat(pause: float, chore: Callable[[], Awaitable[None]]) -> None:
         await asyncio.sleep(pause)
 
 
-async def tell_the_autoscaler(crew: ActorSupervisor, cluster: str) -> None:
-    await in_thread(partial(show_demand, cluster, await crew.call(CORE, "demand")))
+async def tell_the_autoscaler(actors: ActorSupervisor, cluster: str) -> None:
+    await in_thread(partial(show_demand, cluster, await actors.core().demand()))
 
 
 async def expire_files(state: StateDir, journal: Journal, logs_kept: float) -> None:

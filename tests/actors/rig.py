@@ -8,6 +8,7 @@ import msgspec
 from raykorn.actors.core.machine import Core
 from raykorn.actors.core.queries.invariants import violations
 from raykorn.actors.placeholders.machine import PlaceholderManager
+from raykorn.actors.runtime.turn_loop import TurnLoop
 from raykorn.actors.shim.jobs.machine import Shim
 from raykorn.actors.store.journal import Journal
 from raykorn.actors.store.records import Changes, Settings
@@ -22,6 +23,61 @@ from raykorn.protocol.messages import CORE, PLACEHOLDERS, SHIM, AnyMessage
 from tests.actors.core.harness import partition_config
 
 
+class Host:
+    """Runs one machine's turn loop, and leaves what it sends in the rig's channels."""
+
+    def __init__(self, rig, name):
+        self._rig, self._name, self._epoch = rig, name, rig.epochs[name]
+        self._machine = rig.machines[name]
+        self._seen = set()
+        self.alarm = None
+        self.loop = TurnLoop(self)
+        self.loop.start(self._machine)
+
+    def now(self):
+        return self._rig.now
+
+    def is_alive(self):
+        return True
+
+    def set_alarm(self, when):
+        self.alarm = when
+
+    def commit(self, changes):
+        self._rig.journal.commit(self._epoch, changes)
+
+    def reply(self, ticket, answer):
+        self._rig.replies[ticket] = answer
+
+    def perform(self, commands):
+        rig = self._rig
+        rig.ordered += commands
+        for command in commands:
+            if not rig.is_for_a_dead_agent(command):
+                rig.world.perform((self._name, self._epoch), command, rig.now)
+
+    def send(self, batches):
+        rig = self._rig
+        for batch in batches:
+            rig.channels[self._name, batch.receiver].append(partial(rig.deliver, batch))
+            identity = (batch.receiver, batch.receiver_epoch, batch.seq)
+            if batch.seq and identity not in self._seen:
+                self._seen.add(identity)
+                rig.said += msgspec.msgpack.decode(batch.payload, type=list[AnyMessage])
+
+    def finish_turn(self, spans):
+        rig = self._rig
+        rig.spans += spans
+        if self._name == SHIM:
+            check_journal(self._machine, rig.journal)
+        elif self._name == CORE and self._machine.partition:
+            assert violations(self._machine.partition) == []
+        rig.world.advance(rig.now)
+
+    def fail(self, error):
+        raise error
+
+
 class Rig:
     def __init__(self, queues="[{name: q}]", nodes=(("n1", 2),)):
         self.now = 1000.0
@@ -32,7 +88,7 @@ class Rig:
         self.held = set()  # channels that `settle` leaves alone
         self.said, self.ordered, self.spans, self.replies = [], [], [], {}
         self.machines, self.epochs = {}, {}
-        self._spied = set()
+        self._hosts = {}
         for name, cpus in nodes:
             self.boot(name, cpus)
         for name in (CORE, PLACEHOLDERS, SHIM):
@@ -59,6 +115,7 @@ class Rig:
         else:
             machine = {CORE: Core, PLACEHOLDERS: PlaceholderManager}[name](epoch)
         self.machines[name] = machine
+        self._hosts[name] = Host(self, name)
         self.turn(name)
 
     def submit(self, command="sleep 100", cpu=1, gpu=0, queue="q", request=None, **fields):
@@ -75,27 +132,8 @@ class Rig:
         self.turn(SHIM)
 
     def turn(self, name):
-        machine = self.machines[name]
-        turn = machine.turn(self.now)
-        if name == SHIM:
-            self.journal.commit(self.epochs[SHIM], machine.take_changes())
-            self.replies.update(machine.take_replies())
-            check_journal(machine, self.journal)
-        elif name == CORE and machine.partition:
-            assert violations(machine.partition) == []
-        self.spans += turn.spans
-        self.ordered += turn.commands
-        for command in turn.commands:
-            if not self._is_for_a_dead_agent(command):
-                self.world.perform((name, self.epochs[name]), command, self.now)
-        self.world.advance(self.now)
-        for batch in turn.batches:
-            self.channels[name, batch.receiver].append(partial(self._deliver, batch))
-            identity = (name, batch.receiver, batch.sender_epoch, batch.receiver_epoch, batch.seq)
-            if batch.seq and identity not in self._spied:
-                self._spied.add(identity)
-                self.said += msgspec.msgpack.decode(batch.payload, type=list[AnyMessage])
-        if (deadline := machine.deadline()) is not None and deadline <= self.now:
+        self._hosts[name].loop.take_turn()
+        if (deadline := self._hosts[name].alarm) is not None and deadline <= self.now:
             self.turn(name)
 
     def moves(self):
@@ -139,19 +177,19 @@ class Rig:
             self.shim, self.machines[CORE], self.machines[PLACEHOLDERS], self.world
         )
 
-    def _is_for_a_dead_agent(self, command):
+    def is_for_a_dead_agent(self, command):
         known = hasattr(command, "key") and self.shim.state.nodes.get(command.node)
         return known and known.generation != self.world.nodes[command.node].up.generation
 
-    def _deliver(self, batch):
-        if machine := self.machines.get(batch.receiver):
-            machine.receive(batch, self.now)
+    def deliver(self, batch):
+        if batch.receiver in self.machines:
+            self._hosts[batch.receiver].loop.on_batches([batch])
             self.turn(batch.receiver)
 
     def _tell(self, client, event):
         def hear():
             if client[0] in self.machines and self.epochs[client[0]] == client[1]:
-                self.machines[client[0]].on_event(event, self.now)
+                self._hosts[client[0]].loop.on_events([event])
                 self.turn(client[0])
 
         self.channels["backend", client[0]].append(hear)

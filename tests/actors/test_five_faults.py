@@ -12,10 +12,11 @@ import pytest
 from raykorn.actors.core.applications import Applications
 from raykorn.actors.core.partition import Partition
 from raykorn.actors.runtime.actor import Failpoint
-from raykorn.actors.runtime.lifecycle import Lifecycle, State, StopReport
+from raykorn.actors.runtime.lifecycle import Lifecycle
 from raykorn.actors.runtime.link import Link
 from raykorn.actors.shim.jobs.attempts import Attempts
 from raykorn.protocol import messages as m
+from raykorn.protocol.actor_calls import LifecycleState, StopReport
 from raykorn.protocol.jobs import FINAL
 from tests.actors.in_process import KINDS, Four
 from tests.actors.rig import Rig, every_order
@@ -128,7 +129,7 @@ def test_stop_releases_all_at_every_instant_of_a_start(tmp_path):
         assert four.leftovers() == []
         return states
 
-    assert any(asyncio.run(stop_after(ticks)) == {State.RUNNING} for ticks in range(500))
+    assert any(asyncio.run(stop_after(ticks)) == {LifecycleState.RUNNING} for ticks in range(500))
 
 
 def test_a_stop_that_needs_a_running_loop_leaks(monkeypatch, tmp_path):

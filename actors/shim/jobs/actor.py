@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from raykorn.actors.runtime.actor import Setup
-from raykorn.actors.runtime.state_machine import Effects
 from raykorn.actors.shim.jobs.configuration import Offer
-from raykorn.actors.shim.jobs.jobs import Receipt
 from raykorn.actors.shim.jobs.machine import Shim
 from raykorn.actors.shim.journalling import JournallingActor
+from raykorn.protocol.actor_calls import Closing, Receipt, ShimCalls
 from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.jobs import Spec
 from raykorn.protocol.queues.config import PartitionConfig
@@ -19,7 +18,7 @@ from raykorn.protocol.views import AuditSnapshot
 CORE_PATIENCE = 25.0
 
 
-class ShimActor(JournallingActor[Shim]):
+class ShimActor(JournallingActor[Shim], ShimCalls):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._answers: dict[str, list[list[object]]] = defaultdict(list)  # by ticket
@@ -30,11 +29,9 @@ class ShimActor(JournallingActor[Shim]):
             self.setup.epoch, journal.load(), journal, self.found, traceparent, time.time()
         )
 
-    def commit(self, turn: Effects) -> None:
-        super().commit(turn)
-        for ticket, answer in self.machine.take_replies():
-            for mailbox in self._answers.pop(ticket, ()):
-                mailbox.append(answer)
+    def reply(self, ticket: str, answer: object) -> None:
+        for mailbox in self._answers.pop(ticket, ()):
+            mailbox.append(answer)
 
     async def submit(self, request: str, spec: Spec, user: str, groups: list[str]) -> Receipt:
         self.require_running()
@@ -47,15 +44,15 @@ class ShimActor(JournallingActor[Shim]):
                 return receipt
         except TimeoutError:
             error = Unavailable("the core did not answer in time, so the job was not submitted")
-            self.change(lambda: self.machine.withdraw(request, error, time.time()))
-            self.wake()
+            self.loop.on_request(lambda: self.machine.withdraw(request, error, time.time()))
             raise error from None
 
-    async def cancel(self, job: int, index: int | None, reason: str, obstacle: str = "") -> None:
-        self.do(lambda: self.machine.cancel(job, index, reason, time.time(), obstacle))
+    async def cancel(self, job: int, index: int | None, reason: str, obstacle: str) -> None:
+        self.apply_and_commit(
+            lambda: self.machine.cancel(job, index, reason, time.time(), obstacle)
+        )
 
     async def reload(self, config: PartitionConfig, text: str) -> list[str]:
-        """Returns what changed."""
         self.require_running()
         offer = Offer(uuid.uuid4().hex, config, text)
         changes: list[str] = await self._ask(offer.ticket, lambda: self.machine.reload(offer))
@@ -66,11 +63,10 @@ class ShimActor(JournallingActor[Shim]):
         ticket = uuid.uuid4().hex
         await self._ask(ticket, lambda: self.machine.drain(ticket, node, drained))
 
-    async def close(self, stop_tasks: bool) -> tuple[int, float]:
-        """Returns how many tasks still run, and the longest grace among them."""
-        self.do(lambda: self.machine.close(stop_tasks, time.time()))
+    async def close(self, stop_tasks: bool) -> Closing:
+        self.apply_and_commit(lambda: self.machine.close(stop_tasks, time.time()))
         graces = [self.machine.state.jobs[task.job].spec.grace for task in self.machine.busy()]
-        return len(graces), max(graces, default=0.0)
+        return Closing(len(graces), max(graces, default=0.0))
 
     async def audit_snapshot(self) -> AuditSnapshot:
         self.require_running()
@@ -79,8 +75,7 @@ class ShimActor(JournallingActor[Shim]):
     async def _ask(self, ticket: str, request: Callable[[], None]) -> Any:
         mailbox: list[object] = []
         self._answers[ticket].append(mailbox)
-        self.change(request)
-        self.wake()
+        self.loop.on_request(request)
         await self.until(lambda: bool(mailbox))
         if isinstance(mailbox[0], Exception):
             raise mailbox[0]

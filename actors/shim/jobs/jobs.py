@@ -1,7 +1,7 @@
 """A job's life: admission, its tasks as they are needed, retries, dependencies and its end."""
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from raykorn.actors.shim import task_spans
 from raykorn.actors.shim.jobs import orders
@@ -9,6 +9,7 @@ from raykorn.actors.shim.jobs.attempts import DISMISSED, Attempts, leaders_succe
 from raykorn.actors.shim.jobs.state import State
 from raykorn.actors.store.records import Job, Outcome, Stage, Task
 from raykorn.protocol import messages as m
+from raykorn.protocol.actor_calls import Receipt
 from raykorn.protocol.errors import BadInput, RaykornError, Unavailable
 from raykorn.protocol.jobs import CANCELLED, FAILED, SUCCEEDED, Spec, parse_id
 
@@ -16,12 +17,6 @@ WAITING_WINDOW = 1000  # tasks of one job that exist before they run
 MAX_LIVE_TASKS = 1_000_000
 LONGEST_BACKOFF = 300.0
 UNBORN_TRACED = 100  # tasks of a job that ends while it waits for another
-
-
-class Receipt(NamedTuple):
-    id: str
-    queue: str
-    warnings: list[str]
 
 
 class History(Protocol):

@@ -3,13 +3,16 @@ from typing import NoReturn
 
 from raykorn.actors.shim.journalling import JournallingActor
 from raykorn.actors.shim.pods.machine import PodShim
+from raykorn.protocol.actor_calls import Closing, ShimCalls
 from raykorn.protocol.errors import BadInput, Unavailable
+from raykorn.protocol.jobs import Spec
+from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.views import AuditSnapshot
 
 STANDING_BY = "standing by for the Lease"
 
 
-class PodShimActor(JournallingActor[PodShim]):
+class PodShimActor(JournallingActor[PodShim], ShimCalls):
     async def start_recovery(self) -> None:
         name = self.setup.scheduler_name
         self.machine = PodShim(self.setup.epoch, self.journal.load(), name, time.time())
@@ -18,24 +21,24 @@ class PodShimActor(JournallingActor[PodShim]):
         self.found = []
 
     def remark(self) -> str:
-        return STANDING_BY if self.serving and not self.machine.leading else ""
+        return STANDING_BY if self.loop.is_running and not self.machine.leading else ""
 
-    async def submit(self, *_: object) -> NoReturn:
+    async def submit(self, request: str, spec: Spec, user: str, groups: list[str]) -> NoReturn:
         raise BadInput("this scheduler binds pods; create them with kubectl")
 
-    async def reload(self, *_: object) -> NoReturn:
+    async def reload(self, config: PartitionConfig, text: str) -> NoReturn:
         raise BadInput("on Kubernetes, queues.yaml is changed in the ConfigMap yunikorn-configs")
 
-    async def drain(self, *_: object) -> NoReturn:
+    async def drain(self, node: str, drained: bool) -> NoReturn:
         raise BadInput("on Kubernetes, use `kubectl cordon` and `kubectl uncordon`")
 
-    async def cancel(self, job: int, index: int | None, *_: str) -> None:
-        self.do(lambda: self.machine.cancel(job, index))
+    async def cancel(self, job: int, index: int | None, reason: str, obstacle: str) -> None:
+        self.apply_and_commit(lambda: self.machine.cancel(job, index))
 
-    async def close(self, stop_tasks: bool) -> tuple[int, float]:
+    async def close(self, stop_tasks: bool) -> Closing:
         """Bound pods stay. Returns how many binds are still under way."""
-        self.do(self.machine.pause)
-        return self.machine.pause() if stop_tasks else 0, 0.0
+        self.apply_and_commit(self.machine.pause)
+        return Closing(self.machine.pause() if stop_tasks else 0, longest_grace=0.0)
 
     async def audit_snapshot(self) -> AuditSnapshot:
         self.require_running()

@@ -11,7 +11,6 @@ from raykorn.cluster.api.replies import page, read, reply
 from raykorn.cluster.api.routes.context import PAGE, Admin, Anyone, Count, PageSize
 from raykorn.cluster.api.usage import usage
 from raykorn.protocol.errors import BadInput
-from raykorn.protocol.messages import CORE, SHIM
 from raykorn.protocol.schema import Model, Text
 from raykorn.protocol.views import NodeView, QueueView, Sample, StatusView, UsageView
 from raykorn.tracing.spans import Span
@@ -68,7 +67,7 @@ async def actor_trace(service: Anyone, name: str) -> Response:
 async def list_queues(
     request: Request, service: Anyone, offset: Count = 0, limit: PageSize = PAGE
 ) -> Response:
-    found = await service.crew.call(CORE, "queues")
+    found = await service.actors.core().queues()
     return _slice(request, found[offset : offset + limit], offset, len(found))
 
 
@@ -76,13 +75,13 @@ async def list_queues(
 async def list_nodes(
     request: Request, service: Anyone, offset: Count = 0, limit: PageSize = PAGE
 ) -> Response:
-    found, total = await service.crew.call(CORE, "nodes", offset, limit)
+    found, total = await service.actors.core().nodes(offset, limit)
     return _slice(request, found, offset, total)
 
 
 @router.post("/v1/nodes/{name}/{action}", **documented(Drained))
 async def drain(service: Admin, name: str, action: Literal["drain", "undrain"]) -> Response:
-    await service.crew.call(SHIM, "drain", name, action == "drain")
+    await service.actors.shim().drain(name, action == "drain")
     return reply(Drained(name, action == "drain"))
 
 

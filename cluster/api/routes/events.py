@@ -14,7 +14,6 @@ from raykorn.cluster.api.replies import reply
 from raykorn.cluster.api.routes.context import Anyone, Count
 from raykorn.cluster.api.service import Service
 from raykorn.protocol.errors import Unavailable
-from raykorn.protocol.messages import CORE
 
 LARGEST_BATCH = 10_000
 MAX_STREAMS = 100
@@ -41,14 +40,16 @@ async def batch(
     start: Annotated[int | None, Query(ge=0, le=2**63)] = None,
     count: Annotated[int, Query(ge=1)] = LARGEST_BATCH,
 ) -> Response:
-    epoch, _ = await service.crew.call(CORE, "event_ids", -1, 0)
-    found = await service.report(service.partition.name, "events", start, min(count, LARGEST_BATCH))
+    epoch, _ = await service.actors.core().event_ids(-1, 0)
+    found = await service.reports.events_report(
+        service.partition.name, start, min(count, LARGEST_BATCH)
+    )
     return reply({"InstanceUUID": _instance(service, epoch), **found})
 
 
 @router.get("/stream")
 async def stream(request: Request, service: Anyone, count: Count = 0) -> Response:
-    epoch, ids = await service.crew.call(CORE, "event_ids", -1, 0)
+    epoch, ids = await service.actors.core().event_ids(-1, 0)
     if Stream.open >= MAX_STREAMS:
         raise Unavailable(f"{MAX_STREAMS} streams are open already")
     authorization = request.headers["authorization"]
@@ -63,11 +64,13 @@ async def _follow(
     yield msgspec.json.encode({"InstanceUUID": _instance(service, epoch)}) + b"\n"
     with suppress(Unavailable):
         while not service.status().stopping:
-            now_at, ids = await service.crew.call(CORE, "event_ids", start, 1.0, timeout=2)
+            now_at, ids = await service.actors.core(restart_timeout=2).event_ids(start, 1.0)
             if now_at != epoch or start < ids.start or not service.tokens.for_header(authorization):
                 return
             if start < ids.stop:
-                found = await service.report(service.partition.name, "events", start, LARGEST_BATCH)
+                found = await service.reports.events_report(
+                    service.partition.name, start, LARGEST_BATCH
+                )
                 start += len(found["EventRecords"])
                 yield msgspec.json.Encoder().encode_lines(found["EventRecords"])
 

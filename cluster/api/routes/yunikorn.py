@@ -5,17 +5,18 @@ import platform
 import re
 import time
 from importlib.metadata import version
-from typing import Any, Literal
+from typing import Literal
 
 import yaml
 from fastapi import APIRouter, Request, Response
 
-from raykorn.actors.core.queries.reports.common import Json, nanoseconds
+from raykorn.actors.core.queries.reports.common import nanoseconds
 from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.cluster.api.metrics import CONTENT_TYPE, exposition
 from raykorn.cluster.api.replies import reply
 from raykorn.cluster.api.routes.context import Anyone
 from raykorn.cluster.api.service import Service, promptly
+from raykorn.protocol.actor_calls import Json
 from raykorn.protocol.errors import BadInput, NotFound, Unavailable, quote
 from raykorn.protocol.messages import AppState
 from raykorn.protocol.queues.config import ROOT
@@ -39,12 +40,12 @@ async def partitions(service: Anyone) -> Response:
 
 @router.get(f"{PARTITION}/placementrules")
 async def placement_rules(service: Anyone, partition: str) -> Response:
-    return reply(await service.report(partition, "rules"))
+    return reply(await service.reports.rules_report(partition))
 
 
 @router.get(f"{PARTITION}/queues")
 async def queues(service: Anyone, partition: str) -> Response:
-    return reply(await service.report(partition, "queue", ROOT, True))
+    return reply(await service.reports.queue_report(partition, ROOT, subtree=True))
 
 
 @router.get(f"{PARTITION}/applications/{{state}}")
@@ -62,45 +63,50 @@ async def applications(
         raise BadInput(f"the state {quote(state)} is not one of {', '.join(allowed)}")
     if state == "active" and status.lower() not in ("", *ACTIVE):
         raise BadInput(f"the status {quote(status)} is not one of {', '.join(ACTIVE)}")
-    wanted = status.lower() * (state == "active")
-    return reply(await service.report(partition, "applications", state, queue, wanted))
+    wanted = status.lower() if state == "active" else ""
+    return reply(await service.reports.applications_report(partition, state, queue, wanted))
 
 
 @router.get(f"{PARTITION}/application/{{id}}")
 @router.get(f"{PARTITION}/queue/{{queue:path}}/application/{{id}}")
 async def application(request: Request, service: Anyone, partition: str, id: str) -> Response:
     return reply(
-        await service.report(partition, "application", id, request.path_params.get("queue", ""))
+        await service.reports.application_report(
+            partition, id, request.path_params.get("queue", "")
+        )
     )
 
 
 @router.get(f"{PARTITION}/queue/{{queue:path}}")
 async def queue(request: Request, service: Anyone, partition: str, queue: str) -> Response:
-    return reply(await service.report(partition, "queue", queue, "subtree" in request.query_params))
+    return reply(
+        await service.reports.queue_report(partition, queue, "subtree" in request.query_params)
+    )
 
 
 @router.get(f"{PARTITION}/nodes")
 async def nodes(service: Anyone, partition: str) -> Response:
-    return reply(await service.report(partition, "nodes"))
+    return reply(await service.reports.nodes_report(partition))
 
 
 @router.get(f"{PARTITION}/node/{{name}}")
 async def node(service: Anyone, partition: str, name: str) -> Response:
-    return reply(await service.report(partition, "node", name))
+    return reply(await service.reports.node_report(partition, name))
 
 
 @router.get(f"{PARTITION}/usage/{{kind}}")
 async def usage_of_all(
     service: Anyone, partition: str, kind: Literal["users", "groups"]
 ) -> Response:
-    return reply(list((await service.report(partition, "usage", kind[:-1])).values()))
+    found = await service.reports.usage_report(partition, "user" if kind == "users" else "group")
+    return reply(list(found.values()))
 
 
 @router.get(f"{PARTITION}/usage/{{kind}}/{{name:path}}")
 async def usage_of_one(
     service: Anyone, partition: str, kind: Literal["user", "group"], name: str
 ) -> Response:
-    if (found := (await service.report(partition, "usage", kind)).get(name)) is None:
+    if (found := (await service.reports.usage_report(partition, kind)).get(name)) is None:
         raise NotFound(f"the {kind} {quote(name)} has nothing running")
     return reply(found)
 
@@ -112,9 +118,9 @@ async def node_utilizations(service: Anyone) -> Response:
             {
                 "clusterId": service.cluster,
                 "partition": name,
-                "utilizations": await service.report(name, "utilization"),
+                "utilizations": await service.reports.utilization_report(name),
             }
-            for name in await service.partitions()
+            for name in await service.reports.partitions()
         ]
     )
 
@@ -131,8 +137,8 @@ async def healthcheck(service: Anyone) -> Response:
         async with promptly(5):  # the recount itself takes time
             miscounts = [
                 fault
-                for name in await service.partitions()
-                for fault in await service.report(name, "health")
+                for name in await service.reports.partitions()
+                for fault in await service.reports.violations(name)
             ]
     except Unavailable as error:
         miscounts = [str(error)]
@@ -186,31 +192,29 @@ async def metrics(service: Anyone) -> Response:
 @router.get("/ws/v1/fullstatedump")
 @router.get("/debug/fullstatedump")
 async def state_dump(service: Anyone) -> Response:
-    async def each(report: str, *arguments: object) -> dict[str, Any]:
-        return {
-            name: await service.report(name, report, *arguments)
-            for name in await service.partitions()
-        }
-
-    apps = [
-        await each("applications", state, "", "") for state in ("active", "completed", "rejected")
-    ]
+    reports = service.reports
+    names = await reports.partitions()
     return reply(
         {
             "timestamp": nanoseconds(time.time()),
             "partitions": await _partitions(service),
-            "applications": [app for found in apps for listed in found.values() for app in listed],
+            "applications": [
+                app
+                for state in ("active", "completed", "rejected")
+                for name in names
+                for app in await reports.applications_report(name, state, queue="", status="")
+            ],
             "appHistory": _history(service, "apps"),
             "nodes": [
-                {"partitionName": p, "nodesInfo": found}
-                for p, found in (await each("nodes")).items()
+                {"partitionName": name, "nodesInfo": await reports.nodes_report(name)}
+                for name in names
             ],
             "clusterInfo": await _clusters(service),
             "containerHistory": _history(service, "containers"),
-            "queues": list((await each("queue", ROOT, True)).values()),
+            "queues": [await reports.queue_report(name, ROOT, subtree=True) for name in names],
             "config": await _config(service),
             "placementRules": [
-                {"partition": p, "rules": found} for p, found in (await each("rules")).items()
+                {"partition": name, "rules": await reports.rules_report(name)} for name in names
             ],
         }
     )
@@ -225,19 +229,26 @@ async def _clusters(service: Service) -> list[Json]:
     about = {"startTime": nanoseconds(service.started), "rmBuildInformation": [build]}
     return [
         about | {"partition": name, "clusterName": service.config.backend}
-        for name in await service.partitions()
+        for name in await service.reports.partitions()
     ]
 
 
 async def _partitions(service: Service) -> list[Json]:
     about = {"clusterId": service.cluster, "lastStateTransitionTime": nanoseconds(service.started)}
-    return [about | await service.report(name, "partition") for name in await service.partitions()]
+    return [
+        about | await service.reports.partition_report(name)
+        for name in await service.reports.partitions()
+    ]
 
 
 def _history(service: Service, kind: str) -> list[Json]:
-    name, field = ("totalApplications", "jobs") if kind == "apps" else ("totalContainers", "tasks")
+    name = "totalApplications" if kind == "apps" else "totalContainers"
     return [
-        {"timestamp": nanoseconds(s.time), name: str(getattr(s, field))} for s in service.last_day
+        {
+            "timestamp": nanoseconds(sample.time),
+            name: str(sample.jobs if kind == "apps" else sample.tasks),
+        }
+        for sample in service.last_day
     ]
 
 

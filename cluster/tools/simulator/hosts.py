@@ -9,9 +9,11 @@ from functools import partial
 from raykorn.actors.core.machine import Core
 from raykorn.actors.dispatcher.machine import Dispatcher
 from raykorn.actors.placeholders.machine import PlaceholderManager
-from raykorn.actors.runtime.state_machine import Effects, StateMachine
+from raykorn.actors.runtime.state_machine import StateMachine
+from raykorn.actors.runtime.turn_loop import TurnHost, TurnLoop
 from raykorn.actors.shim.jobs.machine import Shim
 from raykorn.actors.store.journal import Journal, JournalError
+from raykorn.actors.store.records import Changes
 from raykorn.cluster.backends.simulated.world import Client
 from raykorn.cluster.tools.simulator.checks import (
     WatchedWorld,
@@ -22,6 +24,7 @@ from raykorn.cluster.tools.simulator.checks import (
 from raykorn.cluster.tools.simulator.clock import Clock
 from raykorn.protocol import backend as b
 from raykorn.protocol.messages import ACTORS, CORE, DISPATCHER, PLACEHOLDERS, SHIM, Batch
+from raykorn.tracing.spans import SpanRecord
 
 
 class System:
@@ -44,7 +47,7 @@ class System:
 
     def machine(self, name: str) -> StateMachine | None:
         host = self.current[name]
-        return host.machine if isinstance(host, PeerHost) and host.alive else None
+        return host.machine if isinstance(host, MachineHost) and host.alive else None
 
     def fault(self, kind: str, detail: object = "") -> None:
         self.faults[kind] += 1
@@ -68,7 +71,7 @@ class System:
             self.clock.after(self.clock.random.uniform(0, 4), deliver)
 
     def _launch(self, name: str) -> None:
-        kind = DispatcherHost if name == DISPATCHER else PeerHost
+        kind = DispatcherHost if name == DISPATCHER else MachineHost
         host = self.current[name] = kind(self, name, self.journal.next_epoch(name))
         self._hosts[name, host.epoch] = host
         self.log(f"launch {name} {host.epoch}")
@@ -79,16 +82,16 @@ class System:
 
     def _tell(self, client: Client, event: b.Event) -> None:
         host = self._hosts[client]
-        assert isinstance(host, PeerHost)
+        assert isinstance(host, MachineHost)
         match event:
             case b.PlacementGroupReady() | b.PlacementGroupsListed():
-                self.clock.in_order((client, "reservations"), partial(host.hear, event))
+                self.clock.in_order((client, "reservations"), partial(host.on_event, event))
             case b.NodeUp() | b.NodeDown():  # a death takes a while to be noticed
                 lag = self.clock.random.uniform(0, 3) * isinstance(event, b.NodeDown)
-                self.clock.in_order((client, event.name), partial(host.hear, event), lag)
+                self.clock.in_order((client, event.name), partial(host.on_event, event), lag)
             case _:
                 for _ in range(1 + self.clock.chance(self.loss)):
-                    self.clock.in_order((client, event.node), partial(host.hear, event))
+                    self.clock.in_order((client, event.node), partial(host.on_event, event))
 
 
 class Host:
@@ -139,8 +142,8 @@ class DispatcherHost(Host):
         for batch in batches:
             self.machine.post(batch, self.clock.now)
         for name, host in self.peers.items():
-            if self.linked and isinstance(host, PeerHost) and (taken := self.machine.take(name)):
-                self.system.transmit(partial(host.deliver, taken))
+            if self.linked and isinstance(host, MachineHost) and (taken := self.machine.take(name)):
+                self.system.transmit(partial(host.loop.on_batches, taken))
                 self.clock.after(self.clock.lag(), partial(self._finish, name))
 
     def _finish(self, name: str) -> None:
@@ -148,14 +151,23 @@ class DispatcherHost(Host):
         self.post([])
 
 
-class PeerHost(Host):
-    machine: StateMachine | None = None
+class Crash(Exception):
+    """The simulator kills an actor in the middle of a turn."""
+
+
+class MachineHost(Host, TurnHost):
+    """Runs the production turn loop, with the simulator's clock, network and faults."""
+
+    def __init__(self, system: System, name: str, epoch: int) -> None:
+        super().__init__(system, name, epoch)
+        self.loop = TurnLoop(self)
+        self.machine: StateMachine | None = None  # until its last start step
+        self._client = (name, epoch)
+        self._nodes: list[b.NodeUp] = []  # as they were when it opened the backend
+        self._generations: dict[str, str] = {}  # of each node, as far as it has been told
+        self._alarm: float | None = None
 
     def begin(self) -> None:
-        self._client = (self.name, self.epoch)
-        self._early: list[b.Event] = []
-        self._generations: dict[str, str] = {}
-        self._alarm: float | None = None
         self._step([self._open_backend, self.link])
 
     def _open_backend(self) -> None:
@@ -165,89 +177,86 @@ class PeerHost(Host):
     def link(self) -> None:
         journal = self.system.journal
         if self.name == SHIM:
-            self.machine = Shim(
-                self.epoch, journal.load(), journal, self._nodes, str, self.clock.now
-            )
+            self.machine = Shim(self.epoch, journal.load(), journal, self._nodes, str, self.now())
         else:
             self.machine = {CORE: Core, PLACEHOLDERS: PlaceholderManager}[self.name](self.epoch)
         self.linked = True
-        for event in self._early:
-            self.hear(event)
-        self.wake()
+        self.loop.start(self.machine)
 
     def connect(self, peer: Host) -> None:
         super().connect(peer)
-        if self.machine and peer.name == DISPATCHER:
-            for link in self.machine.links.values():
-                link.resend_now()
-            self.wake()
+        if peer.name == DISPATCHER:
+            self.loop.on_new_dispatcher()
 
-    def deliver(self, batches: list[Batch]) -> None:
-        if self.machine and self.linked:
-            for batch in batches:
-                self.machine.receive(batch, self.clock.now)
-            self.wake()
-
-    def hear(self, event: b.Event) -> None:
-        if self.machine is None:
-            self._early.append(event)
-        elif self.alive:
-            self.system.log(f"{self.name} {self.epoch} hears {event}")
+    def on_event(self, event: b.Event) -> None:
+        if self.alive:
+            self.system.log(f"{self.name} {self.epoch} receives {event}")
             if isinstance(event, b.NodeUp):
                 self._generations[event.name] = event.generation
-            self.machine.on_event(event, self.clock.now)
-            self.wake()
+            self.loop.on_events([event])
 
-    def wake(self, when: float = 0.0) -> None:
-        """Events that come close together share a turn, as they do in the real shell."""
+    def _on_alarm(self, alarm: float) -> None:
+        if not self.alive or alarm != self._alarm:
+            return
+        self._alarm = None
+        core = self.machine if isinstance(self.machine, Core) else None
+        granted_before = granted_keys(core) if core else set()
+        self.loop.take_turn()
+        if core:
+            check_core(core, granted_before)
+
+    # The turn loop's host
+
+    def now(self) -> float:
+        return self.clock.now
+
+    def is_alive(self) -> bool:
+        return self.alive
+
+    def set_alarm(self, when: float | None) -> None:
+        """An alarm is a little late, so that input which comes close together shares a turn."""
+        if when is None:
+            return
         when = max(when, self.clock.now + self.clock.random.uniform(0, 0.005))
         if self._alarm is None or when < self._alarm:
             self._alarm = when
-            self.clock.at(when, partial(self._turn, when))
+            self.clock.at(when, partial(self._on_alarm, when))
 
-    def _turn(self, alarm: float) -> None:
-        machine = self.machine
-        if machine is None or not self.linked or alarm != self._alarm:
-            return
-        self._alarm = None
-        before = granted_keys(machine) if isinstance(machine, Core) else set()
-        turn = machine.turn(self.clock.now)
-        if isinstance(machine, Core):
-            check_core(machine, before)
-        if not isinstance(machine, Shim) or self._commit(machine):
-            self._carry_out(turn)
-            if (deadline := machine.deadline()) is not None:
-                self.wake(deadline)
-
-    def _commit(self, shim: Shim) -> bool:
+    def commit(self, changes: Changes) -> None:
         system = self.system
-        if changes := shim.take_changes():
-            try:
-                if self.clock.chance(0.01):
-                    system.fault("failed journal write")
-                    raise JournalError
-                system.journal.commit(self.epoch, changes)
-            except JournalError:
-                system.crash(self)
-                return False
-            if self.clock.random.random() < 0.1:
-                check_journal(shim, system.journal)
-            if self.clock.chance(0.01):
-                system.fault("crash after a commit")
-                system.crash(self)
-                return False
-        for ticket, answer in shim.take_replies():
-            system.answer(ticket, answer)
-        return True
+        assert isinstance(self.machine, Shim)
+        if self.clock.chance(0.01):
+            system.fault("failed journal write")
+            raise JournalError
+        system.journal.commit(self.epoch, changes)
+        if self.clock.random.random() < 0.1:
+            check_journal(self.machine, system.journal)
+        if self.clock.chance(0.01):
+            system.fault("crash after a commit")
+            raise Crash
 
-    def _carry_out(self, turn: Effects) -> None:
-        for command in turn.commands:
-            self.system.log(f"{self.name} {self.epoch} orders {command}")
+    def reply(self, ticket: str, answer: object) -> None:
+        self.system.answer(ticket, answer)
+
+    def perform(self, commands: list[b.Command]) -> None:
+        for command in commands:
+            self.system.log(f"{self.name} {self.epoch} sends {command}")
             node = command.node if isinstance(command, b.Start | b.Stop | b.Forget) else ""
             perform = partial(self._perform, command, node, self._generations.get(node))
-            self.clock.in_order((self._client, "orders", node), perform)
-        if turn.batches and isinstance(dispatcher := self.peers.get(DISPATCHER), DispatcherHost):
-            self.system.transmit(partial(dispatcher.post, turn.batches))
+            self.clock.in_order((self._client, "commands", node), perform)
+
+    def send(self, batches: list[Batch]) -> None:
+        if isinstance(dispatcher := self.peers.get(DISPATCHER), DispatcherHost):
+            self.system.transmit(partial(dispatcher.post, batches))
+
+    def finish_turn(self, spans: list[SpanRecord]) -> None:
+        """The simulator keeps no traces."""
+
+    def fail(self, error: Exception) -> None:
+        """A real actor would be replaced whatever the error. Here a machine's own is a finding."""
+        if not isinstance(error, JournalError | Crash):
+            raise error
+        self.system.crash(self)
 
     def _perform(self, command: b.Command, node: str, generation: str | None) -> None:
         world = self.system.world

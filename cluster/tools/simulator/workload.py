@@ -7,11 +7,11 @@ from random import Random
 from msgspec.structs import replace
 
 from raykorn.actors.shim.jobs.configuration import Offer
-from raykorn.actors.shim.jobs.jobs import Receipt
 from raykorn.actors.shim.jobs.machine import Shim
 from raykorn.actors.store.records import Outcome
 from raykorn.cluster.tools.simulator.checks import Violation
-from raykorn.cluster.tools.simulator.hosts import PeerHost, System
+from raykorn.cluster.tools.simulator.hosts import MachineHost, System
+from raykorn.protocol.actor_calls import Receipt
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.jobs import CANCELLED, FAILED, FINAL, SUCCEEDED, Group, Spec, parse_id
 from raykorn.protocol.messages import SHIM
@@ -123,9 +123,8 @@ class Users:
 
     def tell_shim(self, request: Callable[[Shim], None]) -> None:
         host, shim = self._system.current[SHIM], self._system.machine(SHIM)
-        if isinstance(host, PeerHost) and isinstance(shim, Shim):
-            request(shim)
-            host.wake()
+        if isinstance(host, MachineHost) and isinstance(shim, Shim):
+            host.loop.on_request(partial(request, shim))
 
     def _try_submitting(self, request: str, user: str) -> None:
         if spec := self.unanswered.get(request):

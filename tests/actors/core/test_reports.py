@@ -3,12 +3,33 @@
 import pytest
 
 from raykorn.actors.core import history
-from raykorn.actors.core.queries.reports import REPORTS
+from raykorn.actors.core.queries.reports import (
+    applications,
+    events,
+    nodes,
+    partition,
+    queues,
+    usage,
+)
 from raykorn.protocol.errors import NotFound
 from tests.actors.rig import Rig
 
 QUEUES = """[{name: p, resources: {max: {vcore: 3}}, queues: [{name: q, maxapplications: 5,
     properties: {preemption.delay: 90s}, limits: [{groups: [ines], maxresources: {vcore: 2}}]}]}]"""
+
+
+REPORTS = {
+    "partition": partition.summary,
+    "rules": partition.rules,
+    "queue": queues.queue,
+    "application": applications.one,
+    "applications": applications.several,
+    "nodes": nodes.all_nodes,
+    "node": nodes.one,
+    "utilization": nodes.utilization,
+    "usage": usage.usage,
+    "events": events.batch,
+}
 
 
 def report(rig, name, *arguments):

@@ -3,7 +3,8 @@ from contextlib import suppress
 
 import pytest
 
-from raykorn.actors.runtime.lifecycle import Interrupted, Lifecycle, State
+from raykorn.actors.runtime.lifecycle import Interrupted, Lifecycle
+from raykorn.protocol.actor_calls import LifecycleState
 
 
 def steps(life, released, *names, then=None):
@@ -22,7 +23,7 @@ def test_stop_releases_in_reverse_and_only_once():
         first, second = await asyncio.gather(life.stop(), life.stop())
         assert released == first.released == ["c", "b", "a"]
         assert first is second is await life.stop()
-        assert life.state is State.STOPPED
+        assert life.state is LifecycleState.STOPPED
 
     asyncio.run(scenario())
 
@@ -51,7 +52,7 @@ def test_a_start_that_is_cut_short_releases_what_it_had(how):
         await life.stop() if how == "stop" else start.cancel()
         with pytest.raises(Interrupted if how == "stop" else asyncio.CancelledError):
             await start
-        assert (released, life.state) == (["b", "a"], State.STOPPED)
+        assert (released, life.state) == (["b", "a"], LifecycleState.STOPPED)
 
     asyncio.run(scenario())
 

@@ -9,7 +9,7 @@ from raykorn.protocol.messages import Batch, Release
 
 
 def take(end, batch, now=0.0):
-    end.greet(batch)
+    end.open_session_if_new(batch)
     return end.receive(batch, now)
 
 

@@ -4,7 +4,6 @@ from raykorn.actors.core.history import Story
 from raykorn.actors.core.model.records import App
 from raykorn.actors.core.queries.explain.explainer import Explainer
 from raykorn.actors.core.queries.reports.common import (
-    Json,
     amounts,
     nanoseconds,
     present,
@@ -13,6 +12,7 @@ from raykorn.actors.core.queries.reports.common import (
 )
 from raykorn.actors.core.queries.views import held
 from raykorn.actors.core.recorded_partition import RecordedPartition
+from raykorn.protocol.actor_calls import Json
 from raykorn.protocol.errors import NotFound, quote
 
 

@@ -1,13 +1,11 @@
 from collections.abc import Mapping
-from typing import Any
 
 from raykorn.actors.core.model.queues import Queue
 from raykorn.actors.core.model.records import Request
 from raykorn.actors.core.recorded_partition import RecordedPartition
+from raykorn.protocol.actor_calls import Json
 from raykorn.protocol.errors import NotFound, quote
 from raykorn.protocol.resources import GPU, MILLI, Resources
-
-Json = dict[str, Any]
 
 
 def queue_at(source: RecordedPartition, path: str) -> Queue:

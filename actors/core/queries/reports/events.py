@@ -1,6 +1,7 @@
 from raykorn.actors.core.events import Event
-from raykorn.actors.core.queries.reports.common import Json, amounts, nanoseconds, present
+from raykorn.actors.core.queries.reports.common import amounts, nanoseconds, present
 from raykorn.actors.core.recorded_partition import RecordedPartition
+from raykorn.protocol.actor_calls import Json
 
 
 def batch(source: RecordedPartition, start: int | None, count: int) -> Json:

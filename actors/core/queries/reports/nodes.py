@@ -1,6 +1,5 @@
 from raykorn.actors.core.model.nodes import Node
 from raykorn.actors.core.queries.reports.common import (
-    Json,
     amounts,
     percentages,
     present,
@@ -8,6 +7,7 @@ from raykorn.actors.core.queries.reports.common import (
 )
 from raykorn.actors.core.queries.views import held
 from raykorn.actors.core.recorded_partition import RecordedPartition
+from raykorn.protocol.actor_calls import Json
 from raykorn.protocol.errors import NotFound, quote
 from raykorn.protocol.resources import GPU, MILLI, nonzero, total
 

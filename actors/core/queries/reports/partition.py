@@ -1,12 +1,10 @@
 from collections import Counter
 
-from raykorn.actors.core.history import WAIT_BUCKETS
-from raykorn.actors.core.queries.invariants import violations
-from raykorn.actors.core.queries.reports import nodes, queues
-from raykorn.actors.core.queries.reports.common import Json, amounts, percentages, present
+from raykorn.actors.core.queries.reports.common import amounts, percentages, present
 from raykorn.actors.core.queries.views import held
 from raykorn.actors.core.recorded_partition import RecordedPartition
-from raykorn.protocol.queues.config import ROOT, Rule
+from raykorn.protocol.actor_calls import Json
+from raykorn.protocol.queues.config import Rule
 from raykorn.protocol.resources import CPU, MEMORY
 
 
@@ -58,21 +56,3 @@ def _rule(rule: Rule) -> Json:
     return present(
         {"name": rule.name, "parameters": parameters, "filter": filter, "parentRule": parent}
     )
-
-
-def health(source: RecordedPartition) -> list[str]:
-    return violations(source.partition)
-
-
-def metrics(source: RecordedPartition) -> Json:
-    state, history = source.state, source.history
-    return {
-        "queues": queues.queue(source, ROOT, subtree=True),
-        "apps": Counter((str(app.state).lower(), app.queue.path) for app in state.apps.values()),
-        "counts": history.counts,
-        "nodes": Counter(
-            "active" if n.schedulable else "draining" for n in state.nodes.by_name.values()
-        ),
-        "deciles": {name: list(map(len, found)) for name, found in nodes.deciles(source).items()},
-        "waits": (WAIT_BUCKETS, history.waits, history.waited),
-    }

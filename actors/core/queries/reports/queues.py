@@ -1,7 +1,8 @@
 from raykorn.actors.core.model.queues import Queue
-from raykorn.actors.core.queries.reports.common import Json, amounts, percentages, present, queue_at
+from raykorn.actors.core.queries.reports.common import amounts, percentages, present, queue_at
 from raykorn.actors.core.queries.views import by_queue
 from raykorn.actors.core.recorded_partition import RecordedPartition
+from raykorn.protocol.actor_calls import Json
 from raykorn.protocol.resources import Resources, nonzero
 
 

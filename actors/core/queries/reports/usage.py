@@ -3,8 +3,9 @@ from collections import defaultdict
 from raykorn.actors.core.model.ledger import charged_group
 from raykorn.actors.core.model.queues import Queue
 from raykorn.actors.core.model.records import App
-from raykorn.actors.core.queries.reports.common import Json, amounts, present
+from raykorn.actors.core.queries.reports.common import amounts, present
 from raykorn.actors.core.recorded_partition import RecordedPartition
+from raykorn.protocol.actor_calls import Json
 from raykorn.protocol.queues.config import WILDCARD, Limit
 from raykorn.protocol.resources import total
 

@@ -1,0 +1,47 @@
+"""A partition's figures for Prometheus."""
+
+from collections import Counter
+
+from raykorn.actors.core.history import WAIT_BUCKETS
+from raykorn.actors.core.queries.reports.common import amounts
+from raykorn.actors.core.queries.reports.nodes import deciles
+from raykorn.actors.core.queries.views import by_queue
+from raykorn.actors.core.recorded_partition import RecordedPartition
+from raykorn.protocol.metrics import Count, Histogram, PartitionMetrics, QueueResources
+from raykorn.protocol.resources import nonzero
+
+
+def partition_metrics(source: RecordedPartition) -> PartitionMetrics:
+    state, history = source.state, source.history
+    apps = Counter((str(app.state).lower(), app.queue.path) for app in state.apps.values())
+    active = sum(node.schedulable for node in state.nodes.by_name.values())
+    return PartitionMetrics(
+        queues=_queue_resources(source),
+        applications=[Count(*key, value) for key, value in apps.items()],
+        totals=[Count(*key, value) for key, value in history.counts.items()],
+        active_nodes=active,
+        draining_nodes=len(state.nodes.by_name) - active,
+        node_usage={name: list(map(len, nodes)) for name, nodes in deciles(source).items()},
+        waits=Histogram(list(WAIT_BUCKETS), history.waits, history.waited),
+    )
+
+
+def _queue_resources(source: RecordedPartition) -> list[QueueResources]:
+    state = source.state
+    allocated = by_queue(request for request in state.requests.values() if request.granted)
+    pending = by_queue(request for request in state.requests.values() if not request.granted)
+    preempting = by_queue(state.leaving.values())
+    queues = [state.tree.root]
+    for queue in queues:
+        queues += queue.children.values()
+    return [
+        QueueResources(
+            path=queue.path,
+            guaranteed=amounts(queue.guaranteed),
+            max=amounts(queue.max if queue.parent else nonzero(state.nodes.capacity), zeros=True),
+            allocated=amounts(allocated[queue]),
+            pending=amounts(pending[queue]),
+            preempting=amounts(preempting[queue]),
+        )
+        for queue in queues
+    ]

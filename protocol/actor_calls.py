@@ -1,0 +1,201 @@
+"""The calls that the four actors answer.
+
+Each actor's class inherits its interface from here, and callers hold a proxy of the same type. So
+mypy checks both ends of a Ray call, and an editor can go from one end to the other.
+
+The supervisor repeats a call to an actor that was restarting, so every call is safe to repeat.
+"""
+
+from collections.abc import Awaitable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, Literal, NamedTuple, Protocol
+
+from raykorn.protocol.jobs import Spec
+from raykorn.protocol.messages import Accepted, AddApp, Batch, Demand, Message
+from raykorn.protocol.metrics import PartitionMetrics
+from raykorn.protocol.queues.config import PartitionConfig
+from raykorn.protocol.views import AuditSnapshot, Estimate, NodeView, Obstacle, QueueView, Sample
+
+Json = dict[str, Any]
+ActorHandle = Any  # Ray's, whose methods are called with `.remote`
+
+
+class LifecycleState(StrEnum):
+    NEW = "new"
+    STARTING = "starting"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    STOPPED = "stopped"
+    FAILED = "failed"
+
+
+class Health(NamedTuple):
+    state: LifecycleState
+    step: str  # the start step under way or, once it runs, a note for `status`
+    pid: int
+    error: str  # why it failed
+
+
+@dataclass
+class StopReport:
+    released: list[str] = field(default_factory=list)
+    failed: dict[str, str] = field(default_factory=dict)  # what could not be released, and why
+
+
+class Receipt(NamedTuple):
+    """The answer to a submission, given once the job is in the journal."""
+
+    id: str
+    queue: str
+    warnings: list[str]
+
+
+class Closing(NamedTuple):
+    """What the shim still waits for while the scheduler stops."""
+
+    running: int  # tasks that still run or, on Kubernetes, binds that are under way
+    longest_grace: float
+
+
+class EventIds(NamedTuple):
+    epoch: int  # of the core that answered; ids begin again with each new core
+    kept: range
+
+
+class ActorCalls(Protocol):
+    """What the supervisor asks of all four. See `actors/runtime/actor.py`."""
+
+    def start(self) -> Awaitable[None]:
+        """Run the start steps. The supervisor follows them through `health`."""
+
+    def connect(self, name: str, epoch: int, handle: ActorHandle) -> Awaitable[None]:
+        """Introduce another actor. A handle from an earlier epoch is ignored."""
+
+    async def health(self, after: float = 0.0) -> Health:
+        """Answers after a delay, so a caller that keeps one waiting sees a death at once."""
+
+    async def stop(self, timeout: float) -> StopReport:
+        """Release what it owns, however far its start got."""
+
+
+class DispatcherCalls(Protocol):
+    """See `actors/dispatcher/actor.py`."""
+
+    async def post(self, batches: list[Batch]) -> None:
+        """Queue the batches and return at once, so that no sender waits for a receiver."""
+
+
+class ReceiverCalls(Protocol):
+    """What the dispatcher asks of the other three. See `actors/runtime/machine_actor.py`."""
+
+    async def deliver(self, batches: list[Batch]) -> list[Batch]:
+        """Returns the batches that it has ready to send, which saves it a call."""
+
+
+class AuditCalls(Protocol):
+    async def audit_snapshot(self) -> AuditSnapshot:
+        """What this actor believes to exist."""
+
+
+class ShimCalls(AuditCalls, Protocol):
+    """See `actors/shim/jobs/actor.py`, and `actors/shim/pods/actor.py` for Kubernetes."""
+
+    async def submit(self, request: str, spec: Spec, user: str, groups: list[str]) -> Receipt:
+        """`request` is an idempotency key: the same one again makes no second job."""
+
+    async def cancel(self, job: int, index: int | None, reason: str, obstacle: str) -> None:
+        """Cancel a job, or one task of it. `obstacle` is what it waited for, for its trace."""
+
+    async def reload(self, config: PartitionConfig, text: str) -> list[str]:
+        """Apply a queues.yaml. Returns what changed."""
+
+    async def drain(self, node: str, drained: bool) -> None: ...
+
+    async def close(self, stop_tasks: bool) -> Closing:
+        """Start nothing more, because the scheduler is going down."""
+
+
+class ReportCalls(Protocol):
+    """Any partition in the JSON of YuniKorn's REST API. See `actors/core/actor.py`."""
+
+    async def partitions(self) -> list[str]:
+        """The names of those that are being scheduled, the shim's first."""
+
+    async def partition_report(self, partition: str) -> Json: ...
+
+    async def rules_report(self, partition: str) -> list[Json]: ...
+
+    async def queue_report(self, partition: str, path: str, subtree: bool) -> Json: ...
+
+    async def application_report(self, partition: str, id: str, queue: str) -> Json: ...
+
+    async def applications_report(
+        self, partition: str, state: str, queue: str, status: str
+    ) -> list[Json]: ...
+
+    async def node_report(self, partition: str, name: str) -> Json: ...
+
+    async def nodes_report(self, partition: str) -> list[Json]: ...
+
+    async def utilization_report(self, partition: str) -> list[Json]: ...
+
+    async def usage_report(self, partition: str, kind: Literal["user", "group"]) -> dict[str, Json]:
+        """By the name of each user or group that has something running."""
+
+    async def events_report(self, partition: str, start: int | None, count: int) -> Json: ...
+
+    async def event_ids(self, beyond: int, timeout: float) -> EventIds:
+        """Waits up to the timeout while the next event's id is still `beyond`."""
+
+    async def violations(self, partition: str) -> list[str]:
+        """Recount the partition, and name each invariant that does not hold."""
+
+    async def metrics(self, partition: str) -> PartitionMetrics: ...
+
+
+class ResourceManagerCalls(Protocol):
+    """Carries si.v1 for other resource managers. See `actors/core/actor.py`.
+
+    A call that names the epoch of an earlier core is refused, so that its sender registers again.
+    """
+
+    async def register_resource_manager(self, id: str, partitions: list[PartitionConfig]) -> int:
+        """Returns the core's epoch."""
+
+    async def reload_resource_managers(
+        self, partitions: list[PartitionConfig], apply: bool
+    ) -> None:
+        """Check new queues for their partitions, and apply them if asked to."""
+
+    async def open_si_stream(self, epoch: int, id: str, stream: str) -> int:
+        """Returns a number for this reader. The stream's earlier reader, if any, is ended."""
+
+    async def si_request(self, epoch: int, id: str, stream: str, request: bytes) -> None: ...
+
+    async def si_responses(
+        self, epoch: int, id: str, stream: str, reader: int
+    ) -> list[bytes] | None:
+        """Waits up to a second for some. None means that a newer reader has the stream."""
+
+
+class CoreCalls(ReportCalls, ResourceManagerCalls, AuditCalls, Protocol):
+    """Questions about the shim's partition. See `actors/core/actor.py`."""
+
+    async def queues(self) -> list[QueueView]: ...
+
+    async def nodes(self, offset: int, limit: int) -> tuple[list[NodeView], int]:
+        """One page, and how many there are in all."""
+
+    async def sample(self) -> Sample: ...
+
+    async def reasons(self, jobs: list[str], with_place: bool) -> dict[str, str]:
+        """One line for each job that waits, with its place in the queue if asked for."""
+
+    async def why(self, job: str) -> tuple[list[Obstacle], Estimate | None]: ...
+
+    async def dry_run(self, app: AddApp, asks: list[Message]) -> tuple[Accepted, Estimate]:
+        """Where an application would go, and when it would start. Nothing changes."""
+
+    async def demand(self) -> list[Demand]:
+        """What waits only for capacity, for an autoscaler."""
