@@ -1,1 +1,1 @@
-"""The four actors. Each is a thin `actor` shell around a plain `machine`."""
+"""The four actors. Each is a thin Ray `actor` around a plain state `machine`."""

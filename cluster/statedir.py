@@ -1,4 +1,4 @@
-"""The state folder: what is where, and who holds it."""
+"""The state folder: the path of each thing in it, and the lock that its supervisor holds."""
 
 import fcntl
 import hashlib
@@ -17,12 +17,12 @@ class StateDir:
         chosen = path or Path(os.environ.get("RAYKORN_STATE_DIR") or xdg / "raykorn")
         self.path = chosen.expanduser().resolve()
         self.journal = self.path / "journal.db"
-        self.token = self.path / "token"
-        self.tokens = self.path / "tokens.json"
+        self.token = self.path / "token"  # the owner's
+        self.tokens = self.path / "tokens.json"  # the digests of all other tokens
         self.spans = self.path / "spans"
-        self.logs = self.path / "logs"
-        self.nodes = self.path / "nodes"
-        self.output = self.path / "output"
+        self.logs = self.path / "logs"  # the scheduler's own
+        self.nodes = self.path / "nodes"  # the runners' folders, on a local cluster
+        self.output = self.path / "output"  # tasks' logs
         self.uploads = self.path / "uploads"
         self.failpoints = self.path / "traps"
 
@@ -34,7 +34,7 @@ class StateDir:
         self.joined = self.path / "joined.json"
         self.ray_token = self.path / "ray-token"
 
-        # Marks this cluster's processes. It is the folder's, so a copied journal does not share it.
+        # This marks the cluster's processes. It comes from the path, so a copy has another.
         self.owner = hashlib.sha256(os.fsencode(self.path)).hexdigest()[:12]
 
     def create(self) -> None:
@@ -47,7 +47,7 @@ class StateDir:
 
     def try_lock(self) -> int | None:
         """The lock's descriptor. The kernel frees it when its last holder dies, however it dies."""
-        for _ in range(5):  # a client's look at the lock holds it for an instant
+        for _ in range(5):  # `is_locked` in another process holds it for an instant
             if (descriptor := self._lock(fcntl.LOCK_EX)) is not None:
                 return descriptor
             time.sleep(0.01)

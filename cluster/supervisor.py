@@ -1,6 +1,7 @@
 """The process that `up` starts: it launches Ray, keeps the four actors, and serves the API.
 
-It reports to `up` in lines of JSON on standard output, until it is ready or has failed.
+It is the one place that puts `launch` and `api` together. It reports to `up` in lines of JSON on
+standard output, until it is ready or has failed.
 """
 
 from __future__ import annotations
@@ -49,39 +50,39 @@ log = logging.getLogger("raykorn.supervisor")
 
 class Supervisor:
     def __init__(self, state: StateDir, config_path: Path | None, flags: list[str]) -> None:
-        self._reports = os.dup(1)
-        os.dup2(2, 1)  # what Ray prints is no report
+        self._report_fd = os.dup(1)
+        os.dup2(2, 1)  # so that `up` does not take what Ray prints for a report
         self._state = state
         self._config_path = config_path
         self._foreground = "foreground" in flags
         self._wants_jaeger = "jaeger" in flags
-        self._life = Lifecycle()
+        self._lifecycle = Lifecycle()
         self._background = Background(self._fail)
-        self._ray: LocalRay | JoinedRay
-        self._ending = asyncio.Event()
-        self._mode = Mode.STOP
+        self._ray: LocalRay | JoinedRay  # set by its start step, as are the other parts
+        self._stop_requested = asyncio.Event()  # by a signal or by a failure
+        self._mode = Mode.STOP  # what the stop does with running tasks
         self._grpc_address: str | None = None
-        self._adopted = False
-        self._was_ready = False
+        self._adopted = False  # whether Ray was running already, perhaps with tasks
+        self._was_ready = False  # whether the start finished
         self._ray_has_died = False
-        self._error: BaseException | None = None
+        self._error: BaseException | None = None  # the first failure
 
     async def run(self) -> int:
         loop = asyncio.get_running_loop()
         for mode, number in (*STOP_SIGNALS.items(), (Mode.STOP, signal.SIGINT)):
             loop.add_signal_handler(number, self._request_stop, mode)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())  # `up` held them back until now
-        loop.add_reader(sys.stdin, self._up_has_gone)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())  # `up` blocked them until they had handlers
+        loop.add_reader(sys.stdin, self._on_up_exited)
         overdue = RaykornError(
             f"the start took more than {START_TIMEOUT:.0f}s; see {self._state.logs}"
         )
         alarm = loop.call_later(START_TIMEOUT, self._fail, overdue)
         starting = asyncio.create_task(self._start())
         starting.add_done_callback(lambda _: alarm.cancel())
-        await self._ending.wait()
+        await self._stop_requested.wait()
         if self._was_ready and not self._error:
             await self._end_tasks()
-        report = await self._life.stop(STOP_TIMEOUT)
+        report = await self._lifecycle.stop(STOP_TIMEOUT)
         await starting
         log.info(
             "stopped; released %s; could not release %s",
@@ -89,20 +90,27 @@ class Supervisor:
             report.failed or "nothing",
         )
         for name, cause in report.failed.items():
-            self._tell(warning=f"could not release {name}: {cause}")
+            self._report(warning=f"could not release {name}: {cause}")
         if self._error is None:
             return 0
         ours = isinstance(self._error, RaykornError)
         log.error("%s", describe(self._error), exc_info=None if ours else self._error)
-        self._tell(error=describe(self._error))
+        self._report(error=describe(self._error))
         return BadInput.exit_status if isinstance(self._error, BadInput) else 1
 
     def status(self) -> StatusView:
         return StatusView(
-            self._actors.status(), self._url, self._grpc_address, self._ray.address, os.getpid(),
-            self._cluster, self._config.backend, str(self._state.path), self._ending.is_set(),
-            os.environ.get(jaeger.UI_VARIABLE, "").rstrip("/") or None,
-        )  # fmt: skip
+            actors=self._actors.status(),
+            api_url=self._url,
+            grpc_address=self._grpc_address,
+            ray_address=self._ray.address,
+            supervisor_pid=os.getpid(),
+            cluster=self._cluster,
+            backend=self._config.backend,
+            state_dir=str(self._state.path),
+            stopping=self._stop_requested.is_set(),
+            jaeger_url=os.environ.get(jaeger.UI_VARIABLE, "").rstrip("/") or None,
+        )
 
     # Starting
 
@@ -118,18 +126,18 @@ class Supervisor:
         }
 
         async def announce(step: str) -> None:
-            self._tell(progress=step)
+            self._report(progress=step)
             await steps[step]()
 
         try:
-            await self._life.start((step, partial(announce, step)) for step in steps)
+            await self._lifecycle.start((step, partial(announce, step)) for step in steps)
         except Interrupted:
             return
         except Exception as error:
             self._fail(error)
             return
         self._was_ready = True
-        self._tell(ready=self.status())
+        self._report(ready=self.status())
 
     async def _read_config(self) -> None:
         path = self._config_path
@@ -141,7 +149,7 @@ class Supervisor:
                 'the kubernetes backend is an extra; add it with: pip install ".[kubernetes]"'
             )
         self._listener, notes = listen(self._config.api)
-        self._life.own("API port", self._listener.close)
+        self._lifecycle.own("API port", self._listener.close)
         self._url = url_of(self._config.api, self._listener.getsockname()[1])
         self._warn(warnings + more + notes)
         os.chdir(self._state.logs)  # Ray would put the user's folder on its workers' import path
@@ -149,7 +157,7 @@ class Supervisor:
     async def _open_journal(self) -> None:
         prepare_journal(self._state.journal)
         self._journal = Journal.open(self._state.journal)
-        self._life.own("journal", self._journal.close)
+        self._lifecycle.own("journal", self._journal.close)
         self._cluster = self._journal.cluster()
         for job in self._journal.page(Filter(finished=False), 0, 1, newest_first=False):
             if bool(job.app) != (self._config.backend == "kubernetes"):
@@ -160,7 +168,7 @@ class Supervisor:
 
     async def _start_jaeger(self) -> None:
         """Before Ray, so that tasks inherit the variables and can send spans of their own."""
-        self._life.own("Jaeger", self._stop_jaeger)
+        self._lifecycle.own("Jaeger", self._stop_jaeger)
         os.environ.update((await jaeger.adopt_or_start(self._state)).environment)
 
     async def _start_ray(self) -> None:
@@ -168,11 +176,12 @@ class Supervisor:
         local = address == "local"
         self._ray = LocalRay(state, self._config) if local else JoinedRay(state, address)
         self._adopted = self._ray.adopt()
-        self._life.own("Ray", self._stop_ray)
-        self._warn(await self._ray.start(lambda text: self._tell(progress=text)))
+        self._lifecycle.own("Ray", self._stop_ray)
+        self._warn(await self._ray.start(lambda text: self._report(progress=text)))
 
     async def _connect(self) -> None:
         def load() -> None:
+            # These take seconds to import, and a stop must work meanwhile.
             for module in (
                 "launch.backends",
                 "launch.actor_supervisor",
@@ -186,7 +195,7 @@ class Supervisor:
         from raykorn.cluster.launch.backends import make_backend
 
         self._backend = make_backend(self._config, self._state, self._cluster, self._queues.text)
-        self._life.own("agents and reservations", self._dismantle)
+        self._lifecycle.own("agents and placement groups", self._dismantle)
 
     async def _start_actors(self) -> None:
         from raykorn.cluster.launch.actor_supervisor import ActorSupervisor
@@ -197,13 +206,13 @@ class Supervisor:
         kinds = FOR_PODS if on_kubernetes else FOR_JOBS
         hang_timeout, env = self._config.supervisor.hang_timeout, self._ray.actor_environment()
         tracer = Tracer(self._cluster, "supervisor", self._state.spans)
-        self._life.own("tracer", partial(in_thread, tracer.close))
+        self._lifecycle.own("tracer", partial(in_thread, tracer.close))
         self._actors: ActorSupervisor = ActorSupervisor(
             kinds, self._setup, self._state.failpoints, hang_timeout, env, tracer, self._fail
         )
-        self._life.own("actors", self._stop_actors)
-        self._life.own("watchers", self._background.cancel)
-        self._background.spawn(self._keep_ray())
+        self._lifecycle.own("actors", self._stop_actors)
+        self._lifecycle.own("watchers", self._background.cancel)
+        self._background.spawn(self._watch_ray())
         await asyncio.gather(self._backend.prepare(), self._actors.start())
 
     async def _serve(self) -> None:
@@ -212,79 +221,79 @@ class Supervisor:
         from raykorn.cluster.api.si_server import SiServer
 
         reader = Journal.open(self._state.journal, writable=False)
-        self._life.own("journal reader", reader.close)
+        self._lifecycle.own("journal reader", reader.close)
         service = Service(
             self._config, self._actors, self._backend, reader, self._state, self.status
         )
         self._server = Server(service, self._fail)
-        self._life.own("API", self._server.close)
+        self._lifecycle.own("API", self._server.close)
         if tls := self._config.api.tls:
             write_private(self._state.api_cert, own_certificate(Path(tls.cert)))
-        self._life.own("API address", partial(self._state.api_url.unlink, missing_ok=True))
+        self._lifecycle.own("API address", partial(self._state.api_url.unlink, missing_ok=True))
         si_server = SiServer(service)
-        self._life.own("gRPC", si_server.close)
+        self._lifecycle.own("gRPC", si_server.close)
         self._grpc_address = await si_server.open(
             self._config.grpc.host, self._config.grpc.port or 0
         )
         await self._server.open(self._listener)
         write_private(self._state.api_url, self._url)
-        self._start_chores(service)
+        self._start_maintenance(service)
 
-    def _start_chores(self, service: Service) -> None:
+    def _start_maintenance(self, service: Service) -> None:
         from raykorn.cluster.api.service import SAMPLE_EVERY
         from raykorn.cluster.launch import maintenance
 
-        busy = Background(self._fail)
-        self._life.own("chores", busy.cancel)
-        kept = self._config.retention.logs
-        busy.spawn(
-            maintenance.repeat(
-                600, partial(maintenance.expire_files, self._state, service.journal, kept)
-            )
-        )
-        busy.spawn(maintenance.repeat(SAMPLE_EVERY, service.take_sample))
+        periodic = Background(self._fail)
+        self._lifecycle.own("maintenance", periodic.cancel)
+        logs_kept = self._config.retention.logs
+        expire = partial(maintenance.expire_files, self._state, service.journal, logs_kept)
+        periodic.spawn(maintenance.repeat(600, expire))
+        periodic.spawn(maintenance.repeat(SAMPLE_EVERY, service.take_sample))
         if isinstance(self._ray, JoinedRay):
-            busy.spawn(
-                maintenance.repeat(
-                    2, partial(maintenance.tell_the_autoscaler, self._actors, self._cluster)
-                )
-            )
+            show_demand = partial(maintenance.tell_the_autoscaler, self._actors, self._cluster)
+            periodic.spawn(maintenance.repeat(2, show_demand))
 
     def _setup(self, actor: str, failpoint: Failpoint | None) -> Setup:
-        state, kept = self._state, self._config.retention.jobs
-        epoch = self._journal.next_epoch(actor)
-        otel = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
-        name = self._config.kubernetes.scheduler_name
-        files = (state.journal, state.spans, state.logs)
-        return Setup(self._cluster, epoch, *files, self._backend, kept, failpoint, name, otel)
+        return Setup(
+            cluster=self._cluster,
+            epoch=self._journal.next_epoch(actor),
+            journal=self._state.journal,
+            spans=self._state.spans,
+            logs=self._state.logs,
+            backend=self._backend,
+            kept_jobs=self._config.retention.jobs,
+            failpoint=failpoint,
+            scheduler_name=self._config.kubernetes.scheduler_name,
+            otel={name: value for name, value in os.environ.items() if name.startswith("OTEL_")},
+        )
 
     # Stopping
 
     @property
     def _keeps_tasks(self) -> bool:
-        """A start that does not finish leaves alone the work that it came to adopt."""
+        """Whether tasks outlive this process. A failed start leaves adopted tasks running."""
         wanted = self._mode is Mode.KEEP_TASKS if self._was_ready else self._adopted
         # Tasks die with a local cluster's head, but not with our node of a joined one.
         return isinstance(self._ray, JoinedRay) if self._ray_has_died else wanted
 
     def _request_stop(self, mode: Mode) -> None:
         log.info("asked to stop: %s", mode)
-        # Only a drain can be changed: the others have begun what cannot be taken back.
-        draining = self._mode is Mode.DRAIN and self._life.state is LifecycleState.RUNNING
-        if draining or not self._ending.is_set():
+        # Only a drain can change its mode. The other modes have begun what cannot be undone.
+        draining = self._mode is Mode.DRAIN and self._lifecycle.state is LifecycleState.RUNNING
+        if draining or not self._stop_requested.is_set():
             self._mode = mode
-        self._ending.set()
+        self._stop_requested.set()
 
     def _fail(self, error: BaseException) -> None:
         self._error = self._error or error
-        self._ending.set()
+        self._stop_requested.set()
 
-    def _up_has_gone(self) -> None:
+    def _on_up_exited(self) -> None:
         asyncio.get_running_loop().remove_reader(sys.stdin)
         if self._foreground or not self._was_ready:
             self._request_stop(Mode.STOP)
 
-    async def _keep_ray(self) -> None:
+    async def _watch_ray(self) -> None:
         try:
             await self._ray.keep()
         except RaykornError:
@@ -292,20 +301,24 @@ class Supervisor:
             raise
 
     async def _end_tasks(self) -> None:
-        """Through the shim, so that each end is journalled and traced. The sweep gets the rest."""
+        """Stop or drain tasks through the shim, so that each end is journalled and traced.
+
+        Any that outlast their grace are killed when Ray is stopped.
+        """
         clock, deadline = asyncio.get_running_loop().time, None
         while self._mode is not Mode.KEEP_TASKS and not self._error:
             stopping = self._mode is Mode.STOP
             try:
-                busy, grace = await self._actors.shim(restart_timeout=5).close(stopping)
+                running, grace = await self._actors.shim(restart_timeout=5).close(stopping)
             except Unavailable:
-                busy, grace = not stopping, 0
+                # A drain waits for the shim to return, and a stop goes on without it.
+                running, grace = (0 if stopping else 1), 0
             if stopping:
                 deadline = deadline or clock() + grace + 10
-            if not busy or (deadline and clock() > deadline):
+            if not running or (deadline and clock() > deadline):
                 return
             with suppress(OSError):
-                self._state.busy.write_text(str(int(busy)))
+                self._state.busy.write_text(str(running))
             await asyncio.sleep(0.05 if stopping else 0.2)
 
     async def _stop_actors(self) -> None:
@@ -330,11 +343,11 @@ class Supervisor:
 
     def _warn(self, warnings: list[str]) -> None:
         for warning in warnings:
-            self._tell(warning=warning)
+            self._report(warning=warning)
 
-    def _tell(self, **news: object) -> None:
+    def _report(self, **fields: object) -> None:
         with suppress(OSError):  # `up` has returned
-            os.write(self._reports, msgspec.json.encode(news) + b"\n")
+            os.write(self._report_fd, msgspec.json.encode(fields) + b"\n")
 
 
 if __name__ == "__main__":

@@ -27,13 +27,13 @@ class Message(Struct, tag=True, array_like=True, gc=False):
 
 
 class SnapshotBegin(Message):
-    """Forget all that this shim said. Its present state follows, up to `SnapshotEnd`."""
+    """Forget all earlier messages. The shim's present state follows, up to `SnapshotEnd`."""
 
     config: PartitionConfig
 
 
 class SnapshotEnd(Message):
-    """The snapshot is whole."""
+    """The snapshot is complete, so the core may grant again."""
 
 
 class Pause(Message):
@@ -41,6 +41,8 @@ class Pause(Message):
 
 
 class Reload(Message):
+    """Try a new configuration. Answered by `Reloaded`, with the same ticket."""
+
     ticket: int
     config: PartitionConfig
 
@@ -61,7 +63,7 @@ class RemoveNode(Message):
 
 
 class SetForeign(Message):
-    """Work that someone else placed takes room on a node."""
+    """Work that another scheduler placed uses capacity on a node."""
 
     key: str
     node: str
@@ -74,7 +76,7 @@ class RemoveForeign(Message):
 
 
 class Demand(Struct, array_like=True, gc=False):
-    """So many of one kind of task."""
+    """A number of tasks of one size."""
 
     resources: Resources
     count: int
@@ -84,14 +86,14 @@ class Demand(Struct, array_like=True, gc=False):
 class TaskGroups(Struct, array_like=True, gc=False):
     """A YuniKorn gang: placeholders are placed one by one, against a timeout."""
 
-    total: Resources
-    hard: bool = False
+    total: Resources  # of all its placeholders
+    hard: bool = False  # on a timeout the application fails, rather than go on without a gang
     timeout: float = 900.0
-    deadline: float | None = None  # from before a restart
+    deadline: float | None = None  # when the timeout ends, if it began before a restart
 
 
 class AddApp(Message):
-    """Applications are as old as their place in the order of arrival."""
+    """Answered by `Accepted` or `Rejected`. FIFO order is the order in which these arrive."""
 
     id: str
     user: str
@@ -101,7 +103,8 @@ class AddApp(Message):
     placed: bool = False  # `queue` was resolved before: run no rule or ACL again
     force: bool = False  # it already runs: use the recovery queue if no rule takes it
     keep: bool = False  # it lives until it is removed, even with no asks
-    demands: list[list[Demand]] = []  # each is needed at once; to refuse what could never start
+    # Each list must fit all at once. The core rejects an application that could never start.
+    demands: list[list[Demand]] = []
     task_groups: TaskGroups | None = None
     since: float | None = None  # when it was submitted
 
@@ -112,26 +115,26 @@ class RemoveApp(Message):
 
 
 class Ask(Message):
-    """With a `node`, it is an allocation that already runs there."""
+    """A request for resources. With a `node`, it is an allocation that already runs there."""
 
     key: str
     app: str
     resources: Resources
     priority: int = 0
     since: float | None = None  # when it began to wait, or to run
-    selector: dict[str, str] = {}
+    selector: dict[str, str] = {}  # the labels that its node must have
     required_node: str = ""
     task_group: str = ""
     placeholder: bool = False
     preemptible: bool = True
     may_preempt: bool = True
     node: str = ""
-    devices: Devices = ()
+    devices: Devices = ()  # the indexes of its GPUs on that node
     leaving: bool = False  # it has been told to stop
-    nominated_node: str = ""  # the node where victims are making room for it
+    nominated_node: str = ""  # where victims are being evicted for it
     filter: NodeFilter | None = None
-    tags: tuple[str, ...] = ()  # what other asks' filters see of it
-    max_runtime: float = math.inf  # the longest that it can hold its room
+    tags: tuple[str, ...] = ()  # what other asks' affinity and spread rules match
+    max_runtime: float = math.inf  # the longest that it can hold its allocation
     gang_id: str = ""  # shared by the members of an atomic gang, which are evicted together
 
 
@@ -139,22 +142,22 @@ class AskGang(Message):
     """Grant all of these in one decision, or none."""
 
     members: list[Ask]
-    same: str = ""  # a node label, of which they should all have one value
-    same_required: bool = False  # or else wait
+    same: str = ""  # a node label that should have the same value on all their nodes
+    same_required: bool = False  # if so, the gang waits until that is possible
 
 
 class PastUse(Struct, array_like=True, gc=False):
-    """A queue's, or with a user, theirs in that leaf. The journal stores these."""
+    """The decayed usage of a queue, or of one user in a leaf. The journal stores these."""
 
     queue: str
-    user: str
+    user: str  # empty for the queue as a whole
     half_life: float
-    at: float
-    average: dict[str, float]
+    at: float  # when the average was taken
+    average: dict[str, float]  # of each resource
 
 
 class UsageCheckpoint(Message):
-    """The core gives this to the shim now and then, and gets it back in a snapshot."""
+    """The core sends this to the shim to be journalled, and gets it back in a snapshot."""
 
     past: list[PastUse]
 
@@ -167,20 +170,20 @@ class MoveDevices(Message):
 
 
 class SetTags(Message):
-    """Of an allocation."""
+    """Change the tags of an allocation."""
 
     key: str
     tags: tuple[str, ...]
 
 
 class Explain(Message):
-    """Answered by `Explained`, for those that still wait."""
+    """Why do these asks wait? Answered by an `Explained` for each one that still does."""
 
     keys: list[str]
 
 
 class Release(Message):
-    """End this key, whether it waits or runs by now."""
+    """End this ask or, if it has been granted meanwhile, its allocation."""
 
     key: str
 
@@ -200,6 +203,8 @@ class AppState(StrEnum):
 
 
 class Cause(StrEnum):
+    """Why an allocation is evicted."""
+
     PREEMPTED = "preempted"
     REPLACED = "replaced"
     TIMEOUT = "timeout"
@@ -228,15 +233,15 @@ class Rejected(Message):
 class AppChanged(Message):
     app: str
     state: AppState
-    deadline: float | None = None  # of its placeholders
+    deadline: float | None = None  # when its placeholders time out
 
 
 class Granted(Message):
     key: str
     node: str
-    generation: str
+    generation: str  # the node's, so that the shim can tell if it has restarted since
     devices: Devices
-    waited_for: str
+    waited_for: str  # what last blocked the ask, for its trace
 
 
 class GangGranted(Message):
@@ -244,26 +249,26 @@ class GangGranted(Message):
 
 
 class Nominated(Message):
-    """Victims are making room for this ask on `node`; with no node, no longer."""
+    """Victims on `node` are being evicted for this ask. An empty node ends the nomination."""
 
     key: str
     node: str
 
 
 class Evict(Message):
-    """Stop this allocation and release it. It keeps its room until then."""
+    """Stop this allocation and release it. It keeps its resources until then."""
 
     key: str
     cause: Cause
-    by: str
+    by: str  # the key of the ask that needs the capacity, or what else required it
 
 
 class Dropped(Message):
-    """The core has ended this key by itself."""
+    """The core has ended this ask or allocation by itself, as when its node is removed."""
 
     key: str
     reason: str
-    ran: bool = False
+    ran: bool = False  # whether it was an allocation
 
 
 class Explained(Message):
@@ -283,13 +288,15 @@ class Placeholder(Struct, array_like=True, gc=False):
 
 
 class PlaceGang(Message):
+    """Reserve capacity for every member. Answered by `GangPlaced` or `PlaceholderLost`."""
+
     members: list[Placeholder]
-    since: float
-    handed_over: bool = False
+    since: float  # when the gang was granted
+    handed_over: bool = False  # in a snapshot: its members have been started already
 
 
 class PlaceholderSnapshot(Message):
-    """The snapshot: every gang that has placeholders, and the last reservation id given out."""
+    """Every gang that has placeholders, and the last placement group id that was given out."""
 
     gangs: list[PlaceGang]
     last_placement_group: int
@@ -321,10 +328,10 @@ class WantPods(Message):
 
 
 class PlaceholderPodSnapshot(Message):
-    """The snapshot: every placeholder pod that should exist. A standby knows of none."""
+    """Every placeholder pod that should exist."""
 
     pods: list[PlaceholderPod]
-    leading: bool
+    leading: bool  # false for a standby, which knows of no pods and so must remove none
 
 
 class RemovePod(Message):
@@ -383,7 +390,7 @@ class Batch(Struct, array_like=True, gc=False):
     sender_epoch: int
     receiver_epoch: int  # zero while the sender has not heard from the receiver
     seq: int  # zero for a bare acknowledgement
-    ack: int
-    hello: bool  # the sender is not sure that it has been heard
+    ack: int  # the last sequence number that the sender has applied
+    hello: bool  # the sender has had no answer in this session yet
     payload: bytes = b""
-    traced: list[tuple[str, str]] = []  # (attempt's key, what is being said about it)
+    traced: list[tuple[str, str]] = []  # an attempt's key and a topic, for each span to record

@@ -24,7 +24,7 @@ class TaskView(Struct):
     runs: list[tuple[int, str]] = []  # the attempts that have logs, each with its node
     group: str = ""
     pod: str = ""  # namespace/name
-    bundles: list[str] = []  # the node of each of a Ray program's
+    bundles: list[str] = []  # for a Ray program, the node of each bundle
 
 
 class GroupView(Struct):
@@ -53,7 +53,7 @@ class JobView(Struct):
     finished: float | None
     counts: dict[str, int]  # tasks in each state
     tasks: list[TaskView] = []
-    groups: list[GroupView] = []  # with these, `command` and `resources` are the first one's
+    groups: list[GroupView] = []  # if any, `command` and `resources` are the first group's
     bundles: int = 0  # above zero for a Ray program
     time_limit: float | None = None
     selector: dict[str, str] = {}
@@ -82,7 +82,7 @@ class Estimate(Struct):
 
     start: float | None
     note: str = ""  # why there is none
-    booked: bool = False  # room is held for it, so later jobs cannot delay it
+    booked: bool = False  # it has a backfill reservation, so later jobs cannot delay it
 
 
 class DryRun(Struct):
@@ -178,10 +178,10 @@ class AuditSnapshot(Struct):
     """What one actor believes, for an audit."""
 
     apps: list[str] = []
-    attempts: dict[str, str] = {}  # key: its node, or "" while it waits
-    processes: dict[str, str] = {}  # key: node
-    foreign: dict[str, str] = {}
-    placement_groups: dict[Any, str] = {}  # an id or a placeholder pod's name: node
-    placeholders: dict[Any, str] = {}
+    attempts: dict[str, str] = {}  # the node of each attempt, by its key; empty while it waits
+    processes: dict[str, str] = {}  # the node of each attempt that should have a process
+    foreign: dict[str, str] = {}  # the node of each allocation that is not ours
+    placement_groups: dict[Any, str] = {}  # the node of each ordinary task's group, by its id
+    placeholders: dict[Any, str] = {}  # the node of each, by its group's id or its pod's name
     nodes: list[str] = []
-    violations: list[str] = []
+    violations: list[str] = []  # the core's own invariants that do not hold

@@ -1,6 +1,7 @@
-"""The part of an actor that touches the world: its lifecycle, its clock and its calls to peers.
+"""What all four actors share: their start steps, their stop, their tracer and their failpoints.
 
-The launcher makes Ray actors of these classes. Here a peer is only something with `.remote`.
+The launcher makes Ray actors of these classes. Nothing here imports Ray, so tests can run all four
+on one event loop.
 """
 
 import asyncio
@@ -35,28 +36,31 @@ log = logging.getLogger(__name__)
 
 
 class Failpoint(NamedTuple):
-    """A fault for chaos tests. It springs once the named step has acquired what it does."""
+    """A fault for chaos tests. It triggers just after the named step has done its work."""
 
-    step: str
+    step: str  # a start step, or "stop"
     action: Action
 
 
 @dataclass(frozen=True)
 class Setup:
-    cluster: str
-    epoch: int
+    """What the supervisor gives each incarnation of an actor."""
+
+    cluster: str  # the cluster's id
+    epoch: int  # higher than that of every earlier incarnation
     journal: Path
-    spans: Path
-    logs: Path
+    spans: Path  # the folder of the local span store
+    logs: Path  # the folder of the actors' own logs
     backend: Backend
-    kept_jobs: int = 10_000
+    kept_jobs: int = 10_000  # how many finished jobs the journal keeps
     failpoint: Failpoint | None = None
-    scheduler_name: str = ""  # of the pods that are ours
-    otel: dict[str, str] = field(default_factory=dict)  # Ray's own may be from an earlier `up`
+    scheduler_name: str = ""  # the `schedulerName` of the pods to bind
+    # The OTEL_* variables of this `up`. An adopted Ray cluster still has those of an earlier one.
+    otel: dict[str, str] = field(default_factory=dict)
 
 
 class ActorUnavailable(Unavailable):
-    """The actor is not running. Its successor may soon be."""
+    """The actor is not running. The caller may try again, and reach its successor."""
 
 
 def log_to(path: Path) -> None:
@@ -70,18 +74,19 @@ def log_to(path: Path) -> None:
 
 class Actor(ActorCalls):
     name: ClassVar[str]
-    steps: ClassVar[tuple[str, ...]]  # each is the method `start_<step>`
+    steps: ClassVar[tuple[str, ...]]  # in order; each is done by the method `start_<step>`
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.life = Lifecycle(self._trace_step)
+        # The steps so far of the start and of the stop, until each has its root span.
         self._steps: dict[str, list[Step]] = {START: [], STOP: []}
         self.background = Background(self.fail)
 
     async def start(self) -> None:
         tune_garbage_collector()
         await self.life.start((step, partial(self._run_step, step)) for step in self.steps)
-        self._trace_whole(START)
+        self._trace_root(START)
 
     async def stop(self, timeout: float = STOP_TIMEOUT) -> StopReport:
         return await self.life.stop(timeout)
@@ -92,7 +97,7 @@ class Actor(ActorCalls):
         return Health(self.life.state, self.life.step or self.remark(), os.getpid(), error)
 
     def remark(self) -> str:
-        """For `status`, while it runs."""
+        """A note that `raykorn status` shows while the actor runs."""
         return ""
 
     async def start_tracing(self) -> None:
@@ -104,9 +109,9 @@ class Actor(ActorCalls):
         self.life.own("tracer", self._close_tracer)
 
     async def _close_tracer(self) -> None:
-        """It is the last release, so the stop is known in full, and a start that did not finish."""
-        self._trace_whole(START)
-        self._trace_whole(STOP)
+        """This is the last release, so it can trace the stop, and a start that was cut short."""
+        self._trace_root(START)
+        self._trace_root(STOP)
         await in_thread(self.tracer.close)
 
     def _trace_step(self, event: str, step: Step) -> None:
@@ -114,12 +119,13 @@ class Actor(ActorCalls):
             self._steps[event].append(step)
             self.tracer.record_life(self.name, self.setup.epoch, event, [step], None)
 
-    def _trace_whole(self, event: str) -> None:
+    def _trace_root(self, event: str) -> None:
         if (steps := self._steps.pop(event, None)) is not None:
             now, failure = time.time(), self.life.failure
-            error = describe(failure) if failure else next((s.error for s in steps if s.error), "")
-            whole = Step(f"{event} {self.name}", steps[0].start if steps else now, now, error)
-            self.tracer.record_life(self.name, self.setup.epoch, event, [], whole)
+            first_error = next((step.error for step in steps if step.error), "")
+            error = describe(failure) if failure else first_error
+            root = Step(f"{event} {self.name}", steps[0].start if steps else now, now, error)
+            self.tracer.record_life(self.name, self.setup.epoch, event, [], root)
 
     def fail(self, error: BaseException) -> None:
         log.error("%s failed", self.name, exc_info=error)
@@ -131,6 +137,7 @@ class Actor(ActorCalls):
         if failpoint and failpoint.step == step:
             await self._trigger(failpoint)
         elif failpoint and failpoint.step == STOP and step == self.steps[0]:
+            # Releases run in reverse, so it triggers when only the tracer is left.
             self.life.own("failpoint", partial(self._trigger, failpoint))
 
     async def _trigger(self, failpoint: Failpoint) -> None:

@@ -4,6 +4,6 @@ import gc
 
 
 def tune_garbage_collector() -> None:
-    """By default it walks them all again and again, to find nothing."""
-    gc.freeze()  # modules, which never go
+    """With the default thresholds it scans all those records again and again, and frees nothing."""
+    gc.freeze()  # what is loaded by now lives as long as the process
     gc.set_threshold(20_000, 20, 20)

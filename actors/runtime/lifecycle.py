@@ -1,4 +1,9 @@
-"""Start and stop, written once: for the four actors and for the supervisor."""
+"""Start and stop, for the four actors and for the supervisor.
+
+A start is a list of named steps. Each step calls `own` to say how to release what it acquires. A
+stop cancels the start, if that is still going on, and then runs the releases in reverse. So a stop
+is valid in every state, and releases exactly as much as the start acquired.
+"""
 
 import asyncio
 import inspect
@@ -15,9 +20,9 @@ from raykorn.tracing import spans
 STOP_TIMEOUT = 10.0
 
 Step = tuple[str, Callable[[], Awaitable[None]]]
-Release = Callable[[], object]  # its result is awaited if it can be
+Release = Callable[[], object]  # may be a plain function or a coroutine function
 
-Observer = Callable[[str, spans.Step], None]  # hears of each step of a START or a STOP
+Observer = Callable[[str, spans.Step], None]  # told of each finished step of a START or a STOP
 
 START, STOP = "start", "stop"
 
@@ -32,20 +37,18 @@ class Lifecycle:
     def __init__(self, observe: Observer = lambda event, step: None) -> None:
         self._observe = observe
         self.state = LifecycleState.NEW
-        self.step = ""
-        self.failure: BaseException | None = None
-        self._owned: list[tuple[str, Release]] = []
+        self.step = ""  # the start step that is under way, or that was when the start ended
+        self.failure: BaseException | None = None  # what caused the stop, if it was not asked for
+        self._owned: list[tuple[str, Release]] = []  # in the order of acquisition
         self._starting: asyncio.Task[None] | None = None
         self._stopping: asyncio.Task[StopReport] | None = None
-        self._late: set[asyncio.Task[None]] = set()
+        self._late_releases: set[asyncio.Task[None]] = set()  # asyncio holds tasks only weakly
 
     def own(self, name: str, release: Release) -> None:
-        """Call this before acquiring, or with no `await` since, so no cancel falls between."""
-        if self.state in (
-            LifecycleState.STOPPED,
-            LifecycleState.FAILED,
-        ):  # a step that outran its cancellation
-            self._late.add(asyncio.create_task(_call(release)))
+        """Call this before acquiring, or before the next `await`, where a stop could cancel."""
+        if self.state in (LifecycleState.STOPPED, LifecycleState.FAILED):
+            # A step that ignored its cancellation has acquired this after the stop.
+            self._late_releases.add(asyncio.create_task(_call(release)))
         else:
             self._owned.append((name, release))
 
@@ -106,7 +109,7 @@ class Lifecycle:
         deadline = clock() + timeout
 
         async def attempt(name: str, task: asyncio.Task[None]) -> bool:
-            # Half of what is left, so that one that hangs cannot use up the others' time.
+            # Each gets half of the time that is left, so one that hangs cannot use up the rest.
             await asyncio.wait([task], timeout=(deadline - clock()) / (2 if self._owned else 1))
             if not task.done():
                 task.cancel()
@@ -128,7 +131,7 @@ class Lifecycle:
 
 
 class Background:
-    """Tasks that belong together. An error in one is reported, never swallowed."""
+    """asyncio tasks that are cancelled together. An error in one is passed to `fail`."""
 
     def __init__(self, fail: Callable[[BaseException], None]) -> None:
         self._fail = fail
@@ -157,7 +160,7 @@ async def _call(release: Release) -> None:
 
 
 async def in_thread(call: Callable[[], T]) -> T:
-    """Run a blocking call on a thread that, if it hangs, holds up neither a stop nor the exit."""
+    """Run a blocking call on a daemon thread, so that a hang delays neither a stop nor an exit."""
     future: Future[T] = Future()
 
     def run() -> None:

@@ -1,7 +1,23 @@
-"""One end of a link between two actors: each message arrives once, and in order.
+"""One end of a link between two actors, on which each message arrives once and in order.
 
-The transport may delay, reorder, repeat or drop batches, and two incarnations of an actor may
-overlap. A session lasts as long as both ends keep their epochs; a new one starts from nothing.
+Theory of operation
+-------------------
+Ray may delay, reorder, repeat or drop a call, and two incarnations of an actor may overlap for a
+moment. A link hides that, much as TCP does.
+
+Sessions. Each incarnation of an actor has an epoch, and every batch names the epochs of both ends.
+A session lasts while both stay the same. A batch from a higher epoch opens a new session, which
+starts empty: the shim then sends a snapshot, so no message has to survive a restart. A batch from
+any other pair of epochs is dropped, which is why a replaced incarnation can do no harm. A new
+incarnation sends `hello` batches until the peer answers with the right epochs.
+
+Delivery. Messages are packed into numbered batches. The receiver applies them in order, and keeps
+those that come early. Each batch also acknowledges the highest number that its sender has applied.
+It leaves the actor only after the turn's commit, so an acknowledged batch is in the journal. What
+is not acknowledged in time is sent again.
+
+Flow control. At most `WINDOW` batches are unacknowledged, and later messages wait in a queue. When
+that holds a whole batch the link is `congested`, and its owner holds back new work.
 """
 
 from collections import deque
@@ -12,8 +28,8 @@ import msgspec
 from raykorn.actors.runtime.timers import earliest
 from raykorn.protocol.messages import AnyMessage, Batch, Message
 
-BATCH_SIZE = 2000
-WINDOW = 8  # batches that may be unacknowledged
+BATCH_SIZE = 2000  # messages
+WINDOW = 8  # batches
 RESEND_AFTER = 1.0
 HELLO_EVERY = 0.25
 ACK_DELAY = 0.05  # by then, a reply has usually carried the acknowledgement
@@ -21,42 +37,49 @@ ACK_DELAY = 0.05  # by then, a reply has usually carried the acknowledgement
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(list[AnyMessage]).decode
 
+Queued = tuple[Message, Iterable[str], str]  # the arguments of `send`
+
 
 class Link:
     def __init__(self, name: str, epoch: int, peer: str) -> None:
         self._name, self._epoch, self._peer = name, epoch, peer
-        self.peer_epoch = 0
+        self.peer_epoch = 0  # zero until the peer is first heard from
         self._begin_session()
 
     def _begin_session(self) -> None:
-        self._heard = False  # the peer has shown that it knows our epoch
-        self._queued: deque[tuple[Message, Iterable[str], str]] = deque()
-        self._unacked: deque[Batch] = deque()
-        self._sent = 0
-        self._applied = 0
-        self._early: dict[int, Batch] = {}
-        self._resend_at: float | None = 0.0
-        self._ack_at: float | None = None
+        self._established = False  # whether the peer has shown that it knows our epoch
+
+        # Sending
+        self._queued: deque[Queued] = deque()  # not yet in a batch
+        self._unacked: deque[Batch] = deque()  # sent and not yet acknowledged, oldest first
+        self._sent = 0  # the number of the last batch made
+        self._resend_at: float | None = 0.0  # when to send `_unacked`, or a hello, again
+
+        # Receiving
+        self._applied = 0  # the number of the last batch handed to the state machine
+        self._early: dict[int, Batch] = {}  # by number: those that overtook an earlier batch
+        self._ack_at: float | None = None  # when to acknowledge, if no batch has done so by then
 
     @property
     def congested(self) -> bool:
-        """Hold new work. Releases and acknowledgements go on regardless."""
+        """Whether new work should wait. Releases and acknowledgements are sent regardless."""
         return len(self._queued) >= BATCH_SIZE
 
     @property
     def settled(self) -> bool:
-        return self._heard and not self._queued and not self._unacked
+        """Whether the peer has acknowledged everything."""
+        return self._established and not self._queued and not self._unacked
 
     def send(self, message: Message, about: Iterable[str] = (), topic: str = "") -> None:
-        """`about` names the attempts whose traces should show this hop.
+        """`about` names the attempts whose traces should show this hop, in a span named `topic`.
 
-        With no session the message is dropped, as the snapshot that opens one says it all.
+        Without a session the message is dropped, because the snapshot that opens one covers it.
         """
         if self.peer_epoch:
             self._queued.append((message, about, topic))
 
     def open_session_if_new(self, batch: Batch) -> bool:
-        """Returns whether the batch comes from a new incarnation, and so opens a session."""
+        """Returns whether the batch comes from a new incarnation of the peer."""
         if batch.sender_epoch <= self.peer_epoch or batch.receiver_epoch > self._epoch:
             return False
         self.peer_epoch = batch.sender_epoch
@@ -67,15 +90,9 @@ class Link:
         """The messages that are next in order. The caller applies them before its next flush."""
         if (batch.sender_epoch, batch.receiver_epoch) != (self.peer_epoch, self._epoch):
             if batch.sender_epoch == self.peer_epoch and batch.receiver_epoch < self._epoch:
-                self._ack_at = now  # it has yet to hear of us
+                self._ack_at = now  # the peer does not know our epoch yet, so tell it
             return []
-        progress = not self._heard
-        self._heard = True
-        while self._unacked and self._unacked[0].seq <= batch.ack:
-            self._unacked.popleft()
-            progress = True
-        if progress:
-            self._resend_at = now + RESEND_AFTER if self._unacked else None
+        self._take_acknowledgement(batch.ack, now)
         if batch.seq > self._applied:
             self._early[batch.seq] = batch
         messages: list[Message] = []
@@ -83,37 +100,62 @@ class Link:
             self._applied += 1
             messages += _decode(ready.payload)
         if batch.seq or batch.hello:
-            pressing = batch.hello or len(messages) >= BATCH_SIZE
-            self._ack_at = earliest(self._ack_at, now if pressing else now + ACK_DELAY)
+            # A peer that is starting, or whose window is filling up, is waiting for the answer.
+            urgent = batch.hello or len(messages) >= BATCH_SIZE
+            self._ack_at = earliest(self._ack_at, now if urgent else now + ACK_DELAY)
         return messages
 
     def resend_now(self) -> None:
-        """The transport has been replaced, and what it held is gone."""
+        """Send all that is unacknowledged at the next flush."""
         self._resend_at = 0.0
 
     def flush(self, now: float) -> list[Batch]:
+        """The batches to send now: overdue ones, then new ones, or else a bare acknowledgement."""
         batches = []
-        if overdue := self._resend_at is not None and self._resend_at <= now:
+        overdue = self._resend_at is not None and self._resend_at <= now
+        if overdue:
             batches += [self._batch(old.seq, old.payload, old.traced) for old in self._unacked]
             self._resend_at = None
         while self._queued and len(self._unacked) < WINDOW:
-            items = [self._queued.popleft() for _ in range(min(len(self._queued), BATCH_SIZE))]
-            traced = [(key, topic) for _, about, topic in items for key in about]
-            self._sent += 1
-            self._unacked.append(self._batch(self._sent, _encode([i[0] for i in items]), traced))
+            self._unacked.append(self._next_batch())
             batches.append(self._unacked[-1])
-        if not batches and (overdue or (self._ack_at is not None and self._ack_at <= now)):
+        ack_is_due = self._ack_at is not None and self._ack_at <= now
+        if not batches and (overdue or ack_is_due):
             batches.append(self._batch(0, b"", []))
         if batches:
             self._ack_at = None
         if self._resend_at is None and not self.settled:
-            self._resend_at = now + (RESEND_AFTER if self._heard else HELLO_EVERY)
+            self._resend_at = now + (RESEND_AFTER if self._established else HELLO_EVERY)
         return batches
 
     def deadline(self) -> float | None:
+        """When `flush` will next have something to send, if nothing happens before."""
         return earliest(self._resend_at, self._ack_at)
 
+    def _take_acknowledgement(self, ack: int, now: float) -> None:
+        progress = not self._established
+        self._established = True
+        while self._unacked and self._unacked[0].seq <= ack:
+            self._unacked.popleft()
+            progress = True
+        if progress:
+            self._resend_at = now + RESEND_AFTER if self._unacked else None
+
+    def _next_batch(self) -> Batch:
+        items = [self._queued.popleft() for _ in range(min(len(self._queued), BATCH_SIZE))]
+        traced = [(key, topic) for _, about, topic in items for key in about]
+        self._sent += 1
+        return self._batch(self._sent, _encode([message for message, _, _ in items]), traced)
+
     def _batch(self, seq: int, payload: bytes, traced: list[tuple[str, str]]) -> Batch:
-        epochs = (self._epoch, self.peer_epoch)
-        hello = not self._heard
-        return Batch(self._name, self._peer, *epochs, seq, self._applied, hello, payload, traced)
+        return Batch(
+            sender=self._name,
+            receiver=self._peer,
+            sender_epoch=self._epoch,
+            receiver_epoch=self.peer_epoch,
+            seq=seq,
+            ack=self._applied,
+            hello=not self._established,
+            payload=payload,
+            traced=traced,
+        )

@@ -1,4 +1,4 @@
-"""Timers as data."""
+"""Timers for state machines, which are given the time and never read a clock."""
 
 from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterator
@@ -12,9 +12,9 @@ class Timers(Generic[K]):
     """At most one time for each key. A cancelled timer leaves nothing behind."""
 
     def __init__(self) -> None:
-        self._by_key: dict[K, tuple[float, int, K]] = {}
-        self._by_time: list[tuple[float, int, K]] = []
-        self._serial = count()
+        self._by_key: dict[K, tuple[float, int, K]] = {}  # each entry is (when, serial, key)
+        self._by_time: list[tuple[float, int, K]] = []  # the same entries, sorted
+        self._serial = count()  # breaks ties, so that keys are never compared
 
     def __len__(self) -> int:
         return len(self._by_key)

@@ -11,7 +11,7 @@ from raykorn.protocol.uploads import MAX_UPLOAD
 MAX_BODY = 2 * 2**20
 OPEN_PATHS = ("/", "/healthz")
 CONSOLE = "/console/"  # its files hold no data
-ONLY_ASK = ("/v1/states", "/ws/v1/validate-conf")  # they are POSTs, but change nothing
+READ_ONLY_POSTS = ("/v1/states", "/ws/v1/validate-conf")
 
 
 class Guard:
@@ -29,12 +29,12 @@ class Guard:
             refusal = failure(path, 401, "the token is missing or wrong; `raykorn token` prints it")
             refusal.headers["WWW-Authenticate"] = "Bearer"
             return refusal
-        only_reads = scope["method"] in ("GET", "HEAD") or path in ONLY_ASK
+        only_reads = scope["method"] in ("GET", "HEAD") or path in READ_ONLY_POSTS
         if caller and caller.role == READER and not only_reads:
             return failure(path, 403, "this token may only read")
         if "transfer-encoding" in headers:
             return failure(path, 411, "a body needs a Content-Length")
-        most = MAX_UPLOAD if path.startswith("/v1/uploads/") else MAX_BODY
-        if int(headers.get("content-length", 0)) > most:
-            return failure(path, 413, f"a body has at most {most // 2**20} MiB")
+        max_size = MAX_UPLOAD if path.startswith("/v1/uploads/") else MAX_BODY
+        if int(headers.get("content-length", 0)) > max_size:
+            return failure(path, 413, f"a body has at most {max_size // 2**20} MiB")
         return None

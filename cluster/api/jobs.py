@@ -11,7 +11,7 @@ from raykorn.actors.shim.jobs import orders
 from raykorn.actors.shim.views import job_view, own_obstacles, task_view
 from raykorn.actors.store.journal import Filter
 from raykorn.actors.store.records import Job, Stage, Task
-from raykorn.cluster.api.service import Service, promptly
+from raykorn.cluster.api.service import Service, core_timeout
 from raykorn.cluster.api.tokens import ADMIN, Caller, os_groups
 from raykorn.cluster.node.runner.logs import Log
 from raykorn.protocol.actor_calls import Receipt
@@ -21,12 +21,12 @@ from raykorn.protocol.queues.config import ROOT, lineage
 from raykorn.protocol.views import DryRun, Estimate, JobView, Obstacle, WhyView
 
 LOG_CHUNK = 2**20
-OWN_OBSTACLES = 20
+TASKS_EXPLAINED = 20
 NO_CORE = "the core cannot be asked"
 
 
 class Jobs:
-    """As one caller may see and change them."""
+    """The jobs, as one caller may see and change them."""
 
     def __init__(self, service: Service, caller: Caller) -> None:
         self._service = service
@@ -45,12 +45,12 @@ class Jobs:
         return await service.actors.shim().submit(own_request, spec, user, self._groups())
 
     async def dry_run(self, spec: Spec) -> DryRun:
-        """It is refused as a submission would be."""
+        """Where and when the job would start. It raises what a real submission would."""
         service, now = self._service, time.time()
         if service.config.backend == "kubernetes":
             raise BadInput("this scheduler binds pods; create them with kubectl")
-        before = {id: self._journal.job(parse_id(id)[0]) for id in spec.after}
-        for id, other in before.items():
+        dependencies = {id: self._journal.job(parse_id(id)[0]) for id in spec.after}
+        for id, other in dependencies.items():
             if other is None or other.state in (FAILED, CANCELLED):
                 raise BadInput(f"after: {id} {'did not succeed' if other else 'does not exist'}")
         job = Job(0, "", spec, self._caller.user, self._groups(), now)
@@ -60,20 +60,20 @@ class Jobs:
         answer, estimate = await service.actors.core().dry_run(
             orders.application(job), orders.asks(job, tasks)
         )
-        if unfinished := [id for id, other in before.items() if other and not other.finished]:
+        if unfinished := [id for id, other in dependencies.items() if other and not other.finished]:
             estimate = Estimate(None, f"it waits for {', '.join(unfinished)}")
         return DryRun(answer.queue, answer.warnings, estimate)
 
     async def page(
         self, filter: Filter, after: int, limit: int, newest_first: bool, tasks: int
     ) -> list[JobView]:
-        """Everyone's. Of another user's job, all that could tell what it runs is left out."""
+        """Everyone's jobs. For another user's, whatever could reveal its command is left out."""
         jobs = self._journal.page(filter, after, limit, newest_first)
         reasons = await self._reasons(jobs)
         with self._journal.snapshot():
             return [
                 self._view(job, range(tasks), reasons)
-                if self._may_open(job)
+                if self._may_access(job)
                 else self._redacted(job, reasons)
                 for job in self._journal.page(filter, after, limit, newest_first)
             ]
@@ -85,11 +85,16 @@ class Jobs:
         return Filter(finished, state, queue, user, search, searcher)
 
     async def one(self, id: str, offset: int, limit: int, wait: float) -> JobView:
-        """For a task's id, its job with that task alone. `wait` is for the job or task to end."""
+        """A job, with one page of its tasks or with the task that the id names.
+
+        It first waits up to `wait` seconds for that job or task to end.
+        """
         deadline, pause = time.monotonic() + wait, 0.005
-        while not self._has_ended(*(found := self.find(id))) and time.monotonic() < deadline:
-            await asyncio.sleep(pause := min(1.5 * pause, 0.1))
-        job, index = found
+        job, index = self.find(id)
+        while not self._has_ended(job, index) and time.monotonic() < deadline:
+            pause = min(1.5 * pause, 0.1)
+            await asyncio.sleep(pause)
+            job, index = self.find(id)
         reasons = await self._reasons([job])
         indexes = range(offset, offset + limit) if index is None else range(index, index + 1)
         with self._journal.snapshot():
@@ -98,26 +103,26 @@ class Jobs:
     async def why(self, id: str) -> WhyView:
         job, index = self.find(id)
         view = await self.one(id, 0, 0, 0)
-        seen = view if index is None else view.tasks[0]
-        if self._has_ended(job, index) or not (seen is view or seen.state == "pending"):
-            return WhyView(seen.id, seen.state, seen.reason, [])
+        subject = view if index is None else view.tasks[0]
+        if self._has_ended(job, index) or not (subject is view or subject.state == "pending"):
+            return WhyView(subject.id, subject.state, subject.reason, [])
         tasks: Sequence[Task | None] = (
-            self._journal.pending_tasks(job.number, OWN_OBSTACLES, in_line=False)
+            self._journal.pending_tasks(job.number, TASKS_EXPLAINED, in_line=False)
             if index is None
             else [self._task(job, index)]
         )
         # The journal knows whether anything waits, even when the core cannot say for what.
-        waits = seen.state == "pending" or bool(self._journal.pending_tasks(job.number, 1))
+        waits = subject.state == "pending" or bool(self._journal.pending_tasks(job.number, 1))
         obstacles = own_obstacles(job, tasks)
         if waits and self._service.status().stopping:
             obstacles.insert(0, Obstacle("stopping", "the scheduler is stopping"))
         try:
-            async with promptly():
+            async with core_timeout():
                 found, estimate = await self._service.actors.core().why(job.app or job.id)
         except Unavailable:
             text = f"{NO_CORE}, so its obstacles are not known; see `raykorn status`"
-            found, estimate = [Obstacle("unknown", text)] * waits, None
-        return WhyView(seen.id, seen.state, seen.reason, obstacles + found, estimate)
+            found, estimate = ([Obstacle("unknown", text)] if waits else []), None
+        return WhyView(subject.id, subject.state, subject.reason, obstacles + found, estimate)
 
     def states(self, ids: list[str]) -> dict[str, str | None]:
         with self._journal.snapshot():
@@ -137,15 +142,13 @@ class Jobs:
     def log(
         self, id: str, attempt: int | None, stream: str, offset: int, tail: int
     ) -> tuple[int, bytes]:
-        """The next bytes that are kept, and their offset."""
+        """An offset, and the log's bytes from there. The offset skips what has been dropped."""
         job, index = self.find(id)
-        task = self._task(job, index := index or 0)
+        index = index or 0
+        task = self._task(job, index)
         if task and task.pod:
-            raise NotFound(
-                "a pod's log is with its kubelet: kubectl logs -n {} {}".format(
-                    *task.pod.split("/")
-                )
-            )
+            namespace, pod = task.pod.split("/")
+            raise NotFound(f"a pod's log is with its kubelet: kubectl logs -n {namespace} {pod}")
         latest = task.runs[-1][0] if task and task.runs else 0
         if attempt and attempt > latest:
             raise NotFound(f"attempt {attempt} of {task_id(job.id, index)} has no log")
@@ -156,7 +159,7 @@ class Jobs:
         number, index = self._parse(id)
         if (job := self._journal.job(number)) is None:
             raise NotFound(f"no job {job_id(number)}")
-        if not self._may_open(job):
+        if not self._may_access(job):
             raise Forbidden(f"{job.id} belongs to {job.user}")
         if index is not None and index >= job.spec.count:
             raise NotFound(f"no task {task_id(job.id, index)}; the last is .{job.spec.count - 1}")
@@ -171,7 +174,7 @@ class Jobs:
                 return found
             raise
 
-    def _may_open(self, job: Job) -> bool:
+    def _may_access(self, job: Job) -> bool:
         caller = self._caller
         if caller.role == ADMIN or caller.user == job.user:
             return True
@@ -194,7 +197,7 @@ class Jobs:
         ids = [job.app or job.id for job in jobs if _has_unstarted(job)]
         if ids:
             with suppress(Unavailable):
-                async with promptly(2):
+                async with core_timeout(2):
                     return await self._service.actors.core(restart_timeout=0).reasons(
                         ids, with_place
                     )
@@ -210,7 +213,7 @@ class Jobs:
         return view
 
     def _redacted(self, job: Job, reasons: dict[str, str]) -> JobView:
-        """The core's reason is about queues and nodes. A failure's may name a program or a path."""
+        """It keeps the reason for waiting, but not one for failing, which may name a path."""
         reason = reasons.get(job.app or job.id, "") if _has_unstarted(job) else ""
         return replace(
             job_view(job, None, ""),

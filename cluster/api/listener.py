@@ -10,7 +10,7 @@ USUAL_PORT = 9080
 
 
 def listen(config: Listener) -> tuple[socket.socket, list[str]]:
-    """With no port configured, the usual one or else a free one."""
+    """Returns the socket and any warnings. With no port set, it tries 9080, then a free one."""
     family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     port = USUAL_PORT if config.port is None else config.port
     try:
@@ -33,7 +33,7 @@ def listen(config: Listener) -> tuple[socket.socket, list[str]]:
 
 
 def url_of(config: Listener, port: int) -> str:
-    """As this machine reaches it: a wildcard is no address to connect to."""
+    """The URL for clients on this machine, which cannot connect to a wildcard address."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
     scheme = "https" if config.tls else "http"
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

@@ -1,4 +1,4 @@
-"""Prometheus metrics, made at each scrape. They bear YuniKorn's names where it has one."""
+"""Prometheus metrics, made at each scrape. They have YuniKorn's names where it has one."""
 
 import re
 from collections import Counter
@@ -16,7 +16,7 @@ from prometheus_client.core import (
 )
 
 from raykorn.actors.store.journal import Filter
-from raykorn.cluster.api.service import Service, promptly
+from raykorn.cluster.api.service import Service, core_timeout
 from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.jobs import FINAL, PENDING, RUNNING
 from raykorn.protocol.metrics import Count, PartitionMetrics, QueueResources
@@ -37,7 +37,7 @@ class Scrape(NamedTuple):
 async def exposition(service: Service) -> bytes:
     metrics = list(_of_the_supervisor(service))
     with suppress(Unavailable):  # the supervisor's own metrics are still of use
-        async with promptly():
+        async with core_timeout():
             found = await service.reports.metrics(service.partition.name)
         metrics += [*_of_the_scheduler(found), *_of_the_queues(found)]
     return generate_latest(Scrape(metrics))

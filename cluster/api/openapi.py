@@ -19,12 +19,14 @@ class Problem(msgspec.Struct):
     error: str
 
 
-def documented(returns: Any, takes: type[Model] | None = None, status: int = 200) -> dict[str, Any]:
+def documented(
+    returns: Any, body_model: type[Model] | None = None, status: int = 200
+) -> dict[str, Any]:
     """The keyword arguments of a route."""
     replies = {status: _reply("Success", returns), "default": _reply("Failure", Problem)}
     options: dict[str, Any] = {"status_code": status, "responses": replies}
-    if takes:
-        schema = published(takes.model_json_schema(ref_template=REFERENCE + "{model}"))
+    if body_model:
+        schema = published(body_model.model_json_schema(ref_template=REFERENCE + "{model}"))
         _schemas.update(schema.pop("$defs", {}))
         body = {"required": True, "content": {"application/json": {"schema": schema}}}
         options["openapi_extra"] = {"requestBody": body}

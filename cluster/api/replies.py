@@ -14,7 +14,7 @@ M = TypeVar("M", bound=Model)
 
 
 async def read(request: Request, model: type[M]) -> M:
-    """Whatever its Content-Type says, as `curl -d` says the wrong one."""
+    """Reads JSON whatever the Content-Type is, because `curl -d` sends the wrong one."""
     try:
         return model.model_validate_json(await request.body())
     except ValidationError as error:

@@ -16,7 +16,7 @@ from raykorn.cluster.api.service import Service
 class _Embedded(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # they are the supervisor's
+        yield  # the supervisor handles signals, so uvicorn must not
 
 
 class Server:

@@ -23,14 +23,14 @@ from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.queues.load import Queues, load_queues
 from raykorn.protocol.views import Sample, StatusView
 
-AUDIT_LOOKS = 12
+AUDIT_TRIES = 12
 AUDIT_PAUSE = 0.4
 SAMPLE_EVERY = 5.0
 
 
 @asynccontextmanager
-async def promptly(seconds: float = 3.0) -> AsyncIterator[None]:
-    """For calls to the core. One that hangs would hold them until it is replaced."""
+async def core_timeout(seconds: float = 3.0) -> AsyncIterator[None]:
+    """Bounds calls to the core, which would otherwise wait until a hung core is replaced."""
     try:
         async with asyncio.timeout(seconds):
             yield
@@ -54,7 +54,7 @@ class Service:
         self.status = status
         self.started = time.time()
         self.cluster = journal.cluster()
-        self.partition = self.settings().config
+        self.partition = self.settings().config  # the shim's, as last applied
         self.spans = state.spans
         self.output = state.output / self.cluster
         self.uploads = Uploads(state.uploads)
@@ -70,6 +70,7 @@ class Service:
         return self.actors.core(restart_timeout=5)
 
     def other_partitions(self, queues: Queues) -> list[PartitionConfig]:
+        """Those that are left for other resource managers."""
         return [config for name, config in queues.partitions.items() if name != self.partition.name]
 
     def settings(self) -> Settings:
@@ -78,7 +79,7 @@ class Service:
         return settings
 
     async def take_sample(self) -> None:
-        self.partition = self.settings().config  # on Kubernetes it changes without us
+        self.partition = self.settings().config  # on Kubernetes, a ConfigMap changes it
         self.last_hour.append(sample := await self.actors.core().sample())
         if not self.last_day or sample.time // 60 > self.last_day[-1].time // 60:
             self.last_day.append(sample)
@@ -91,18 +92,18 @@ class Service:
         """Returns what changed, and the file's warnings."""
         queues = await self.read_queues(text, source)
         config = queues.partition(self.config.partition)
-        await self.actors.core().reload_resource_managers(
-            self.other_partitions(queues), apply=False
-        )
+        others = self.other_partitions(queues)
+        # The other partitions are checked first, so that the file is applied whole or not at all.
+        await self.actors.core().reload_resource_managers(others, apply=False)
         changes = await self.actors.shim().reload(config, text)
-        await self.actors.core().reload_resource_managers(self.other_partitions(queues), apply=True)
+        await self.actors.core().reload_resource_managers(others, apply=True)
         self.partition = self.settings().config
         return changes, queues.warnings
 
     async def audit(self) -> list[str]:
-        """A difference that is still there after several looks is no message under way."""
+        """The differences that persist over several tries. Others are messages still in flight."""
         lasting: list[str] | None = None
-        for _ in range(AUDIT_LOOKS):
+        for _ in range(AUDIT_TRIES):
             found = differences(
                 await self.actors.shim().audit_snapshot(),
                 await self.actors.core().audit_snapshot(),

@@ -69,7 +69,7 @@ class SiServer:
         await self._server.stop(None)
 
     async def _register(self, data: bytes, context: Context) -> bytes:
-        async with _reported(context):
+        async with _errors_as_status(context):
             caller, service = await self._caller(context), self._service
             request = si.message("RegisterResourceManagerRequest").FromString(data)
             if not request.rmID:
@@ -85,7 +85,7 @@ class SiServer:
 
     async def _serve(self, stream: str, _: object, context: Context) -> None:
         """A stream belongs to the resource manager that its first request names."""
-        async with _reported(context):
+        async with _errors_as_status(context):
             caller = await self._caller(context)
             if (first := await context.read()) is grpc.aio.EOF:
                 return
@@ -97,11 +97,13 @@ class SiServer:
             try:
                 # A write waits for the reader, and the core holds the rest meanwhile.
                 while True:
-                    some = await self._core.si_responses(manager.epoch, manager.id, stream, reader)
-                    if some is None:
+                    responses = await self._core.si_responses(
+                        manager.epoch, manager.id, stream, reader
+                    )
+                    if responses is None:
                         return
                     await self._caller(context)  # the token may have been revoked
-                    for response in some:
+                    for response in responses:
                         await context.write(response)
                     if reading.done():
                         reading.result()
@@ -138,7 +140,7 @@ def _check_owner(manager: Registration, caller: Caller) -> None:
 
 
 @asynccontextmanager
-async def _reported(context: Context) -> AsyncIterator[None]:
+async def _errors_as_status(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except (BadInput, DecodeError, Unavailable) as error:

@@ -1,4 +1,4 @@
-"""Whom each token stands for. Only a made token's digest is kept."""
+"""Bearer tokens and their users. Of a token made by `token create`, only the digest is kept."""
 
 import grp
 import hashlib
@@ -33,32 +33,33 @@ class TokenFile(msgspec.Struct):
 class Tokens:
     def __init__(self, state: StateDir) -> None:
         self._path = state.tokens
-        self._owners = ensure_secret(state.token).encode()
+        self._owner_secret = ensure_secret(state.token).encode()
         self._owner = Caller("owner", own_name(), [], ADMIN, state.token.stat().st_mtime)
-        self._made = self._read()
+        self._created = self._read()  # by digest
 
     def for_header(self, authorization: str) -> Caller | None:
         scheme, _, token = authorization.partition(" ")
-        token = token.strip() * (scheme.lower() == "bearer")
-        if hmac.compare_digest(token.encode(), self._owners):
+        token = token.strip() if scheme.lower() == "bearer" else ""
+        if hmac.compare_digest(token.encode(), self._owner_secret):
             return self._owner
-        return self._made.get(_digest(token))
+        return self._created.get(_digest(token))
 
     def listed(self) -> list[TokenView]:
-        return [self._owner, *self._made.values()]
+        return [self._owner, *self._created.values()]
 
     def create(self, user: str, groups: list[str], role: Role) -> TokenView:
-        if len(self._made) >= MAX_TOKENS:
+        if len(self._created) >= MAX_TOKENS:
             raise BadInput(f"there are {MAX_TOKENS:,} tokens already; revoke some")
         secret = secrets.token_hex(32)
         made = TokenView(_digest(secret)[:12], user, groups, role, time.time())
-        self._write(self._made | {_digest(secret): made})
+        self._write(self._created | {_digest(secret): made})
         return replace(made, token=secret)
 
     def revoke(self, id: str) -> None:
         if id == self._owner.id:
             raise BadInput("to change the owner's token, delete its file and restart")
-        if len(kept := {key: t for key, t in self._made.items() if t.id != id}) == len(self._made):
+        kept = {digest: token for digest, token in self._created.items() if token.id != id}
+        if len(kept) == len(self._created):
             raise NotFound(f"no token {quote(id)}; `raykorn token list` gives their ids")
         self._write(kept)
 
@@ -78,7 +79,7 @@ class Tokens:
             write_private(self._path, msgspec.json.encode(TokenFile(FORMAT, tokens)).decode())
         except OSError as error:
             raise Unavailable(f"cannot write {self._path}: {error.strerror}") from None
-        self._made = tokens
+        self._created = tokens
 
 
 def require_admin(caller: Caller) -> None:

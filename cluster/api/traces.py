@@ -1,4 +1,4 @@
-"""Traces from the local store, with the phases that are still going on."""
+"""Traces from the local store, with the spans that have not ended yet."""
 
 import asyncio
 import time
@@ -31,15 +31,16 @@ async def of_job(service: Service, jobs: Jobs, id: str) -> list[Span]:
     tasks = {task.index: task for task in service.journal.tasks(job.number, indexes)}
     found = await _read(service, [task_id(job.id, index) for index in indexes])
     for index, view, spans in zip(indexes, views, found, strict=True):
-        phase = _open_phase(job, tasks[index], view.reason) if spans and index in tasks else None
+        ongoing = _open_span(job, tasks[index], view.reason) if spans and index in tasks else None
         if job.waiting_for and not job.finished:  # it has no tasks yet, so nothing is stored
             root = task_spans.submission(job, task := task_spans.unborn(job, index))
             spans[:] = [span_of(service.cluster, SHIM, root, time.time())]
-            phase = task_spans.dependency(job, task, time.time())
-        if phase:
-            span = span_of(service.cluster, SHIM, phase, time.time())
+            ongoing = task_spans.dependency(job, task, time.time())
+        if ongoing:
+            span = span_of(service.cluster, SHIM, ongoing, time.time())
             span.attributes["raykorn.open"] = True
-            spans += [span] * all(span.span_id != other.span_id for other in spans)
+            if all(span.span_id != other.span_id for other in spans):
+                spans.append(span)
     return [span for spans in found for span in spans]
 
 
@@ -56,7 +57,7 @@ async def _read(service: Service, names: list[str]) -> list[list[Span]]:
     return await in_thread(lambda: [read_trace(service.spans, trace) for trace in traces])
 
 
-def _open_phase(job: Job, task: Task, reason: str) -> SpanRecord | None:
+def _open_span(job: Job, task: Task, reason: str) -> SpanRecord | None:
     if task.stage is Stage.WAITING:
         return task_spans.phase(
             job, task, WAIT, task.since, time.time(), more={"waited_for": reason}

@@ -19,7 +19,7 @@ class Uploads:
         self._folder = folder
 
     def has(self, digest: str) -> bool:
-        """Asking counts as a use, so the answer holds for a while."""
+        """This counts as a use, so the file will not expire before its job is submitted."""
         try:
             os.utime(self._path(digest))
         except FileNotFoundError:
@@ -45,8 +45,8 @@ class Uploads:
     async def require(self, field: str, digest: str, as_folder: bool) -> None:
         if not (re.fullmatch(DIGEST, digest) and self.has(digest)):
             raise BadInput(f"{field}: {quote(digest)} is not the digest of an upload")
-        if as_folder and (flaw := await asyncio.to_thread(_flaw, self._path(digest))):
-            raise BadInput(f"{field}: {flaw}")
+        if as_folder and (problem := await asyncio.to_thread(_archive_problem, self._path(digest))):
+            raise BadInput(f"{field}: {problem}")
 
     def _path(self, digest: str) -> Path:
         if not re.fullmatch(DIGEST, digest):
@@ -55,7 +55,7 @@ class Uploads:
 
 
 @lru_cache(maxsize=256)
-def _flaw(archive: Path) -> str:
+def _archive_problem(archive: Path) -> str:
     try:
         with zipfile.ZipFile(archive) as files:
             entries = files.infolist()

@@ -1,4 +1,4 @@
-"""Resource-hours over a period: the journal's account, and what still runs."""
+"""Resource-hours over a period: those that the journal has recorded, and those of running tasks."""
 
 import math
 import time
@@ -24,7 +24,7 @@ def usage(journal: Journal, since: float, until: float, by: list[str]) -> list[U
     for (queue, user, resource), seconds in seconds_held(history, first, last).items():
         hours = seconds / 3600 / _UNITS.get(resource, 1)
         if round(hours, 7):
-            rows[queue * ("queue" in by), user * ("user" in by)][resource] += hours
+            rows[queue if "queue" in by else "", user if "user" in by else ""][resource] += hours
     return [
         UsageView(queue or None, user or None, {name: round(n, 7) for name, n in hours.items()})
         for (queue, user), hours in sorted(rows.items())

@@ -36,29 +36,32 @@ from raykorn.protocol.views import ActorView
 from raykorn.tracing.spans import Step
 from raykorn.tracing.tracer import Tracer
 
-FIRST_ANSWER = 120.0  # a new process has Python and Ray to load
+LOAD_TIMEOUT = 120.0  # a new process has Python and Ray to load before it can answer
 RESTART_TIMEOUT = 20.0
 STOP_TIMEOUT = 5.0
-STABLE_AFTER = 10.0
-CRASH_LOOP = 3  # failures in a row
-LONGEST_PAUSE = 30.0
+STABLE_AFTER = 10.0  # an actor that has run this long starts a new count of failures
+CRASH_LOOP_FAILURES = 3
+LONGEST_BACKOFF = 30.0
+RESTARTING, CRASH_LOOP = "restarting", "crash-loop"
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class ManagedActor:
+    """One of the four, across all its incarnations."""
+
     kind: type[Actor]
-    handle: ActorHandle | None = None
+    handle: ActorHandle | None = None  # of the present incarnation, if there is one
     epoch: int = 0
-    process: psutil.Process | None = None
-    state: str = LifecycleState.NEW
-    step: str = ""
-    error: str = ""  # why the one before ended
-    failures: int = 0
+    process: psutil.Process | None = None  # known once it has answered a health check
+    state: str = LifecycleState.NEW  # or RESTARTING or CRASH_LOOP, between incarnations
+    step: str = ""  # the start step that it last reported
+    error: str = ""  # why the previous incarnation ended
+    failures: int = 0  # in a row, for the back-off
     restarts: int = 0
-    running_since: float | None = None
-    started: asyncio.Event = field(default_factory=asyncio.Event)
+    running_since: float | None = None  # None until its start has finished
+    started: asyncio.Event = field(default_factory=asyncio.Event)  # set by its first good start
 
     @property
     def calls(self) -> ActorCalls:
@@ -76,44 +79,44 @@ class ActorSupervisor:
         tracer: Tracer,
         fail: Callable[[BaseException], None],
     ) -> None:
-        """`setup` gives each incarnation its epoch. `fail` hears of a failure during `start`."""
+        """`setup` gives each incarnation its epoch. `fail` is told of a failure during `start`."""
         self._setup = setup
         self._failpoints = failpoints
         self._hang_timeout = hang_timeout
         self._runtime_env = runtime_env
         self._tracer = tracer
         self._background = Background(fail)
-        self._up = False
-        self.members = {kind.name: ManagedActor(kind) for kind in kinds}
+        self._all_started = False
+        self._actors = {kind.name: ManagedActor(kind) for kind in kinds}
         self._classes: dict[str, Any] = {kind.name: ray.remote(kind) for kind in kinds}
 
     async def start(self) -> None:
-        for member in self.members.values():
-            self._background.spawn(self._keep(member))
-        for member in self.members.values():
-            await member.started.wait()
-        self._up = True
+        for actor in self._actors.values():
+            self._background.spawn(self._keep_running(actor))
+        for actor in self._actors.values():
+            await actor.started.wait()
+        self._all_started = True
 
     async def stop(self) -> dict[str, StopReport | None]:
         """Each actor's own report, or None for one that could not give any."""
         await self._background.cancel()
         reports = await asyncio.gather(
-            *(self._retire(m, gently=True) for m in self.members.values())
+            *(self._terminate(actor, graceful=True) for actor in self._actors.values())
         )
-        return dict(zip(self.members, reports, strict=True))
+        return dict(zip(self._actors, reports, strict=True))
 
     def status(self) -> list[ActorView]:
         return [
             ActorView(
-                name,
-                m.state,
-                m.process.pid if m.process else None,
-                m.epoch,
-                m.step,
-                m.restarts,
-                m.error,
+                name=name,
+                state=actor.state,
+                pid=actor.process.pid if actor.process else None,
+                epoch=actor.epoch,
+                step=actor.step,
+                restarts=actor.restarts,
+                last_error=actor.error,
             )
-            for name, m in self.members.items()
+            for name, actor in self._actors.items()
         ]
 
     def shim(self, restart_timeout: float = RESTART_TIMEOUT) -> ShimCalls:
@@ -129,114 +132,115 @@ class ActorSupervisor:
     async def _call(
         self, name: str, restart_timeout: float, method: str, /, *args: object, **kwargs: object
     ) -> object:
-        member, deadline = self.members[name], time.monotonic() + restart_timeout
+        actor, deadline = self._actors[name], time.monotonic() + restart_timeout
         while True:
             try:
-                if member.handle is not None:
-                    return await getattr(member.handle, method).remote(*args, **kwargs)
+                if actor.handle is not None:
+                    return await getattr(actor.handle, method).remote(*args, **kwargs)
             except ray.exceptions.RayTaskError as error:
                 if not isinstance(error.cause, ActorUnavailable):
                     raise error.cause from None
             except ray.exceptions.RayError as error:
                 log.debug("the %s did not answer: %s", name, error)
-            if time.monotonic() > deadline or member.state == "crash-loop":
-                cause = f": {member.error}" if member.error else ""
+            if time.monotonic() > deadline or actor.state == CRASH_LOOP:
+                cause = f": {actor.error}" if actor.error else ""
                 raise Unavailable(f"the {name} is not running{cause}")
             await asyncio.sleep(0.05)
 
-    async def _keep(self, member: ManagedActor) -> None:
-        name = member.kind.name
+    async def _keep_running(self, actor: ManagedActor) -> None:
+        name = actor.kind.name
         while True:
             began = time.time()
             try:
-                await self._launch(member)
-                await self._watch(member)
+                await self._launch(actor)
+                await self._watch(actor)
             except (RaykornError, ray.exceptions.RayError, psutil.Error) as error:
                 died = not isinstance(error, RaykornError)
-                member.error = "its process died" if died else describe(error)
-            where = f" at the step {member.step}" if member.step else ""
-            if member.running_since is None and member.state != LifecycleState.FAILED:
-                cut_short = Step(f"{START} {name}", began, time.time(), member.error + where)
-                self._tracer.record_life(name, member.epoch, START, [], cut_short)  # it could not
-            if not self._up:
-                raise RaykornError(f"the {name} failed to start{where}: {member.error}")
-            log.warning("the %s of epoch %d ended%s: %s", name, member.epoch, where, member.error)
-            pause = self._pause_after_failure(member, died)
-            member.state = "crash-loop" if member.failures >= CRASH_LOOP else "restarting"
-            await self._retire(member, gently=False)
-            await asyncio.sleep(pause)
-            member.restarts += 1
+                actor.error = "its process died" if died else describe(error)
+            where = f" at the step {actor.step}" if actor.step else ""
+            if actor.running_since is None and actor.state != LifecycleState.FAILED:
+                # It died while it started, and so could not trace that start itself.
+                cut_short = Step(f"{START} {name}", began, time.time(), actor.error + where)
+                self._tracer.record_life(name, actor.epoch, START, [], cut_short)
+            if not self._all_started:
+                raise RaykornError(f"the {name} failed to start{where}: {actor.error}")
+            log.warning("the %s of epoch %d ended%s: %s", name, actor.epoch, where, actor.error)
+            backoff = self._count_failure(actor, died)
+            actor.state = CRASH_LOOP if actor.failures >= CRASH_LOOP_FAILURES else RESTARTING
+            await self._terminate(actor, graceful=False)
+            await asyncio.sleep(backoff)
+            actor.restarts += 1
 
-    def _pause_after_failure(self, member: ManagedActor, died: bool) -> float:
-        ran, member.running_since = member.running_since, None
-        stable = ran is not None and time.monotonic() - ran > STABLE_AFTER
+    def _count_failure(self, actor: ManagedActor, died: bool) -> float:
+        """Returns how long to wait before the next start."""
+        since, actor.running_since = actor.running_since, None
         # One that started well and was then killed from outside has shown no fault of its own.
-        member.failures = 1 if stable or (died and ran is not None) else member.failures + 1
-        return (
-            0.0
-            if member.failures < CRASH_LOOP
-            else min(2.0 ** (member.failures - CRASH_LOOP), LONGEST_PAUSE)
-        )
+        blameless = since is not None and (died or time.monotonic() - since > STABLE_AFTER)
+        actor.failures = 1 if blameless else actor.failures + 1
+        if actor.failures < CRASH_LOOP_FAILURES:
+            return 0.0
+        return min(2.0 ** (actor.failures - CRASH_LOOP_FAILURES), LONGEST_BACKOFF)
 
-    async def _launch(self, member: ManagedActor) -> None:
-        name, member.step = member.kind.name, ""
+    async def _launch(self, actor: ManagedActor) -> None:
+        name, actor.step = actor.kind.name, ""
         setup = self._setup(name, take_failpoint(self._failpoints, name))
-        member.epoch, member.state = setup.epoch, LifecycleState.STARTING
+        actor.epoch, actor.state = setup.epoch, LifecycleState.STARTING
         options = self._classes[name].options(
             name=f"raykorn-{setup.cluster}-{name}-{setup.epoch}",
             num_cpus=0,
             max_restarts=0,
             enable_task_events=False,  # Ray would report each batch to its own control plane
             runtime_env=self._runtime_env or None,
-            max_concurrency=100_000,  # waiting submissions must never keep out a stop
+            max_concurrency=100_000,  # waiting submissions must never block a call to stop
             scheduling_strategy=pinned_to(ray.get_runtime_context().get_node_id()),
         )
-        # If a stop comes now, the actor goes with its handle, which nobody holds.
-        member.handle = await in_thread(partial(options.remote, setup))
-        for other in self.members.values():
+        # If a stop cancels this, nobody holds the handle, and so Ray ends the actor.
+        actor.handle = await in_thread(partial(options.remote, setup))
+        # The dispatcher knows the other three, and each of them knows only the dispatcher.
+        for other in self._actors.values():
             other_name = other.kind.name
             if other.handle is not None and (name == DISPATCHER) != (other_name == DISPATCHER):
-                other.calls.connect(name, member.epoch, member.handle)
-                member.calls.connect(other_name, other.epoch, other.handle)
-        health = await self._health(member, 0, FIRST_ANSWER)
-        member.process = psutil.Process(health.pid)
-        member.calls.start()
+                other.calls.connect(name, actor.epoch, actor.handle)
+                actor.calls.connect(other_name, other.epoch, other.handle)
+        health = await self._health(actor, 0, LOAD_TIMEOUT)
+        actor.process = psutil.Process(health.pid)
+        actor.calls.start()
 
-    async def _watch(self, member: ManagedActor) -> None:
-        """Raises why the actor has to be replaced."""
+    async def _watch(self, actor: ManagedActor) -> None:
+        """Never returns. It raises the reason that the actor has to be replaced."""
         while True:
-            running = member.state == LifecycleState.RUNNING
-            health = await self._health(member, 0.5 if running else 0.05, self._hang_timeout)
-            member.step = health.step
+            running = actor.state == LifecycleState.RUNNING
+            health = await self._health(actor, 0.5 if running else 0.05, self._hang_timeout)
+            actor.step = health.step
             if health.state in (LifecycleState.STOPPED, LifecycleState.FAILED):
-                member.state = LifecycleState.FAILED
+                actor.state = LifecycleState.FAILED
                 raise RaykornError(health.error or "it was stopped")
             if health.state is LifecycleState.RUNNING and not running:
-                member.state, member.running_since = LifecycleState.RUNNING, time.monotonic()
-                member.started.set()
+                actor.state, actor.running_since = LifecycleState.RUNNING, time.monotonic()
+                actor.started.set()
 
-    async def _health(self, member: ManagedActor, after: float, timeout: float) -> Health:
+    async def _health(self, actor: ManagedActor, after: float, timeout: float) -> Health:
         try:
             async with asyncio.timeout(after + timeout):
-                return await member.calls.health(after)
+                return await actor.calls.health(after)
         except TimeoutError:
             raise RaykornError(f"it hung for {timeout:g}s") from None
 
-    async def _retire(self, member: ManagedActor, gently: bool) -> StopReport | None:
+    async def _terminate(self, actor: ManagedActor, graceful: bool) -> StopReport | None:
         """The process is gone when this returns, so it never overlaps its successor."""
         report = None
-        if member.handle is not None:
-            if gently and member.process:
+        if actor.handle is not None:
+            if graceful and actor.process:
                 with suppress(TimeoutError, ray.exceptions.RayError):
                     async with asyncio.timeout(STOP_TIMEOUT + 1):
-                        report = await member.calls.stop(STOP_TIMEOUT)
+                        report = await actor.calls.stop(STOP_TIMEOUT)
             with suppress(TimeoutError):  # Ray's head may be dead
-                await asyncio.wait_for(in_thread(partial(ray.kill, member.handle)), 2)
-            member.handle = None
-        if member.process:
-            processes.send([member.process], signal.SIGKILL)
-            await in_thread(partial(processes.wait_gone, [member.process], STOP_TIMEOUT))
-            member.process = None
-        if gently:
-            member.state, member.step = LifecycleState.STOPPED, ""
+                await asyncio.wait_for(in_thread(partial(ray.kill, actor.handle)), 2)
+            actor.handle = None
+        if actor.process:
+            processes.send([actor.process], signal.SIGKILL)
+            await in_thread(partial(processes.wait_gone, [actor.process], STOP_TIMEOUT))
+            actor.process = None
+        if graceful:
+            actor.state, actor.step = LifecycleState.STOPPED, ""
         return report

@@ -21,5 +21,6 @@ def latest(spans: Path, cluster: str, actor: str, epoch: int) -> list[Span]:
 
 
 def left_in(state: StateDir, actor: str) -> list[Span]:
+    """For a cluster that is not running."""
     with closing(Journal.open(state.journal, writable=False)) as journal, journal.snapshot():
         return latest(state.spans, journal.cluster(), actor, journal.epoch(actor))

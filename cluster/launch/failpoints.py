@@ -1,4 +1,4 @@
-"""Faults set in advance for an actor's next start. They are files, so only the owner sets them."""
+"""Failpoints for an actor's next starts. They are files, so only the cluster's owner sets them."""
 
 from pathlib import Path
 from typing import cast, get_args
@@ -7,7 +7,7 @@ from raykorn.actors.runtime.actor import Action, Failpoint
 
 
 def set_failpoint(folder: Path, actor: str, failpoint: Failpoint) -> None:
-    """Traps for one actor spring in turn, one for each start."""
+    """Several for one actor are used in order, one by each start."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / actor).open("a") as file:
         print(*failpoint, file=file)

@@ -22,7 +22,7 @@ UI_VARIABLE = "RAYKORN_JAEGER_URL"
 PLAN_VARIABLE = "RAYKORN_JAEGER_PLAN"  # in its own environment, for the next supervisor
 USUAL_PORT = 16686
 MAX_TRACES = 100_000
-PATIENCE = 60.0
+START_TIMEOUT = 60.0
 HOW_TO_GET_IT = (
     "there is no `jaeger` or `jaeger-all-in-one` on PATH. Download one from"
     " https://www.jaegertracing.io/download/, or: conda install -c conda-forge jaeger-all-in-one"
@@ -30,9 +30,11 @@ HOW_TO_GET_IT = (
 
 
 class Plan(NamedTuple):
+    """How to start one Jaeger, and where it will listen."""
+
     command: list[str]
     ui: str  # host:port
-    collector: str
+    collector: str  # host:port
     settings: dict[str, str]  # the variables that send spans there
 
     @property
@@ -57,7 +59,7 @@ def plan(folder: Path) -> Plan:
 
 
 async def adopt_or_start(state: StateDir) -> Plan:
-    # Kept nodes and tasks know only its address, and it has the roots of their traces.
+    # Reuse a running one: adopted tasks send to its address, and it has their traces' roots.
     for earlier, _ in await in_thread(partial(processes.owned, state, processes.JAEGER)):
         if found := _plan_of(earlier.pid):
             return found
@@ -73,7 +75,7 @@ async def adopt_or_start(state: StateDir) -> Plan:
 
 
 def _plan_of(pid: int) -> Plan | None:
-    """That of a Jaeger which an earlier supervisor started, if it still listens."""
+    """The plan of a Jaeger that an earlier supervisor started, if it still listens."""
     if not (text := environment(pid).get(PLAN_VARIABLE)):
         return None
     found = Plan(*json.loads(text))
@@ -81,7 +83,7 @@ def _plan_of(pid: int) -> Plan | None:
 
 
 def wait_until_ready(plan: Plan, process: subprocess.Popen[bytes], log: Path) -> None:
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + START_TIMEOUT
     while not all(map(_listens, (plan.ui, plan.collector))):
         if process.poll() is not None or time.monotonic() > deadline:
             last = log.read_text(errors="replace").strip().rpartition("\n")[2][:400]
@@ -92,7 +94,7 @@ def wait_until_ready(plan: Plan, process: subprocess.Popen[bytes], log: Path) ->
 def _for_version_1(program: str, help: str) -> Plan:
     """Its listeners differ from release to release, so its own help says which there are."""
     flags = set(re.findall(r"(?m)^\s+(--[\w.-]*host-port)\s", help))
-    flags = {flag for flag in flags if not flag.startswith("--reporter.")}  # those name a peer
+    flags = {flag for flag in flags if not flag.startswith("--reporter.")}  # not listeners
     ui, *others = _free_addresses(1 + len(flags))
     chosen = dict(zip(sorted(flags), others, strict=True)) | {"--query.http-server.host-port": ui}
     command = [
@@ -110,7 +112,7 @@ def _for_version_1(program: str, help: str) -> Plan:
 
 def _for_version_2(program: str, file: Path) -> Plan:
     ui, query, collector = _free_addresses(3)
-    viewer = {
+    query_service = {
         "storage": {"traces": "memory"},
         "http": {"endpoint": ui},
         "grpc": {"endpoint": query},
@@ -120,7 +122,7 @@ def _for_version_2(program: str, file: Path) -> Plan:
         "exporters": {"jaeger_storage_exporter": {"trace_storage": "memory"}},
         "extensions": {
             "jaeger_storage": {"backends": {"memory": {"memory": {"max_traces": MAX_TRACES}}}},
-            "jaeger_query": viewer,
+            "jaeger_query": query_service,
         },
         "service": {
             "extensions": ["jaeger_storage", "jaeger_query"],

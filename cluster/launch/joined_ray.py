@@ -21,11 +21,11 @@ from raykorn.cluster.node.runner.procfs import OWNER, environment
 from raykorn.cluster.statedir import StateDir, write_private
 from raykorn.protocol.errors import BadInput, RaykornError, Unavailable, describe
 
-PATIENCE = 20.0
+JOIN_TIMEOUT = 40.0
 
 
-class Record(msgspec.Struct):
-    """joined.json: where something of ours may still run."""
+class JoinRecord(msgspec.Struct):
+    """joined.json: the cluster on which our tasks or agents may still run."""
 
     address: str
 
@@ -44,22 +44,23 @@ class JoinedRay:
         self.address = address
 
     def adopt(self) -> bool:
+        """Returns whether an earlier `up` may have left tasks running."""
         if processes.owned(self._state, processes.RAY):
             raise BadInput("a local cluster still runs here; run `raykorn down` first")
         return self._state.joined.exists()
 
     async def start(self, progress: Callable[[str], None]) -> list[str]:
-        self.address = await in_thread(self._choose)
+        self.address = await in_thread(self._resolve_address)
         if (earlier := last_joined(self._state)) not in ("", self.address):
             raise BadInput(f"tasks may still run on Ray at {earlier}; run `raykorn down` first")
         await self.check()
-        write_private(self._state.joined, msgspec.json.encode(Record(self.address)).decode())
+        write_private(self._state.joined, msgspec.json.encode(JoinRecord(self.address)).decode())
         return []
 
     async def check(self) -> None:
-        """Ray itself retries for minutes, or ends the process, where this names the cause."""
+        """Name the cause if we cannot join. Ray itself retries for minutes, or ends the process."""
         try:
-            await asyncio.wait_for(in_thread(self._check), PATIENCE + 20)
+            await asyncio.wait_for(in_thread(self._check), JOIN_TIMEOUT)
         except TimeoutError:
             raise Unavailable(
                 f"what listens at {self.address} does not answer as Ray's head"
@@ -75,7 +76,7 @@ class JoinedRay:
         return {"py_executable": shlex.quote(sys.executable), "env_vars": ours | mark}
 
     async def keep(self) -> None:
-        """Raises when Ray can no longer hold the four actors."""
+        """Never returns. It raises when the node that runs the four actors dies."""
         import ray
 
         own = ray.get_runtime_context().get_node_id()
@@ -84,7 +85,7 @@ class JoinedRay:
             await asyncio.sleep(0.5)
         raise RaykornError("this machine's Ray node has died; `raykorn up` resumes the jobs")
 
-    def _choose(self) -> str:
+    def _resolve_address(self) -> str:
         address = self.address
         if address != "auto":
             return address
@@ -103,12 +104,12 @@ class JoinedRay:
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
             raise Unavailable(f"cannot reach Ray at {self.address}: {cause}") from None
-        stranger = BadInput(
+        not_a_node = BadInput(
             f"this machine is no node of the Ray cluster at {self.address}; run `up` on its head"
         )
         self._raylets = [raylet for raylet in _raylets() if raylet.address.endswith(f":{port}")]
         if not self._raylets:
-            raise stranger
+            raise not_a_node
         # Ray reads its environment on import, and must listen where the node does.
         os.environ.update(DRIVER_SETTINGS)
         if mode := self._raylets[0].env.get(LOOPBACK_MODE):
@@ -127,7 +128,7 @@ class JoinedRay:
             raise Unavailable(f"cannot join Ray at {self.address}: {first_line}") from None
         self._check_versions(their_ray, their_python)
         if not any(raylet.node_id in ids for raylet in self._raylets):
-            raise stranger
+            raise not_a_node
 
     def _check_versions(self, their_ray: str, their_python: str) -> None:
         parts = 2 if os.environ.get("RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL") == "minor" else 3
@@ -142,7 +143,7 @@ class JoinedRay:
 
 def last_joined(state: StateDir) -> str:
     try:
-        return msgspec.json.decode(state.joined.read_bytes(), type=Record).address
+        return msgspec.json.decode(state.joined.read_bytes(), type=JoinRecord).address
     except (OSError, msgspec.DecodeError):
         return ""
 

@@ -1,6 +1,7 @@
-"""Takes all that is ours off a joined cluster, for a `down` that finds no supervisor.
+"""Removes our agents, tasks and placement groups from a joined cluster that has no supervisor.
 
-It is a process of its own, as Ray may end one that loses its cluster. Its last line is its error.
+`down` runs it as a separate process, because Ray may end a driver that loses its cluster. If it
+fails, its last line of output is the error.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""What the supervisor does from time to time."""
+"""The supervisor's periodic work: expiring old files, and telling the autoscaler of demand."""
 
 import asyncio
 import logging
@@ -16,18 +16,18 @@ from raykorn.cluster.launch.actor_supervisor import ActorSupervisor
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import describe
 
-UPLOADS_KEPT = 3600.0  # after their last use
+UPLOADS_KEPT = 3600.0  # seconds after their last use
 
 log = logging.getLogger(__name__)
 
 
-async def repeat(pause: float, chore: Callable[[], Awaitable[None]]) -> None:
+async def repeat(interval: float, work: Callable[[], Awaitable[None]]) -> None:
     while True:
         try:
-            await chore()
-        except Exception as error:  # no reason to stop scheduling
-            log.warning("a chore failed: %s", describe(error))
-        await asyncio.sleep(pause)
+            await work()
+        except Exception as error:  # it is tried again, and scheduling goes on meanwhile
+            log.warning("periodic maintenance failed: %s", describe(error))
+        await asyncio.sleep(interval)
 
 
 async def tell_the_autoscaler(actors: ActorSupervisor, cluster: str) -> None:
@@ -43,10 +43,10 @@ async def expire_files(state: StateDir, journal: Journal, logs_kept: float) -> N
 
 
 def _expire(folder: Path, seconds: float, in_use: Container[str]) -> None:
-    limit = time.time() - seconds
+    cutoff = time.time() - seconds
     for path in folder.iterdir():
         with suppress(OSError):
             if path.name in in_use:
-                path.touch()  # so its time runs from about its job's end
-            elif path.stat().st_mtime < limit:
+                path.touch()  # so that its age counts from about the end of its job
+            elif path.stat().st_mtime < cutoff:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()

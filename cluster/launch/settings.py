@@ -22,16 +22,15 @@ def read_queues(config: LaunchConfig) -> tuple[Settings, list[str]]:
 
 
 def store_queues(journal: Journal, wanted: Settings) -> list[str]:
-    """The latest change wins, whether an edit of the file or a `config apply`."""
+    """The latest change wins, whether an edit of the file or a `config apply`. Returns warnings."""
     if stored := journal.settings():
         if not wanted.file_text:
             same = stored.text == wanted.text or wanted.text == NAMESPACE_QUEUES
             return [] if same else ["no queues were given, so those last applied stay in force"]
         if (stored.file_text, stored.config.name) == (wanted.file_text, wanted.config.name):
             same = stored.text == wanted.text
-            return (
-                [] if same else ["`config apply` is newer than the queues file, and stays in force"]
-            )
+            warning = "`config apply` is newer than the queues file, and stays in force"
+            return [] if same else [warning]
         in_use = (job.queue for job in journal.jobs(finished=False))
         wanted.config = with_draining(wanted.config, stored.config, in_use)
         wanted.drained = stored.drained

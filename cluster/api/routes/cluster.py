@@ -1,3 +1,5 @@
+"""Routes about the cluster as a whole: status, queues, nodes, usage, config and audit."""
+
 import time
 from typing import Annotated, Any, Literal
 
@@ -17,7 +19,7 @@ from raykorn.tracing.spans import Span
 
 router = APIRouter()
 
-Moment = Annotated[float, Field(ge=0, le=2**40)]
+UnixTime = Annotated[float, Field(ge=0, le=2**40)]
 
 
 class QueuesUpload(Model):
@@ -87,7 +89,7 @@ async def drain(service: Admin, name: str, action: Literal["drain", "undrain"]) 
 
 @router.get("/v1/history", **documented(list[Sample]))
 async def history(
-    service: Anyone, span: Literal["hour", "day"] = "hour", since: Moment = 0
+    service: Anyone, span: Literal["hour", "day"] = "hour", since: UnixTime = 0
 ) -> Response:
     """Use since `up`: every 5 seconds of the last hour, or every minute of the last day."""
     samples = service.last_hour if span == "hour" else service.last_day
@@ -97,8 +99,8 @@ async def history(
 @router.get("/v1/usage", **documented(list[UsageView]))
 async def resource_hours(
     service: Anyone,
-    since: Moment = 0,
-    until: Moment | None = None,
+    since: UnixTime = 0,
+    until: UnixTime | None = None,
     by: Literal["queue", "user"] | None = None,
 ) -> Response:
     end = time.time() if until is None else until

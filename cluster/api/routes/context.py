@@ -1,4 +1,4 @@
-"""What a route can ask to be given. All are async, or FastAPI would call them on a thread."""
+"""FastAPI dependencies for the routes. All are async, or FastAPI would call them on a thread."""
 
 from typing import Annotated
 
@@ -31,4 +31,4 @@ CallersJobs = Annotated[Jobs, Depends(_jobs)]
 
 Count = Annotated[int, Query(ge=0, le=2**60)]
 PageSize = Annotated[int, Query(ge=0, le=PAGE)]
-Words = Annotated[str, Query(max_length=4096)]
+QueryText = Annotated[str, Query(max_length=4096)]

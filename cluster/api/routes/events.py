@@ -21,17 +21,17 @@ MAX_STREAMS = 100
 router = APIRouter(prefix="/ws/v1/events")
 
 
-class Stream(StreamingResponse):
-    """Counts those that are open, however each ends."""
+class EventStream(StreamingResponse):
+    """Keeps count of the open streams, however each one ends."""
 
     open = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        Stream.open += 1
+        EventStream.open += 1
         try:
             await super().__call__(scope, receive, send)
         finally:
-            Stream.open -= 1
+            EventStream.open -= 1
 
 
 @router.get("/batch")
@@ -50,22 +50,26 @@ async def batch(
 @router.get("/stream")
 async def stream(request: Request, service: Anyone, count: Count = 0) -> Response:
     epoch, ids = await service.actors.core().event_ids(-1, 0)
-    if Stream.open >= MAX_STREAMS:
+    if EventStream.open >= MAX_STREAMS:
         raise Unavailable(f"{MAX_STREAMS} streams are open already")
     authorization = request.headers["authorization"]
     lines = _follow(service, authorization, epoch, max(ids.stop - count, ids.start))
-    return Stream(lines, media_type="application/json")
+    return EventStream(lines, media_type="application/json")
 
 
 async def _follow(
     service: Service, authorization: str, epoch: int, start: int
 ) -> AsyncIterator[bytes]:
-    """It ends with the core or the token, and for a reader who has fallen behind what is kept."""
+    """It ends if the core restarts, the token is revoked, or the reader falls too far behind."""
     yield msgspec.json.encode({"InstanceUUID": _instance(service, epoch)}) + b"\n"
     with suppress(Unavailable):
         while not service.status().stopping:
-            now_at, ids = await service.actors.core(restart_timeout=2).event_ids(start, 1.0)
-            if now_at != epoch or start < ids.start or not service.tokens.for_header(authorization):
+            current_epoch, ids = await service.actors.core(restart_timeout=2).event_ids(start, 1.0)
+            if (
+                current_epoch != epoch
+                or start < ids.start
+                or not service.tokens.for_header(authorization)
+            ):
                 return
             if start < ids.stop:
                 found = await service.reports.events_report(

@@ -1,3 +1,5 @@
+"""Routes that submit, show and cancel jobs, and that carry their logs and uploads."""
+
 import uuid
 from typing import Annotated, Literal
 
@@ -9,7 +11,7 @@ from pydantic import Field
 from raykorn.cluster.api import traces
 from raykorn.cluster.api.openapi import documented
 from raykorn.cluster.api.replies import page, read, reply
-from raykorn.cluster.api.routes.context import PAGE, Anyone, CallersJobs, Count, PageSize, Words
+from raykorn.cluster.api.routes.context import PAGE, Anyone, CallersJobs, Count, PageSize, QueryText
 from raykorn.protocol.jobfile import JobFile
 from raykorn.protocol.jobs import FINAL, parse_id, task_id
 from raykorn.protocol.schema import Model, Text
@@ -66,9 +68,9 @@ async def list_jobs(
     jobs: CallersJobs,
     all: bool = False,
     state: State = "",
-    queue: Words = "",
-    user: Words = "",
-    search: Words = "",
+    queue: QueryText = "",
+    user: QueryText = "",
+    search: QueryText = "",
     order: Literal["oldest", "newest"] = "oldest",
     after: Count = 0,
     limit: PageSize = PAGE,
@@ -83,14 +85,18 @@ async def list_jobs(
 
 @router.get("/counts", **documented(dict[str, int]))
 async def count_jobs(
-    service: Anyone, jobs: CallersJobs, queue: Words = "", user: Words = "", search: Words = ""
+    service: Anyone,
+    jobs: CallersJobs,
+    queue: QueryText = "",
+    user: QueryText = "",
+    search: QueryText = "",
 ) -> Response:
     """The jobs that are kept, by state."""
     return reply(service.journal.count(jobs.filter(True, "", queue, user, search)))
 
 
 @router.get("/ids", **documented(dict[str, str]))
-async def find_id(jobs: CallersJobs, name: Words = "") -> Response:
+async def find_id(jobs: CallersJobs, name: QueryText = "") -> Response:
     """The job or task that stands for a Kubernetes application, or for `namespace/pod`."""
     job, index = jobs.find(name)
     return reply({"id": job.id if index is None else task_id(job.id, index)})

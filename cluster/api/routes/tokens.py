@@ -1,3 +1,5 @@
+"""Routes that show, create and revoke tokens."""
+
 from typing import Annotated
 
 from fastapi import APIRouter, Request, Response

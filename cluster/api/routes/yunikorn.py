@@ -1,4 +1,4 @@
-"""YuniKorn's read API. The core's `reports` give most of its JSON."""
+"""YuniKorn's read API. The core's `queries/reports` give most of its JSON."""
 
 import hashlib
 import platform
@@ -15,7 +15,7 @@ from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.cluster.api.metrics import CONTENT_TYPE, exposition
 from raykorn.cluster.api.replies import reply
 from raykorn.cluster.api.routes.context import Anyone
-from raykorn.cluster.api.service import Service, promptly
+from raykorn.cluster.api.service import Service, core_timeout
 from raykorn.protocol.actor_calls import Json
 from raykorn.protocol.errors import BadInput, NotFound, Unavailable, quote
 from raykorn.protocol.messages import AppState
@@ -132,22 +132,24 @@ async def history(service: Anyone, kind: Literal["apps", "containers"]) -> Respo
 
 @router.get("/ws/v1/scheduler/healthcheck")
 async def healthcheck(service: Anyone) -> Response:
-    ailing = [f"the {a.name} is {a.state}" for a in service.status().actors if a.state != "running"]
+    not_running = [
+        f"the {a.name} is {a.state}" for a in service.status().actors if a.state != "running"
+    ]
     try:
-        async with promptly(5):  # the recount itself takes time
-            miscounts = [
+        async with core_timeout(5):  # the recount itself takes time
+            violations = [
                 fault
                 for name in await service.reports.partitions()
                 for fault in await service.reports.violations(name)
             ]
     except Unavailable as error:
-        miscounts = [str(error)]
+        violations = [str(error)]
     checks = [
-        _check("Actors", "Check that the four actors run", ailing),
+        _check("Actors", "Check that the four actors run", not_running),
         _check(
             "Consistency of data",
             "Recount every node, queue and application from its allocations",
-            miscounts,
+            violations,
         ),
     ]
     return reply({"Healthy": all(check["Succeeded"] for check in checks), "HealthChecks": checks})
@@ -174,12 +176,12 @@ async def validate_config(request: Request, service: Anyone) -> Response:
     except (BadInput, UnicodeError) as error:
         return reply({"allowed": False, "reason": str(error).encode(errors="replace").decode()})
     checksum = _checksum(text)
-    claimed = re.search(r"(?m)^checksum:\W*(\w+)", text)
+    stated = re.search(r"(?m)^checksum:\W*(\w+)", text)
     return reply(
         {
             "allowed": True,
             "checksum": checksum,
-            "checksumMatch": bool(claimed and claimed[1] == checksum),
+            "checksumMatch": bool(stated and stated[1] == checksum),
         }
     )
 
