@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable
 import yaml
 from figures import spread
 
-from raykorn.actors.core.history import History
+from raykorn.actors.core.history.recorded_partition import RecordedPartition
+from raykorn.actors.core.history.recorder import History
 from raykorn.actors.core.partition import Partition
 from raykorn.actors.core.queries.invariants import violations
-from raykorn.actors.core.recorded_partition import RecordedPartition
 from raykorn.actors.runtime.gc_tuning import tune_garbage_collector
 from raykorn.protocol import messages as m
 from raykorn.protocol.queues.load import load_queues
@@ -30,6 +30,8 @@ def amounts(vcore: float, gib: float) -> dict[str, int]:
 
 
 def tree(parent: tuple[int, int], leaf: tuple[int, int], scale: int = 1) -> list[dict]:
+    """Ten parents of ten leaves. Each pair is a guarantee and a maximum, in CPUs."""
+
     def bounds(*vcores: int) -> dict:
         both = [{"vcore": scale * n, "memory": f"{4 * scale * n}Gi"} for n in vcores]
         return dict(zip(("guaranteed", "max"), both, strict=True))
@@ -48,10 +50,12 @@ def ask(app: int, name: object, size: tuple[float, float] = (1, 1), **fields) ->
 
 
 class Run:
+    """A partition with so many nodes, and one application in each queue that `apps` names."""
+
     def __init__(self, queues: list[dict], nodes: int, apps: Iterable[str], gang=None, **root):
         root |= {"name": "root", "submitacl": "*", "queues": queues}
         text = yaml.safe_dump({"partitions": [{"name": "default", "queues": [root]}]})
-        self.desk = RecordedPartition(
+        self.recorded = RecordedPartition(
             Partition(load_queues(text, "benchmark").partition("default")), History()
         )
         self.granted = 0
@@ -67,21 +71,21 @@ class Run:
 
     def send(self, request: Iterable[m.Message]) -> None:
         """One request, and the passes that follow. Each eviction is confirmed in its own."""
-        desk, now = self.desk, time.time()
+        recorded, now = self.recorded, time.time()
         for message in request:
-            desk.handle(message, now)
-        while (when := desk.partition.deadline()) is not None and when <= (now := time.time()):
-            for said in desk.schedule(now, may_grant=True):
-                if isinstance(said, m.Granted):
+            recorded.handle(message, now)
+        while (when := recorded.partition.deadline()) is not None and when <= (now := time.time()):
+            for decision in recorded.schedule(now, may_grant=True):
+                if isinstance(decision, m.Granted):
                     self.granted += 1
-                elif isinstance(said, m.Evict):
-                    self.send([m.Release(said.key)])
+                elif isinstance(decision, m.Evict):
+                    self.send([m.Release(decision.key)])
 
-    def rest(self, seconds: float) -> float:
+    def idle(self, seconds: float) -> float:
         """Wake it only when it asks, as its actor does. Returns the percentage of a core used."""
         until, before = time.time() + seconds, time.process_time()
         while (now := time.time()) < until:
-            time.sleep(max(min(self.desk.partition.deadline() or until, until) - now, 0))
+            time.sleep(max(min(self.recorded.partition.deadline() or until, until) - now, 0))
             self.send([])
         return 100 * (time.process_time() - before) / seconds
 
@@ -91,7 +95,7 @@ class Run:
             self.send(request)
         seconds = time.perf_counter() - start
         assert self.granted == expected, f"{self.granted} allocations, expected {expected}"
-        assert not violations(self.desk.partition)
+        assert not violations(self.recorded.partition)
         return expected / seconds
 
 
@@ -122,8 +126,8 @@ def backlog() -> Figures:
     for numbers in (range(32), range(32, 82)):
         for app in range(1000):
             run.send(ask(app, number) for number in numbers)
-    run.rest(3)
-    idle = run.rest(3)
+    run.idle(3)
+    idle = run.idle(3)
     rounds: list[list[m.Message]] = [
         [m.Release(f"app-{100 * (k % 10) + n:04}-{k // 10}") for n in range(100)]
         for k in range(100)

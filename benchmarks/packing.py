@@ -39,7 +39,7 @@ def allocated(nodes: list[Resources], pods: list[Resources], seed: int, packing:
         core.handle(message, 0)
     for number, pod in enumerate(stream):
         core.handle(m.Ask(str(number), "app", pod), 0)
-        if not any(isinstance(said, m.Granted) for said in core.schedule(0)):
+        if not any(isinstance(decision, m.Granted) for decision in core.schedule(0)):
             core.handle(m.Release(str(number)), 0)
     assert not violations(core)
     return core.state.tree.root.used[GPU] / gpus

@@ -1,6 +1,6 @@
 """Where an ask may run, as data that the core judges by itself.
 
-Rules about neighbours speak of *tags*: the shim works out which each pod carries, so the core
+Rules about other pods speak of *tags*: the shim works out which each pod carries, so the core
 needs no pod's labels, and pods that differ only in labels that nobody selects share a shape.
 """
 
@@ -12,10 +12,12 @@ CORDON = "node.kubernetes.io/unschedulable"
 
 
 class Part(Struct, frozen=True, array_like=True, gc=False):
-    pass
+    """The base of all parts of a filter. They are hashable, so equal filters share a shape."""
 
 
 class Requirement(Part, frozen=True):
+    """One of the `matchExpressions` of a Kubernetes selector."""
+
     key: str
     operator: str
     values: tuple[str, ...] = ()
@@ -37,7 +39,7 @@ class Requirement(Part, frozen=True):
         return False
 
 
-Terms = tuple[tuple[Requirement, ...], ...]  # any one term, in all its requirements
+Terms = tuple[tuple[Requirement, ...], ...]  # a node must meet all requirements of some term
 
 
 class Taint(Part, frozen=True):
@@ -59,34 +61,39 @@ class Toleration(Part, frozen=True):
 
 
 class Avoid(Part, frozen=True):
-    """No domain that has the tag."""
+    """Pod anti-affinity: the pod may not go to a domain where a pod has the tag."""
 
     tag: str
-    topology: str
-    why: str
+    topology: str  # a node label; the nodes that share a value of it are a domain
+    why: str  # how messages name this rule
 
 
 class Near(Part, frozen=True):
-    """In each topology, a domain that has the tag. One that carries it may be the first."""
+    """Pod affinity: in each topology, the pod must go to a domain where a pod has the tag.
+
+    If no pod has it yet, one that has the tag itself may go anywhere.
+    """
 
     tag: str
     topologies: tuple[str, ...]
 
 
 class Spread(Part, frozen=True):
+    """A topology spread constraint over the pods that have the tag."""
+
     tag: str
     topology: str
-    max_skew: int
-    min_domains: int
-    counts_itself: bool
+    max_skew: int  # how many more such pods a domain may have than the emptiest
+    min_domains: int  # with fewer domains than this, the emptiest counts as having none
+    counts_itself: bool  # the pod has the tag
     within_affinity: bool  # domains are made only of nodes that match its affinity
-    within_taints: bool
+    within_taints: bool  # domains are made only of nodes whose taints it tolerates
 
 
 class NodeFilter(Part, frozen=True):
     tolerations: tuple[Toleration, ...] = ()
-    affinity: Terms | None = None
-    volumes: tuple[Terms, ...] = ()
+    affinity: Terms | None = None  # its node affinity
+    volumes: tuple[Terms, ...] = ()  # the node affinity of each of its volumes
     avoid: tuple[Avoid, ...] = ()
     near: Near | None = None
     spread: tuple[Spread, ...] = ()

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal
 
+from raykorn.actors.core.history.recorded_partition import RecordedPartition
 from raykorn.actors.core.machine import Core
 from raykorn.actors.core.partition import Partition
 from raykorn.actors.core.queries import estimates, views
 from raykorn.actors.core.queries.demand import wanted
-from raykorn.actors.core.queries.explain.explainer import Explainer
 from raykorn.actors.core.queries.invariants import violations
 from raykorn.actors.core.queries.metrics import partition_metrics
 from raykorn.actors.core.queries.reports import applications, events, nodes, queues, usage
 from raykorn.actors.core.queries.reports.partition import rules, summary
-from raykorn.actors.core.recorded_partition import RecordedPartition
+from raykorn.actors.core.queries.why import Explainer
 from raykorn.actors.core.si.resource_manager import ResourceManager
 from raykorn.actors.runtime.actor import ActorUnavailable
 from raykorn.actors.runtime.machine_actor import StateMachineActor
@@ -50,28 +50,28 @@ class CoreActor(StateMachineActor[Core], CoreCalls):
         return views.sample(self._partition().state, time.time())
 
     async def reasons(self, jobs: list[str], with_place: bool) -> dict[str, str]:
-        state = self._partition().state
-        explainer, apps = Explainer(state), state.apps
+        partition = self._partition()
+        explainer, apps = Explainer(partition), partition.state.apps
         return {job: explainer.reason(apps[job], with_place) for job in jobs if job in apps}
 
     async def why(self, job: str) -> tuple[list[Obstacle], Estimate | None]:
-        state, now = self._partition().state, time.time()
-        if (app := state.apps.get(job)) is None:
+        partition, now = self._partition(), time.time()
+        if (app := partition.state.apps.get(job)) is None:
             return [], None
-        obstacles = Explainer(state).obstacles(app, now)
-        if not app.lanes:
+        obstacles = Explainer(partition).obstacles(app, now)
+        if not partition.backlog.groups_of(app):
             return obstacles, None
-        return obstacles, await _estimate(estimates.look_ahead(state, job, now))
+        return obstacles, await _estimate(estimates.look_ahead(partition, job, now))
 
     async def dry_run(self, app: AddApp, asks: list[Message]) -> tuple[Accepted, Estimate]:
-        state = self._partition().state
-        if isinstance(answer := estimates.admission(state, app), Rejected):
+        partition = self._partition()
+        if isinstance(answer := estimates.admission(partition, app), Rejected):
             raise BadInput(answer.reason)
-        passes = estimates.look_ahead(state, app.id, time.time(), [app, *asks])
+        passes = estimates.look_ahead(partition, app.id, time.time(), [app, *asks])
         return answer, await _estimate(passes)
 
     async def demand(self) -> list[Demand]:
-        return wanted(self._partition().state)
+        return wanted(self._partition())
 
     async def audit_snapshot(self) -> AuditSnapshot:
         self._partition()
@@ -80,7 +80,7 @@ class CoreActor(StateMachineActor[Core], CoreCalls):
     # Any partition, for YuniKorn's REST API
 
     async def partitions(self) -> list[str]:
-        return [self._partition().state.config.name, *self.machine.resource_managers.desks()]
+        return [self._partition().state.config.name, *self.machine.resource_managers.partitions()]
 
     async def partition_report(self, partition: str) -> Json:
         return summary(self._named(partition))
@@ -172,15 +172,15 @@ class CoreActor(StateMachineActor[Core], CoreCalls):
         return self.machine.resource_managers.by_id[id]
 
     def _named(self, name: str) -> RecordedPartition:
-        own = {self._partition().state.config.name: self.machine.desk}
-        if (found := (own | self.machine.resource_managers.desks()).get(name.lower())) is None:
+        own = {self._partition().state.config.name: self.machine.recorded}
+        if (found := (own | self.machine.resource_managers.partitions()).get(name.lower())) is None:
             raise NotFound(f"no partition {quote(name)}")
         return found
 
     def _partition(self) -> Partition:
-        """The shim's, once its snapshot is whole."""
+        """The shim's, once its snapshot is complete."""
         self.require_running()
-        if not (self.machine.partition and self.machine.partition.whole):
+        if not (self.machine.partition and self.machine.partition.synced):
             raise ActorUnavailable("the core is taking a snapshot from the shim")
         return self.machine.partition
 

@@ -1,14 +1,15 @@
-"""The core as a peer: the shim's link on one side, and its partition on the other.
+"""The core's state machine: the link to the shim on one side, and its partition on the other.
 
-Other resource managers are its `guests`, in partitions of their own.
+Other resource managers have partitions of their own, in `si/`.
 """
 
-from raykorn.actors.core.decision_spans import spans_of
-from raykorn.actors.core.history import History
+from raykorn.actors.core.history.recorded_partition import RecordedPartition
+from raykorn.actors.core.history.recorder import History
+from raykorn.actors.core.history.spans import spans_of
 from raykorn.actors.core.partition import Partition
+from raykorn.actors.core.policies.interface import Policy
 from raykorn.actors.core.queries.demand import explained
 from raykorn.actors.core.queries.invariants import violations
-from raykorn.actors.core.recorded_partition import RecordedPartition
 from raykorn.actors.core.si.registry import ResourceManagers
 from raykorn.actors.runtime.state_machine import StateMachine
 from raykorn.actors.runtime.timers import earliest
@@ -16,56 +17,57 @@ from raykorn.protocol import messages as m
 from raykorn.protocol.views import AuditSnapshot
 from raykorn.tracing.spans import RELEASE, SpanRecord
 
-SAVE_EVERY = 5.0
+SAVE_EVERY = 5.0  # how often the shim is given the policies' state to journal
 
 
 class Core(StateMachine):
     def __init__(self, epoch: int) -> None:
         super().__init__(m.CORE, epoch, (m.SHIM,))
         self._shim = self.links[m.SHIM]
-        self._to_explain: list[str] = []
-        self.desk: RecordedPartition | None = None
-        self._saved_at = 0.0
-        self.history = History()
+        self.recorded: RecordedPartition | None = None  # the shim's; each snapshot builds a new one
+        self.history = History()  # of that partition; it outlasts a new snapshot
         self.resource_managers = ResourceManagers()
+        self._to_explain: list[str] = []  # keys of asks, to be answered after the next pass
+        self._saved_at = 0.0
 
     @property
     def partition(self) -> Partition | None:
-        return self.desk.partition if self.desk else None
+        return self.recorded.partition if self.recorded else None
 
     def on_session(self, peer: str, now: float) -> None:
-        self.desk, self._to_explain = None, []
+        self.recorded, self._to_explain = None, []
 
     def on_message(self, message: m.Message, now: float) -> None:
         if isinstance(message, m.SnapshotBegin):
-            self.desk = RecordedPartition(Partition(message.config), self.history)
+            self.recorded = RecordedPartition(Partition(message.config), self.history)
             return
-        desk = self.desk
-        assert desk, "a session begins with a snapshot"
+        recorded = self.recorded
+        assert recorded, "a session begins with a snapshot"
         if isinstance(message, m.Explain):
             self._to_explain += message.keys
             return
-        if isinstance(message, m.Release) and message.key in desk.state.requests:
+        if isinstance(message, m.Release) and message.key in recorded.state.requests:
             self.spans.append(SpanRecord(message.key, RELEASE, now))
-        if desk.partition.whole or not self.synced:
-            desk.handle(message, now)
-        else:  # a later snapshot is no news
-            desk.partition.handle(message, now)
+        if self.synced and not recorded.partition.synced:
+            recorded.partition.handle(message, now)  # a later snapshot repeats what the history has
+        else:
+            recorded.handle(message, now)
         if isinstance(message, m.SnapshotEnd):
-            self.history.resume(desk.state)
+            self.history.resume(recorded.state)
             self.synced = True
 
     def advance(self, now: float) -> None:
         self.resource_managers.advance(now)
-        if self.desk is None:
+        if self.recorded is None:
             return
-        decisions = self.desk.schedule(now, may_grant=not self._shim.congested)
+        decisions = self.recorded.schedule(now, may_grant=not self._shim.congested)
         self.spans += spans_of(decisions, now)
-        if (due := self._save_due()) is not None and due <= now:
-            self._saved_at = now
-            decisions.append(m.UsageCheckpoint(self.desk.state.trails.save(now)))
+        if now >= self._saved_at + SAVE_EVERY:
+            for policy in self._unsaved_policies():
+                self._saved_at = now
+                decisions += policy.save(now)
         if self._to_explain:
-            decisions += explained(self.desk.state, self._to_explain)
+            decisions += explained(self.recorded.partition, self._to_explain)
             self._to_explain = []
         for message in decisions:
             grants = message.members if isinstance(message, m.GangGranted) else [message]
@@ -73,15 +75,11 @@ class Core(StateMachine):
             self._shim.send(message, keys, "allocation")
 
     def next_timer(self) -> float | None:
-        own = self.partition.deadline() if self.partition and not self._shim.congested else None
-        return earliest(own, self.resource_managers.deadline(), self._save_due())
-
-    def _save_due(self) -> float | None:
-        """When the shim should next be given the past use to keep."""
-        partition = self.partition
-        if partition and partition.whole and partition.state.trails.unsaved:
-            return self._saved_at + SAVE_EVERY
-        return None
+        next_pass = (
+            self.partition.deadline() if self.partition and not self._shim.congested else None
+        )
+        next_save = self._saved_at + SAVE_EVERY if self._unsaved_policies() else None
+        return earliest(next_pass, self.resource_managers.deadline(), next_save)
 
     def audit_snapshot(self) -> AuditSnapshot:
         if self.partition is None:
@@ -97,3 +95,9 @@ class Core(StateMachine):
             nodes=list(state.nodes.by_name),
             violations=violations(self.partition),
         )
+
+    def _unsaved_policies(self) -> list[Policy]:
+        partition = self.partition
+        if partition is None or not partition.synced:
+            return []
+        return [policy for policy in partition.policies if policy.has_unsaved_state]

@@ -1,48 +1,53 @@
-"""One partition's scheduler: messages and the time go in, decisions come out."""
+"""One partition's scheduler: messages and the time go in, and decisions come out.
 
-from raykorn.actors.core import reservations
-from raykorn.actors.core.applications import Applications
-from raykorn.actors.core.granting import grant_in_order
-from raykorn.actors.core.lines import Line
-from raykorn.actors.core.model.nodes import Node
-from raykorn.actors.core.policies.backfill.order import Backfill
-from raykorn.actors.core.policies.preemption.review import Preemption
-from raykorn.actors.core.queries.explain.explainer import Explainer
-from raykorn.actors.core.shapes import Shape
-from raykorn.actors.core.state import State
+`handle` records what a message says. `schedule` runs a pass, which is where decisions are made.
+A partition begins with a snapshot from the shim, and grants nothing until that has ended.
+"""
+
+from math import inf
+
+from raykorn.actors.core.model.shapes import Shape
+from raykorn.actors.core.model.state import PartitionState
+from raykorn.actors.core.pending.backlog import Backlog
+from raykorn.actors.core.pending.nominations import Nominations
+from raykorn.actors.core.policies.interface import Policies
+from raykorn.actors.core.policies.table import POLICIES
+from raykorn.actors.core.scheduling.applications import Applications
+from raykorn.actors.core.scheduling.granting import grant_in_order
+from raykorn.actors.core.scheduling.reasons import Reasons
 from raykorn.actors.runtime.timers import earliest
 from raykorn.protocol import messages as m
 from raykorn.protocol.queues.config import PartitionConfig
 
-REVIEW_INTERVAL = 0.5
-NODES_EXPLAINED = 10_000  # looks at a node, in one review
+REVIEW_INTERVAL = 0.5  # a review looks at all that waits, so it runs at most this often
 
 
 class Partition:
-    """It begins with a snapshot, and grants nothing until that has ended."""
-
     def __init__(self, config: PartitionConfig, explains: bool = True) -> None:
-        self._explains = explains  # its grants say in full what they waited for
-        self.state = State(config)
-        self.preemption = Preemption(self.state)
-        self.backfill = Backfill(self.state)
-        self.applications = Applications(self.state, self.preemption.claims)
-        self.whole = False  # the snapshot has ended
-        self._paused = False
-        self._foreign: dict[str, Node] = {}
-        self._unfinished = False  # the next pass may have something to do
-        self._review_at: float | None = None
-        self._last_review = float("-inf")
+        self.state = PartitionState(config)
+        self.backlog = Backlog(self.state)
+        self.nominations = Nominations(self.state, self.backlog)
+        self.policies = Policies(POLICIES, self.state, self.backlog, self.nominations)
+        self.applications = Applications(self.policies)
+        self.synced = False  # the snapshot has ended
+        self._explains = explains  # a grant says in a whole sentence what it waited for
+        self._paused = False  # the scheduler is going down, and decides nothing more
+        self._needs_pass = False  # something has happened that no pass has fully acted on
+        self._wake_at: float | None = None  # the earliest that a policy asked to be woken
+        self._review_at: float | None = None  # when the next review is due
+        self._last_review = -inf
+        for policy in self.policies:
+            policy.on_configured()
 
     def handle(self, message: m.Message, now: float) -> None:
         state, applications = self.state, self.applications
         state.now = now
-        self._unfinished = True
+        self._needs_pass = True
         match message:
             case m.Ask():
                 applications.ask(message)
                 if message.required_node:  # it reserves and preempts with no delay
-                    self._last_review = float("-inf")
+                    self._last_review = -inf
             case m.Release():
                 if request := state.requests.get(message.key):
                     applications.end(request)
@@ -55,102 +60,109 @@ class Partition:
                     applications.remove(app)
             case m.MoveDevices():
                 self._move_devices(message)
-            case m.SetTags() if (request := state.requests.get(message.key)) and request.node:
-                request.node.book(request.shape, request.devices, -1)
-                request.shape = request.shape.with_tags(message.tags)
-                request.node.book(request.shape, request.devices, +1)
+            case m.SetTags():
+                if (request := state.requests.get(message.key)) and request.node:
+                    state.ledger.set_tags(request, message.tags)
             case m.SetNode():
-                state.backlog.room_on(state.nodes.set(message))
-                state.backlog.capacity_changed()
+                self.backlog.node_freed(state.nodes.set(message))
+                self.backlog.rank_all_again()
             case m.RemoveNode():
                 self._remove_node(message.name)
             case m.SetForeign():
-                self._set_foreign(
-                    message.key, message.node, Shape(message.resources, tags=message.tags)
-                )
+                self._set_foreign(message)
             case m.RemoveForeign():
-                self._set_foreign(message.key, "", None)
+                state.ledger.remove_foreign(message.key)
             case m.Reload():
                 self._reload(message)
-            case m.UsageCheckpoint():
-                state.trails.restore(message.past)
             case m.SnapshotEnd():
-                self.whole = True
+                self.synced = True
                 state.tree.prune_all()
-                state.out.append(m.Synced())
+                state.outbox.append(m.Synced())
             case m.Pause():
                 self._paused = True
+            case _:  # what a policy saved
+                for policy in self.policies:
+                    policy.restore(message)
 
     def schedule(self, now: float, may_grant: bool = True) -> list[m.Message]:
-        """Run one pass. Returns all that has been decided since the last."""
+        """Run a pass if one is due. Returns all that has been decided since the last call."""
         state = self.state
         state.now = now
-        if may_grant and (when := self.deadline()) is not None and when <= now:
+        if may_grant and (due := self.deadline()) is not None and due <= now:
             self._pass()
-        out, state.out = state.out, []
-        return out
+        decisions, state.outbox = state.outbox, []
+        return decisions
 
     def deadline(self) -> float | None:
         """When the next pass is due. None means that only a message can give it work."""
-        if self._paused or not self.whole:
+        if self._paused or not self.synced:
             return None
-        if self._unfinished:
+        if self._needs_pass:
             return self.state.now
-        return earliest(self._review_at, self.applications.timers.deadline())
+        return earliest(self._review_at, self._wake_at, self.applications.timers.deadline())
+
+    # A pass
 
     def _pass(self) -> None:
-        state, applications = self.state, self.applications
+        state, applications, policies = self.state, self.applications, self.policies
+        woken = self._wake_at is not None and self._wake_at <= state.now
+
+        # 1. Catch up with the messages that have come since the last pass.
         if applications.quota_changed:
-            self._reindex()
-        if state.trails.fade():
-            state.backlog.capacity_changed()
-        changed = self._unfinished
-        applications.update()
+            self._rebuild(None)
+        applications.update_states()
+
+        # 2. Catch up with the time.
         applications.fire_timers()
-        changed |= bool(state.touched)
-        applications.update()
-        self.preemption.claims.settle()
-        self._unfinished = grant_in_order(state, self.backfill) or bool(state.grants)
-        applications.update()
-        if changed:
-            self._review_soon()
-        if not self._unfinished and self._review_at is not None and self._review_at <= state.now:
+        for policy in policies.with_advance:
+            policy.advance()
+        if woken:
+            self.backlog.recheck_policy_blocks()
+        has_changed = self._needs_pass or woken or bool(state.changed_apps)
+        applications.update_states()
+
+        # 3. Grant what waits outside the backlog, such as an ask whose victims have stopped.
+        for policy in policies.with_before_grants:
+            policy.before_grants()
+
+        # 4. Grant from the backlog, in order, until nothing fits or the pass has done its share.
+        ran_out_of_steps = grant_in_order(state, self.backlog, policies)
+        self._needs_pass = ran_out_of_steps or bool(state.new_grants)
+        applications.update_states()
+
+        # 5. Once nothing more can be granted, preempt and reserve for what still waits.
+        if has_changed:
+            self._request_review()
+        if not self._needs_pass and self._review_at is not None and self._review_at <= state.now:
             self._review()
 
-    # Preemption, bookings and reservations look at all that is blocked, so they run at most twice a
-    # second, and only after a change or when an ask has waited long enough.
+        # 6. Ask the policies when they need the next pass.
+        self._wake_at = None
+        for policy in policies.with_next_wake:
+            if (wake_at := policy.next_wake()) is not None:
+                self._wake_at = earliest(self._wake_at, wake_at)
 
-    def _review_soon(self) -> None:
-        state = self.state
-        if state.backlog or self.preemption.claims.held or state.config.quota_preemption:
-            soonest = max(state.now, self._last_review + REVIEW_INTERVAL)
+    def _request_review(self) -> None:
+        if self.backlog or self.nominations.nodes or self.state.config.quota_preemption:
+            soonest = max(self.state.now, self._last_review + REVIEW_INTERVAL)
             self._review_at = earliest(self._review_at, soonest)
         else:
             self._review_at = None
 
     def _review(self) -> None:
         state = self.state
-        self._last_review = state.now
-        before = (len(state.out), dict(state.reservations))
-        preempt_at = self.preemption.review(lines := list(state.backlog.all_lines()))
-        if len(state.out) > before[0]:  # claims have changed the backlog
-            lines = list(state.backlog.all_lines())
-        rebooked = self.backfill.review(lines if state.backlog.backfills else [])
-        reserve_at = reservations.review(state, lines)
-        if (when := earliest(preempt_at, reserve_at, self.backfill.due)) is not None:
-            when = max(when, state.now + REVIEW_INTERVAL)
-        self._review_at = when
-        self._unfinished = rebooked or before != (len(state.out), state.reservations)
+        self._last_review, again_at = state.now, None
+        classes = list(self.backlog.all_classes())
+        for policy in self.policies:
+            decided_before = len(state.outbox)
+            review = policy.review(classes)
+            self._needs_pass |= review.changed
+            again_at = earliest(again_at, review.again_at)
+            if len(state.outbox) > decided_before:  # nominations move asks out of the backlog
+                classes = list(self.backlog.all_classes())
+        self._review_at = None if again_at is None else max(again_at, state.now + REVIEW_INTERVAL)
         if self._explains:
-            self._explain(lines)
-
-    def _explain(self, lines: list[Line]) -> None:
-        """So that a grant's trace can say what it waited for, as `why` would have."""
-        explainer, nodes = Explainer(self.state), len(self.state.nodes.by_name)
-        for line in lines:
-            if line.explained is None and len(explainer.shapes) * nodes < NODES_EXPLAINED:
-                line.explained = line.obstacle or line.blocker() or line.shape
-                line.waited_for = explainer.summary(line) or line.waited_for
+            Reasons(self.policies).record_waited_for(classes)
 
     # Nodes
 
@@ -158,62 +170,52 @@ class Partition:
         state = self.state
         if (node := state.nodes.by_name.get(name)) is None:
             return
-        for request in list(node.requests.values()):
+        for request in list(state.ledger.requests_on(node)):
             if request.granted:
                 self.applications.drop(request, f"node {name} is gone", node_is_gone=True)
-            elif request in self.preemption.claims.held:  # its gang's may have gone already
-                self.preemption.claims.abandon(request)
-        if node.reserved_for:
-            state.unreserve(node.reserved_for)
-        for key in list(node.foreign):
-            self._set_foreign(key, "", None)
+            elif request in self.nominations.nodes:  # unless it was cancelled with its gang
+                self.nominations.cancel(request)
+        for policy in self.policies:
+            policy.on_node_removed(node)
+        state.ledger.forget_node(node)
         state.nodes.remove(node)
-        state.backlog.capacity_changed()
+        self.backlog.rank_all_again()
 
-    def _set_foreign(self, key: str, node_name: str, shape: Shape | None) -> None:
-        if old := self._foreign.pop(key, None):
-            self.state.ledger.set_foreign(old, key, None)
-        if node := self.state.nodes.by_name.get(node_name):
-            self._foreign[key] = node
-            self.state.ledger.set_foreign(node, key, shape)
+    def _set_foreign(self, message: m.SetForeign) -> None:
+        ledger = self.state.ledger
+        if node := self.state.nodes.by_name.get(message.node):
+            ledger.add_foreign(message.key, node, Shape(message.resources, tags=message.tags))
+        else:
+            ledger.remove_foreign(message.key)
 
     def _move_devices(self, message: m.MoveDevices) -> None:
-        request = self.state.requests.get(message.key)
+        ledger, request = self.state.ledger, self.state.requests.get(message.key)
         if request and (node := request.node):
-            self.state.ledger.credit(request)
-            self.state.ledger.charge(request, node, message.devices)
-            for key, (shape, _) in list(node.foreign.items()):  # its devices were only a guess
-                self.state.ledger.set_foreign(node, key, shape)
+            ledger.credit(request)
+            ledger.charge(request, node, message.devices)
+            for key, (shape, _) in list(node.foreign.items()):  # guess their devices again
+                ledger.add_foreign(key, node, shape)
 
     # Configuration
 
     def _reload(self, message: m.Reload) -> None:
-        state = self.state
-        if not (objection := state.tree.objection(message.config)):
-            self._reindex(message.config)
-            self.preemption.quota_cuts.due()  # their delays run from this moment
-        state.out.append(m.Reloaded(message.ticket, objection))
+        error = self.state.tree.reload_error(message.config)
+        if not error:
+            self._rebuild(message.config)
+            for policy in self.policies:
+                policy.on_configured()
+        self.state.outbox.append(m.Reloaded(message.ticket, error))
 
-    def _reindex(self, config: PartitionConfig | None = None) -> None:
-        """Take everything out of the indexes and put it back, rather than patch each in place."""
-        state = self.state
-        waiting = [(r, r.lane.line.shape) for r in state.requests.values() if r.lane]
-        for request, _ in waiting:
-            state.backlog.remove(request)
-        for booking in state.bookings:
-            state.bookings.remove(booking)
-        for app in state.apps.values():
-            state.ledger.close_account(app)
-        state.backlog.refresh()
-        if config:
-            state.config = config
-            state.tree.configure(config)
-            state.tree.prune_all()
-            state.nodes.configure(config)
-        for app in state.apps.values():
-            state.ledger.open_account(app)
-            self.applications.watch_age(app)
-        for request, shape in waiting:
-            state.backlog.add(request, shape)
-        state.backlog.capacity_changed()
-        self.applications.quota_changed = False
+    def _rebuild(self, new_config: PartitionConfig | None) -> None:
+        """Close every account and open it again, which is simpler than patching each index."""
+        state, applications = self.state, self.applications
+        with self.backlog.rebuilding():
+            for app in state.apps.values():
+                applications.close_account(app)
+            if new_config:
+                state.config = new_config
+                state.tree.configure(new_config)
+                state.tree.prune_all()
+            for app in state.apps.values():
+                applications.open_account(app)
+        applications.quota_changed = False

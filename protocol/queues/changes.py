@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from raykorn.protocol.queues.config import PartitionConfig, lineage, parent_path
 from raykorn.protocol.resources import show
 
-# field: its key in the file
+# For each field, the name that a summary gives it.
 _QUEUE_FIELDS = {
     "leaf": "parent",
     "max": "max",
@@ -45,6 +45,7 @@ def with_draining(
 
 
 def summarize(old: PartitionConfig, new: PartitionConfig) -> list[str]:
+    """One line for each change, as `config apply` prints them."""
     before = {queue.path: queue for queue in old.queues if not queue.draining}
     after = {queue.path: queue for queue in new.queues}
     lines = _differences("partition", old, new, _PARTITION_FIELDS)
@@ -52,7 +53,8 @@ def summarize(old: PartitionConfig, new: PartitionConfig) -> list[str]:
         if path not in after:
             lines.append(f"{path}: removed")
         elif after[path].draining:
-            lines += [f"{path}: removed; it drains until its jobs end"] * (path in before)
+            if path in before:
+                lines.append(f"{path}: removed; it drains until its jobs end")
         elif path not in before:
             lines.append(f"{path}: added")
         else:

@@ -20,7 +20,7 @@ QUEUE_NAME_RULE = "a queue's name has 1 to 64 letters, digits or _ : # / @ -"
 
 
 class Setting(Struct, frozen=True, omit_defaults=True):
-    pass
+    """The base of all parts of a configuration."""
 
 
 class Acl(Setting, frozen=True):
@@ -57,9 +57,9 @@ class QueueConfig(Setting, frozen=True):
     properties: dict[str, str] = {}
     submit_acl: Acl = Acl()
     admin_acl: Acl = Acl()
-    user_limits: dict[str, Limit] = {}
+    user_limits: dict[str, Limit] = {}  # by name, or by `*` for all others
     group_limits: dict[str, Limit] = {}
-    template: Template | None = None
+    template: Template | None = None  # for the dynamic leaves below it
     draining: bool = False  # removed from the file, and kept until its jobs end
 
 
@@ -71,28 +71,32 @@ class Names(Setting, frozen=True):
 
 
 class Filter(Setting, frozen=True):
+    """The users and groups that a placement rule applies to, or with `allow` off, skips."""
+
     allow: bool = True
     users: Names | None = None
     groups: Names | None = None
 
 
 class Rule(Setting, frozen=True):
-    name: str
-    create: bool = False
-    value: str = ""
+    """A placement rule."""
+
+    name: str  # "provided", "user", "fixed" or "tag"
+    create: bool = False  # the queue is created if it does not exist
+    value: str = ""  # a fixed rule's queue, or a tag rule's tag
     filter: Filter = Filter()
-    parent: "Rule | None" = None
+    parent: "Rule | None" = None  # gives the parent of the queue that this rule names
 
 
 class PartitionConfig(Setting, frozen=True):
     name: str
     queues: list[QueueConfig]  # parents before their children
     rules: list[Rule] = []
-    node_policy: str = "fair"
+    node_policy: str = "fair"  # or "binpacking"
     node_weights: dict[str, float] = field(default_factory=dict)
     preemption: bool = True
     quota_preemption: bool = False
-    group_resolver: str = ""
+    group_resolver: str = ""  # "os" to use the system's groups
 
 
 def parent_path(path: str) -> str:

@@ -57,15 +57,15 @@ def _read_bounds(report: Report, place: Place, entry: LimitEntry, queue: QueueCo
 def _check_names(
     report: Report, place: Place, kind: str, names: list[str], earlier: Mapping[str, Limit]
 ) -> None:
-    closed = WILDCARD in earlier
+    after_wildcard = WILDCARD in earlier
     for name in names:
         if name != WILDCARD and not NAMES[kind].fullmatch(name):
             report.error(place, f"{quote(name)} is not a {kind} name")
         elif name in earlier:
             report.error(place, f"{quote(name)} already has a limit in this queue")
-        elif closed:
+        elif after_wildcard:
             report.error(place, f"{quote(name)} comes after '*', which must be last")
-        closed = closed or name == WILDCARD
+        after_wildcard = after_wildcard or name == WILDCARD
     if WILDCARD in names and len(names) > 1:
         report.warn(place, f"'*' beside other names gives every {kind} this limit")
     if kind == "group" and names == [WILDCARD] and not earlier:
@@ -77,6 +77,7 @@ def _outer_limits(
 ) -> list[tuple[str, Limit]]:
     """The limits above that hold for any of these names, each once."""
     tables = [(q.path, q.user_limits if kind == "user" else q.group_limits) for q in ancestors]
+    # A name with no limit of its own in any ancestor falls under the wildcard's.
     holders = dict.fromkeys(
         n if any(n in table for _, table in tables) else WILDCARD for n in names
     )

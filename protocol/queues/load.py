@@ -30,8 +30,10 @@ partitions:
 
 @dataclass(frozen=True)
 class Queues:
-    source: str
-    partitions: dict[str, PartitionConfig]
+    """A checked queues.yaml."""
+
+    source: str  # how messages name the file
+    partitions: dict[str, PartitionConfig]  # by name
     warnings: list[str]
 
     def partition(self, name: str) -> PartitionConfig:

@@ -8,8 +8,8 @@ partitions:
       - name: root
         submitacl: "*"
         properties:
-          raykorn.reservation: backfill # hold room for the first blocked job
-          raykorn.fairshare.halflife: 24h # who has had less lately goes first
+          raykorn.reservation: backfill # reserve capacity for the first blocked job
+          raykorn.fairshare.halflife: 24h # whoever has used less lately goes first
           raykorn.preemption.priority: enabled # within a queue too
           raykorn.preemption.gangs: enabled
           raykorn.preemption.minruntime: 5m

@@ -56,10 +56,10 @@ def read_rules(
     for number, rule in enumerate(rules):
         if cause := _unreachable(rule, queues, declared_parents):
             report.error((*place, number), cause)
-        elif (named := queues.get(rule.value) or queues.get(f"{ROOT}.{rule.value}")) and (
-            rule.name == "fixed" and not rule.parent and not named.leaf
-        ):
-            report.warn((*place, number), f"never matches, since {named.path} is a parent")
+        elif rule.name == "fixed" and not rule.parent:
+            named = queues.get(rule.value) or queues.get(f"{ROOT}.{rule.value}")
+            if named and not named.leaf:
+                report.warn((*place, number), f"never matches, since {named.path} is a parent")
     return rules
 
 
@@ -70,7 +70,9 @@ def _read_rule(report: Report, place: Place, entry: RuleEntry) -> Rule:
     elif name in ("fixed", "tag") and not value:
         report.error((*place, "value"), f"a {name} rule needs a value")
     elif name == "fixed" and not all(QUEUE_NAME.fullmatch(part) for part in value.split(".")):
-        report.error((*place, "value"), f"{quote(entry.value)} will not do: {QUEUE_NAME_RULE}")
+        report.error(
+            (*place, "value"), f"{quote(entry.value)} is not a valid name: {QUEUE_NAME_RULE}"
+        )
     elif name == "fixed" and is_qualified(value) and entry.parent:
         report.error((*place, "parent"), f"{value} is a full path, and cannot have a parent rule")
     parent = _read_rule(report, (*place, "parent"), entry.parent) if entry.parent else None
@@ -116,6 +118,7 @@ def _unreachable(
     chain = [rule]
     while chain[0].parent:
         chain.insert(0, chain[0].parent)
+    # How many rules at the start of the chain are fixed.
     fixed = next((n for n, link in enumerate(chain) if link.name != "fixed"), len(chain))
     values = [link.value for link in chain[:fixed]]
     if not values or not all(values) or any(map(is_qualified, values[1:])):

@@ -29,9 +29,9 @@ from raykorn.protocol.yamlfile import Place
 class TreeReader:
     def __init__(self, report: Report, place: Place, partition: PartitionEntry) -> None:
         self._report = report
-        self._place = place
+        self._place = place  # of the partition in the file
         self._partition = partition
-        self._queues: dict[str, QueueConfig] = {}
+        self._queues: dict[str, QueueConfig] = {}  # those read so far, by path
         self.declared_parents = {ROOT}  # those with `parent: true`
 
     def read(self) -> dict[str, QueueConfig]:
@@ -52,23 +52,23 @@ class TreeReader:
     ) -> Resources:
         """Record a queue and those below it. Returns what the subtree is guaranteed."""
         queue = self._queues[path] = self._read_queue(entry, place, path, ancestors)
-        line = [*ancestors, queue]
+        chain = [*ancestors, queue]
         self._check_against_ancestors(queue, place, ancestors)
-        promised = total(
-            self._visit(child, child_place, child_path, line)
+        below = total(
+            self._visit(child, child_place, child_path, chain)
             for child, child_place, child_path in self._children(entry, place, path)
         )
         bounds = [
             ("its guarantee", queue.guaranteed),
-            *((f"the max of {q.path}", q.max) for q in line),
+            *((f"the max of {q.path}", q.max) for q in chain),
         ]
         for what, bound in bounds:
-            for name in [name for name in bound if promised.get(name, 0) > bound[name]]:
-                cause = above(name, promised[name], what, bound[name])
+            for name in [name for name in bound if below.get(name, 0) > bound[name]]:
+                cause = above(name, below[name], what, bound[name])
                 self._report.error(
                     place, f"the queues below are guaranteed too much {name}: {cause}"
                 )
-        return queue.guaranteed if nonzero(queue.guaranteed) else promised
+        return queue.guaranteed if nonzero(queue.guaranteed) else below
 
     def _children(
         self, entry: QueueEntry, place: Place, path: str
@@ -78,7 +78,7 @@ class TreeReader:
             here, child_path = (*place, "queues", number), f"{path}.{child.name.lower()}"
             cause = ""
             if not QUEUE_NAME.fullmatch(child.name):
-                cause = f"{quote(child.name)} will not do: {QUEUE_NAME_RULE}"
+                cause = f"{quote(child.name)} is not a valid name: {QUEUE_NAME_RULE}"
             elif child_path in children:
                 cause = "a sibling has the same name; case does not count"
             elif child_path == RECOVERY_QUEUE:
@@ -107,13 +107,13 @@ class TreeReader:
                 report.warn((*place, "childtemplate"), "has no effect without parent: true")
         queue = QueueConfig(
             path,
-            leaf,
-            own.max,
-            own.guaranteed,
-            own.max_apps,
-            own.properties,
-            read_acl(report, (*place, "submitacl"), entry.submitacl),
-            read_acl(report, (*place, "adminacl"), entry.adminacl),
+            leaf=leaf,
+            max=own.max,
+            guaranteed=own.guaranteed,
+            max_apps=own.max_apps,
+            properties=own.properties,
+            submit_acl=read_acl(report, (*place, "submitacl"), entry.submitacl),
+            admin_acl=read_acl(report, (*place, "adminacl"), entry.adminacl),
             template=None if template == Template() else template,
         )
         entries, where = entry.limits, (*place, "limits")

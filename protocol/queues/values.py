@@ -4,7 +4,7 @@ import re
 
 from raykorn.protocol.errors import BadInput, quote
 from raykorn.protocol.queues.config import WILDCARD, Acl
-from raykorn.protocol.queues.properties import OURS, PROPERTIES, WITHOUT_EFFECT
+from raykorn.protocol.queues.properties import PROPERTIES, RAYKORN_PREFIX, WITHOUT_EFFECT
 from raykorn.protocol.resources import CPU, GPU, MEMORY, Resources, canonical, show_amount
 from raykorn.protocol.schema import Report, suggest
 from raykorn.protocol.units import parse_quota
@@ -33,6 +33,7 @@ def read_quantities(report: Report, place: Place, entries: dict[str, str]) -> Re
 
 
 def check_resource_name(report: Report, place: Place, name: str) -> None:
+    """Any name is legal, so one that looks like a misspelt common resource gets a warning."""
     if name in (CPU, MEMORY, GPU) or (name.endswith("/gpu") and not name.startswith("nv")):
         return
     if hint := suggest(canonical(name), (CPU, MEMORY, GPU)):
@@ -40,6 +41,7 @@ def check_resource_name(report: Report, place: Place, name: str) -> None:
 
 
 def above(name: str, amount: int, what: str, limit: int) -> str:
+    """The words for an amount that exceeds a bound."""
     return f"{show_amount(name, amount)} is above {what}, {show_amount(name, limit)}"
 
 
@@ -80,12 +82,15 @@ def read_properties(report: Report, place: Place, entries: dict[str, str | None]
     for name, value in properties.items():
         if name in PROPERTIES:
             try:
-                PROPERTIES[name][1](value)
+                PROPERTIES[name].parse(value)
             except BadInput as error:
-                if name.startswith(OURS):
+                if name.startswith(RAYKORN_PREFIX):
                     report.error((*place, name), str(error))
                 else:  # YuniKorn loads such a file, so we must
                     report.warn((*place, name), f"{error}; the default is used")
-        elif name not in WITHOUT_EFFECT and ((hint := suggest(name, PROPERTIES)) or OURS in name):
-            report.warn((*place, name), f"has no effect{hint}")
+        elif name not in WITHOUT_EFFECT:
+            # YuniKorn allows any other property, so only one that looks like a slip gets a warning.
+            hint = suggest(name, PROPERTIES)
+            if hint or RAYKORN_PREFIX in name:
+                report.warn((*place, name), f"has no effect{hint}")
     return properties

@@ -10,7 +10,7 @@ from raykorn.protocol import messages as m
 from tests.actors.core.harness import Harness, amounts
 from tests.actors.rig import Rig, every_order
 
-HOG_AND_NEEDY = """[{name: hog}, {name: needy, properties: {preemption.delay: 1s},
+BORROWER_AND_OWNER = """[{name: borrower}, {name: owner, properties: {preemption.delay: 1s},
                     resources: {guaranteed: {vcore: 2, nvidia.com/gpu: 1}}}]"""
 
 
@@ -20,7 +20,7 @@ def gang_of(core, placeholders, hard=True, timeout=10, queue="q"):
 
 
 def states(core, app="g"):
-    return [message.state for message in core.heard(m.AppChanged) if message.app == app]
+    return [message.state for message in core.decided(m.AppChanged) if message.app == app]
 
 
 # Finishing and releasing
@@ -28,7 +28,7 @@ def states(core, app="g"):
 
 @pytest.mark.parametrize("at", [29.9, 30, 30.1])
 def test_a_release_as_the_application_completes_is_counted_once(at):
-    """1993"""
+    """YUNIKORN-1993"""
     core = Harness("[]", "placementrules: [{name: provided, create: true}],")
     core.node("n1", cpu=4)
     gang_of(core, 2, timeout=900, queue="made")
@@ -43,7 +43,7 @@ def test_a_release_as_the_application_completes_is_counted_once(at):
 
 
 def test_failed_jobs_leave_no_records():
-    """1706 and 2465"""
+    """YUNIKORN-1706 and YUNIKORN-2465"""
     rig = Rig()
     for _ in range(30):
         rig.submit("false", count=3)
@@ -53,7 +53,7 @@ def test_failed_jobs_leave_no_records():
 
 
 def test_failed_gangs_leave_no_records_in_the_core():
-    """1706"""
+    """YUNIKORN-1706"""
     core = Harness()
     core.node("n1", cpu=1)
     gang_of(core, 2)
@@ -64,8 +64,8 @@ def test_failed_gangs_leave_no_records_in_the_core():
     assert core.partition.deadline() is None
 
 
-def test_a_node_that_does_not_give_the_room_is_freed_and_the_task_waits_again():
-    """2884"""
+def test_a_node_where_ray_reserves_nothing_is_freed_and_the_task_waits_again():
+    """YUNIKORN-2884"""
     rig = Rig(nodes=[("n1", 1)])
     rig.world.nodes["n1"].free["vcore"] = 0  # taken by someone whom we cannot see
     rig.submit()
@@ -82,8 +82,8 @@ def test_a_node_that_does_not_give_the_room_is_freed_and_the_task_waits_again():
 # Nodes
 
 
-def test_a_node_that_leaves_and_returns_holds_no_phantom():
-    """3374"""
+def test_a_node_that_leaves_and_returns_keeps_no_stale_allocation():
+    """YUNIKORN-3374"""
 
     def prepare():
         rig = Rig(nodes=[("n1", 1)])
@@ -102,7 +102,7 @@ def test_a_node_that_leaves_and_returns_holds_no_phantom():
 
 
 def test_the_shim_does_not_wait_for_the_core_to_answer_a_new_node():
-    """2629"""
+    """YUNIKORN-2629"""
     rig = Rig(nodes=[("n1", 1)])
     rig.submit(count=2)
     rig.settle()
@@ -121,7 +121,7 @@ def test_the_shim_does_not_wait_for_the_core_to_answer_a_new_node():
 
 
 def test_a_gang_cancelled_among_its_placeholders_ends():
-    """1337"""
+    """YUNIKORN-1337"""
 
     def prepare():
         rig = Rig()
@@ -136,7 +136,7 @@ def test_a_gang_cancelled_among_its_placeholders_ends():
 
 
 def test_an_application_whose_placeholders_are_all_deleted_ends():
-    """1337"""
+    """YUNIKORN-1337"""
     core = Harness()
     core.node("n1", cpu=1)
     gang_of(core, 2)
@@ -146,7 +146,7 @@ def test_an_application_whose_placeholders_are_all_deleted_ends():
 
 
 def test_an_application_that_holds_placeholders_is_not_finished():
-    """1205"""
+    """YUNIKORN-1205"""
     core = Harness()
     core.node("n1", cpu=2)
     gang_of(core, 3, timeout=900)
@@ -157,13 +157,13 @@ def test_an_application_that_holds_placeholders_is_not_finished():
 
 @pytest.mark.parametrize("placeholders", [3, 4], ids=["complete", "incomplete"])
 def test_a_swap_completes_although_the_timeout_fires(placeholders):
-    """586"""
+    """YUNIKORN-586"""
     core = Harness()
     core.node("n1", cpu=3)
     gang_of(core, placeholders)
     core.ask("g-real", task_group="ring")
     core.wait(11)
-    assert [(e.key, e.cause) for e in core.heard(m.Evict)] == [
+    assert [(e.key, e.cause) for e in core.decided(m.Evict)] == [
         ("g-ph0", "replaced"),
         ("g-ph1", "timeout"),
         ("g-ph2", "timeout"),
@@ -173,7 +173,7 @@ def test_a_swap_completes_although_the_timeout_fires(placeholders):
 
 
 def test_a_late_swap_finds_its_application_alive():
-    """1900"""
+    """YUNIKORN-1900"""
     core = Harness()
     core.node("n1", cpu=2)
     gang_of(core, 2, timeout=900)
@@ -187,16 +187,16 @@ def test_a_late_swap_finds_its_application_alive():
     assert (core.placed, core.state.apps["g"].state) == ({"g-second": "n1"}, "Running")
 
 
-# Preemption and reservations
+# Preemption and node reservations
 
 
 @pytest.mark.parametrize("order", list(permutations(["swap", "preempt"])), ids=" then ".join)
 def test_a_placeholder_is_swapped_or_preempted_but_not_both(order):
-    """2141, 2146 and 3190"""
-    core = Harness(HOG_AND_NEEDY)
+    """YUNIKORN-2141, YUNIKORN-2146 and YUNIKORN-3190"""
+    core = Harness(BORROWER_AND_OWNER)
     core.node("n1", cpu=1)
-    gang_of(core, 1, timeout=900, queue="hog")
-    core.app("w", "needy")
+    gang_of(core, 1, timeout=900, queue="borrower")
+    core.app("w", "owner")
     for event in order:
         core.ask("g-real", task_group="ring") if event == "swap" else core.ask("w-1")
         core.wait(2)
@@ -207,12 +207,12 @@ def test_a_placeholder_is_swapped_or_preempted_but_not_both(order):
     assert sorted(core.placed) == ["g-real", "w-1"]
 
 
-def test_a_slow_victim_is_not_chosen_twice_nor_its_room_promised_twice():
-    """3003"""
-    core = Harness(HOG_AND_NEEDY)
+def test_a_slow_victim_is_not_chosen_twice_nor_its_capacity_promised_twice():
+    """YUNIKORN-3003"""
+    core = Harness(BORROWER_AND_OWNER)
     core.node("n1", cpu=3)
-    core.app("h", "hog")
-    core.app("w", "needy")
+    core.app("h", "borrower")
+    core.app("w", "owner")
     core.ask("h-1", "h-2", "h-3")
     for key in ("w-1", "w-2"):
         core.ask(key)
@@ -224,12 +224,12 @@ def test_a_slow_victim_is_not_chosen_twice_nor_its_room_promised_twice():
     assert sorted(core.placed) == ["h-1", "w-1", "w-2"]
 
 
-def test_the_gpu_that_a_victim_frees_is_held_for_its_asker():
-    """2270"""
-    core = Harness(HOG_AND_NEEDY)
+def test_the_gpu_that_a_victim_frees_is_held_for_its_preemptor():
+    """YUNIKORN-2270"""
+    core = Harness(BORROWER_AND_OWNER)
     core.node("n1", cpu=8, gpu=2)
-    core.app("h", "hog")
-    core.app("w", "needy")
+    core.app("h", "borrower")
+    core.app("w", "owner")
     core.ask("h-1", "h-2", gpu=1)
     core.ask("w-1", gpu=1)
     core.wait(2)
@@ -242,7 +242,7 @@ def test_the_gpu_that_a_victim_frees_is_held_for_its_asker():
     ("own", "evictions"), [("resources: {guaranteed: {vcore: 1}}", 1), ("", 0)]
 )
 def test_siblings_under_a_short_parent_do_not_evict_each_other_in_turn(own, evictions):
-    """2795"""
+    """YUNIKORN-2795"""
     core = Harness(f"""[{{name: p, resources: {{guaranteed: {{vcore: 8}}}},
         properties: {{preemption.delay: 1s}}, queues: [{{name: a}}, {{name: b, {own}}}]}}]""")
     core.node("n1", cpu=2)
@@ -265,46 +265,48 @@ def full_nodes(core, *names, queue="q"):
         core.ask(f"s-{name}-0", f"s-{name}-1", node=name)
 
 
-@pytest.mark.parametrize("order", list(permutations(["withdraw", "room"])), ids=" then ".join)
+@pytest.mark.parametrize(
+    "order", list(permutations(["withdraw", "free a node"])), ids=" then ".join
+)
 def test_withdrawing_one_reserving_ask_leaves_the_others_served(order):
-    """287"""
+    """YUNIKORN-287"""
     core = Harness()
     full_nodes(core, "n1", "n2", "n3")
     core.app("b")
     core.ask("b-1", "b-2", "b-3", cpu=2)
     core.wait(3)
-    assert len(core.state.reservations) == 3
+    assert len(core.node_reservations) == 3
     for event in order:
         core.release("b-1") if event == "withdraw" else core.release("s-n1-0", "s-n1-1")
     core.wait(1)
-    assert len(core.state.reservations) == 1
+    assert len(core.node_reservations) == 1
     core.ask("s-small")
-    core.release(*(f"s-{core.state.reservations['b-3'].name}-{n}" for n in (0, 1)))
+    core.release(*(f"s-{core.node_reservations['b-3'].name}-{n}" for n in (0, 1)))
     assert {"b-2", "b-3"} <= set(core.placed)
 
 
 def test_an_ask_runs_on_whichever_node_frees_first_and_unreserves_its_own():
-    """2978"""
+    """YUNIKORN-2978"""
     core = Harness()
     full_nodes(core, "n1", "n2")
     core.app("b")
     core.ask("b-1", cpu=2)
     core.wait(3)
-    assert core.state.reservations["b-1"].name == "n1"
+    assert core.node_reservations["b-1"].name == "n1"
     core.release("s-n2-0", "s-n2-1")
     core.release("s-n1-0")
     core.ask("s-small")
-    assert (core.placed["b-1"], core.placed["s-small"], core.state.reservations) == ("n2", "n1", {})
+    assert (core.placed["b-1"], core.placed["s-small"], core.node_reservations) == ("n2", "n1", {})
 
 
-def test_reservations_give_way_to_an_ask_that_is_entitled_to_preempt():
-    """3092"""
-    core = Harness(HOG_AND_NEEDY)
-    full_nodes(core, "n1", "n2", queue="hog")
+def test_node_reservations_give_way_to_an_ask_that_is_entitled_to_preempt():
+    """YUNIKORN-3092"""
+    core = Harness(BORROWER_AND_OWNER)
+    full_nodes(core, "n1", "n2", queue="borrower")
     core.ask("s-big-1", "s-big-2", cpu=2)
     core.wait(3)
-    assert len(core.state.reservations) == 2
-    core.app("w", "needy")
+    assert len(core.node_reservations) == 2
+    core.app("w", "owner")
     core.ask("w-1", priority=9)
     core.wait(2)
     core.release(*core.evicted)
@@ -316,7 +318,7 @@ def test_reservations_give_way_to_an_ask_that_is_entitled_to_preempt():
 
 @pytest.mark.parametrize("actor", ["shim", "core", "placeholder-manager"])
 def test_half_a_gangs_placeholders_are_adopted_and_no_member_starts_early(actor):
-    """1197"""
+    """YUNIKORN-1197"""
     rig = Rig(nodes=[("n1", 1), ("n2", 1)])
     rig.world.nodes["n2"].free["vcore"] = 0
     rig.submit(count=2, gang=True)
@@ -334,7 +336,7 @@ def test_half_a_gangs_placeholders_are_adopted_and_no_member_starts_early(actor)
 
 
 def test_work_that_ended_during_an_outage_is_not_brought_back():
-    """1555"""
+    """YUNIKORN-1555"""
     rig = Rig()
     rig.submit("sleep 1")
     rig.submit("sleep 3")
@@ -351,7 +353,7 @@ def test_work_that_ended_during_an_outage_is_not_brought_back():
 
 @pytest.mark.parametrize("outage", [4, 20], ids=["partway", "after it passed"])
 def test_the_deadline_of_pending_placeholders_survives_a_restart(outage):
-    """1155 and 3332"""
+    """YUNIKORN-1155 and YUNIKORN-3332"""
     rig = Rig(nodes=[("n1", 1), ("n2", 1)])
     rig.world.nodes["n2"].free["vcore"] = 0
     rig.submit(count=2, gang=True)
@@ -365,36 +367,36 @@ def test_the_deadline_of_pending_placeholders_survives_a_restart(outage):
     rig.wait(1)
     assert rig.task(1).attempt == 2
     remade = [
-        order.id
-        for order in rig.ordered
-        if isinstance(order, b.CreatePlacementGroup) and order.id <= 2
+        command.id
+        for command in rig.ordered
+        if isinstance(command, b.CreatePlacementGroup) and command.id <= 2
     ]
     assert remade == ([1, 2] if outage < 10 else [])
 
 
 @pytest.mark.parametrize("restart_at", [4, 20], ids=["partway", "after it passed"])
 def test_the_timeout_of_a_task_group_survives_a_restart(restart_at):
-    """1155 and 3332"""
+    """YUNIKORN-1155 and YUNIKORN-3332"""
     before = Harness()
     before.node("n1", cpu=1)
     gang_of(before, 2)
-    (deadline,) = {message.deadline for message in before.heard(m.AppChanged)} - {None}
+    (deadline,) = {message.deadline for message in before.decided(m.AppChanged)} - {None}
 
-    after = Harness(whole=False)
+    after = Harness(synced=False)
     after.now = restart_at
     after.node("n1", cpu=1 if restart_at < 10 else 2)
     after.app("g", task_groups=m.TaskGroups(amounts(2), True, 10, deadline))
     after.ask("g-ph0", task_group="ring", placeholder=True, node="n1")
     after.ask("g-ph1", task_group="ring", placeholder=True)
     after.send(m.SnapshotEnd())
-    assert after.evicted == ["g-ph0"] * (restart_at > 10)
+    assert after.evicted == (["g-ph0"] if restart_at > 10 else [])
     after.wait(6)
-    assert (after.evicted, after.heard(m.Granted)) == (["g-ph0"], [])
+    assert (after.evicted, after.decided(m.Granted)) == (["g-ph0"], [])
 
 
 def test_a_recovered_placeholder_is_swapped_like_any_other():
-    """2562"""
-    core = Harness(whole=False)
+    """YUNIKORN-2562"""
+    core = Harness(synced=False)
     core.node("n1", cpu=2)
     core.app("g", task_groups=m.TaskGroups(amounts(2)))
     core.ask("g-driver-ph", task_group="driver", placeholder=True, node="n1")
@@ -407,9 +409,10 @@ def test_a_recovered_placeholder_is_swapped_like_any_other():
 
 @pytest.mark.parametrize("in_snapshot", [False, True])
 def test_foreign_work_that_starts_around_a_recovery_counts_once(in_snapshot):
-    """741"""
-    core = Harness(whole=False)
+    """YUNIKORN-741"""
+    core = Harness(synced=False)
     core.node("n1", cpu=4)
     foreign = m.SetForeign("theirs", "n1", amounts(3))
-    core.send(*[foreign] * in_snapshot, m.SnapshotEnd(), foreign, foreign)
+    snapshot = [foreign] if in_snapshot else []
+    core.send(*snapshot, m.SnapshotEnd(), foreign, foreign)
     assert core.state.nodes.by_name["n1"].free["vcore"] == 1000

@@ -1,3 +1,5 @@
+"""YuniKorn's scenarios and its verdicts on configurations, replayed against the core."""
+
 import json
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""Reading, checking and comparing queues.yaml."""
+
 import copy
 import json
 from contextlib import suppress
@@ -83,7 +85,7 @@ def test_a_pattern_that_would_backtrack_cannot_stall_placement():
     rule = "placementrules: [{name: fixed, value: q, filter: {users: ['(a+)+$']}}],"
     core = Harness(extra=rule)
     core.send(m.AddApp("x", "a" * 5000 + "!"), m.AddApp("y", "aaa"))
-    assert [type(said) for said in core.said[1:]] == [m.Rejected, m.Accepted]
+    assert [type(decision) for decision in core.decisions[1:]] == [m.Rejected, m.Accepted]
 
 
 @pytest.mark.parametrize(

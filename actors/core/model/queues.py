@@ -3,31 +3,29 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import asdict, replace
 
 from raykorn.actors.core.model.quota import Quota
-from raykorn.actors.core.ranking import Entry, Ranking
 from raykorn.protocol.queues.config import (
     RECOVERY_QUEUE,
     ROOT,
+    WILDCARD,
+    Limit,
     PartitionConfig,
     QueueConfig,
     Template,
     lineage,
     parent_path,
 )
-from raykorn.protocol.queues.properties import Policy, policy_of
-from raykorn.protocol.resources import GPU, MILLI, Resources, nonzero
+from raykorn.protocol.queues.properties import QueueProperties, resolve_properties
+from raykorn.protocol.resources import GPU, MILLI, nonzero
 
-if TYPE_CHECKING:
-    from raykorn.actors.core.lines import Line
-    from raykorn.actors.core.model.records import App
-    from raykorn.actors.core.policies.fair_share import Trail
+LimitOwner = tuple[str, str]  # "user" or "group", and the name
 
 
 class Queue(Quota):
@@ -35,23 +33,14 @@ class Queue(Quota):
         super().__init__(f"queue {config.path}", {}, 0)
         self.path = config.path
         self.parent = parent
-        self.serial = serial
+        self.serial = serial  # its place in the order of creation
+        # The queue itself and all those above it, ending with the root.
         self.chain: tuple[Queue, ...] = (self, *parent.chain) if parent else (self,)
-        self.children: dict[str, Queue] = {}
-        self.members: dict[str, App] = {}
-        self.accounts: dict[tuple[str, str], Quota] = {}  # users and groups with a limit here
-        self.dynamic = False
-        self.trail: Trail | None = None
-
-        # Kept by the backlog.
-        self.lines: dict[Hashable, Line] = {}
-        self.ready: Ranking[Any] = Ranking()  # a leaf's lines, or a parent's children
-        self.entry: Entry | None = None
-        self.priorities: dict[int, int] = {}
-        self.priority: int | None = None  # as its siblings see it
-        self.pending = 0  # the heft of all that waits in it
-        self.fair_share: Resources = {}
-
+        self.children: dict[str, Queue] = {}  # by path
+        self.app_ids: dict[str, None] = {}  # a leaf's applications, as an ordered set
+        # The usage of each user and group that has a limit here and an application below.
+        self.user_quotas: dict[LimitOwner, Quota] = {}
+        self.dynamic = False  # a placement rule created it, and it goes with its last application
         self.configure(config)
 
     def configure(self, config: QueueConfig) -> None:
@@ -61,12 +50,20 @@ class Queue(Quota):
         self.max = config.max
         self.max_apps = config.max_apps
         self.guaranteed = config.guaranteed if nonzero(config.guaranteed) else {}
-        self.policy: Policy = policy_of(config.properties, parent.policy if parent else Policy())
-        self.order = "smallest-first" if self.policy.smallest_first else self.policy.app_order
+        # The next three include what the queue inherits from its parent.
+        self.properties: QueueProperties = resolve_properties(
+            config.properties, parent.properties if parent else None
+        )
         self.template: Template | None = config.template or (parent.template if parent else None)
         self.draining: bool = config.draining or (parent is not None and parent.draining)
 
+    def priority_seen_by_parent(self, priority: int) -> int:
+        """Apply the queue's offset and fence to a priority from within it."""
+        properties = self.properties
+        return properties.priority_offset + (0 if properties.priority_fence else priority)
+
     def admits(self, user: str, groups: list[str]) -> bool:
+        """Whether an ACL on this queue or above it lets the user submit."""
         acls = (acl for q in self.chain for acl in (q.config.submit_acl, q.config.admin_acl))
         return any(acl.admits(user, groups) for acl in acls)
 
@@ -84,16 +81,17 @@ class QueueTree:
         self.configure(config)
         self.root = self.by_path[ROOT]
 
-    def objection(self, config: PartitionConfig) -> str:
-        """Why this configuration cannot replace the present one, if it cannot."""
+    def reload_error(self, config: PartitionConfig) -> str:
+        """Why this configuration cannot replace the present one, or "" if it can."""
         for new in config.queues:
             old = self.by_path.get(new.path)
-            if old and old.leaf != new.leaf and any(leaf.members for leaf in old.leaves()):
+            if old and old.leaf != new.leaf and any(leaf.app_ids for leaf in old.leaves()):
                 kind = "leaf" if new.leaf else "parent"
                 return f"queue {new.path} has unfinished jobs, so it cannot become a {kind}"
         return ""
 
     def configure(self, config: PartitionConfig) -> None:
+        """Add and update the listed queues. A configured queue that is not listed drains."""
         listed = {queue.path: queue for queue in config.queues}
         for path, entry in listed.items():
             if path not in self.by_path:
@@ -125,7 +123,7 @@ class QueueTree:
     def prune(self, lowest: Queue) -> None:
         """Remove a dynamic or draining queue that is empty, and likewise those above it."""
         for queue in lowest.chain:
-            if queue.members or queue.children or not (queue.dynamic or queue.draining):
+            if queue.app_ids or queue.children or not (queue.dynamic or queue.draining):
                 return
             if queue.parent and self.by_path.pop(queue.path, None):
                 del queue.parent.children[queue.path]
@@ -142,6 +140,28 @@ class QueueTree:
         return queue
 
 
+def limits_on(leaf: Queue, user: str, groups: list[str]) -> list[tuple[Queue, LimitOwner, Limit]]:
+    """The user's limits on the way up from a leaf, and those of the one group that is charged."""
+    found = []
+    group = charged_group(leaf, groups)
+    for queue in leaf.chain:
+        by_user, by_group = queue.config.user_limits, queue.config.group_limits
+        if limit := by_user.get(user) or by_user.get(WILDCARD):
+            found.append((queue, ("user", user), limit))
+        if limit := by_group.get(group):
+            found.append((queue, ("group", group), limit))
+    return found
+
+
+def charged_group(leaf: Queue, groups: list[str]) -> str:
+    """The first of the user's groups that has a limit, looking from the leaf up.
+
+    All the groups that only `*` matches count as one group, named `*`.
+    """
+    named = (name for queue in leaf.chain for name in queue.config.group_limits)
+    return next((name for name in named if name in groups or name == WILDCARD), "")
+
+
 def with_tagged_quota(config: QueueConfig, tags: Mapping[str, str]) -> QueueConfig:
     """A dynamic queue takes the quota that an application's namespace tags carry."""
     changes: dict[str, Any] = {}
@@ -151,6 +171,7 @@ def with_tagged_quota(config: QueueConfig, tags: Mapping[str, str]) -> QueueConf
             amounts = {name: int(amount.get("value", 0)) for name, amount in tagged.items()}
             if min(amounts.values()) >= 0 and any(amounts.values()):
                 changes[field] = {n: a * MILLI if n == GPU else a for n, a in amounts.items()}
-    if (most := tags.get("namespace.resourcemaxapps", "")).isdecimal() and int(most[:18]):
-        changes["max_apps"] = int(most[:18])
+    text = tags.get("namespace.resourcemaxapps", "")
+    if text.isdecimal() and (max_apps := int(text[:18])):  # 18 digits always fit in 64 bits
+        changes["max_apps"] = max_apps
     return replace(config, **changes)

@@ -1,39 +1,35 @@
 """A bound on resources and on running applications: a queue's, a user's or a group's."""
 
-from __future__ import annotations
-
 from collections import defaultdict
-from typing import TYPE_CHECKING
 
-from raykorn.actors.core.shapes import Shape
+from raykorn.actors.core.model.shapes import Shape
 from raykorn.protocol.resources import Resources
-
-if TYPE_CHECKING:
-    from raykorn.actors.core.lines import Line
 
 
 class Quota:
-    __slots__ = ("title", "max", "max_apps", "used", "running", "apps", "parked")
+    __slots__ = ("title", "max", "max_apps", "used", "running_apps", "total_apps")
 
-    def __init__(self, title: str, most: Resources, max_apps: int) -> None:
-        self.title = title
-        self.max = most
-        self.max_apps = max_apps
+    def __init__(self, title: str, maximum: Resources, max_apps: int) -> None:
+        self.title = title  # how messages name it, such as "user ines in queue root.ml"
+        self.max = maximum  # a resource that is not listed is unlimited
+        self.max_apps = max_apps  # `maxapplications`; zero means any number
+
+        # Usage, which only the ledger changes.
         self.used: Resources = defaultdict(int)
-        self.running = 0  # applications with a slot
-        self.apps = 0  # applications charged here, with a slot or without
-        self.parked: dict[Line, None] = {}
+        self.running_apps = 0  # the applications that count against `max_apps`
+        self.total_apps = 0  # all that are charged here, running or not
 
     def lacks(self, shape: Shape) -> str | None:
-        """The first resource that would go over the maximum."""
-        most, used = self.max, self.used
+        """The first resource that the shape would take over the maximum, if any."""
+        maximum, used = self.max, self.used
         for name, amount in shape.items:
-            if name in most and used[name] + amount > most[name]:
+            if name in maximum and used[name] + amount > maximum[name]:
                 return name
         return None
 
-    def has_no_slot(self) -> bool:
-        return 0 < self.max_apps <= self.running
+    def is_at_max_apps(self) -> bool:
+        return 0 < self.max_apps <= self.running_apps
 
-    def blocks(self, shape: Shape, needs_slot: bool) -> bool:
-        return (needs_slot and self.has_no_slot()) or self.lacks(shape) is not None
+    def blocks(self, shape: Shape, starts_app: bool) -> bool:
+        """`starts_app` says that the grant would add one to the running applications."""
+        return (starts_app and self.is_at_max_apps()) or self.lacks(shape) is not None

@@ -3,100 +3,119 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
 from math import inf
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
-from raykorn.actors.core.ranking import Key
-from raykorn.actors.core.shapes import Shape
+from raykorn.actors.core.model.nodes import Node
+from raykorn.actors.core.model.queues import Queue
+from raykorn.actors.core.model.quota import Quota
+from raykorn.actors.core.model.shapes import Shape
 from raykorn.protocol.messages import AddApp, AppState, Ask, Devices
 from raykorn.protocol.resources import Resources, total
 
-if TYPE_CHECKING:
-    from raykorn.actors.core.lines import Lane
-    from raykorn.actors.core.model.nodes import Node
-    from raykorn.actors.core.model.queues import Queue
-    from raykorn.actors.core.model.quota import Quota
-    from raykorn.actors.core.policies.fair_share import Trail
-
-TASK_GROUPS = "task groups"  # as a unit: all of an application's
+TASK_GROUPS = "task groups"  # the gang id shared by the members of all an application's task groups
 
 
 class Request:
-    """Waiting while it has a `lane`, holding room while it has a `node`; never both."""
+    """An ask, and later its allocation.
+
+    state       node    granted   stopping
+    waiting     None    False     False
+    nominated   set     False     False      it is charged, and waits for its victims to stop
+    running     set     True      False
+    stopping    set     True      True       it has been evicted, and is charged until released
+    """
 
     __slots__ = (
-        "key", "app", "shape", "priority", "serial", "asked", "since", "task_group",
-        "placeholder", "preemptible", "may_preempt", "gang", "lane", "node", "devices", "granted",
-        "leaving", "limit", "unit",
+        "key", "app", "shape", "priority", "serial", "asked_at", "since", "max_runtime",
+        "task_group", "placeholder", "preemptible", "may_preempt", "gang_id", "pending_gang",
+        "node", "devices", "granted", "stopping",
     )  # fmt: skip
 
     def __init__(self, ask: Ask, app: App, shape: Shape, serial: int, now: float) -> None:
-        self.key = ask.key
+        self.key = ask.key  # unique in the partition
         self.app = app
         self.shape = shape
         self.priority = ask.priority
-        self.serial = serial
-        self.asked = self.since = now if ask.since is None else ask.since
-        self.task_group = ask.task_group
-        self.placeholder = ask.placeholder
-        self.preemptible = ask.preemptible
+        self.serial = serial  # its place in the order of arrival
+        self.asked_at = now if ask.since is None else ask.since
+        self.since = self.asked_at  # when it began to wait, or once granted, to run
+        self.max_runtime = ask.max_runtime  # infinite if it has no time limit
+        self.task_group = ask.task_group  # in a YuniKorn gang, the name of its task group
+        self.placeholder = ask.placeholder  # it only holds capacity for a member of that group
+        self.preemptible = ask.preemptible  # if not, it is evicted only after those that are
         self.may_preempt = ask.may_preempt
-        self.gang: Party | None = None  # while it waits
-        self.lane: Lane | None = None
-        self.node: Node | None = None
-        self.devices: Devices = ()
-        self.granted = False  # room held without a grant is a claim
-        self.leaving = False
-        self.limit = ask.max_runtime
-        self.unit = ask.gang_id or (TASK_GROUPS if ask.task_group else "")
+        self.gang_id = ask.gang_id or (TASK_GROUPS if ask.task_group else "")
+        self.pending_gang: PendingGang | None = None  # its atomic gang, until that is granted
+        self.node: Node | None = None  # where it is charged
+        self.devices: Devices = ()  # the GPUs that it is charged for there
+        self.granted = False
+        self.stopping = False
 
     @property
-    def ends(self) -> float:
-        """When its room is free again at the latest."""
-        if self.leaving:
+    def ends_by(self) -> float:
+        """The latest time at which its capacity is free again. In the past, if it is stopping."""
+        if self.stopping:
             return self.since
-        return self.since + self.limit if self.granted else inf
+        return self.since + self.max_runtime if self.granted else inf
+
+    @property
+    def full_shape(self) -> Shape:
+        """What must fit for it to start: its own shape, or its whole gang's."""
+        return self.pending_gang.shape if self.pending_gang else self.shape
+
+    def with_pending_gang(self) -> list[Request]:
+        """The asks that can only be granted together with it, itself included."""
+        return self.pending_gang.members if self.pending_gang else [self]
 
 
-class Party(NamedTuple):
+class PendingGang(NamedTuple):
     """An atomic gang that waits. In the backlog, its first member stands for all."""
 
     members: list[Request]
     shape: Shape
 
 
-class Unit:
-    """A gang's running members, which preemption weighs as one large allocation."""
+class RunningGang:
+    """A gang's running members, which are evicted together like one large allocation."""
 
     def __init__(self) -> None:
-        self.members: dict[Request, None] = {}
-        self.priority = -inf
-        self.since = -inf
-        self._shape: Shape | None = None
+        self.members: dict[Request, None] = {}  # an ordered set
+        self.priority = -inf  # the highest that any member has had
+        self.since = -inf  # when the last member started
+        self._shape: Shape | None = None  # the sum over the members, computed on demand
 
     @property
     def shape(self) -> Shape:
-        self._shape = self._shape or Shape(total(one.shape.resources for one in self.members))
+        if self._shape is None:
+            self._shape = Shape(total(member.shape.resources for member in self.members))
         return self._shape
 
     def add(self, member: Request) -> None:
-        self.members[member], self._shape = None, None
-        self.priority, self.since = (
-            max(self.priority, member.priority),
-            max(self.since, member.since),
-        )
+        self.members[member] = None
+        self.priority = max(self.priority, member.priority)
+        self.since = max(self.since, member.since)
+        self._shape = None
 
     def discard(self, member: Request) -> None:
         self.members.pop(member, None)
         self._shape = None
 
 
+class Meter(Protocol):
+    """A further sum of usage, which the ledger keeps up to date for whoever added it."""
+
+    used: Resources
+
+    def before_change(self) -> None:
+        """Called before each lasting change of `used`, and not for a trial."""
+
+
 class App:
     __slots__ = (
-        "id", "user", "groups", "serial", "keep", "queue", "state", "requests", "used",
-        "quotas", "limits", "books", "has_slot", "lanes", "priorities", "priority", "rank",
-        "since", "aged", "units", "trails", "own_trail", "counts_slots",
+        "id", "user", "groups", "queue", "serial", "submitted_at", "keep", "state", "requests",
+        "running_gangs", "used", "quotas", "limits", "has_max_apps", "counts_as_running",
+        "meters", "usage_sums",
     )  # fmt: skip
 
     def __init__(
@@ -104,28 +123,21 @@ class App:
     ) -> None:
         self.id = message.id
         self.user = message.user
-        self.groups = groups
-        self.serial = serial
-        self.keep = message.keep
-        self.queue = queue
+        self.groups = groups  # the user's
+        self.queue = queue  # a leaf
+        self.serial = serial  # its place in the order of arrival
+        self.submitted_at = now if message.since is None else message.since
+        self.keep = message.keep  # it lives until it is removed, even with no asks
         self.state = AppState.NEW
-        self.requests: dict[str, Request] = {}
+        self.requests: dict[str, Request] = {}  # its asks and allocations, by key
+        self.running_gangs: dict[str, RunningGang] = {}  # by gang id
+
+        # Its account, which only the ledger changes.
         self.used: Resources = defaultdict(int)
-        self.since = now if message.since is None else message.since
-        self.aged = False  # it has waited so long that its size no longer counts
-        self.units: dict[str, Unit] = {}
-
-        # Kept by the ledger.
-        self.quotas: tuple[Quota, ...] = ()  # all that it is charged to
-        self.limits: tuple[Quota, ...] = ()  # those of them that bound anything
-        self.counts_slots = False  # one of those has maxapplications
-        self.books: tuple[Resources, ...] = ()
-        self.has_slot = False  # it counts against maxapplications
-        self.trails: tuple[Trail, ...] = ()  # where its use is remembered
-        self.own_trail: Trail | None = None  # of those, its user's
-
-        # Kept by the backlog.
-        self.lanes: dict[Hashable, Lane] = {}
-        self.priorities: dict[int, int] = {}
-        self.priority: int | None = None  # of its highest waiting ask
-        self.rank: Key = ()
+        self.quotas: tuple[Quota, ...] = ()  # its queues, and its user's and group's limits
+        self.limits: tuple[Quota, ...] = ()  # those of the quotas that bound anything
+        self.has_max_apps = False  # one of those sets `maxapplications`
+        self.counts_as_running = False  # from its first charge until it has no requests left
+        self.meters: tuple[Meter, ...] = ()
+        # Every sum that a charge adds to: its own `used`, then each quota's and each meter's.
+        self.usage_sums: tuple[Resources, ...] = ()

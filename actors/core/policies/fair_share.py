@@ -1,105 +1,170 @@
-"""`raykorn.fairshare.halflife`: what each queue and user has held, fading with time."""
+"""`raykorn.fairshare.halflife`: whoever has used less lately goes first.
 
-from __future__ import annotations
+A queue with the property ranks its children, or in a leaf its users, by their present share plus
+the moving average of their past share. The averages are saved in the shim's journal.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from math import inf
-from typing import TYPE_CHECKING
+from typing import Self
 
-from raykorn.protocol.messages import PastUse
+from raykorn.actors.core.model.queues import Queue
+from raykorn.actors.core.model.ranking import Key
+from raykorn.actors.core.model.records import App
+from raykorn.actors.core.pending.records import EquivalenceClass, Order, PendingQueue
+from raykorn.actors.core.policies.interface import Policies, Policy
+from raykorn.actors.core.policies.ordering import dominant_share, queue_key
+from raykorn.protocol.messages import Message, PastUse, UsageCheckpoint
 from raykorn.protocol.resources import Resources
 
-if TYPE_CHECKING:
-    from raykorn.actors.core.lines import Line
-    from raykorn.actors.core.model.records import App
+UPDATES_PER_HALF_LIFE = 1000
+FORGOTTEN_AFTER_HALF_LIVES = 20
 
-LOOKS_PER_HALF_LIFE = 1000
-FORGOTTEN_AFTER = 20  # half-lives
+Owner = tuple[str, str]  # a queue's path, and a user in that leaf or "" for the queue itself
 
 
-class Trail:
-    """A moving average of one holder's use, in which older use weighs less."""
+class DecayedUsage:
+    """The moving average of one queue's or user's usage, in which older usage weighs less."""
 
-    __slots__ = ("half_life", "at", "average", "used", "apps", "idle_since", "lines")
+    __slots__ = ("half_life", "average", "updated_at", "used", "apps", "idle_since", "_on_change")
 
-    def __init__(self, half_life: float, at: float, average: dict[str, float]) -> None:
+    def __init__(
+        self,
+        half_life: float,
+        updated_at: float,
+        average: dict[str, float],
+        on_change: Callable[[], float],
+    ) -> None:
         self.half_life = half_life
-        self.at = self.idle_since = at
         self.average = average
-        self.used: Resources = defaultdict(int)
-        self.apps = 0
-        self.lines: dict[Line, None] = {}  # a user's, kept by the backlog
+        self.updated_at = updated_at  # the time that the average is for
+        self.used: Resources = defaultdict(int)  # at present; the ledger keeps it, as a Meter
+        self.apps = 0  # how many applications are counted in it
+        self.idle_since = updated_at  # when an application last left
+        self._on_change = on_change  # tells the policy of a change, and returns the time
 
-    def advance(self, now: float) -> None:
-        """Before each change of `used`, so the average is exact."""
-        if now > self.at:
-            kept, average = 0.5 ** ((now - self.at) / self.half_life), self.average
+    def before_change(self) -> None:
+        """The average is exact, because `used` is constant between two updates."""
+        self.update(self._on_change())
+
+    def update(self, now: float) -> None:
+        if now > self.updated_at:
+            kept, average = 0.5 ** ((now - self.updated_at) / self.half_life), self.average
             for name in average | self.used:
                 average[name] = kept * average.get(name, 0) + (1 - kept) * self.used.get(name, 0)
-            self.at = now
+            self.updated_at = now
+
+    def share_of(self, entitlement: Resources) -> float:
+        """The past and the present weigh alike, so that each grant also affects the order."""
+        return dominant_share(self.average, entitlement) + dominant_share(self.used, entitlement)
 
 
-class Trails:
-    """They go by name, so one outlasts its dynamic queue."""
+class FairShareOverTime(Policy):
+    def __init__(self, policies: Policies) -> None:
+        super().__init__(policies)
+        # By name, so that the usage of a dynamic queue is remembered after the queue has gone.
+        self._usages: dict[Owner, DecayedUsage] = {}
+        self._usages_of: dict[App, list[DecayedUsage]] = {}  # those that each is counted in
+        self._next_update = -inf  # when the averages will have moved enough to rank all again
 
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock = clock
-        self._by_name: dict[tuple[str, str], Trail] = {}
-        self._next_look = -inf
-        self.unsaved = False
-
-    def open(self, app: App) -> None:
+    def on_app_opened(self, app: App) -> None:
+        half_lives = {(app.queue.path, app.user): app.queue.properties.half_life}
         for queue in app.queue.chain:
-            half_life = queue.parent.policy.half_life if queue.parent else 0
-            queue.trail = self._trail(queue.path, "", half_life)
-        app.own_trail = self._trail(app.queue.path, app.user, app.queue.policy.half_life)
-        app.trails = tuple(filter(None, (app.own_trail, *(q.trail for q in app.queue.chain))))
-        for trail in app.trails:
-            trail.apps += 1
+            if queue.parent:
+                half_lives[queue.path, ""] = queue.parent.properties.half_life
+        for owner, half_life in half_lives.items():
+            if half_life:
+                usage = self._usage_of(owner, half_life)
+                usage.apps += 1
+                self._usages_of.setdefault(app, []).append(usage)
+                self.state.ledger.add_meter(app, usage)
 
-    def close(self, app: App) -> None:
-        for trail in app.trails:
-            trail.apps -= 1
-            trail.idle_since = self._clock()
+    def on_app_closed(self, app: App) -> None:
+        for usage in self._usages_of.pop(app, ()):
+            usage.apps -= 1
+            usage.idle_since = self.state.now
 
-    def before_change(self, app: App) -> None:
-        now, self.unsaved = self._clock(), True
-        for trail in app.trails:
-            trail.advance(now)
+    def class_key(self, app: App) -> Hashable:
+        """Each user has classes of their own, so a grant moves a few classes and no application."""
+        return self._usages[app.queue.path, app.user] if app.queue.properties.half_life else None
 
-    def fade(self) -> bool:
-        """Bring all up to date, if enough time has passed to matter. Returns whether it has."""
-        if not self._by_name or (now := self._clock()) < self._next_look:
-            return False
-        shortest = min(trail.half_life for trail in self._by_name.values())
-        self._next_look = now + shortest / LOOKS_PER_HALF_LIFE
-        for name, trail in list(self._by_name.items()):
-            trail.advance(now)
-            if not trail.apps and now > trail.idle_since + FORGOTTEN_AFTER * trail.half_life:
-                del self._by_name[name]
-        return True
+    def rank(self, queue: Queue, order: Order) -> Order:
+        if queue.parent and queue.parent.properties.half_life:
+            order = order._replace(rank_queue=self._rank_queue)
+        if queue.properties.half_life:
+            order = order._replace(rank_class=_rank_by_user, shares_fairly=True)
+        return order
 
-    def save(self, now: float) -> list[PastUse]:
-        trails = self._by_name
-        self.unsaved = any(any(trail.used.values()) for trail in trails.values())
-        for trail in trails.values():
-            trail.advance(now)
-        return self.copy()
+    def advance(self) -> None:
+        now = self.state.now
+        if not self._usages or now < self._next_update:
+            return
+        shortest = min(usage.half_life for usage in self._usages.values())
+        self._next_update = now + shortest / UPDATES_PER_HALF_LIFE
+        for owner, usage in list(self._usages.items()):
+            usage.update(now)
+            forgotten_at = usage.idle_since + FORGOTTEN_AFTER_HALF_LIVES * usage.half_life
+            if not usage.apps and now > forgotten_at:
+                del self._usages[owner]
+        self.backlog.rank_all_again()
 
-    def copy(self) -> list[PastUse]:
-        return [
-            PastUse(*name, t.half_life, t.at, dict(t.average)) for name, t in self._by_name.items()
-        ]
+    def save(self, now: float) -> list[Message]:
+        # While anything runs, its average goes on changing without any event.
+        self.has_unsaved_state = any(any(usage.used.values()) for usage in self._usages.values())
+        past = []
+        for (queue, user), usage in self._usages.items():
+            usage.update(now)
+            past.append(
+                PastUse(queue, user, usage.half_life, usage.updated_at, dict(usage.average))
+            )
+        return [UsageCheckpoint(past)]
 
-    def restore(self, past: list[PastUse]) -> None:
-        self._by_name = {(p.queue, p.user): Trail(p.half_life, p.at, dict(p.average)) for p in past}
+    def restore(self, message: Message) -> None:
+        """A snapshot has its checkpoint before its applications."""
+        if isinstance(message, UsageCheckpoint):
+            for past in message.past:
+                self._set_average((past.queue, past.user), past.half_life, past.at, past.average)
 
-    def _trail(self, queue: str, user: str, half_life: float) -> Trail | None:
-        if not half_life:
-            return None
-        trail = self._by_name.setdefault((queue, user), Trail(half_life, self._clock(), {}))
-        trail.advance(self._clock())
-        if trail.half_life != half_life:
-            trail.half_life, self._next_look = half_life, -inf
-        return trail
+    def copy_from(self, original: Self) -> None:
+        for owner, usage in original._usages.items():
+            self._set_average(owner, usage.half_life, usage.updated_at, usage.average)
+
+    def _set_average(
+        self, owner: Owner, half_life: float, at: float, average: dict[str, float]
+    ) -> None:
+        """From that time until now, the owner counts as having used nothing."""
+        given = DecayedUsage(half_life, at, dict(average), self._on_change)
+        if in_use := self._usages.get(owner):
+            given.update(in_use.updated_at)
+            in_use.average = given.average
+            self.backlog.rank_all_again()
+        else:
+            self._usages[owner] = given
+
+    def _usage_of(self, owner: Owner, half_life: float) -> DecayedUsage:
+        if owner not in self._usages:
+            self._usages[owner] = DecayedUsage(half_life, self.state.now, {}, self._on_change)
+        usage = self._usages[owner]
+        usage.update(self.state.now)
+        if usage.half_life != half_life:
+            usage.half_life, self._next_update = half_life, -inf
+        return usage
+
+    def _on_change(self) -> float:
+        self.has_unsaved_state = True
+        return self.state.now
+
+    def _rank_queue(self, pending: PendingQueue) -> Key:
+        usage = self._usages.get((pending.queue.path, ""))
+        return queue_key(pending, usage.share_of(pending.entitlement) if usage else 0.0)
+
+
+def _rank_by_user(ask_class: EquivalenceClass, key: Key) -> Key:
+    """Put the user's share into a key from `app_key`, after the priority and being overdue."""
+    urgency, not_overdue, *rest = key
+    share = 0.0
+    for usage in ask_class.policy_keys:
+        if not_overdue and isinstance(usage, DecayedUsage):
+            share = usage.share_of(ask_class.pending_queue.entitlement)
+    return (urgency, not_overdue, share, *rest)

@@ -1,58 +1,74 @@
-"""What waits for room alone, for an autoscaler."""
+"""What an autoscaler should provide for: the asks that more nodes would let start."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
-from raykorn.actors.core.lines import Line
 from raykorn.actors.core.model.quota import Quota
 from raykorn.actors.core.model.records import Request
-from raykorn.actors.core.queries.explain.explainer import Explainer
-from raykorn.actors.core.state import State
+from raykorn.actors.core.partition import Partition
+from raykorn.actors.core.pending.backlog import Backlog
+from raykorn.actors.core.pending.records import EquivalenceClass
+from raykorn.actors.core.scheduling.reasons import Reasons
 from raykorn.protocol.messages import Demand, Explained
 
-MOST_WAITING = 1000  # the rest are asked for when these have started
+MAX_WAITING = 1000  # the rest are asked for when these have started
 
 
-def wanted(state: State) -> list[Demand]:
-    """Nothing, or else what waits for room alone, with all that holds room now."""
-    shapes = Counter(line.shape for line, _ in islice(within_quotas(state), MOST_WAITING))
+def wanted(partition: Partition) -> list[Demand]:
+    """All that runs, and all that lacks only a node. Nothing, if no ask lacks only a node."""
+    state, waiting = partition.state, islice(_lacking_only_nodes(partition.backlog), MAX_WAITING)
+    shapes = Counter(request.full_shape for request in waiting)
     if not shapes:
         return []
     foreign = []
     for node in state.nodes.by_name.values():
-        shapes.update(request.shape for request in node.requests.values())
+        shapes.update(request.shape for request in state.ledger.requests_on(node))
         foreign += [demand for shape, _ in node.foreign.values() for demand in shape.demands()]
     return [demand for shape, n in shapes.items() for demand in shape.demands(n)] + foreign
 
 
-def explained(state: State, keys: list[str]) -> Iterator[Explained]:
-    explainer, allowed = Explainer(state), {request.key for _, request in within_quotas(state)}
+def explained(partition: Partition, keys: list[str]) -> Iterator[Explained]:
+    """Why each of these asks waits, and whether more nodes would help it."""
+    backlog, reasons = partition.backlog, Reasons(partition.policies)
+    nodes_would_help = set(_lacking_only_nodes(backlog))
     for key in keys:
-        request = state.requests.get(key)
-        if request and request.lane and (reason := explainer.summary(request.lane.line)):
-            if key not in allowed and not request.lane.line.blocker():
+        request = partition.state.requests.get(key)
+        if request is None or request not in backlog:
+            continue
+        ask_class, over_quota = backlog.class_of(request), request not in nodes_would_help
+        if reason := reasons.summary(ask_class):
+            if over_quota and not backlog.is_blocked(ask_class):
                 reason += "; the asks before it would use up its quota"
-            yield Explained(key, reason, key not in allowed)
+            yield Explained(key, reason, over_quota)
 
 
-def within_quotas(state: State) -> Iterator[tuple[Line, Request]]:
-    """In policy order, the asks that quotas would let run together if there were room."""
-    promised: dict[Quota, Counter[str]] = defaultdict(Counter)
-    admitted: dict[Quota, set[str]] = defaultdict(set)
+def _lacking_only_nodes(backlog: Backlog) -> Iterator[Request]:
+    """In the order of service, the asks that quotas and policies would let run together."""
+    # What the asks yielded so far would add to each quota: resources, and running applications.
+    added: dict[Quota, Counter[str]] = defaultdict(Counter)
+    started: dict[Quota, set[str]] = defaultdict(set)
 
-    def allows(quota: Quota, line: Line, app: str) -> bool:
-        if line.needs_slot and 0 < quota.max_apps <= quota.running + len(admitted[quota] - {app}):
-            return False
-        bounded = ((name, amount) for name, amount in line.shape.items if name in quota.max)
-        return all(quota.used[n] + promised[quota][n] + more <= quota.max[n] for n, more in bounded)
+    def allows(quota: Quota, ask_class: EquivalenceClass, app: str) -> bool:
+        if ask_class.starts_app and quota.max_apps:
+            others_running = quota.running_apps + len(started[quota] - {app})
+            if others_running >= quota.max_apps:
+                return False
+        return all(
+            quota.used[name] + added[quota][name] + amount <= quota.max[name]
+            for name, amount in ask_class.shape.items
+            if name in quota.max
+        )
 
-    for line in state.backlog.all_lines():
-        for lane in line.lanes:
-            for request in lane:
-                if not all(allows(quota, line, lane.app.id) for quota in line.limits):
+    for ask_class in backlog.all_classes():
+        if backlog.policy_obstacle(ask_class):
+            continue
+        for group in ask_class.groups:
+            for request in group:
+                if not all(allows(quota, ask_class, request.app.id) for quota in ask_class.limits):
                     break
-                for quota in line.limits:
-                    promised[quota].update(line.shape.resources)
-                    admitted[quota].update([lane.app.id] * bool(line.needs_slot and quota.max_apps))
-                yield line, request
+                for quota in ask_class.limits:
+                    added[quota].update(ask_class.shape.resources)
+                    if ask_class.starts_app and quota.max_apps:
+                        started[quota].add(request.app.id)
+                yield request

@@ -1,16 +1,16 @@
-"""The partition as users see it."""
+"""The partition as Raykorn's own API and CLI show it."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from raykorn.actors.core.model.queues import Queue
 from raykorn.actors.core.model.records import Request
-from raykorn.actors.core.state import State
+from raykorn.actors.core.model.state import PartitionState
 from raykorn.protocol.resources import MILLI, Resources, in_units, nonzero, total
 from raykorn.protocol.views import NodeView, QueueView, Sample
 
 
-def queue_views(state: State) -> list[QueueView]:
+def queue_views(state: PartitionState) -> list[QueueView]:
     """Depth first, each parent before its children."""
     requests = state.requests.values()
     used = by_queue(request for request in requests if request.granted)
@@ -25,19 +25,20 @@ def queue_views(state: State) -> list[QueueView]:
             max=in_units(queue.max if queue.parent else nonzero(state.nodes.capacity)),
             used=in_units(used[queue]),
             pending=in_units(pending[queue]),
-            running_jobs=queue.running,
-            waiting_jobs=queue.apps - queue.running,
+            running_jobs=queue.running_apps,
+            waiting_jobs=queue.total_apps - queue.running_apps,
             max_jobs=queue.max_apps or None,
         )
         for queue in sorted(state.tree.by_path.values(), key=lambda queue: queue.path.split("."))
     ]
 
 
-def node_views(state: State, offset: int, limit: int) -> list[NodeView]:
+def node_views(state: PartitionState, offset: int, limit: int) -> list[NodeView]:
     views = []
     for name in sorted(state.nodes.by_name)[offset : offset + limit]:
         node = state.nodes.by_name[name]
-        granted = [request for request in node.requests.values() if request.granted]
+        granted = [request for request in state.ledger.requests_on(node) if request.granted]
+        holder = state.nodes.reserved_for(node)
         views.append(
             NodeView(
                 name=name,
@@ -48,20 +49,20 @@ def node_views(state: State, offset: int, limit: int) -> list[NodeView]:
                 foreign=in_units(total(shape.resources for shape, _ in node.foreign.values())),
                 gpus=[min(node.gpu_use[device] / MILLI, 1.0) for device in node.gpus],
                 tasks=len(granted),
-                reserved_for=node.reserved_for.app.id if node.reserved_for else None,
+                reserved_for=holder.app.id if holder else None,
                 queues={q.path: in_units(n) for q, n in by_queue(granted).items() if q.leaf},
             )
         )
     return views
 
 
-def sample(state: State, now: float) -> Sample:
-    """It costs no look at any ask, so it can be taken often."""
+def sample(state: PartitionState, now: float) -> Sample:
+    """It looks at no ask, so it is cheap enough to take often."""
     used = {leaf.path: in_units(nonzero(leaf.used)) for leaf in state.tree.root.leaves()}
     return Sample(
         now,
         len(state.apps),
-        sum(len(node.requests) for node in state.nodes.by_name.values()),
+        sum(len(state.ledger.requests_on(node)) for node in state.nodes.by_name.values()),
         in_units(nonzero(state.nodes.capacity)),
         {path: amounts for path, amounts in used.items() if amounts},
     )
@@ -72,7 +73,7 @@ def held(requests: Iterable[Request]) -> Resources:
 
 
 def by_queue(requests: Iterable[Request]) -> dict[Queue, Counter[str]]:
-    """Each counts in its leaf and in all above it."""
+    """The resources of these requests in each queue. A request counts in its leaf and all above."""
     sums: dict[Queue, Counter[str]] = defaultdict(Counter)
     for (leaf, shape), count in Counter((r.app.queue, r.shape) for r in requests).items():
         for queue in leaf.chain:

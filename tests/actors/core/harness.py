@@ -2,8 +2,14 @@
 
 from functools import cache
 
+import pytest
+
 from raykorn.actors.core.partition import Partition
+from raykorn.actors.core.policies.backfill.policy import Backfill
+from raykorn.actors.core.policies.node_reservations import NodeReservations
+from raykorn.actors.core.queries.estimates import look_ahead
 from raykorn.actors.core.queries.invariants import violations
+from raykorn.actors.core.queries.why import Explainer
 from raykorn.protocol import messages as m
 from raykorn.protocol.queues.load import load_queues
 
@@ -14,10 +20,10 @@ def partition_config(queues, extra=""):
     return load_queues(text, "test").partition("default")
 
 
-def queue(name="q", more="", **ours):
+def queue(name="q", more="", **properties):
     """A queue in YAML, with `raykorn.` properties."""
-    properties = "".join(f"raykorn.{k.replace('_', '.')}: {v}, " for k, v in ours.items())
-    return f"{{name: {name}, properties: {{{properties}preemption.delay: 1s}}, {more}}}"
+    text = "".join(f"raykorn.{k.replace('_', '.')}: {v}, " for k, v in properties.items())
+    return f"{{name: {name}, properties: {{{text}preemption.delay: 1s}}, {more}}}"
 
 
 def amounts(cpu=0, gpu=0, **others):
@@ -25,17 +31,29 @@ def amounts(cpu=0, gpu=0, **others):
     return {name: amount for name, amount in named.items() if amount}
 
 
+def seed_batches(total, size, quick=1):
+    """Ranges of seeds, as a test's parameters. All but the first few are for `make test-long`."""
+    return [
+        pytest.param(
+            range(first, first + size),
+            id=f"seeds from {first}",
+            marks=pytest.mark.long if first >= quick * size else (),
+        )
+        for first in range(0, total, size)
+    ]
+
+
 class Harness:
-    def __init__(self, queues="[{name: q}]", extra="", whole=True):
+    def __init__(self, queues="[{name: q}]", extra="", synced=True):
         self.partition = Partition(partition_config(queues, extra))
         self.state = self.partition.state
         self.now = 0.0
-        self.said = []
-        if whole:
+        self.decisions = []  # all that the partition has returned
+        if synced:
             self.send(m.SnapshotEnd())
 
     def send(self, *messages):
-        """Deliver these together, and let the core come to rest."""
+        """Deliver these together, and run passes until none is due."""
         for message in messages:
             self.partition.handle(message, self.now)
         self.wait(0)
@@ -44,7 +62,7 @@ class Harness:
         until = self.now + seconds
         while (when := self.partition.deadline()) is not None and when <= until:
             self.now = max(self.now, when)
-            self.said += self.partition.schedule(self.now)
+            self.decisions += self.partition.schedule(self.now)
             assert violations(self.partition) == []
         self.now = until
 
@@ -65,8 +83,8 @@ class Harness:
     def release(self, *keys):
         self.send(*map(m.Release, keys))
 
-    def heard(self, kind):
-        return [message for message in self.said if isinstance(message, kind)]
+    def decided(self, kind):
+        return [message for message in self.decisions if isinstance(message, kind)]
 
     @property
     def placed(self):
@@ -74,7 +92,24 @@ class Harness:
 
     @property
     def evicted(self):
-        return [message.key for message in self.heard(m.Evict)]
+        return [message.key for message in self.decided(m.Evict)]
+
+    @property
+    def node_reservations(self):
+        return self.partition.policies[NodeReservations].nodes
+
+    @property
+    def backfill_reservations(self):
+        return self.partition.policies[Backfill].reservations
+
+    def why(self, app):
+        return Explainer(self.partition).obstacles(self.state.apps[app], self.now)
+
+    def reason(self, app):
+        return Explainer(self.partition).reason(self.state.apps[app])
+
+    def estimate(self, app, arrivals=()):
+        return next(filter(None, look_ahead(self.partition, app, self.now, arrivals)))
 
     def used(self, queue="root"):
         return self.state.tree.by_path[queue].used["vcore"] / 1000

@@ -1,5 +1,1 @@
-"""`raykorn.reservation`: the first blocked ask books its room, and others pass only if harmless.
-
-`horizon` works out when and where, a `booking` judges who may pass, `bookings` says whom each
-binds, and `order` who holds one.
-"""
+"""Backfill. `policy.py` has the theory of operation, and is the place to start reading."""

@@ -16,19 +16,22 @@ from raykorn.protocol.queues.config import (
 )
 
 DEFAULT_RULES = [Rule("provided")]
+QUEUES_SUGGESTED = 8
 
 
 class Refusal(Exception):
     """The application is rejected, and no further rule is tried."""
 
 
-class Placement:
+class RuleChain:
+    """Chooses the queue of one application."""
+
     def __init__(self, tree: QueueTree, app: AddApp, groups: list[str]) -> None:
         self._tree = tree
         self._app = app
         self._groups = groups
-        self.misses: dict[str, None] = {}  # why each proposal was passed over
-        self.by_default = False
+        self.misses: dict[str, None] = {}  # why each proposed queue was passed over, in order
+        self.by_default = False  # no rule gave a usable queue, so root.default was tried
 
     def choose(self, rules: list[Rule]) -> str:
         """The path of a leaf that exists or can be created."""
@@ -51,11 +54,14 @@ class Placement:
             and leaf.path != RECOVERY_QUEUE
             and leaf.admits(self._app.user, self._groups)
         ]
-        choices = ", ".join(open_to_user[:8]) + ", ..." * (len(open_to_user) > 8)
+        choices = ", ".join(open_to_user[:QUEUES_SUGGESTED])
+        if len(open_to_user) > QUEUES_SUGGESTED:
+            choices += ", ..."
         hint = f" (you can submit to {choices})" if choices else ""
         return Refusal(("; ".join(self.misses) or named) + hint)
 
     def _apply(self, rule: Rule) -> str:
+        """The path that the rule gives, or "" if it gives none."""
         name = RULES[rule.name](self._app, rule.value)
         if not name or not applies(rule.filter, self._app.user, self._groups):
             return ""
@@ -79,6 +85,7 @@ class Placement:
         return path
 
     def _usable(self, path: str) -> bool:
+        """Whether the user may submit to the queue. If not, the reason goes into `misses`."""
         queue = self._tree.nearest(path)
         exists = queue.path == path
         if f"{path}.".startswith(f"{RECOVERY_QUEUE}."):

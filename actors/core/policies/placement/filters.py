@@ -1,4 +1,4 @@
-"""Whom a rule applies to."""
+"""The users and groups that a placement rule applies to."""
 
 from raykorn.protocol.queues.config import Filter, Names
 from raykorn.protocol.queues.rules import compile_pattern

@@ -1,4 +1,4 @@
-"""Outside text as a queue's name."""
+"""Turns a user's name or a tag into a queue's name."""
 
 from raykorn.protocol.queues.config import ROOT
 

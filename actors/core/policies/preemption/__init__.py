@@ -1,1 +1,1 @@
-"""Preemption: `laws` say who may be a victim, `plan` and `gang` pick them, `claims` holds room."""
+"""Preemption. `policy.py` has the theory of operation, and is the place to start reading."""

@@ -1,88 +1,95 @@
-"""`raykorn.preemption.gangs`: makes room for every member of a gang, on any nodes, or for none."""
+"""`raykorn.preemption.gangs`: a plan for every member of a gang, on any nodes, or for none."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterator
 from itertools import islice
 
-from raykorn.actors.core import gangs
-from raykorn.actors.core.model.ledger import book, book_all
+from raykorn.actors.core.model import node_search
+from raykorn.actors.core.model.ledger import Ledger
 from raykorn.actors.core.model.nodes import Node
-from raykorn.actors.core.model.records import Party, Request
-from raykorn.actors.core.policies.preemption.plan import (
+from raykorn.actors.core.model.records import PendingGang, Request
+from raykorn.actors.core.model.shapes import Shape
+from raykorn.actors.core.model.state import PartitionState
+from raykorn.actors.core.policies.preemption.victims import (
     PLANS_COMPARED,
     Plan,
-    Planner,
-    reluctance,
-    spare,
+    VictimSelector,
+    spare_unneeded,
+    tier,
 )
+from raykorn.protocol.messages import Devices
 from raykorn.protocol.resources import MILLI
 
-GRADES = 4
+TIERS_TRIED_APART = 3  # the lowest so many tiers of victims are each tried without the higher ones
 
 
-def plan(
-    gang: Party, planner: Planner, nodes: Iterable[Node], barred: Container[Node]
+def plan_for_gang(
+    state: PartitionState, gang: PendingGang, selector: VictimSelector, barred: Container[Node]
 ) -> Plan | None:
-    usable = [node for node in nodes if node not in barred]
-    planners = list(_widening(planner))
-    if gang.shape.same:
-        domains = gangs.domains(gang.shape.same, usable).values()
-        plans = filter(None, (_plan_within(gang.members, planners, domain) for domain in domains))
-        best = min(islice(plans, PLANS_COMPARED), key=Plan.cost, default=None)
+    usable = [node for node in state.nodes if node not in barred]
+    selectors = list(_widening(state.ledger, selector))
+    if gang.shape.same_label:
+        domains = node_search.domains(gang.shape.same_label, usable).values()
+        plans = (_plan_within(state.ledger, gang.members, selectors, nodes) for nodes in domains)
+        best = min(islice(filter(None, plans), PLANS_COMPARED), key=Plan.cost, default=None)
         if best or gang.shape.same_required:
             return best
-    return _plan_within(gang.members, planners, usable)
+    return _plan_within(state.ledger, gang.members, selectors, usable)
 
 
-def _widening(planner: Planner) -> Iterator[Planner]:
-    """With no victims, then with the lowest priorities, and at last with all."""
-    yield Planner({})
-    candidates = planner.candidates
-    for grade in sorted({reluctance(victim)[:2] for victim in candidates})[:-1][: GRADES - 1]:
-        yield Planner({v: branch for v, branch in candidates.items() if reluctance(v)[:2] <= grade})
-    yield planner
+def _widening(ledger: Ledger, selector: VictimSelector) -> Iterator[VictimSelector]:
+    """Selectors with no candidates, then with the lowest tiers, and at last with all."""
+    yield VictimSelector(ledger, {})
+    candidates = selector.candidates
+    lower_tiers = sorted(set(map(tier, candidates)))[:-1]
+    for highest in lower_tiers[:TIERS_TRIED_APART]:
+        yield VictimSelector(ledger, {v: qs for v, qs in candidates.items() if tier(v) <= highest})
+    yield selector
 
 
-def _plan_within(members: list[Request], planners: list[Planner], nodes: list[Node]) -> Plan | None:
-    """Members and victims go on and off the books one by one, so each step sees those before."""
-    placed: dict[Request, Node] = {}
-    victims: list[Request] = []
-    kinds: dict[object, list[Request]] = {}
-    for member in sorted(members, key=lambda member: gangs.ease(member.shape)):
-        kinds.setdefault(member.shape, []).append(member)
-    for waiting in kinds.values():
-        for planner in planners:
-            for node in _cheapest_first(planner, waiting[-1], nodes) if waiting else ():
-                while waiting and (step := planner.plan_on(node, waiting[-1])):
-                    _mark(step.victims, leaving=True)
-                    book_all(step.victims, -1)
-                    victims += step.victims
-                    placed[member := waiting.pop()] = member.node = node
-                    member.devices = node.pick_devices(member.shape)
-                    book(member, +1)
-    _mark(victims, leaving=False)
-    if whole := len(placed) == len(members):
-        victims = spare(victims, lambda: all(map(_is_within_bounds, placed)))
-    book_all(victims, +1)
-    book_all(placed, -1)
-    for member in placed:
-        member.node = None
-    return Plan([placed[member] for member in members], victims) if whole else None
+def _plan_within(
+    ledger: Ledger, members: list[Request], selectors: list[VictimSelector], nodes: list[Node]
+) -> Plan | None:
+    """Members are placed one by one in one trial, so that each step sees the steps before it."""
+    by_shape: dict[Shape, list[Request]] = {}
+    for member in sorted(members, key=lambda member: node_search.hardest_first(member.shape)):
+        by_shape.setdefault(member.shape, []).append(member)
+    placed: dict[Request, tuple[Node, Devices]] = {}
+    victims: dict[Request, None] = {}
+
+    def all_still_fit() -> bool:
+        return all(_is_within_bounds(member, *where) for member, where in placed.items())
+
+    with ledger.trial() as trial:
+        for waiting in by_shape.values():
+            for selector in selectors:
+                if not waiting:
+                    break
+                for node in _cheapest_first(selector, waiting[-1], nodes, victims):
+                    while waiting and (step := selector.plan_on(node, waiting[-1], victims)):
+                        trial.release(step.victims)
+                        victims |= dict.fromkeys(step.victims)
+                        member = waiting.pop()
+                        placed[member] = (node, trial.place(member, node))
+        if len(placed) < len(members):
+            return None
+        needed = spare_unneeded(trial, list(victims), all_still_fit)
+    return Plan([placed[member][0] for member in members], needed)
 
 
-def _cheapest_first(planner: Planner, member: Request, nodes: list[Node]) -> list[Node]:
-    plans = filter(None, (planner.plan_on(node, member) for node in nodes))
+def _cheapest_first(
+    selector: VictimSelector, member: Request, nodes: list[Node], victims: Container[Request]
+) -> list[Node]:
+    plans = filter(None, (selector.plan_on(node, member, victims) for node in nodes))
     return [plan.nodes[0] for plan in sorted(plans, key=Plan.cost)]
 
 
-def _mark(victims: list[Request], leaving: bool) -> None:
-    for victim in victims:
-        victim.leaving = leaving
-
-
-def _is_within_bounds(member: Request) -> bool:
-    node, limits = member.node, member.app.limits
-    assert node
-    return all(node.gpu_use[device] <= MILLI for device in member.devices) and all(
-        node.free[name] >= 0 and all(q.used[name] <= q.max.get(name, q.used[name]) for q in limits)
-        for name, _ in member.shape.items
-    )
+def _is_within_bounds(member: Request, node: Node, devices: Devices) -> bool:
+    """Whether nothing that the placed member is charged to is over its capacity or maximum."""
+    if any(node.gpu_use[device] > MILLI for device in devices):
+        return False
+    for name, _ in member.shape.items:
+        if node.free[name] < 0:
+            return False
+        if any(name in q.max and q.used[name] > q.max[name] for q in member.app.limits):
+            return False
+    return True

@@ -1,8 +1,11 @@
+"""Applications, in the JSON of YuniKorn's REST API."""
+
 from collections import Counter
 
-from raykorn.actors.core.history import Story
+from raykorn.actors.core.history.recorded_partition import RecordedPartition
+from raykorn.actors.core.history.recorder import AppHistory
 from raykorn.actors.core.model.records import App
-from raykorn.actors.core.queries.explain.explainer import Explainer
+from raykorn.actors.core.policies.node_reservations import NodeReservations
 from raykorn.actors.core.queries.reports.common import (
     amounts,
     nanoseconds,
@@ -11,46 +14,46 @@ from raykorn.actors.core.queries.reports.common import (
     request_info,
 )
 from raykorn.actors.core.queries.views import held
-from raykorn.actors.core.recorded_partition import RecordedPartition
+from raykorn.actors.core.queries.why import Explainer
 from raykorn.protocol.actor_calls import Json
 from raykorn.protocol.errors import NotFound, quote
 
 
 def one(source: RecordedPartition, id: str, queue: str) -> Json:
     history, leaf = source.history, queue_at(source, queue).path if queue else ""
-    story = history.stories.get(id) or history.ended.get(id) or history.rejected.get(id)
-    if story is None or leaf not in ("", story.queue):
+    record = history.active.get(id) or history.ended.get(id) or history.rejected.get(id)
+    if record is None or leaf not in ("", record.queue):
         raise NotFound(f"no application {quote(id)}")
-    return _describe(source, story, Explainer(source.state))
+    return _describe(source, record, Explainer(source.partition))
 
 
 def several(source: RecordedPartition, state: str, queue: str, status: str) -> list[Json]:
     history, leaf = source.history, queue_at(source, queue).path if queue else ""
-    stories = {"active": history.stories, "completed": history.ended, "rejected": history.rejected}
-    explainer = Explainer(source.state)
+    records = {"active": history.active, "completed": history.ended, "rejected": history.rejected}
+    explainer = Explainer(source.partition)
     return [
-        _describe(source, story, explainer)
-        for story in stories[state].values()
-        if leaf in ("", story.queue) and status in ("", story.states[-1][1].lower())
+        _describe(source, record, explainer)
+        for record in records[state].values()
+        if leaf in ("", record.queue) and status in ("", record.states[-1][1].lower())
     ]
 
 
-def _describe(source: RecordedPartition, story: Story, explainer: Explainer) -> Json:
-    request, (last_change, state) = story.request, story.states[-1]
+def _describe(source: RecordedPartition, record: AppHistory, explainer: Explainer) -> Json:
+    request, (last_change, state) = record.request, record.states[-1]
     fields: Json = {
         "applicationID": request.id,
         "partition": source.state.config.name,
-        "queueName": story.queue,
+        "queueName": record.queue,
         "user": request.user,
         "groups": request.groups or [request.user],
-        "submissionTime": nanoseconds(story.states[0][0]),
+        "submissionTime": nanoseconds(record.states[0][0]),
         "applicationState": state,
-        "rejectedMessage": story.rejection,
+        "rejectedMessage": record.rejection,
         "stateLog": [
-            {"time": nanoseconds(at), "applicationState": s} for at, s in story.states[1:]
+            {"time": nanoseconds(at), "applicationState": s} for at, s in record.states[1:]
         ],
     }
-    if source.history.stories.get(request.id) is story:
+    if source.history.active.get(request.id) is record:
         return present(fields | _holdings(source, source.state.apps[request.id], explainer))
     return present(fields | {"finishedTime": nanoseconds(last_change)})
 
@@ -58,11 +61,15 @@ def _describe(source: RecordedPartition, story: Story, explainer: Explainer) -> 
 def _holdings(source: RecordedPartition, app: App, explainer: Explainer) -> Json:
     granted = [request for request in app.requests.values() if request.granted]
     waiting = [request for request in app.requests.values() if not request.granted]
-    reserved = [request for request in waiting if request.key in source.state.reservations]
+    backlog, reserved_nodes = (
+        source.partition.backlog,
+        source.partition.policies[NodeReservations].nodes,
+    )
+    reserved = [request for request in waiting if request.key in reserved_nodes]
     placeholders = Counter((r.task_group, r.shape) for r in app.requests.values() if r.placeholder)
     asks = list(map(request_info, waiting))
     for ask, request in zip(asks, waiting, strict=True):
-        if request.lane and (reason := explainer.summary(request.lane.line)):
+        if request in backlog and (reason := explainer.summary(backlog.class_of(request))):
             ask["allocationLog"] = [{"message": reason, "count": 1}]
     return {
         "usedResource": amounts(held(granted)),
@@ -71,7 +78,7 @@ def _holdings(source: RecordedPartition, app: App, explainer: Explainer) -> Json
         "allocations": list(map(request_info, granted)),
         "hasReserved": bool(reserved),
         "reservations": [request.key for request in reserved],
-        "maxRequestPriority": app.priority,
+        "maxRequestPriority": backlog.pending_app(app).priority,
         "placeholderData": [
             {"taskGroupName": group, "count": count, "minResource": amounts(shape.resources)}
             for (group, shape), count in placeholders.items()

@@ -1,8 +1,10 @@
+"""What the reports share: YuniKorn's units, and its description of an allocation."""
+
 from collections.abc import Mapping
 
+from raykorn.actors.core.history.recorded_partition import RecordedPartition
 from raykorn.actors.core.model.queues import Queue
 from raykorn.actors.core.model.records import Request
-from raykorn.actors.core.recorded_partition import RecordedPartition
 from raykorn.protocol.actor_calls import Json
 from raykorn.protocol.errors import NotFound, quote
 from raykorn.protocol.resources import GPU, MILLI, Resources
@@ -39,7 +41,7 @@ def present(fields: Json) -> Json:
 def request_info(request: Request) -> Json:
     fields = {
         "allocationKey": request.key,
-        "requestTime": nanoseconds(request.asked),
+        "requestTime": nanoseconds(request.asked_at),
         "resource": amounts(request.shape.resources),
         "priority": str(request.priority),
         "applicationId": request.app.id,
@@ -51,7 +53,7 @@ def request_info(request: Request) -> Json:
         fields |= {
             "nodeId": request.node.name,
             "allocationTime": nanoseconds(request.since),
-            "allocationDelay": nanoseconds(request.since) - nanoseconds(request.asked),
-            "preempted": request.leaving,
+            "allocationDelay": nanoseconds(request.since) - nanoseconds(request.asked_at),
+            "preempted": request.stopping,
         }
     return present(fields)

@@ -1,6 +1,8 @@
-from raykorn.actors.core.events import Event
+"""Events, in the JSON of YuniKorn's REST API."""
+
+from raykorn.actors.core.history.events import Event
+from raykorn.actors.core.history.recorded_partition import RecordedPartition
 from raykorn.actors.core.queries.reports.common import amounts, nanoseconds, present
-from raykorn.actors.core.recorded_partition import RecordedPartition
 from raykorn.protocol.actor_calls import Json
 
 

@@ -1,3 +1,6 @@
+"""Nodes and their utilization, in the JSON of YuniKorn's REST API."""
+
+from raykorn.actors.core.history.recorded_partition import RecordedPartition
 from raykorn.actors.core.model.nodes import Node
 from raykorn.actors.core.queries.reports.common import (
     amounts,
@@ -6,20 +9,19 @@ from raykorn.actors.core.queries.reports.common import (
     request_info,
 )
 from raykorn.actors.core.queries.views import held
-from raykorn.actors.core.recorded_partition import RecordedPartition
 from raykorn.protocol.actor_calls import Json
 from raykorn.protocol.errors import NotFound, quote
 from raykorn.protocol.resources import GPU, MILLI, nonzero, total
 
 
 def all_nodes(source: RecordedPartition) -> list[Json]:
-    return [_describe(node) for _, node in sorted(source.state.nodes.by_name.items())]
+    return [_describe(source, node) for _, node in sorted(source.state.nodes.by_name.items())]
 
 
 def one(source: RecordedPartition, name: str) -> Json:
     if (node := source.state.nodes.by_name.get(name)) is None:
         raise NotFound(f"no node {quote(name)}")
-    return _describe(node)
+    return _describe(source, node)
 
 
 def deciles(source: RecordedPartition) -> dict[str, list[list[str]]]:
@@ -29,8 +31,9 @@ def deciles(source: RecordedPartition) -> dict[str, list[list[str]]]:
         n: [[] for _ in range(10)] for n in nonzero(nodes.capacity)
     }
     for node in nodes.by_name.values():
-        for name, most in nonzero(node.capacity).items():
-            tenths = -((node.free[name] - most) * 10 // most)
+        for name, capacity in nonzero(node.capacity).items():
+            used = capacity - node.free[name]
+            tenths = -(-used * 10 // capacity)  # rounded up
             found[name][min(max(tenths - 1, 0), 9)].append(node.name)
     return found
 
@@ -54,11 +57,12 @@ def utilization(source: RecordedPartition) -> list[Json]:
     ]
 
 
-def _describe(node: Node) -> Json:
-    granted = [request for request in node.requests.values() if request.granted]
+def _describe(source: RecordedPartition, node: Node) -> Json:
+    granted = [request for request in source.state.ledger.requests_on(node) if request.granted]
+    holder = source.state.nodes.reserved_for(node)
     free = {name: node.free[name] for name in node.capacity}
     if GPU in free:
-        free[GPU] -= free[GPU] % MILLI
+        free[GPU] -= free[GPU] % MILLI  # only whole GPUs count as available
     fields = {
         "nodeID": node.name,
         "hostName": node.labels.get("si.io/hostname", node.name),
@@ -75,7 +79,7 @@ def _describe(node: Node) -> Json:
             for key, (shape, _) in node.foreign.items()
         ],
         "schedulable": node.schedulable,
-        "isReserved": node.reserved_for is not None,
-        "reservations": [node.reserved_for.key] if node.reserved_for else [],
+        "isReserved": holder is not None,
+        "reservations": [holder.key] if holder else [],
     }
     return present(fields)

@@ -1,11 +1,14 @@
+"""A partition and its placement rules, in the JSON of YuniKorn's REST API."""
+
 from collections import Counter
 
+from raykorn.actors.core.history.recorded_partition import RecordedPartition
+from raykorn.actors.core.policies.ordering import DEFAULT_NODE_WEIGHTS
+from raykorn.actors.core.policies.placement.chain import DEFAULT_RULES
 from raykorn.actors.core.queries.reports.common import amounts, percentages, present
 from raykorn.actors.core.queries.views import held
-from raykorn.actors.core.recorded_partition import RecordedPartition
 from raykorn.protocol.actor_calls import Json
 from raykorn.protocol.queues.config import Rule
-from raykorn.protocol.resources import CPU, MEMORY
 
 
 def summary(source: RecordedPartition) -> Json:
@@ -24,7 +27,7 @@ def summary(source: RecordedPartition) -> Json:
         ),
         "nodeSortingPolicy": {
             "type": config.node_policy,
-            "resourceWeights": config.node_weights or {CPU: 1.0, MEMORY: 1.0},
+            "resourceWeights": config.node_weights or DEFAULT_NODE_WEIGHTS,
         },
         "applications": {
             **Counter(str(app.state) for app in state.apps.values()),
@@ -38,7 +41,7 @@ def summary(source: RecordedPartition) -> Json:
 
 
 def rules(source: RecordedPartition) -> list[Json]:
-    active = source.state.config.rules or [Rule("provided")]
+    active = source.state.config.rules or DEFAULT_RULES
     recovery = {"name": "recovery", "parameters": {"queue": "root.@recovery@"}}
     return [*map(_rule, active), recovery]
 

@@ -1,7 +1,9 @@
+"""Queues, in the JSON of YuniKorn's REST API."""
+
+from raykorn.actors.core.history.recorded_partition import RecordedPartition
 from raykorn.actors.core.model.queues import Queue
 from raykorn.actors.core.queries.reports.common import amounts, percentages, present, queue_at
 from raykorn.actors.core.queries.views import by_queue
-from raykorn.actors.core.recorded_partition import RecordedPartition
 from raykorn.protocol.actor_calls import Json
 from raykorn.protocol.resources import Resources, nonzero
 
@@ -10,17 +12,18 @@ def queue(source: RecordedPartition, path: str, subtree: bool) -> Json:
     state = source.state
     used = by_queue(request for request in state.requests.values() if request.granted)
     pending = by_queue(request for request in state.requests.values() if not request.granted)
-    leaving = by_queue(state.leaving.values())
+    stopping = by_queue(state.stopping.values())
 
     def maximum(queue: Queue) -> Resources:
         return queue.max if queue.parent else nonzero(state.nodes.capacity)
 
     def describe(queue: Queue) -> Json:
-        policy, template = queue.policy, queue.template
-        room: Resources = {}
+        properties, template = queue.properties, queue.template
+        priority = source.partition.backlog.priority_of(queue)
+        headroom: Resources = {}
         for above in queue.chain:
             for name, most in maximum(above).items():
-                room[name] = min(room.get(name, most), most - used[above][name])
+                headroom[name] = min(headroom.get(name, most), most - used[above][name])
         fields = {
             "queuename": queue.path,
             "status": "Draining" if queue.draining else "Active",
@@ -32,21 +35,21 @@ def queue(source: RecordedPartition, path: str, subtree: bool) -> Json:
             "guaranteedResource": amounts(queue.guaranteed),
             "allocatedResource": amounts(used[queue]),
             "pendingResource": amounts(pending[queue]),
-            "preemptingResource": amounts(leaving[queue]),
-            "headroom": amounts(room, zeros=True),
+            "preemptingResource": amounts(stopping[queue]),
+            "headroom": amounts(headroom, zeros=True),
             "absUsedCapacity": percentages(used[queue], maximum(queue)),
             "properties": queue.config.properties,
             "maxRunningApps": queue.max_apps or None,
-            "runningApps": queue.running,
-            "currentPriority": -(2**31) if queue.priority is None else queue.priority,
-            "sortingPolicy": policy.app_order if queue.leaf else "fair",
-            "prioritySorting": policy.by_priority,
-            "preemptionEnabled": policy.preemption != "disabled",
-            "isPreemptionFence": policy.preemption == "fence",
-            "preemptionDelay": _go_duration(policy.preemption_delay),
-            "quotaPreemptionDelay": _go_duration(policy.quota_delay),
-            "isPriorityFence": policy.priority_fence,
-            "priorityOffset": policy.priority_offset,
+            "runningApps": queue.running_apps,
+            "currentPriority": -(2**31) if priority is None else priority,
+            "sortingPolicy": properties.app_order if queue.leaf else "fair",
+            "prioritySorting": properties.by_priority,
+            "preemptionEnabled": properties.preemption != "disabled",
+            "isPreemptionFence": properties.preemption == "fence",
+            "preemptionDelay": _go_duration(properties.preemption_delay),
+            "quotaPreemptionDelay": _go_duration(properties.quota_preemption_delay),
+            "isPriorityFence": properties.priority_fence,
+            "priorityOffset": properties.priority_offset,
             "childNames": list(queue.children),
             "children": [describe(child) for child in queue.children.values() if subtree],
         }
@@ -67,4 +70,6 @@ def queue(source: RecordedPartition, path: str, subtree: bool) -> Json:
 def _go_duration(seconds: float) -> str:
     minutes, rest = divmod(seconds, 60)
     hours, minutes = divmod(int(minutes), 60)
-    return f"{hours}h" * bool(hours) + f"{minutes}m" * bool(hours or minutes) + f"{rest:g}s"
+    if hours:
+        return f"{hours}h{minutes}m{rest:g}s"
+    return f"{minutes}m{rest:g}s" if minutes else f"{rest:g}s"

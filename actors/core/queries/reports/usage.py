@@ -1,10 +1,11 @@
+"""The usage of users and groups, in the JSON of YuniKorn's REST API."""
+
 from collections import defaultdict
 
-from raykorn.actors.core.model.ledger import charged_group
-from raykorn.actors.core.model.queues import Queue
+from raykorn.actors.core.history.recorded_partition import RecordedPartition
+from raykorn.actors.core.model.queues import Queue, charged_group
 from raykorn.actors.core.model.records import App
 from raykorn.actors.core.queries.reports.common import amounts, present
-from raykorn.actors.core.recorded_partition import RecordedPartition
 from raykorn.protocol.actor_calls import Json
 from raykorn.protocol.queues.config import WILDCARD, Limit
 from raykorn.protocol.resources import total
@@ -12,7 +13,7 @@ from raykorn.protocol.resources import total
 
 def usage(source: RecordedPartition, kind: str) -> dict[str, Json]:
     """Of each user or group with something running. A group counts only where it has a limit."""
-    running = [app for app in source.state.apps.values() if app.has_slot]
+    running = [app for app in source.state.apps.values() if app.counts_as_running]
     groups = {app.id: charged_group(app.queue, app.groups) for app in running}
     apps: dict[str, list[App]] = defaultdict(list)
     for app in running:
@@ -31,9 +32,8 @@ def usage(source: RecordedPartition, kind: str) -> dict[str, Json]:
 
 def _tree(queue: Queue, apps: list[App], kind: str, name: str) -> Json:
     users, groups = queue.config.user_limits, queue.config.group_limits
-    limit = (
-        users.get(name) or users.get(WILDCARD) if kind == "user" else groups.get(name)
-    ) or Limit()
+    found = (users.get(name) or users.get(WILDCARD)) if kind == "user" else groups.get(name)
+    limit = found or Limit()
     below: dict[Queue, list[App]] = defaultdict(list)
     for app in apps:
         if height := app.queue.chain.index(queue):

@@ -1,0 +1,179 @@
+"""What has happened in a partition, within bounds: events, ended applications and counts.
+
+It only listens to the messages that go in and come out, and is lost with the core.
+"""
+
+from bisect import bisect_left
+from collections import Counter, OrderedDict
+from typing import NamedTuple
+
+from raykorn.actors.core.history import events as e
+from raykorn.actors.core.model.records import App, Request
+from raykorn.actors.core.model.state import PartitionState
+from raykorn.protocol import messages as m
+
+APPS_KEPT = 1000
+STATES_KEPT = 20  # for one application
+WAIT_BUCKETS = (0.01, 0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86400)
+_EVICTIONS = {
+    m.Cause.PREEMPTED: e.PREEMPTED,
+    m.Cause.TIMEOUT: e.TIMED_OUT,
+    m.Cause.REPLACED: e.REPLACED,
+}
+
+
+class AppHistory(NamedTuple):
+    """An application's life so far."""
+
+    request: m.AddApp  # as it was submitted
+    queue: str  # the one that it was placed in; until then, the one that it named
+    states: list[tuple[float, str]]  # each with the time at which it began
+    rejection: str = ""  # the reason, if it was rejected
+
+
+class History:
+    def __init__(self) -> None:
+        self.events = e.Events()
+        self._add = self.events.add
+        self._evicted: dict[str, e.Kind] = {}  # by key, the event that its release will be
+        self._queues: dict[str, bool] = {}  # the paths last seen, and whether each is dynamic
+        # Applications by id. Only the latest of those that ended or were rejected are kept.
+        self.active: dict[str, AppHistory] = {}
+        self.ended: OrderedDict[str, AppHistory] = OrderedDict()
+        self.rejected: OrderedDict[str, AppHistory] = OrderedDict()
+        # How often each thing has happened, by name and queue ("" for none or a removed one).
+        self.counts: Counter[tuple[str, str]] = Counter()
+        self.waits = [0] * (len(WAIT_BUCKETS) + 1)  # a histogram of the time from ask to grant
+        self.waited = 0.0  # the sum of those times
+
+    def record_message(self, message: m.Message, state: PartitionState, now: float) -> None:
+        """Call it before the partition handles the message."""
+        match message:
+            case m.Ask() if message.app in state.apps and message.key not in state.requests:
+                kind = e.ALLOCATED if message.node else e.ASKED
+                self._add(now, kind, message.app, message.key, message.resources)
+            case m.Release() if request := state.requests.get(message.key):
+                self._end(request, now)
+            case m.AskGang():
+                for member in message.members:
+                    self.record_message(member, state, now)
+            case m.AddApp() if message.id not in self.active:
+                self.active[message.id] = AppHistory(
+                    message, message.queue, [(now, m.AppState.NEW)]
+                )
+                self._add(now, e.APP_ADDED, message.id)
+            case m.RemoveApp() if app := state.apps.get(message.id):
+                for request in app.requests.values():
+                    self._end(request, now)
+                self._enter(
+                    app.id, m.AppState.FAILED if message.failed else m.AppState.COMPLETED, now
+                )
+            case m.SetNode():
+                self._set_node(message, state, now)
+            case m.RemoveNode() if node := state.nodes.by_name.get(message.name):
+                for request in state.ledger.requests_on(node):
+                    self._evicted[request.key] = e.LOST
+                    self._end(request, now)
+                self._add(now, e.NODE_REMOVED, node.name)
+                self.counts["decommissioned", ""] += 1
+            case m.SetForeign():
+                self._add(now, e.NODE_OCCUPIED, message.node, "", message.resources)
+
+    def record_decisions(
+        self, decisions: list[m.Message], state: PartitionState, now: float
+    ) -> None:
+        reloaded = False
+        for message in decisions:
+            match message:
+                case m.Granted():
+                    self._grant(message, state, now)
+                case m.GangGranted():
+                    for member in message.members:
+                        self._grant(member, state, now)
+                case m.Accepted() if history := self.active.get(message.app):
+                    self.active[message.app] = history._replace(queue=message.queue)
+                    self._add(now, e.QUEUE_JOINED, message.queue, message.app)
+                    self.counts["accepted", ""] += 0 if history.request.placed else 1
+                case m.Rejected() if history := self.active.pop(message.app, None):
+                    history.states.append((now, "Rejected"))
+                    _keep(self.rejected, history._replace(rejection=message.reason))
+                    self._add(now, e.APP_REJECTED, message.app, text=message.reason)
+                    self.counts["rejected", ""] += 1
+                case m.AppChanged():
+                    self._enter(message.app, message.state, now)
+                case m.Evict() if victim := state.requests.get(message.key):
+                    self._evicted[message.key] = _EVICTIONS[message.cause]
+                    self.counts[message.cause, victim.app.queue.path] += 1
+                case m.Reloaded():
+                    reloaded = True
+        if reloaded or len(self._queues) != len(state.tree.by_path):
+            self._record_queue_changes(state, now)
+
+    def resume(self, state: PartitionState) -> None:
+        """Catch up with a later snapshot, whose messages were not recorded."""
+        self.active = {
+            id: self.active.get(id) or _from_snapshot(app, state) for id, app in state.apps.items()
+        }
+        self._evicted = {key: kind for key, kind in self._evicted.items() if key in state.requests}
+
+    def _grant(self, grant: m.Granted, state: PartitionState, now: float) -> None:
+        if request := state.requests.get(grant.key):
+            self._add(now, e.ALLOCATED, request.app.id, grant.key, request.shape.resources)
+            self._add(now, e.NODE_ALLOCATED, grant.node, grant.key, request.shape.resources)
+            self.counts["allocated", request.app.queue.path] += 1
+            wait = now - request.asked_at if now > request.asked_at else 0.0
+            self.waits[bisect_left(WAIT_BUCKETS, wait)] += 1
+            self.waited += wait
+
+    def _end(self, request: Request, now: float) -> None:
+        key, resources = request.key, request.shape.resources
+        kind = self._evicted.pop(key, e.RELEASED)
+        if request.granted and request.node:
+            self._add(now, kind, request.app.id, key, resources)
+            self._add(now, e.NODE_RELEASED, request.node.name, key, resources)
+            self.counts["released", request.app.queue.path] += 1
+        else:
+            self._add(now, e.WITHDRAWN, request.app.id, key, resources)
+
+    def _enter(self, id: str, new: m.AppState, now: float) -> None:
+        if (history := self.active.get(id)) is None or history.states[-1][1] == new:
+            return
+        # An application can alternate between two states for ever. It keeps its first and latest.
+        history.states[STATES_KEPT - 1 :] = [(now, new)]
+        self._add(now, (e.Subject.APP, e.Change.SET, e.Detail[f"APP_{new.name}"]), id)
+        if new in (m.AppState.COMPLETED, m.AppState.FAILED):
+            _keep(self.ended, self.active.pop(id))
+            self._add(now, e.QUEUE_LEFT, history.queue, id)
+            self.counts[new.lower(), history.queue] += 1
+
+    def _set_node(self, new: m.SetNode, state: PartitionState, now: float) -> None:
+        old = state.nodes.by_name.get(new.name)
+        if old is None or old.capacity != new.capacity:
+            self._add(now, e.NODE_RESIZED if old else e.NODE_ADDED, new.name, "", new.capacity)
+        if new.drained != bool(old and old.drained):
+            self._add(now, e.NODE_DRAINED, new.name, text=f"schedulable: {not new.drained}".lower())
+
+    def _record_queue_changes(self, state: PartitionState, now: float) -> None:
+        before, after = self._queues, {path: q.dynamic for path, q in state.tree.by_path.items()}
+        for change, these, others in (
+            (e.Change.ADD, after, before),
+            (e.Change.REMOVE, before, after),
+        ):
+            for path in [path for path in these if path not in others]:
+                detail = e.Detail.QUEUE_DYNAMIC if these[path] else e.Detail.QUEUE_CONFIG
+                self._add(now, (e.Subject.QUEUE, change, detail), path)
+        for what, path in [key for key in self.counts if key[1] and key[1] not in after]:
+            self.counts[what, ""] += self.counts.pop((what, path))  # so totals never fall
+        self._queues = after
+
+
+def _keep(histories: OrderedDict[str, AppHistory], history: AppHistory) -> None:
+    histories[history.request.id] = history
+    if len(histories) > APPS_KEPT:
+        histories.popitem(last=False)
+
+
+def _from_snapshot(app: App, state: PartitionState) -> AppHistory:
+    return AppHistory(
+        m.AddApp(app.id, app.user, app.groups), app.queue.path, [(state.now, app.state)]
+    )

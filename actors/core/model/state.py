@@ -1,0 +1,64 @@
+"""The records of one partition, and the two decisions that change a request: grant and evict."""
+
+from collections.abc import Iterator
+
+from raykorn.actors.core.model.ledger import Ledger
+from raykorn.actors.core.model.node_index import NodeIndex
+from raykorn.actors.core.model.queues import Queue, QueueTree
+from raykorn.actors.core.model.records import App, Request, RunningGang
+from raykorn.protocol.messages import Cause, Evict, Granted, Message
+from raykorn.protocol.queues.config import PartitionConfig
+
+
+class PartitionState:
+    """What exists and what it holds. The backlog and each policy keep their own state."""
+
+    def __init__(self, config: PartitionConfig) -> None:
+        self.config = config  # the configuration in force
+        self.now = 0.0  # the time of the message or pass in hand; the core reads no clock
+        self.tree = QueueTree(config)
+        self.nodes = NodeIndex()
+        self.ledger = Ledger(self.nodes)  # changes the usage of all these records
+        self.apps: dict[str, App] = {}  # by id, oldest first
+        self.requests: dict[str, Request] = {}  # every ask and allocation, by key, oldest first
+        # Evicted allocations whose capacity will be free for anyone once they are released.
+        self.stopping: dict[str, Request] = {}
+
+        # What decisions leave for a later step of the pass.
+        self.changed_apps: dict[App, None] = {}  # an ordered set of those that may change state
+        self.new_grants: list[Request] = []  # not yet reflected in their applications' states
+        self.outbox: list[Message] = []  # decisions that the partition has yet to return
+
+    def apps_in(self, leaf: Queue) -> Iterator[App]:
+        return (self.apps[id] for id in leaf.app_ids)
+
+    def grant(self, request: Request, waited_for: str = "", since: float | None = None) -> Granted:
+        """Make a charged request an allocation. The caller sends the message, if one is due."""
+        node = request.node
+        assert node
+        request.granted, request.pending_gang = True, None
+        request.since = self.now if since is None else since
+        if request.gang_id and not request.shape.required_node:
+            request.app.running_gangs.setdefault(request.gang_id, RunningGang()).add(request)
+        self.changed_apps[request.app] = None
+        self.new_grants.append(request)
+        return Granted(request.key, node.name, node.generation, request.devices, waited_for)
+
+    def evict(self, request: Request, cause: Cause, by: str) -> None:
+        """Ask the shim to stop an allocation. It stays charged until it is released."""
+        self.mark_stopping(request, frees_capacity=cause is not Cause.REPLACED)
+        self.changed_apps[request.app] = None
+        self.outbox.append(Evict(request.key, cause, by))
+
+    def mark_stopping(self, request: Request, frees_capacity: bool = True) -> None:
+        """A replaced placeholder frees no capacity, because its member takes it over."""
+        request.stopping = True
+        self.leave_running_gang(request)
+        if frees_capacity:
+            self.stopping[request.key] = request
+
+    def leave_running_gang(self, request: Request) -> None:
+        if gang := request.app.running_gangs.get(request.gang_id):
+            gang.discard(request)
+            if not gang.members:
+                del request.app.running_gangs[request.gang_id]

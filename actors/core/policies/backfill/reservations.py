@@ -1,0 +1,115 @@
+"""The backfill reservations in force, and which asks must respect each of them."""
+
+from collections.abc import Hashable, Iterator
+from math import inf
+
+from raykorn.actors.core.model.nodes import Node
+from raykorn.actors.core.model.queues import Queue
+from raykorn.actors.core.model.quota import Quota
+from raykorn.actors.core.model.records import Request
+from raykorn.actors.core.model.shapes import Shape
+from raykorn.actors.core.pending.backlog import Backlog
+from raykorn.actors.core.pending.records import EquivalenceClass
+from raykorn.actors.core.policies.backfill.reservation import BackfillReservation
+
+
+def uses_backfill(ask_class: EquivalenceClass) -> bool:
+    """Whether its asks get backfill reservations. The others get node reservations."""
+    if ask_class.shape.has_pod_affinity or ask_class.shape.required_node:
+        return False
+    return ask_class.leaf.properties.reservation != "node"
+
+
+class BackfillReservations:
+    def __init__(self, backlog: Backlog) -> None:
+        self._backlog = backlog
+        self.on_nodes: dict[Hashable, BackfillReservation] = {}  # by `Shape.kind`, oldest first
+        self.on_quotas: dict[Quota, BackfillReservation] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.on_nodes or self.on_quotas)
+
+    def __iter__(self) -> Iterator[BackfillReservation]:
+        return iter([*self.on_nodes.values(), *self.on_quotas.values()])
+
+    @property
+    def first(self) -> BackfillReservation | None:
+        return next(iter(self.on_nodes.values()), None)
+
+    @property
+    def promised(self) -> BackfillReservation | None:
+        """The first, if its plan is up to date and rests on time limits alone."""
+        first = self.first
+        if first and first.planned_at > -inf and first.plan.start < inf and not first.evictions:
+            return first
+        return None
+
+    def get(self, shape: Shape, quota: Quota | None) -> BackfillReservation | None:
+        return self.on_quotas.get(quota) if quota else self.on_nodes.get(shape.kind)
+
+    def add(self, reservation: BackfillReservation) -> None:
+        """It replaces the one that `get` would have returned."""
+        if reservation.quota:
+            self.on_quotas[reservation.quota] = reservation
+        else:
+            self.on_nodes[reservation.shape.kind] = reservation
+
+    def remove(self, reservation: BackfillReservation) -> None:
+        if reservation.quota:
+            del self.on_quotas[reservation.quota]
+        else:
+            del self.on_nodes[reservation.shape.kind]
+
+    def relevant_to(self, limits: tuple[Quota, ...]) -> list[BackfillReservation]:
+        """Those on nodes, and then those on any of these quotas, each oldest first."""
+        found = list(self.on_nodes.values())
+        if self.on_quotas:
+            on_limits = filter(None, map(self.on_quotas.get, limits))
+            found += sorted(on_limits, key=lambda reservation: reservation.serial)
+        return found
+
+    def binding(self, request: Request, ask_class: EquivalenceClass) -> list[BackfillReservation]:
+        """Those that the ask must not delay.
+
+        An ask respects each whose holder it does not outrank. A holder respects one that is later
+        than its own only if it is outranked, so no two holders can wait for each other.
+        """
+        if ask_class.shape.required_node:
+            return []
+        found, is_after_own = [], False
+        for reservation in self.relevant_to(ask_class.limits):
+            holder = reservation.holder
+            is_after_own |= holder is request
+            if is_after_own:
+                binds = self.outranks(holder, request)
+            else:
+                binds = not self.outranks(request, holder)
+            if binds:
+                found.append(reservation)
+        return found
+
+    def allow_on(self, node: Node, shape: Shape) -> bool:
+        return all(reservation.allows_on(node, shape) for reservation in self.on_nodes.values())
+
+    def outranks(self, one: Request, other: Request) -> bool:
+        """By priority, or by size where the smallest go first. Fair share does not count."""
+        leaf, other_leaf = one.app.queue, other.app.queue
+        if leaf is other_leaf:
+            if one.priority != other.priority and leaf.properties.by_priority:
+                return one.priority > other.priority
+            if not leaf.properties.smallest_first:
+                return False
+            return (
+                self._backlog.pending_app(one.app).rank < self._backlog.pending_app(other.app).rank
+            )
+        common = next(queue for queue in leaf.chain if queue in other_leaf.chain)
+        if not common.properties.by_priority:
+            return False
+        return _priority_seen_by(common, one) > _priority_seen_by(common, other)
+
+
+def _priority_seen_by(ancestor: Queue, request: Request) -> int:
+    priority, chain = request.priority, request.app.queue.chain
+    for queue in chain[: chain.index(ancestor)]:
+        priority = queue.priority_seen_by_parent(priority)
+    return priority

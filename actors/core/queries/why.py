@@ -1,0 +1,96 @@
+"""Answers `why`: all that keeps an application waiting, and who holds what it needs."""
+
+from collections.abc import Iterator
+from functools import cache, cached_property, partial
+
+from raykorn.actors.core.model.quota import Quota
+from raykorn.actors.core.model.records import App, Request
+from raykorn.actors.core.partition import Partition
+from raykorn.actors.core.pending.obstacles.builder import holdings_of, obstacle
+from raykorn.actors.core.pending.obstacles.never_fits import could_ever_fit
+from raykorn.actors.core.pending.obstacles.nodes import fits_now, node_obstacles
+from raykorn.actors.core.pending.obstacles.quotas import quota_obstacles
+from raykorn.actors.core.pending.records import EquivalenceClass
+from raykorn.actors.core.queries.competitors import Competitors
+from raykorn.actors.core.scheduling.reasons import Reasons
+from raykorn.protocol.views import Obstacle
+
+
+class Explainer:
+    """It caches its work across applications, so it is valid only until the partition changes."""
+
+    def __init__(self, partition: Partition) -> None:
+        self._state = partition.state
+        self._backlog = partition.backlog
+        self._policies = partition.policies
+        self._reasons = Reasons(partition.policies)
+        # By the set of full quotas that they compete for; under None, those that compete for nodes.
+        self._competitors: dict[frozenset[Quota] | None, Competitors] = {}
+        self._fits_now = cache(partial(fits_now, self._state))
+        self._could_ever_fit = cache(partial(could_ever_fit, self._state))
+
+    def obstacles(self, app: App, now: float) -> list[Obstacle]:
+        """All of them, with their holders."""
+        state, groups = self._state, self._backlog.groups_of(app)
+        found = list(self._outside_the_backlog(app))
+        for group in groups:
+            ask_class = group.ask_class
+            found += quota_obstacles(ask_class, state.apps.values())
+            if blocked := self._backlog.policy_obstacle(ask_class):
+                found.append(blocked)
+            found += node_obstacles(state, ask_class.shape, with_holders=True)
+            for policy in self._policies:
+                found += policy.explain_ask(group.first(), ask_class)
+        if groups:
+            found += self._competitors_of(app).obstacles(app)
+        # In reverse, so that the list ends with preemption, which could overcome all the rest.
+        for policy in reversed(list(self._policies)):
+            found += policy.explain_app(app, now)
+        return list({one.text: one for one in found}.values())
+
+    def reason(self, app: App, with_place: bool = True) -> str:
+        """The first obstacles, in one sentence. Its place in the queue costs a walk of all."""
+        for group in self._backlog.groups_of(app):
+            place = self._competitors_of(app).jobs_ahead(app) if with_place else ""
+            return "; ".join(filter(None, [self.summary(group.ask_class), place]))
+        return next((one.text for one in self._outside_the_backlog(app)), "")
+
+    def summary(self, ask_class: EquivalenceClass) -> str:
+        return self._reasons.summary(ask_class)
+
+    def _outside_the_backlog(self, app: App) -> Iterator[Obstacle]:
+        """Of the asks that are nominated, or that wait to replace a placeholder."""
+        for request in app.requests.values():
+            if request.granted or request in self._backlog:
+                continue
+            if request.node:
+                yield self._stopping_victims(request)
+            elif request.task_group:
+                text = f"task group {request.task_group} waits for its placeholders"
+                yield obstacle("placeholders", text)
+
+    def _stopping_victims(self, nominee: Request) -> Obstacle:
+        node, stopping = nominee.node, self._state.stopping.values()
+        assert node
+        # With none on its node, it waits for a quota, which a victim on any node may hold.
+        victims = [victim for victim in stopping if victim.node is node] or stopping
+        text = f"waiting for preempted tasks on node {node.name} to stop"
+        return obstacle("victims", text, holdings_of(victims), [node.name])
+
+    def _competitors_of(self, app: App) -> Competitors:
+        """Everyone who waits. If only quotas stop the application, only those under them."""
+        own = [group.ask_class for group in self._backlog.groups_of(app)]
+        own = [ask_class for ask_class in own if self._could_ever_fit(ask_class.shape)]
+        full = None
+        if all(self._backlog.is_blocked(one) and self._fits_now(one.shape) for one in own):
+            full = frozenset(quota for ask_class in own for quota in ask_class.blocking_quotas())
+        if full not in self._competitors:
+            self._competitors[full] = Competitors(
+                one for one in self._contenders if full is None or not full.isdisjoint(one.limits)
+            )
+        return self._competitors[full]
+
+    @cached_property
+    def _contenders(self) -> list[EquivalenceClass]:
+        """The classes that the present nodes could hold, in the order of service."""
+        return [one for one in self._backlog.all_classes() if self._could_ever_fit(one.shape)]

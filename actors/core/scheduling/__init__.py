@@ -1,0 +1,1 @@
+"""The steps that `partition.py` is made of: admission, application states, and granting."""

@@ -1,0 +1,58 @@
+"""One sentence on why a class waits. A grant's trace carries it, and `why` builds on it."""
+
+from raykorn.actors.core.model.shapes import Shape
+from raykorn.actors.core.pending.obstacles.nodes import node_obstacles
+from raykorn.actors.core.pending.obstacles.quotas import quota_obstacles
+from raykorn.actors.core.pending.records import EquivalenceClass
+from raykorn.actors.core.policies.interface import Policies
+from raykorn.protocol.views import Obstacle
+
+OBSTACLES_IN_A_SUMMARY = 3
+MAX_NODE_CHECKS = 10_000  # for one call of `record_waited_for`
+
+
+class Reasons:
+    """It caches its answers, so it is valid only until the partition changes."""
+
+    def __init__(self, policies: Policies) -> None:
+        self._policies = policies
+        self._summaries: dict[EquivalenceClass, str] = {}
+        self._node_obstacles: dict[Shape, list[Obstacle]] = {}
+
+    def summary(self, ask_class: EquivalenceClass) -> str:
+        """The first check that the class fails, in the order in which a pass makes them."""
+        if ask_class not in self._summaries:
+            found = self._first_obstacles(ask_class)[:OBSTACLES_IN_A_SUMMARY]
+            self._summaries[ask_class] = "; ".join(obstacle.text for obstacle in found)
+        return self._summaries[ask_class]
+
+    def record_waited_for(self, classes: list[EquivalenceClass]) -> None:
+        """Give each class the sentence that its next grant will carry, unless it has one."""
+        node_count = len(self._policies.state.nodes.by_name)
+        for ask_class in classes:
+            if ask_class.explained is not None:
+                continue
+            if len(self._node_obstacles) * node_count >= MAX_NODE_CHECKS:
+                return
+            blocker = ask_class.parked_on or ask_class.blocking_quota() or ask_class.shape
+            ask_class.explained = blocker
+            ask_class.waited_for = self.summary(ask_class) or ask_class.waited_for
+
+    def _first_obstacles(self, ask_class: EquivalenceClass) -> list[Obstacle]:
+        if found := list(quota_obstacles(ask_class, apps=())):
+            return found
+        if blocked := self._policies.backlog.policy_obstacle(ask_class):
+            return [blocked]
+        if found := self._on_nodes(ask_class.shape):
+            return found
+        request = ask_class.first()
+        return [one for policy in self._policies for one in policy.explain_ask(request, ask_class)]
+
+    def _on_nodes(self, shape: Shape) -> list[Obstacle]:
+        if shape not in self._node_obstacles:
+            found = list(node_obstacles(self._policies.state, shape, with_holders=False))
+            never = [obstacle for obstacle in found if obstacle.kind == "no-node"]
+            by_node = [obstacle for obstacle in found if obstacle.kind != "no-node"]
+            # A pod is told which of its constraints each node fails, as Kubernetes would tell it.
+            self._node_obstacles[shape] = (by_node if shape.filter else never) or found
+        return self._node_obstacles[shape]
