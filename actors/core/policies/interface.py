@@ -122,7 +122,10 @@ class Policy(Listener):
     # When it acts
 
     def next_wake(self) -> float | None:
-        """When it needs a pass even if no message comes. It is asked after each pass."""
+        """When it needs a pass even if no message comes, as when `blocks` would change its answer.
+
+        It is asked after each pass. The time must be in the future.
+        """
         return None
 
     def advance(self) -> None:

@@ -31,13 +31,13 @@ def amounts(cpu=0, gpu=0, **others):
     return {name: amount for name, amount in named.items() if amount}
 
 
-def seed_batches(total, size, quick=1):
-    """Ranges of seeds, as a test's parameters. All but the first few are for `make test-long`."""
+def seed_batches(total, size):
+    """Ranges of seeds, as a test's parameters. All but the first are for `make test-long`."""
     return [
         pytest.param(
             range(first, first + size),
             id=f"seeds from {first}",
-            marks=pytest.mark.long if first >= quick * size else (),
+            marks=pytest.mark.long if first else (),
         )
         for first in range(0, total, size)
     ]

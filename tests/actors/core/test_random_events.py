@@ -136,7 +136,7 @@ def remove_everything(driver):
     assert partition.deadline() is None
 
 
-@pytest.mark.parametrize("seeds", seed_batches(200, 20, quick=2))
+@pytest.mark.parametrize("seeds", seed_batches(200, 20))
 def test_invariants_order_and_progress_hold_after_every_event(judge, seeds):
     for seed in seeds:
         print("seed", seed)

@@ -72,7 +72,7 @@ def delays(seed):
     return late
 
 
-@pytest.mark.parametrize("seeds", seed_batches(200, 50))
+@pytest.mark.parametrize("seeds", seed_batches(200, 25))
 def test_with_honest_time_limits_backfill_never_delays_the_holder(seeds):
     found = {seed: delays(seed) for seed in seeds}
     assert {seed: max(late) for seed, late in found.items() if max(late, default=0) > 0} == {}

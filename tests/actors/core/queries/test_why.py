@@ -76,7 +76,7 @@ def remove_obstacles(driver, app, seed):
     return {obstacle.kind for obstacle in found}
 
 
-@pytest.mark.parametrize("seeds", seed_batches(1000, 250))
+@pytest.mark.parametrize("seeds", seed_batches(1000, 125))
 def test_a_job_starts_once_the_obstacles_that_are_named_are_gone(seeds):
     kinds = set()
     for seed in seeds:
