@@ -1,14 +1,21 @@
-"""The Ray actor on each node: a door to its runner and its folder. It has no state to lose.
+"""The Ray actor on each node. It relays requests to the runner, and stores uploads in its folder.
 
-It reaches its node pickled by value, so it may use only Ray and the runner's modules.
+It keeps no state, so it can be killed and replaced at any time. `AgentClient` is its only caller.
+
+The class is pickled by value, because its node may have no Raykorn. At run time it may use only
+the standard library, Ray, constants, and the modules that `backends/ray/agents.py` registers. The
+scheduler may find an agent that an earlier release created, so the public methods keep their names
+and their positional parameters.
 """
 
 import asyncio
 import fcntl
 import hashlib
+import json
 import os
 import shutil
 import socket
+import stat
 import sys
 import tempfile
 import zipfile
@@ -20,26 +27,30 @@ import ray
 
 from raykorn.cluster.node.runner.folder import ATTEMPTS, CODE, LOCK, SOCKET, UPLOADS, WORK
 from raykorn.cluster.node.runner.procfs import OWNER, kill_peer
-from raykorn.cluster.node.runner.server import LONGEST_POLL
+from raykorn.cluster.node.runner.server import POLL_TIMEOUT
 from raykorn.cluster.node.shipping import PACKAGE
+from raykorn.protocol import runner as wire
 
-RUNNER_PATIENCE = LONGEST_POLL + 20
-IDLE_FOR = 10.0  # then it leaves: Ray's autoscaler keeps any node that has an actor
+RUNNER_TIMEOUT = POLL_TIMEOUT + 20
+IDLE_TIMEOUT = 10.0  # an idle agent exits, since Ray's autoscaler keeps any node that has an actor
 
 
 class Agent:
     def __init__(self, folder: Path, node: str, owner: str, code: dict[str, bytes]) -> None:
-        """A relative folder is below the node's own temporary folder."""
+        """A relative `folder` is below the node's temporary folder. `code` is `node_code()`."""
         self._folder = tempfile.gettempdir() / folder
         self._node = node
         self._owner = owner
         self._code = code
-        self._starting = asyncio.Lock()
-        self._calls = 0
-        self._farewell: asyncio.TimerHandle | None = None
+        self._starting = asyncio.Lock()  # held while a runner is being started
+        self._active_calls = 0
+        self._idle_timer: asyncio.TimerHandle | None = None
 
     async def ask(self, request: bytes) -> bytes:
-        """Pass a request to the runner, starting one if there is none."""
+        """Pass an encoded `wire.Request` to the runner's `Server`, and return the reply.
+
+        A runner is started if there is none. If it dies or hangs, the reply has no final newline.
+        """
         with self._in_use():
             try:
                 reader, writer = await self._connect()
@@ -48,27 +59,29 @@ class Agent:
                     reader, writer = await self._start_runner()
             try:
                 writer.write(request + b"\n")
-                return await asyncio.wait_for(reader.read(), RUNNER_PATIENCE)
-            except TimeoutError:  # the next request starts another, which runs its tasks again
+                return await asyncio.wait_for(reader.read(), RUNNER_TIMEOUT)
+            except TimeoutError:  # the next request starts a runner that reports the tasks lost
                 kill_peer(writer.get_extra_info("socket"))
                 return b""
             finally:
                 writer.close()
 
     async def free_address(self) -> tuple[str, int]:
-        """Where a gang's first member can listen for the others."""
+        """A host and port where a gang's first member can listen for the others."""
         with self._in_use(), socket.socket() as probe:
             probe.bind((ray.util.get_node_ip_address(), 0))
             host, port = probe.getsockname()
             return host, port
 
     async def has(self, digest: str) -> bool:
+        """Whether this upload is here. If so, its expiry is put off."""
         with self._in_use(), suppress(FileNotFoundError):
             os.utime(self._folder / UPLOADS / digest)
             return True
         return False
 
     async def receive(self, digest: str, offset: int, chunk: bytes, last: bool) -> None:
+        """Store one chunk of an upload. The upload appears only when it is complete."""
         with self._in_use():
             draft = self._subfolder(UPLOADS) / f"{digest}.part"
             draft.touch()
@@ -81,34 +94,41 @@ class Agent:
     async def unpack(self, digest: str, job: str) -> None:
         """Give the job its copy of a working directory, unless it has one."""
         with self._in_use():
-            if not (target := self._subfolder(WORK) / job).exists():
-                with _drafted(target) as draft:
+            target = self._subfolder(WORK) / job
+            if not target.exists():
+                with _atomic_folder(target) as draft:
                     await asyncio.to_thread(_unzip, self._folder / UPLOADS / digest, draft)
             os.utime(target)
 
     async def leave(self) -> None:
-        """End the runner and its tasks. Only ends that the journal has yet to hear of stay."""
+        """End the runner and its tasks, and remove the folder.
+
+        Exits that the journal does not have yet are kept, with their logs, for the next `up`.
+        """
         with self._in_use():
             if not self._folder.exists():
                 return
-            await self.ask(b'{"close": true}')
-            with (self._folder / LOCK).open("rb") as lock:
+            close: wire.StatusRequest = {"close": True}
+            await self.ask(json.dumps(close).encode())
+            with (self._folder / LOCK).open("rb") as lock:  # the runner holds it until it exits
                 await asyncio.to_thread(fcntl.flock, lock, fcntl.LOCK_EX)
-            unheard = any((self._folder / ATTEMPTS).iterdir())
-            for part in (CODE, UPLOADS, WORK) if unheard else (".",):
+            has_unreported_exits = any((self._folder / ATTEMPTS).iterdir())
+            for part in (CODE, UPLOADS, WORK) if has_unreported_exits else (".",):
                 await asyncio.to_thread(shutil.rmtree, self._folder / part, ignore_errors=True)
 
     @contextmanager
     def _in_use(self) -> Iterator[None]:
-        self._calls += 1
-        if self._farewell:
-            self._farewell.cancel()
+        """Wraps every call. The idle timer runs only while there is none."""
+        self._active_calls += 1
+        if self._idle_timer:
+            self._idle_timer.cancel()
         try:
             yield
         finally:
-            self._calls -= 1
-            if not self._calls:
-                self._farewell = asyncio.get_running_loop().call_later(IDLE_FOR, _end_this_actor)
+            self._active_calls -= 1
+            if not self._active_calls:
+                loop = asyncio.get_running_loop()
+                self._idle_timer = loop.call_later(IDLE_TIMEOUT, _end_this_actor)
 
     def _subfolder(self, name: str) -> Path:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -133,22 +153,25 @@ class Agent:
             try:
                 return await self._connect()
             except OSError:
-                if attempt % 50 == 0:  # a runner that finds another leaves at once
+                if attempt % 50 == 0:  # a second runner does no harm: it exits at once
                     await self._spawn_runner()
                 await asyncio.sleep(0.02)
         raise OSError(f"no runner came up on node {self._node}; see {self._folder}/runner.log")
 
     async def _spawn_runner(self) -> None:
+        # Each version of the code has its own folder, since running Ray programs import from it.
         code = self._subfolder(CODE) / hashlib.sha256(repr(self._code).encode()).hexdigest()[:12]
         if not code.exists():
-            with _drafted(code) as draft:
+            with _atomic_folder(code) as draft:
                 for name, source in self._code.items():
                     (draft / name).parent.mkdir(parents=True, exist_ok=True)
                     (draft / name).write_bytes(source)
         arguments = (self._folder, self._node, self._owner, os.environ["RAY_RAYLET_PID"])
+        # -S leaves out site-packages, because the runner must need only the standard library.
+        python = (sys.executable, "-S", "-X", "utf8")
         with (self._folder / "runner.log").open("ab") as log:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-X", "utf8", "-m", f"{PACKAGE}.runner", *map(str, arguments)),
+                *(*python, "-m", f"{PACKAGE}.runner", *map(str, arguments)),
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -156,7 +179,7 @@ class Agent:
                 env=os.environ
                 | {OWNER: f"{self._owner}/runner/{self._node}", "PYTHONSAFEPATH": ""},
             )
-        await process.wait()
+        await process.wait()  # it forks the daemon, and exits
 
 
 def _end_this_actor() -> None:
@@ -164,8 +187,8 @@ def _end_this_actor() -> None:
 
 
 @contextmanager
-def _drafted(target: Path) -> Iterator[Path]:
-    """A folder that appears whole or not at all."""
+def _atomic_folder(target: Path) -> Iterator[Path]:
+    """Yields a draft folder, which is renamed to `target` only if it is filled without error."""
     draft = Path(tempfile.mkdtemp(dir=target.parent))
     try:
         yield draft
@@ -179,5 +202,6 @@ def _unzip(archive: Path, target: Path) -> None:
     with zipfile.ZipFile(archive) as files:
         for entry in files.infolist():
             path = files.extract(entry, target)  # it keeps every name within the target
-            if entry.external_attr >> 16 & 0o100:
+            mode = entry.external_attr >> 16
+            if mode & stat.S_IXUSR:
                 os.chmod(path, 0o755)

@@ -12,31 +12,36 @@ import traceback
 
 import cloudpickle
 
+RESULT_DESCRIPTOR = 3
+
 
 def main() -> int:
-    os.set_inheritable(3, False)
+    os.set_inheritable(RESULT_DESCRIPTOR, False)
     header = json.loads(sys.stdin.buffer.readline())
     sys.path[:1] = [os.getcwd(), *filter(os.path.isdir, header["path"])]
-    ours = "{}.{}".format(*sys.version_info)
+    node_python = "{}.{}".format(*sys.version_info)
     try:
-        if header["python"] != ours:
+        if header["python"] != node_python:
             raise RuntimeError(
-                f"the call was made by Python {header['python']}; the node has {ours}"
+                f"the call was made by Python {header['python']}; the node has {node_python}"
             )
         function, arguments, keywords = pickle.load(sys.stdin.buffer)
-        outcome, status = cloudpickle.dumps((function(*arguments, **keywords), None, "")), 0
+        value = function(*arguments, **keywords)
+        outcome, status = cloudpickle.dumps((value, None, "")), 0
     except BaseException as error:
-        sys.stderr.write(text := traceback.format_exc())
-        outcome, status = _failure(error, text), 1
-    with open(3, "wb") as result:
+        text = traceback.format_exc()
+        sys.stderr.write(text)
+        outcome, status = _pickle_failure(error, text), 1
+    with open(RESULT_DESCRIPTOR, "wb") as result:
         result.write(outcome)
     return status
 
 
-def _failure(error: BaseException, text: str) -> bytes:
+def _pickle_failure(error: BaseException, text: str) -> bytes:
     try:
-        pickle.loads(outcome := cloudpickle.dumps((None, error, text)))
-    except Exception:  # it cannot be pickled, or not be built again from its pickle
+        outcome = cloudpickle.dumps((None, error, text))
+        pickle.loads(outcome)
+    except Exception:  # the exception cannot be pickled, or cannot be unpickled
         return pickle.dumps((None, RuntimeError(f"{type(error).__name__}: {error}"), text))
     return bytes(outcome)
 

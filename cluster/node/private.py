@@ -12,14 +12,15 @@ from ray._private import state, worker
 from ray.experimental import internal_kv
 
 Amounts = dict[str, float]
-Request = list[tuple[Amounts, dict[str, str]]]  # bundles, each with its label selector
-Options = dict[str, Any]
+ResourceRequest = list[tuple[Amounts, dict[str, str]]]  # bundles, each with its label selector
+Options = dict[str, Any]  # keyword arguments for Ray
 
-WITHOUT_ENV_HOOK = {"_skip_env_hook": True}  # for `ray.init`
+WITHOUT_ENV_HOOK = {"_skip_env_hook": True}  # makes `ray.init` ignore RAY_RUNTIME_ENV_HOOK
+_LABEL_OPERATOR_IN = 1
 
 
 def start_node(options: Options, on_address: Callable[[str], None]) -> None:
-    """Start a node's daemons, which outlive this process. With no `gcs_address`, a head.
+    """Start a node's daemons, which outlive this process. With no `gcs_address`, it is a head.
 
     `ray start` will not join a cluster on loopback, and no public call does.
     """
@@ -27,7 +28,7 @@ def start_node(options: Options, on_address: Callable[[str], None]) -> None:
 
     class QuietNode(node.Node):
         def start_api_server(self, **_: Any) -> None:
-            # Even with no dashboard, this is the process that reports usage and probes for clouds.
+            # Do not start it: even with no dashboard, it reports usage and probes for clouds.
             on_address(self.gcs_address)
 
     head = "gcs_address" not in options
@@ -35,18 +36,18 @@ def start_node(options: Options, on_address: Callable[[str], None]) -> None:
 
 
 def describe_cluster(address: str) -> tuple[str, str, set[str]]:
-    """Without joining: its versions of Ray and Python, and the ids of its nodes."""
+    """A cluster's versions of Ray and Python, and the ids of its nodes, without joining it."""
     from ray._common.usage.usage_lib import get_cluster_metadata
     from ray._raylet import GcsClient  # type: ignore[attr-defined]
 
     client = GcsClient(address=address)
-    about = get_cluster_metadata(client) or {}
+    metadata = get_cluster_metadata(client) or {}
     ids = {id.hex() for id in client.get_all_node_info(timeout=10)}
-    return about.get("ray_version", ""), about.get("python_version", ""), ids
+    return metadata.get("ray_version", ""), metadata.get("python_version", ""), ids
 
 
 def node_resources() -> tuple[dict[str, Amounts], dict[str, Amounts]]:
-    """By node id: the totals, with those that placement groups add, and what is free."""
+    """The total and the free resources, by node id. Both include what placement groups add."""
     return state.total_resources_per_node(), state.available_resources_per_node()
 
 
@@ -55,41 +56,43 @@ def draining_nodes() -> set[str]:
 
 
 def assigned_gpus() -> tuple[int, ...]:
-    """Within a task: which of the node's GPUs Ray gave it, by position rather than by name."""
+    """The GPUs that Ray gave the calling task, as indexes into those that the raylet sees."""
     assigned = worker.global_worker.core_worker.resource_ids()  # type: ignore[attr-defined]
     shares = (share for name, held in assigned.items() if name.startswith("GPU") for share in held)
     return tuple(sorted({int(device) for device, _ in shares}))
 
 
-def remember(name: str, text: str) -> None:
-    """In the cluster's own store. Empty text removes the entry."""
-    internal_kv._internal_kv_put(name, text) if text else internal_kv._internal_kv_del(name)
+def kv_put(name: str, text: str) -> None:
+    """Write to the cluster's key-value store."""
+    internal_kv._internal_kv_put(name, text)
 
 
-def recall(name: str) -> str:
+def kv_delete(name: str) -> None:
+    internal_kv._internal_kv_del(name)
+
+
+def kv_get(name: str) -> str:
+    """The text is empty if there is no such entry."""
     return (internal_kv._internal_kv_get(name) or b"").decode()
 
 
-def requested_resources() -> Request:
+def requested_resources() -> ResourceRequest:
     """What was last given to `request_resources`, by anyone."""
     from ray._private.ray_constants import AUTOSCALER_RESOURCE_REQUEST_CHANNEL
     from ray.autoscaler.v2 import sdk, utils
 
     if not utils.is_autoscaler_v2():
-        return [
-            (b, {})
-            for b in json.loads(recall(AUTOSCALER_RESOURCE_REQUEST_CHANNEL.decode()) or "[]")
-        ]
-    found: Request = []
+        stored = kv_get(AUTOSCALER_RESOURCE_REQUEST_CHANNEL.decode())
+        return [(bundle, {}) for bundle in json.loads(stored or "[]")]
+    found: ResourceRequest = []
     cluster = sdk.get_cluster_resource_state(internal_kv.internal_kv_get_gcs_client())
     for constraint in cluster.cluster_resource_constraints:
         for entry in constraint.resource_requests:
-            labels = {
-                # Operator 1 is "in".
-                term.label_key: f"{'!' * (term.operator != 1)}in({','.join(term.label_values)})"
-                for selector in entry.request.label_selectors
-                for term in selector.label_constraints
-            }
+            labels = {}
+            for selector in entry.request.label_selectors:
+                for term in selector.label_constraints:
+                    operator = "in" if term.operator == _LABEL_OPERATOR_IN else "!in"
+                    labels[term.label_key] = f"{operator}({','.join(term.label_values)})"
             found += [(dict(entry.request.resources_bundle), labels)] * entry.count
     return found
 
@@ -105,7 +108,7 @@ def intercept_submissions(
 ) -> None:
     """Pass the options of every task and actor, with the module that defines it, through `adjust`.
 
-    `on_actor` then hears of each actor, with the options that it had before.
+    `on_actor` is then called with each new actor's original options and its handle.
     """
     functions: Any = ray.remote_function.RemoteFunction
     classes: Any = ray.actor.ActorClass

@@ -10,12 +10,14 @@ PACKAGE = "raykorn_node"
 
 @cache
 def node_code() -> dict[str, bytes]:
-    """Each file, by its path below the folder that a node unpacks it into."""
+    """Each file's contents, by its path below the folder that the agent writes it to."""
     here = Path(__file__).parent
     modules = [here / "__init__.py", here / "private.py"]
     modules += [*here.glob("runner/*.py"), *here.glob("confine/*.py")]
     files = {f"{PACKAGE}/{path.relative_to(here)}": path for path in modules}
+    # Python imports this by itself when the folder is on a Ray program's PYTHONPATH.
     files["sitecustomize.py"] = files.pop(f"{PACKAGE}/confine/sitecustomize.py")
+    # A Python call gets the scheduler's cloudpickle, from a folder that no other task sees.
     files["call/call.py"] = here / "call.py"
     for path in Path(cloudpickle.__file__).parent.glob("*.py"):
         files[f"call/cloudpickle/{path.name}"] = path

@@ -1,97 +1,160 @@
-"""Reaches a node's agent, making one whenever there is none."""
+"""Typed calls to each node's agent, which is created whenever there is none."""
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Concatenate, ParamSpec, TypeVar, cast
 
+import msgspec
 import ray
 import ray.cloudpickle
+from ray.actor import ActorHandle
 
 from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.cluster.backends.ray.nodes import pinned_to
 from raykorn.cluster.node import agent, private
+from raykorn.cluster.node.agent import Agent
 from raykorn.cluster.node.runner import procfs
 from raykorn.cluster.node.shipping import node_code
+from raykorn.protocol import runner as wire
 from raykorn.protocol.backend import NodeUp
 
-PATIENCE = agent.RUNNER_PATIENCE + 10
-LOADING = 120.0  # more for a first answer, or a busy node would lose each agent as it starts
+CALL_TIMEOUT = agent.RUNNER_TIMEOUT + 10
+UNPACK_TIMEOUT = 600.0
+# Added to the timeout of a first call. Otherwise, on a busy node, each new agent would be killed
+# as hung while it was still importing Ray.
+STARTUP_TIMEOUT = 120.0
 
-for _module in (agent, private, procfs):
+P = ParamSpec("P")
+T = TypeVar("T")
+
+for _module in (agent, private, procfs):  # a node may have no Raykorn to import these from
     ray.cloudpickle.register_pickle_by_value(_module)
 
-_Agent = ray.remote(agent.Agent)
+_AgentActor = ray.remote(Agent)
 
 log = logging.getLogger(__name__)
 
 
+class AgentClient:
+    """Calls one node's agent and, through it, the node's runner.
+
+    Each call is repeated until an agent answers, and an agent that hangs is replaced. An error
+    that the agent itself raises is passed on as an OSError.
+    """
+
+    def __init__(self, node: str, get_or_create: Callable[[], "ActorHandle[Agent]"]) -> None:
+        self.node = node
+        self._get_or_create = get_or_create
+        self._handle: ActorHandle[Agent] | None = None  # the agent that answered the last call
+
+    # The runner
+
+    async def runner_status(self) -> wire.Status:
+        request: wire.StatusRequest = {}
+        return cast(wire.Status, await self._ask_runner(request))
+
+    async def send_commands(self, request: wire.CommandRequest) -> None:
+        await self._ask_runner(request)
+
+    async def poll(self, request: wire.PollRequest) -> wire.Report:
+        return cast(wire.Report, await self._ask_runner(request))
+
+    async def _ask_runner(self, request: wire.Request) -> object:
+        line = msgspec.json.encode(request)
+        while True:
+            reply = await self._call(CALL_TIMEOUT, Agent.ask, line)
+            if reply.endswith(b"\n"):  # otherwise the runner died before it had answered
+                return msgspec.json.decode(reply)
+
+    # The agent itself
+
+    async def free_address(self) -> tuple[str, int]:
+        return await self._call(CALL_TIMEOUT, Agent.free_address)
+
+    async def has_upload(self, digest: str) -> bool:
+        return await self._call(CALL_TIMEOUT, Agent.has, digest)
+
+    async def write_upload(self, digest: str, offset: int, chunk: bytes, *, last: bool) -> None:
+        await self._call(CALL_TIMEOUT, Agent.receive, digest, offset, chunk, last)
+
+    async def unpack_working_dir(self, digest: str, job: str) -> None:
+        await self._call(UNPACK_TIMEOUT, Agent.unpack, digest, job)
+
+    async def shut_down_runner(self) -> None:
+        """This has no timeout, because it waits for the tasks' grace."""
+        await self._call(None, Agent.leave)
+
+    async def _call(
+        self,
+        timeout: float | None,
+        method: Callable[Concatenate[Agent, P], Awaitable[T]],
+        *arguments: P.args,
+        **keywords: P.kwargs,
+    ) -> T:
+        while True:
+            startup = 0.0 if self._handle else STARTUP_TIMEOUT
+            try:
+                handle = self._handle or await in_thread(self._get_or_create)
+                remote_method = getattr(handle, method.__name__)
+                async with asyncio.timeout(None if timeout is None else timeout + startup):
+                    answer: T = await remote_method.remote(*arguments, **keywords)
+                self._handle = handle
+                return answer
+            except ray.exceptions.RayTaskError as error:
+                raise OSError(f"node {self.node}: {error.cause}") from None
+            except TimeoutError:
+                log.warning("the agent of node %s is not responding; replacing it", self.node)
+                await in_thread(partial(ray.kill, handle))
+            except (ray.exceptions.RayError, ValueError) as error:
+                log.info("the agent of node %s did not answer: %s", self.node, error)
+            self._handle = None
+            await asyncio.sleep(0.1)
+
+
 @dataclass(frozen=True)
 class Agents:
-    cluster: str
-    owner: str  # marks this cluster's processes
-    folder: Path | None  # each node works in a folder below this, or else in a temporary one
+    """The agents of one cluster. Each is a detached actor, named after the cluster and its node."""
 
-    def of(self, node: NodeUp) -> "Door":
-        return Door(self, node)
+    cluster: str  # the cluster's id
+    owner: str  # the start of RAYKORN_OWNER in each of the cluster's processes
+    # On a local cluster, each node's folder is below this. On a joined cluster it is None, and
+    # each node works below its own temporary folder.
+    folder: Path | None
 
-    def find(self, node: NodeUp) -> Any:
+    @property
+    def on_joined_cluster(self) -> bool:
+        return self.folder is None
+
+    def client(self, node: NodeUp) -> AgentClient:
+        return AgentClient(node.name, partial(self._get_or_create, node))
+
+    def remove_all(self) -> None:
+        """This call blocks."""
+        for name in ray.util.list_named_actors():
+            if isinstance(name, str) and name.startswith(self._name_prefix):
+                try:
+                    ray.kill(ray.get_actor(name))
+                except ValueError:
+                    log.debug("%s has already exited", name)
+
+    def _get_or_create(self, node: NodeUp) -> "ActorHandle[Agent]":
         """This call blocks."""
         temporary = Path(f"raykorn-node-{self.cluster}-{node.name}")
         folder = self.folder / node.name if self.folder else temporary
-        return _Agent.options(
-            name=f"{self._prefix}{node.name}-{node.generation[:12]}",
+        actor = _AgentActor.options(
+            name=f"{self._name_prefix}{node.name}-{node.generation[:12]}",
             get_if_exists=True,
             lifetime="detached",
             num_cpus=0,
             enable_task_events=False,
             scheduling_strategy=pinned_to(node.generation),
-        ).remote(folder, node.name, self.owner, node_code())
-
-    def remove_all(self) -> None:
-        """This call blocks."""
-        for name in ray.util.list_named_actors():
-            if isinstance(name, str) and name.startswith(self._prefix):
-                try:
-                    ray.kill(ray.get_actor(name))
-                except ValueError:
-                    log.debug("%s has left by itself", name)
+        )
+        return cast("ActorHandle[Agent]", actor.remote(folder, node.name, self.owner, node_code()))
 
     @property
-    def _prefix(self) -> str:
+    def _name_prefix(self) -> str:
         return f"raykorn-{self.cluster}-agent-"
-
-
-class Door:
-    def __init__(self, agents: Agents, node: NodeUp) -> None:
-        self.node = node
-        self._find = partial(agents.find, node)
-        self._agent: Any = None  # the one that last answered
-
-    async def call(self, method: str, *arguments: object, timeout: float | None = PATIENCE) -> Any:
-        """Repeats the call until an agent answers. What the agent itself raises is passed on."""
-        while True:
-            loading = 0.0 if self._agent else LOADING
-            try:
-                handle = self._agent or await in_thread(self._find)
-                async with asyncio.timeout(None if timeout is None else timeout + loading):
-                    answer = await getattr(handle, method).remote(*arguments)
-                self._agent = handle
-                return answer
-            except ray.exceptions.RayTaskError as error:
-                raise OSError(f"node {self.node.name}: {error.cause}") from None
-            except TimeoutError:
-                log.warning("the agent of node %s hangs, and is replaced", self.node.name)
-                await in_thread(partial(ray.kill, handle))
-            except (ray.exceptions.RayError, ValueError) as error:
-                log.info("the agent of node %s did not answer: %s", self.node.name, error)
-            self._agent = None
-            await asyncio.sleep(0.1)
-
-    async def ask_runner(self, request: bytes) -> bytes:
-        while True:
-            reply: bytes = await self.call("ask", request)
-            if reply.endswith(b"\n"):  # else the runner died while it answered
-                return reply

@@ -1,25 +1,35 @@
 """Shows waiting work to Ray's autoscaler. Every call here blocks.
 
 A cluster has one request for resources, which anyone may overwrite. So ours is added to whatever
-someone else has put there, and taking ours back restores theirs.
+someone else has put there, and withdrawing ours restores theirs.
 """
 
 import json
-
-from ray.autoscaler.sdk import request_resources
+from typing import TypedDict
 
 from raykorn.cluster.backends.ray.nodes import to_ray
 from raykorn.cluster.node import private
 from raykorn.protocol.messages import Demand
 
 
+class LastRequest(TypedDict):
+    """Kept in Ray's key-value store, so that the next supervisor knows which bundles are ours."""
+
+    theirs: private.ResourceRequest  # the part that someone else had requested
+    whole: list[str]  # the fingerprint of the request that we wrote: theirs and ours
+
+
 def show_demand(cluster: str, demands: list[Demand]) -> None:
-    note = f"raykorn-{cluster}-demand"  # in Ray, so that a successor knows what is ours
-    last = json.loads(private.recall(note) or "{}")
+    kv_name = f"raykorn-{cluster}-demand"
+    last: LastRequest | None = json.loads(private.kv_get(kv_name) or "null")
     if not (demands or last):
         return
-    present = private.requested_resources()
-    theirs = last["theirs"] if last and _key(present) == last["whole"] else present
+    # This is slow to import, and the actors, which load this module too, never get here.
+    from ray.autoscaler.sdk import request_resources
+
+    current = private.requested_resources()
+    # If the request is not the one that we wrote, someone has replaced it, and all of it is theirs.
+    theirs = last["theirs"] if last and _fingerprint(current) == last["whole"] else current
     ours = [
         (to_ray(demand.resources), demand.selector)
         for demand in demands
@@ -27,17 +37,17 @@ def show_demand(cluster: str, demands: list[Demand]) -> None:
         for _ in range(demand.count)
     ]
     whole = [*theirs, *ours]
-    if _key(whole) != _key(present):
-        private.remember(note, json.dumps({"theirs": theirs, "whole": _key(whole)}))
+    if _fingerprint(whole) != _fingerprint(current):
+        private.kv_put(kv_name, json.dumps(LastRequest(theirs=theirs, whole=_fingerprint(whole))))
         request_resources(
             bundles=[bundle for bundle, _ in whole],
             bundle_label_selectors=[selector for _, selector in whole] or None,
         )
     if not ours:
-        private.remember(note, "")
+        private.kv_delete(kv_name)
 
 
-def _key(request: private.Request) -> list[str]:
+def _fingerprint(request: private.ResourceRequest) -> list[str]:
     """The same for two requests of the same bundles, however Ray has stored them."""
     return sorted(
         repr(sorted((name, float(amount)) for name, amount in bundle.items()))

@@ -1,5 +1,6 @@
+"""The Ray backend as the supervisor uses it: to prepare the nodes, audit them, and clean up."""
+
 import asyncio
-import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -7,7 +8,7 @@ from typing import TypeVar
 
 from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.cluster.backends.ray import groups
-from raykorn.cluster.backends.ray.agents import LOADING, Agents, Door
+from raykorn.cluster.backends.ray.agents import STARTUP_TIMEOUT, AgentClient, Agents
 from raykorn.cluster.backends.ray.autoscaler import show_demand
 from raykorn.cluster.backends.ray.connection import RayConnection
 from raykorn.cluster.backends.ray.nodes import live_nodes
@@ -16,7 +17,8 @@ from raykorn.cluster.node.runner.folder import PROTOCOL
 from raykorn.protocol.backend import Connection, Inventory
 from raykorn.protocol.errors import BadInput, RaykornError, describe
 
-PATIENCE = 10.0
+INVENTORY_TIMEOUT = 10.0
+CLEANUP_TIMEOUT = 30.0
 
 T = TypeVar("T")
 
@@ -32,13 +34,15 @@ class RayBackend:
         return RayConnection(self.agents, self.files, owner, epoch, emit, fail)
 
     async def prepare(self) -> None:
-        for name, answer in (await _on_each_node(self.agents, _running, LOADING)).items():
+        """Start each node's agent and runner, or check the version of a runner that is there."""
+        answers = await _on_each_node(self.agents, _running_attempts, STARTUP_TIMEOUT)
+        for name, answer in answers.items():
             if isinstance(answer, RaykornError):
                 raise answer
             if isinstance(answer, TimeoutError):
-                raise RaykornError(f"no agent started on node {name} within {LOADING:.0f}s")
+                raise RaykornError(f"no agent started on node {name} within {STARTUP_TIMEOUT:.0f}s")
             if isinstance(answer, BaseException):
-                raise RaykornError(f"no agent starts on node {name}: {describe(answer)}")
+                raise RaykornError(f"cannot start an agent on node {name}: {describe(answer)}")
 
     async def inventory(self) -> Inventory:
         return await take_inventory(self.agents)
@@ -49,10 +53,14 @@ class RayBackend:
 
 async def take_inventory(agents: Agents) -> Inventory:
     nodes = await in_thread(live_nodes)
-    names = {node.generation: name for name, node in nodes.items()}
-    found = await in_thread(partial(groups.existing, agents.cluster))
-    inventory = Inventory(list(nodes), {g.id: names.get(g.node_id, "") for g in found}, {})
-    for name, keys in (await _on_each_node(agents, _running, PATIENCE)).items():
+    name_by_id = {node.generation: name for name, node in nodes.items()}
+    listed = await in_thread(partial(groups.list_groups, agents.cluster))
+    inventory = Inventory(
+        nodes=list(nodes),
+        placement_groups={group.id: name_by_id.get(group.node_id, "") for group in listed},
+        processes={},
+    )
+    for name, keys in (await _on_each_node(agents, _running_attempts, INVENTORY_TIMEOUT)).items():
         if isinstance(keys, BaseException):
             inventory.silent.append(name)
         else:
@@ -61,48 +69,54 @@ async def take_inventory(agents: Agents) -> Inventory:
 
 
 async def dismantle(agents: Agents, keep_tasks: bool, grace: float = 0.0) -> None:
-    """On nodes that are not ours, nothing else will end the runners."""
-    answers = {}
-    if agents.folder is None and not keep_tasks:
-        answers = await _on_each_node(
-            agents, lambda door: door.call("leave", timeout=None), grace + 3 * PATIENCE
-        )
-    await asyncio.wait_for(in_thread(partial(_remove_from_ray, agents, keep_tasks)), 3 * PATIENCE)
-    if silent := [name for name, answer in answers.items() if answer]:
-        raise RaykornError(f"these nodes did not answer: {', '.join(silent)}")
+    """Remove our agents and our demand and, unless tasks are kept, our placement groups.
+
+    A local cluster's runners are ended by the launcher. A joined cluster's must be ended here.
+    """
+    errors = {}
+    if agents.on_joined_cluster and not keep_tasks:
+        errors = await _on_each_node(agents, AgentClient.shut_down_runner, grace + CLEANUP_TIMEOUT)
+    removal = in_thread(partial(_remove_from_ray, agents, keep_tasks))
+    await asyncio.wait_for(removal, CLEANUP_TIMEOUT)
+    if failed := [name for name, error in errors.items() if error]:
+        raise RaykornError(f"these nodes did not answer: {', '.join(failed)}")
 
 
 def _remove_from_ray(agents: Agents, keep_tasks: bool) -> None:
     agents.remove_all()
     show_demand(agents.cluster, [])
-    for group in [] if keep_tasks else groups.existing(agents.cluster):
-        groups.Groups(agents.cluster, group.owner).remove(group.id)
+    if not keep_tasks:
+        for group in groups.list_groups(agents.cluster):
+            groups.PlacementGroups(agents.cluster, group.owner).remove(group.id)
 
 
-async def _running(door: Door) -> list[str]:
-    reply = json.loads(await door.ask_runner(b"{}"))
-    if reply["protocol"] != PROTOCOL:
+async def _running_attempts(agent: AgentClient) -> list[str]:
+    status = await agent.runner_status()
+    if status["protocol"] != PROTOCOL:
         raise BadInput(
-            f"node {door.node.name} has a runner of version {reply['protocol']}, and this release"
+            f"node {agent.node} has a runner of version {status['protocol']}, and this release"
             f" needs version {PROTOCOL}; run `raykorn down`, which ends its tasks, then `up`"
         )
-    return list(reply["running"])
+    return status["running"]
 
 
 async def _on_each_node(
-    agents: Agents, ask: Callable[[Door], Awaitable[T]], timeout: float
+    agents: Agents, call: Callable[[AgentClient], Awaitable[T]], timeout: float
 ) -> dict[str, T | BaseException]:
-    """A node that goes away meanwhile is left out."""
+    """Each node's answer or error, by its name. A node that goes away meanwhile is left out."""
     nodes = await in_thread(live_nodes)
-    asks = {
-        name: asyncio.ensure_future(asyncio.wait_for(ask(agents.of(node)), timeout))
+    calls = {
+        name: asyncio.ensure_future(asyncio.wait_for(call(agents.client(node)), timeout))
         for name, node in nodes.items()
     }
     try:
-        while asks and (await asyncio.wait(asks.values(), timeout=1))[1]:
-            for name in asks.keys() - (await in_thread(live_nodes)).keys():
-                asks.pop(name).cancel()
-        return {name: task.exception() or task.result() for name, task in asks.items()}
+        while calls:
+            _, pending = await asyncio.wait(calls.values(), timeout=1)
+            if not pending:
+                break
+            for name in calls.keys() - (await in_thread(live_nodes)).keys():
+                calls.pop(name).cancel()
+        return {name: task.exception() or task.result() for name, task in calls.items()}
     finally:
-        for task in asks.values():
+        for task in calls.values():
             task.cancel()

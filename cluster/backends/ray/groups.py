@@ -1,4 +1,4 @@
-"""Reservations as detached placement groups. Every call here blocks."""
+"""Creates, lists and removes our detached placement groups. All but the GPU probe block."""
 
 import re
 from contextlib import suppress
@@ -16,63 +16,67 @@ from raykorn.protocol.messages import Devices
 from raykorn.protocol.resources import GPU, MILLI
 
 
-class Found(NamedTuple):
-    owner: str
-    id: int
-    node_id: str
-    ready: bool
+class ListedGroup(NamedTuple):
+    owner: str  # the actor that created it
+    id: int  # our id, not Ray's
+    node_id: str  # Ray's id of its first bundle's node; empty while that has none
+    ready: bool  # Ray has reserved all its bundles
 
 
-class Groups:
-    """A group's name carries the cluster and its owner, so a successor finds it again."""
+class PlacementGroups:
+    """One actor's groups. Each is named CLUSTER-OWNER-ID, so that it is found after a restart."""
 
     def __init__(self, cluster: str, owner: str) -> None:
-        self._prefix = f"{prefix(cluster)}{owner}-"
-        self._known: dict[int, PlacementGroup] = {}
+        self._prefix = f"{name_prefix(cluster)}{owner}-"
+        self._handles: dict[int, PlacementGroup] = {}  # by our id
 
-    def create(self, order: CreatePlacementGroup, node_ids: list[str]) -> PlacementGroup:
-        if order.id not in self._known:
+    def create(self, command: CreatePlacementGroup, node_ids: list[str]) -> PlacementGroup:
+        if command.id not in self._handles:
             try:
-                self._known[order.id] = ray.util.placement_group(
-                    [to_ray(order.resources)] * len(node_ids),
-                    name=f"{self._prefix}{order.id}",
+                self._handles[command.id] = ray.util.placement_group(
+                    [to_ray(command.resources)] * len(node_ids),
+                    name=f"{self._prefix}{command.id}",
                     lifetime="detached",
                     bundle_label_selector=[{ID_LABEL: node_id} for node_id in node_ids],
                 )
-            except ray.exceptions.RaySystemError:  # our predecessor made it
-                self._known[order.id] = self.find(order.id)
-        return self._known[order.id]
+            except ray.exceptions.RaySystemError:  # it was created before our restart
+                self._handles[command.id] = self.find(command.id)
+        return self._handles[command.id]
 
     def find(self, id: int) -> PlacementGroup:
         """Raises ValueError if there is none."""
-        return self._known.get(id) or ray.util.get_placement_group(f"{self._prefix}{id}")
+        return self._handles.get(id) or ray.util.get_placement_group(f"{self._prefix}{id}")
 
     def remove(self, id: int) -> None:
         with suppress(ValueError):
             ray.util.remove_placement_group(self.find(id))
-        self._known.pop(id, None)
+        self._handles.pop(id, None)
 
 
-def prefix(cluster: str) -> str:
+def name_prefix(cluster: str) -> str:
     return f"raykorn-{cluster}-"
 
 
-def existing(cluster: str) -> list[Found]:
+def list_groups(cluster: str) -> list[ListedGroup]:
     found = []
     for group in ray.util.placement_group_table().values():
-        name = re.fullmatch(rf"{prefix(cluster)}(.+)-([0-9]+)", group["name"])
+        name = re.fullmatch(rf"{name_prefix(cluster)}(.+)-([0-9]+)", group["name"])
         if name and group["state"] != "REMOVED":
             node_id = group["bundles_to_node_id"].get(0, "")
-            found.append(Found(name[1], int(name[2]), node_id, group["state"] == "CREATED"))
+            ready = group["state"] == "CREATED"
+            found.append(ListedGroup(owner=name[1], id=int(name[2]), node_id=node_id, ready=ready))
     return found
 
 
+# Without max_calls=0, Ray would end its worker after each task that uses a GPU.
 _probe = ray.remote(num_cpus=0, max_calls=0, max_retries=3)(assigned_gpus)
 
 
-async def devices_of(group: PlacementGroup, bundle: int, order: CreatePlacementGroup) -> Devices:
+async def probe_devices(
+    group: PlacementGroup, bundle: int, command: CreatePlacementGroup
+) -> Devices:
     """Ray picks a bundle's GPUs, and tells only a task that runs inside it."""
     inside = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=bundle)
-    probe = _probe.options(num_gpus=order.resources[GPU] / MILLI, scheduling_strategy=inside)
+    probe = _probe.options(num_gpus=command.resources[GPU] / MILLI, scheduling_strategy=inside)
     devices: Devices = await probe.remote()
     return devices

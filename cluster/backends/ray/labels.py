@@ -1,5 +1,5 @@
-"""The labels by which a Ray node tells us its name, and which start of that name it is."""
+"""The labels that identify a Ray node. Our launcher sets the first two, and Ray the third."""
 
-NAME_LABEL = "raykorn/node"
-BOOT_LABEL = "raykorn/boot"
+NAME_LABEL = "raykorn/node"  # its name in the configuration
+BOOT_LABEL = "raykorn/boot"  # when it was started, to tell it from an earlier node of that name
 ID_LABEL = "ray.io/node-id"

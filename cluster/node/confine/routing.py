@@ -22,26 +22,28 @@ from ray.util.scheduling_strategies import (
 )
 
 from ..private import Options, intercept_submissions
-from . import horizon
-from .grant import Amounts, counted, grant, terms
-from .slices import Slice, clerk, pack
+from . import cluster_view
+from .grant import Amounts, counted, grant, settings
+from .nested_groups import ANY_BUNDLE, Allocator, NestedGroup, assign_bundles, call_allocator
 
 NODE_ID = "ray.io/node-id"
 
-_get_actor = ray.get_actor
-_turns: dict[str, Iterator[int]] = defaultdict(count)
+_ray_get_actor = ray.get_actor  # Ray's own, which `install` replaces
+# By node: spreads the work that is pinned there over the grant's bundles on it.
+_round_robin: dict[str, Iterator[int]] = defaultdict(count)
+# The actors that this process has created in each nested group. Removing the group kills them.
 _actors_in: dict[PlacementGroup, WeakSet[Any]] = defaultdict(WeakSet)
 
 
 class Routed(PlacementGroupSchedulingStrategy):
-    """Ray passes some options through twice."""
+    """Marks options that have been routed already, since Ray passes some through twice."""
 
 
 def install() -> None:
-    horizon.install()
-    intercept_submissions(_route, _note_actor)
+    cluster_view.install()
+    intercept_submissions(_route, _track_actor)
     replacements = {
-        "placement_group": _make_group,
+        "placement_group": _create_group,
         "remove_placement_group": _remove_group,
         "get_placement_group": _find_group,
         "placement_group_table": _describe_group,
@@ -52,110 +54,127 @@ def install() -> None:
 
 
 def _route(module: str, options: Options) -> Options:
-    group, index = _wanted_group(options)
-    ours = grant()
-    if isinstance(strategy := options.get("scheduling_strategy"), Routed):
+    """The options that put a task or an actor, defined in `module`, inside the grant."""
+    group, index = _requested_group(options)
+    granted = grant()
+    strategy = options.get("scheduling_strategy")
+    if isinstance(strategy, Routed):
         return options
-    if group is not None and group != ours.group and not isinstance(group, Slice):
-        return options  # a group that someone else made
+    if group is not None and group != granted.group and not isinstance(group, NestedGroup):
+        return options  # it names a real group that is not this job's
     labels = dict(options.get("label_selector") or {})
     node = labels.pop(NODE_ID, None)
     if isinstance(strategy, NodeAffinitySchedulingStrategy) and not strategy.soft:
         node = strategy.node_id
-    if isinstance(group, Slice):
+    if isinstance(group, NestedGroup):
         index = group.bundle_in_grant(index)
-    elif node in ours.nodes and len(set(ours.nodes)) > 1:
-        there = [index for index, id in enumerate(ours.nodes) if id == node]
-        index = there[next(_turns[node]) % len(there)]
+    elif node in granted.nodes and len(set(granted.nodes)) > 1:
+        bundles_there = [index for index, id in enumerate(granted.nodes) if id == node]
+        index = bundles_there[next(_round_robin[node]) % len(bundles_there)]
     else:
-        index = -1
+        index = ANY_BUNDLE
     if options.get("namespace") and module.startswith("ray."):
-        # Ray's libraries share their helpers between jobs. Here each job has its own.
+        # Ray's libraries share helper actors between jobs. Such an actor would end with the grant
+        # that it runs in, so each job gets its own.
         options = options | {"namespace": _own_namespace(options["namespace"])}
-    if options.get("lifetime") == "detached":  # else it would hold its name for ever, restarting
+    if options.get("lifetime") == "detached":
+        # Otherwise it would wait to restart once the grant is gone, and hold its name for ever.
         options = options | {"max_restarts": 0}
     return options | {
-        "scheduling_strategy": Routed(ours.group, index, True),
+        "scheduling_strategy": Routed(
+            granted.group, index, placement_group_capture_child_tasks=True
+        ),
         "placement_group": "default",
-        "placement_group_bundle_index": -1,
+        "placement_group_bundle_index": ANY_BUNDLE,
         "label_selector": labels or None,
         "resources": counted(options.get("resources") or {}),
-        "memory": options.get("memory") if terms()["counts_memory"] else None,
+        "memory": options.get("memory") if settings()["counts_memory"] else None,
     }
 
 
-def _wanted_group(options: Options) -> tuple[PlacementGroup | None, int]:
+def _requested_group(options: Options) -> tuple[PlacementGroup | None, int]:
+    """The group and the bundle that the options ask for, in either of Ray's two ways."""
     strategy = options.get("scheduling_strategy")
     chosen = vars(strategy) if isinstance(strategy, PlacementGroupSchedulingStrategy) else options
     group = chosen.get("placement_group")
     if not isinstance(group, PlacementGroup) or group.is_empty:
-        return None, -1
-    return group, chosen.get("placement_group_bundle_index", -1)
+        return None, ANY_BUNDLE
+    return group, chosen.get("placement_group_bundle_index", ANY_BUNDLE)
 
 
 def _own_namespace(shared: str) -> str:
-    return f"{shared.removesuffix(terms()['group'])}{terms()['group']}"
+    group_id = settings()["group"]
+    return shared if shared.endswith(group_id) else shared + group_id
 
 
 def _find_actor(name: str, namespace: str | None = None) -> Any:
     if namespace:
         with suppress(ValueError):
-            return _get_actor(name, _own_namespace(namespace))
-    return _get_actor(name, namespace)
+            return _ray_get_actor(name, _own_namespace(namespace))
+    return _ray_get_actor(name, namespace)
 
 
-def _note_actor(options: Options, handle: Any) -> None:
-    if isinstance(group := _wanted_group(options)[0], Slice):
+def _track_actor(options: Options, handle: Any) -> None:
+    group, _ = _requested_group(options)
+    if isinstance(group, NestedGroup):
         _actors_in[group].add(handle)
 
 
-def _make_group(
+def _create_group(
     bundles: list[Amounts],
     strategy: str | None = None,
     name: str = "",
     lifetime: str | None = None,
-    *more: Any,
-    **hints: Any,
-) -> Slice:
+    *ignored: object,
+    **ignored_keywords: object,
+) -> NestedGroup:
     validate_placement_group(bundles, strategy)
     _, bundle, nodes = grant()
-    wanted = Slice([{k: float(v) for k, v in b.items()} for b in bundles], strategy or "PACK", name)
-    if pack(wanted, [bundle] * len(nodes), nodes) is None:
+    as_floats = [{resource: float(amount) for resource, amount in b.items()} for b in bundles]
+    group = NestedGroup(as_floats, strategy or "PACK", name)
+    if assign_bundles(group, [bundle] * len(nodes), nodes) is None:
         raise ValueError(
-            f"a {wanted.strategy} placement group of {bundles} does not fit this Raykorn job's"
+            f"a {group.strategy} placement group of {bundles} does not fit this Raykorn job's"
             f" {len(nodes)} x {bundle} on {len(set(nodes))} node(s); give the job more"
         )
-    wanted.bundle_in_grant(-1)  # so that the clerk hears of groups in the order of their making
+    group.register()  # this blocks, so the allocator gets groups in the order of their creation
     if lifetime != "detached":
-        clerk().tie.remote(wanted, [clerk().until_removed.remote(wanted)])
-    return wanted
+        removal = call_allocator(Allocator.until_removed, group)
+        call_allocator(Allocator.remove_with_creator, group, [removal])
+    return group
 
 
 def _remove_group(placement_group: PlacementGroup) -> None:
-    if isinstance(placement_group, Slice):
+    if isinstance(placement_group, NestedGroup):
         for actor in list(_actors_in.pop(placement_group, ())):
             ray.kill(actor)
-        clerk().remove.remote(placement_group)
+        call_allocator(Allocator.remove, placement_group)
     elif placement_group != grant().group:
         remove_placement_group(placement_group)
 
 
 def _find_group(placement_group_name: str) -> PlacementGroup:
-    slices: list[Slice] = ray.get(clerk().slices.remote())
-    named = (s for s in slices if s.name == placement_group_name)
+    named = (group for group in _nested_groups() if group.name == placement_group_name)
     return next(named, None) or get_placement_group(placement_group_name)
 
 
 def _describe_group(placement_group: Any = None) -> dict[str, Any]:
-    if not isinstance(placement_group, Slice):
+    if not isinstance(placement_group, NestedGroup):
         return dict(placement_group_table(placement_group))
-    known = next((s for s in ray.get(clerk().slices.remote()) if s == placement_group), None)
-    places = known.places if known else None
+    known = next((group for group in _nested_groups() if group == placement_group), None)
+    if known is None:
+        state, assignment = "REMOVED", []
+    else:
+        state, assignment = "CREATED" if known.assignment else "PENDING", known.assignment or []
     return {
         "placement_group_id": placement_group.id.hex(),
         "name": placement_group.name,
         "strategy": placement_group.strategy,
         "bundles": dict(enumerate(placement_group.bundle_specs)),
-        "bundles_to_node_id": {n: grant().nodes[place] for n, place in enumerate(places or ())},
-        "state": "CREATED" if places else "PENDING" if known else "REMOVED",
+        "bundles_to_node_id": {n: grant().nodes[index] for n, index in enumerate(assignment)},
+        "state": state,
     }
+
+
+def _nested_groups() -> list[NestedGroup]:
+    return ray.get(call_allocator(Allocator.list_groups))

@@ -1,4 +1,4 @@
-"""Python runs this at start, as its folder is on a Ray program's PYTHONPATH."""
+"""Python imports this at start-up, because the runner puts it on a Ray program's PYTHONPATH."""
 
 import importlib
 import importlib.machinery
@@ -9,8 +9,8 @@ from types import ModuleType
 from typing import Any
 
 
-class AfterRay:
-    """Acts only once the program has imported Ray, so that its own settings come first."""
+class ConfineOnRayImport:
+    """Waits for the program to import Ray, since it may first set variables that Ray reads."""
 
     def find_spec(self, name: str, *_: object) -> importlib.machinery.ModuleSpec | None:
         if name != "ray" or (spec := importlib.machinery.PathFinder.find_spec(name)) is None:
@@ -26,12 +26,13 @@ class AfterRay:
         return spec
 
 
-def run_the_one_that_we_hide() -> None:
+def run_shadowed_sitecustomize() -> None:
+    """Python imports only the first `sitecustomize` on its path, so run the one that we hide."""
     others = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
     if (spec := importlib.machinery.PathFinder.find_spec(__name__, others)) and spec.loader:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
 if "RAYKORN_RAY_GRANT" in os.environ:
-    sys.meta_path.insert(0, AfterRay())
-run_the_one_that_we_hide()
+    sys.meta_path.insert(0, ConfineOnRayImport())
+run_shadowed_sitecustomize()

@@ -1,13 +1,16 @@
-"""Starts and reaps the tasks of one node.
+"""The runner: a daemon that starts and reaps the tasks of one node.
 
-It is a daemon that needs only the standard library, and its imports are relative, because it is
-shipped to nodes that have no Raykorn. It outlives its agent and the scheduler, and dies with the
-raylet, taking its tasks along. Its folder holds
+It is shipped to nodes that have no Raykorn, so it uses only the standard library, and its imports
+are relative. The types of `protocol/runner.py` are imported only for the type checker.
 
-    attempts/KEY     a claim, then a pid, then the end; made before the fork, so a start is unique
-    forgotten/KEY    the same for an hour after the journal has the end, against a late start
-    logs/JOB/        what each attempt wrote, until the scheduler has its copy
+A runner outlives its agent and the scheduler. When the node's raylet dies, it kills its tasks and
+exits. Its folder holds
+
+    attempts/KEY     the start record, then the pid, then the exit, as lines of JSON
+    forgotten/KEY    the same file for an hour after the journal has the exit, to block a late start
+    logs/JOB/        each attempt's output, until the scheduler has its copy
     uploads/, work/  what users sent, and each job's copy of its working directory
-    code/            the shipped code
-    runner.sock      one JSON request and one reply for each connection
+    code/            the shipped code, in a folder for each version
+    runner.sock      takes one JSON request, and gives one reply, for each connection
+    runner.lock      locked by the live runner, so that there is only one
 """

@@ -6,30 +6,31 @@ from pathlib import Path
 
 from .procfs import children
 
-PAGE = os.sysconf("SC_PAGE_SIZE")
+PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 
 
-def excess(roots: list[int], limit: int) -> int:
-    """What these processes and all below them use, if that is above the limit. Else zero."""
+def usage_if_over_limit(roots: list[int], limit: int) -> int:
+    """The bytes that these processes and their descendants use, or 0 if within the limit."""
     pids = list(roots)
-    for pid in pids:
+    for pid in pids:  # the list grows as we walk it
         pids += children(pid)
-    if sum(map(_resident, pids)) <= limit:  # cheap, and never too low
+    # The resident size is cheap to read, and is never less than the proportional size.
+    if sum(map(_resident_size, pids)) <= limit:
         return 0
-    used = sum(map(_own, pids))
+    used = sum(map(_proportional_size, pids))
     return used if used > limit else 0
 
 
-def _resident(pid: int) -> int:
+def _resident_size(pid: int) -> int:
     with suppress(OSError, IndexError):
-        return int(Path(f"/proc/{pid}/statm").read_bytes().split()[1]) * PAGE
+        return int(Path(f"/proc/{pid}/statm").read_bytes().split()[1]) * PAGE_SIZE
     return 0
 
 
-def _own(pid: int) -> int:
-    """Mapped files do not count, and pages that forks share count once."""
+def _proportional_size(pid: int) -> int:
+    """Mapped files do not count, and a page that forked processes share counts once in all."""
     with suppress(OSError):
         lines = Path(f"/proc/{pid}/smaps_rollup").read_bytes().splitlines()
-        kinds = (b"Pss_Anon:", b"Pss_Shmem:")
-        return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith(kinds))
+        counted = (b"Pss_Anon:", b"Pss_Shmem:")
+        return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith(counted))
     return 0

@@ -1,4 +1,6 @@
-"""Reads what tasks write into their logs, and hands that on until the scheduler has it."""
+"""Copies tasks' output from their pipes to logs, and offers it until the scheduler has a copy."""
+
+from __future__ import annotations
 
 import base64
 import os
@@ -7,33 +9,41 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from .folder import LOGS, Json
+from .folder import LOGS
 from .logs import STREAMS, Log
 
-CHUNK = 2**20
-REPLY = 4 * CHUNK
+if TYPE_CHECKING:
+    from raykorn.protocol import runner as wire
+
+CHUNK_BYTES = 2**20
+MAX_REPORT_BYTES = 4 * CHUNK_BYTES
 
 
 @dataclass(eq=False)
 class Stream:
-    key: str
-    name: str
-    log: Log
-    pipe: int | None = None
-    end: int = 0
-    copied: int = 0
+    key: str  # its attempt's
+    name: str  # one of STREAMS
+    log: Log  # the node's copy
+    pipe: int | None = None  # the end that we read, until it is closed
+    end: int = 0  # how many bytes the task has written
+    copied: int = 0  # the offset that the scheduler has acknowledged
 
 
 class Output:
     def __init__(self, folder: Path, selector: selectors.BaseSelector) -> None:
         self._folder = folder / LOGS
         self._selector = selector
-        self._streams: dict[str, dict[str, Stream]] = {}
+        self._streams: dict[str, dict[str, Stream]] = {}  # by attempt's key, then by name
+        # An ordered set of the streams with output that the scheduler has not acknowledged.
         self.uncopied: dict[Stream, None] = {}
 
     def open(self, key: str, names: list[str], cap: int, write_ends: dict[int, int]) -> None:
-        """Fills `write_ends`, by the task's descriptor, for the caller to close."""
+        """Make a pipe for each stream, and put its write end under the task's descriptor.
+
+        The caller passes `write_ends` in, so that it can close them even if this fails midway.
+        """
         for name in names:
             stream = self._add(key, name)
             stream.pipe, write_ends[STREAMS[name]] = os.pipe()
@@ -43,7 +53,7 @@ class Output:
             )
 
     def adopt(self, key: str) -> None:
-        """The logs that an earlier runner left."""
+        """Offer the logs that an earlier runner left for this attempt."""
         for name in STREAMS:
             stream = self._add(key, name)
             stream.end = stream.log.end()
@@ -51,9 +61,11 @@ class Output:
                 self.uncopied[stream] = None
 
     def close(self, key: str) -> None:
+        """Read what is left in an attempt's pipes, and close them."""
         for stream in self._streams.get(key, {}).values():
             if stream.pipe is not None:
-                self._selector.get_key(stream.pipe).data()  # one read empties a pipe
+                read = self._selector.get_key(stream.pipe).data
+                read()  # a chunk is at least as large as a pipe, so once is enough
                 self._close(stream)
 
     def forget(self, key: str) -> None:
@@ -62,31 +74,37 @@ class Output:
             if stream.end:
                 stream.log.remove()
 
-    def acknowledge(self, copies: list[tuple[str, str, int]]) -> None:
-        for key, name, offset in copies:
+    def acknowledge(self, positions: list[wire.LogPosition]) -> None:
+        for key, name, offset in positions:
             if stream := self._streams.get(key, {}).get(name):
                 stream.copied = max(stream.copied, offset)
                 self.uncopied.pop(stream, None)
-                if stream.copied < stream.end:  # to the back, so that all get their turn
+                if stream.copied < stream.end:  # it goes to the back, so that no stream starves
                     self.uncopied[stream] = None
 
-    def take(self) -> tuple[list[Json], set[str]]:
-        """One reply's worth, ended attempts first; and the attempts that have more."""
-        chunks, behind, room = [], set(), REPLY
+    def next_chunks(self) -> tuple[list[wire.LogChunk], set[str]]:
+        """The output for one report, and the keys of the attempts that have more than fitted.
+
+        Closed streams go first, because an exit is not reported before its output.
+        """
+        chunks: list[wire.LogChunk] = []
+        incomplete = set()
+        space = MAX_REPORT_BYTES
         for stream in sorted(self.uncopied, key=lambda stream: stream.pipe is not None):
             offset = stream.copied
-            while offset < stream.end and room > 0:
-                offset, data = stream.log.read(offset, min(room, CHUNK))
-                if not data:  # a full disk lost it
+            while offset < stream.end and space > 0:
+                offset, data = stream.log.read(offset, min(space, CHUNK_BYTES))
+                if not data:  # the disk was full, so skip what was lost
                     offset = stream.end
                 text = base64.b64encode(data).decode()
                 chunks.append(
                     {"key": stream.key, "stream": stream.name, "at": offset, "data": text}
                 )
-                offset, room = offset + len(data), room - len(data)
+                offset += len(data)
+                space -= len(data)
             if offset < stream.end:
-                behind.add(stream.key)
-        return chunks, behind
+                incomplete.add(stream.key)
+        return chunks, incomplete
 
     def _add(self, key: str, name: str) -> Stream:
         stream = Stream(key, name, Log(self._folder, key, name))
@@ -94,10 +112,11 @@ class Output:
         return stream
 
     def _read(self, stream: Stream, cap: int) -> None:
-        if stream.pipe is None:  # closed earlier in this round
+        if stream.pipe is None:  # it was closed after the selector had found it ready
             return
         with suppress(BlockingIOError):
-            if not (data := os.read(stream.pipe, CHUNK)):
+            data = os.read(stream.pipe, CHUNK_BYTES)
+            if not data:
                 self._close(stream)
                 return
             with suppress(OSError):  # a full disk must not stop the task

@@ -1,4 +1,6 @@
-"""Tells our processes from strangers, by /proc."""
+"""Identifies processes through /proc, so that we signal only our own."""
+
+from __future__ import annotations
 
 import os
 import signal
@@ -7,23 +9,28 @@ import struct
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from .folder import Json
+if TYPE_CHECKING:
+    from raykorn.protocol import runner as wire
 
 OWNER = "RAYKORN_OWNER"  # in the environment of every process that a cluster starts
 
 
-def birth(pid: int) -> str | None:
-    """What tells a live process from a later one with the same pid."""
+def identity(pid: int) -> str | None:
+    """The boot id and the process's start time, which differ when a pid is reused.
+
+    None if the process has exited.
+    """
     with suppress(OSError), open(f"/proc/{pid}/stat", "rb", 0) as stat:
-        fields = stat.read(4096).rpartition(b")")[2].split()
+        fields = stat.read(4096).rpartition(b")")[2].split()  # those after the command's name
         if fields and fields[0] != b"Z":
-            return f"{_boot()}/{int(fields[19])}"
+            return f"{_boot_id()}/{int(fields[19])}"
     return None
 
 
 @cache
-def _boot() -> str:
+def _boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
@@ -49,17 +56,19 @@ def children(pid: int) -> list[int]:
 def kill_peer(connection: socket.socket) -> None:
     """Kill the process at the other end of a Unix socket."""
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    pid, _uid, _gid = struct.unpack("3i", credentials)
     with suppress(ProcessLookupError):
-        os.kill(struct.unpack("3i", credentials)[0], signal.SIGKILL)
+        os.kill(pid, signal.SIGKILL)
 
 
-def kill_recorded(notes: Json) -> None:
-    if "pid" in notes and notes["birth"] and birth(notes["pid"]) == notes["birth"]:
-        signal_group(notes["pid"], signal.SIGKILL)
+def kill_recorded(record: wire.AttemptRecord) -> None:
+    """Kill an attempt's process group, if the recorded pid is still its first process."""
+    if "pid" in record and record["birth"] and identity(record["pid"]) == record["birth"]:
+        signal_group(record["pid"], signal.SIGKILL)
 
 
 def signal_group(group: int, number: int) -> bool:
-    """Returns whether it still has a member."""
+    """Signal a process group. Returns whether it still has a member."""
     try:
         os.killpg(group, number)
     except OSError:

@@ -1,51 +1,106 @@
-"""A node's processes: each started at most once, stopped with its grace, and reaped."""
+"""A node's attempts: each is started at most once, stopped with its grace, and reaped.
+
+Theory of operation
+-------------------
+An attempt is in one of four states, which the runner's two tables and its folder show:
+
+    state       in `running`   in `events`   file
+    unknown     no             no            none
+    running     yes            Started       attempts/KEY
+    ended       no             Exited        attempts/KEY
+    forgotten   no             no            forgotten/KEY
+
+Commands may be repeated or late, so only an unknown attempt can start. Its start record is written
+before the fork. A runner that is killed in between leaves a record with no exit, and the next
+runner reports that attempt as lost. A stop of an unknown attempt ends it, which blocks a start that
+the stop has overtaken.
+
+An attempt's first process leads a new session and process group, and its exit status is the
+attempt's. If it exits by itself, the rest of the group is killed at once. If we stop it, the whole
+group gets SIGTERM, and the attempt ends when the group is empty or the grace is over. Processes
+that left the group become our children when their parents die, because the runner is a subreaper.
+They are killed once their attempt has ended.
+
+Each change gets the next sequence number, and only an attempt's latest event is kept. The scheduler
+polls for the events after the last number that it saw. An exit is kept, in memory and on disk,
+until `forget` says that the journal has it.
+"""
+
+from __future__ import annotations
 
 import errno
-import json
 import math
 import os
 import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from . import memory
-from .folder import ATTEMPTS, FORGOTTEN, WORK, Json, expire, job_of, recorded
+from .folder import ATTEMPTS, FORGOTTEN, WORK, append_record, job_of, read_records, remove_expired
 from .output import Output
-from .procfs import OWNER, birth, children, environment, kill_recorded, signal_group
+from .procfs import OWNER, children, environment, identity, kill_recorded, signal_group
 from .spawn import Spawner
 
-# A machine that is going down signals a task first, and its runner a moment later.
-SIGNAL_DOUBT = 0.5
-SETTLING = 0.004
+if TYPE_CHECKING:
+    from raykorn.protocol import runner as wire
+
+# A machine that shuts down signals a task first, and its runner a moment later. So an exit by
+# someone else's SIGTERM or SIGKILL is held back this long, in case it is not the task's failure.
+SHUTDOWN_WINDOW = 0.5
+# A trivial command has usually exited this long after its start.
+QUICK_EXIT_WINDOW = 0.004
 
 
 @dataclass
-class Task:
-    key: str
-    pid: int
-    started: float
-    grace: float
-    deadline: float
-    memory_limit: int | None
-    excess_memory: int = 0
-    timed_out: bool = False
-    kill_at: float | None = None  # set once we have signalled it
-    end: Json = field(default_factory=dict)  # set once its first process is reaped
-    report_at: float = 0.0
+class RunningTask:
+    key: str  # its attempt's
+    pid: int  # of its first process, and so also the id of its process group and session
+    started: float  # wall-clock time
+    grace: float  # seconds from SIGTERM to SIGKILL
+    deadline: float  # monotonic time at which its time limit is over
+    memory_limit: int | None  # bytes
+    excess_memory: int = 0  # the bytes that it used when we killed it for that limit
+    timed_out: bool = False  # we stopped it because of its deadline
+    kill_at: float | None = None  # monotonic time for SIGKILL; set once we have signalled it
+    outcome: wire.Outcome | None = None  # set once its first process has been reaped
+    exited_at: float = 0.0  # wall-clock time at which that process was reaped
+    report_at: float = 0.0  # if it exited unasked: monotonic time from which to report that
 
     def terminate(self) -> bool:
-        """Returns whether this is what ends it."""
-        if self.kill_at is not None or self.end:
+        """Send SIGTERM and begin the grace. Returns False if it was already ending."""
+        if self.kill_at is not None or self.outcome:
             return False
         self.kill_at = time.monotonic() + self.grace
         signal_group(self.pid, signal.SIGTERM)
-        signal_group(self.pid, signal.SIGCONT)
+        signal_group(self.pid, signal.SIGCONT)  # a suspended process cannot handle SIGTERM
         return True
+
+    def note_exit(self, status: int, now: float) -> None:
+        """Its first process has been reaped. A negative status is the signal that killed it."""
+        stopped = self.kill_at is not None
+        killed_by = -status if status < 0 else None
+        self.exited_at = time.time()
+        self.outcome = {
+            "started": self.started,
+            "code": 128 + killed_by if killed_by else status,
+            "signal": killed_by,
+            "stopped": stopped,
+            "timed_out": self.timed_out,
+            "excess_memory": self.excess_memory,
+        }
+        if not stopped:
+            signal_group(self.pid, signal.SIGKILL)
+            may_be_shutdown = killed_by in (signal.SIGKILL, signal.SIGTERM)
+            self.report_at = now + SHUTDOWN_WINDOW if may_be_shutdown else now
+
+    def is_using_its_grace(self, now: float) -> bool:
+        """After a stop, a shell's children keep the rest of the grace once the shell has gone."""
+        return self.kill_at is not None and self.kill_at > now and signal_group(self.pid, 0)
 
 
 class Tasks:
@@ -54,173 +109,198 @@ class Tasks:
     ) -> None:
         self._folder = folder
         self._node = node
-        self._mark = f"{owner}/task/{node}/"
+        self._owner_prefix = f"{owner}/task/{node}/"  # a task's RAYKORN_OWNER is this and its key
         self._spawner = spawner
         self._output = output
-        self.running: dict[str, Task] = {}
-        self.version = 0
-        self.news: dict[str, tuple[int, Json]] = {}  # the latest of each attempt, oldest first
+        self._sequence = 0  # the number of the latest event
+        # By key, in the order of their starts.
+        self.running: dict[str, RunningTask] = {}
+        # The latest event of each attempt that is not forgotten, with its number, oldest first.
+        self.events: dict[str, tuple[int, wire.Event]] = {}
         for name in (ATTEMPTS, FORGOTTEN):
             (folder / name).mkdir(exist_ok=True)
-        self._bury_predecessor()
+        self._recover()
 
-    def news_since(self, version: int) -> list[tuple[int, Json]]:
-        return list(takewhile(lambda news: news[0] > version, reversed(self.news.values())))[::-1]
+    def events_since(self, sequence: int) -> list[tuple[int, wire.Event]]:
+        """The events with a higher number, oldest first."""
+        newest_first = reversed(self.events.values())
+        return list(takewhile(lambda entry: entry[0] > sequence, newest_first))[::-1]
 
-    def are_brand_new(self) -> bool:
-        """Whether a task runs that was started only moments ago."""
+    def has_just_started_one(self) -> bool:
         newest = next(reversed(self.running.values()), None)
-        return newest is not None and 0 <= time.time() - newest.started < SETTLING
+        return newest is not None and 0 <= time.time() - newest.started < QUICK_EXIT_WINDOW
 
-    def start(self, order: Json, before_fork: Callable[[], None]) -> None:
-        key = order["key"]
-        if key in self.news:
+    # Commands
+
+    def start(self, start: wire.Start, log_size: int, before_fork: Callable[[], None]) -> None:
+        key = start["key"]
+        if key in self.events:
             return
         if os.access(f"{self._folder}/{FORGOTTEN}/{key}", os.F_OK):
-            self._end(key, lost=True)
+            self._finish(key, {"lost": True})
             return
-        if "failure" in order:  # what it needs could not be brought here
-            self._end(key, **order["failure"])
+        if "failure" in start:
+            self._finish(key, start["failure"])
             return
+        streams = ["stdout", "stderr", "result"] if start["call"] else ["stdout", "stderr"]
         pipes: dict[int, int] = {}
         try:
-            self._note(key, {"grace": order["grace"]}, os.O_EXCL)
-            streams = ["stdout", "stderr", *["result"] * bool(order["call"])]
-            self._output.open(key, streams, order["log_size"], pipes)
+            append_record(self._folder, key, {"grace": start["grace"]}, exclusive=True)
+            self._output.open(key, streams, log_size, pipes)
         except OSError as error:
-            self._end(key, lost=True, error=f"node {self._node} cannot record it: {error.strerror}")
+            cause = f"node {self._node} cannot record it: {error.strerror}"
+            self._finish(key, {"lost": True, "error": cause})
         else:
             before_fork()
-            self._fork(order, pipes)
+            self._fork(start, pipes)
         for pipe in pipes.values():
             os.close(pipe)
 
-    def _fork(self, order: Json, pipes: dict[int, int]) -> None:
-        key, now = order["key"], time.time()
+    def _fork(self, start: wire.Start, pipes: dict[int, int]) -> None:
+        key, now = start["key"], time.time()
         try:
-            pid = self._spawner.spawn(order, {OWNER: self._mark + key}, pipes)
+            pid = self._spawner.spawn(start, {OWNER: self._owner_prefix + key}, pipes)
         except OSError as error:
-            self._end(key, code=127 if error.errno == errno.ENOENT else 126, error=error.strerror)
+            code = 127 if error.errno == errno.ENOENT else 126  # as a shell would give
+            self._finish(key, {"code": code, "error": error.strerror or ""})
             return
-        deadline = time.monotonic() + (order["time_limit"] or math.inf)
-        self.running[key] = Task(key, pid, now, order["grace"], deadline, order["memory_limit"])
+        self.running[key] = RunningTask(
+            key,
+            pid,
+            started=now,
+            grace=start["grace"],
+            deadline=time.monotonic() + (start["time_limit"] or math.inf),
+            memory_limit=start["memory_limit"],
+        )
         with suppress(OSError):
-            self._note(key, {"pid": pid, "birth": birth(pid), "started": now})
-        self._announce(key, {"type": "Started", "at": now})
+            append_record(self._folder, key, {"pid": pid, "birth": identity(pid), "started": now})
+        self._publish({"type": "Started", "at": now, "key": key, "node": self._node})
 
     def stop(self, key: str) -> None:
-        self.reap()  # one that has just ended by itself keeps its own result
-        if (task := self.running.get(key)) is None:
-            if key not in self.news:
-                self._end(key, lost=True)
-        else:
+        self.reap()  # a task that has just exited by itself keeps its own result
+        if task := self.running.get(key):
             task.terminate()
+        elif key not in self.events:
+            self._finish(key, {"lost": True})
 
     def forget(self, key: str) -> None:
-        if key not in self.running and key in self.news:
-            del self.news[key]
+        if key not in self.running and key in self.events:
+            del self.events[key]
             self._output.forget(key)
             with suppress(OSError):
                 os.replace(f"{self._folder}/{ATTEMPTS}/{key}", f"{self._folder}/{FORGOTTEN}/{key}")
-                os.utime(f"{self._folder}/{WORK}/{job_of(key)}")
+                os.utime(f"{self._folder}/{WORK}/{job_of(key)}")  # its expiry counts from here
 
-    def abandon(self) -> None:
-        """The node is dead, and its tasks are about to be started elsewhere."""
+    # The runner's own end
+
+    def stop_all(self) -> None:
+        for task in list(self.running.values()):
+            if task.outcome and task.report_at:  # the same shutdown has signalled it first
+                task.outcome["stopped"] = True
+            elif task.kill_at is None:
+                self.stop(task.key)
+
+    def kill_all(self) -> None:
+        """Give no grace: the node is dead, and its tasks are about to be started elsewhere."""
         for task in self.running.values():
-            if not task.end or task.kill_at:
+            if not task.outcome or task.kill_at:  # otherwise its group has had SIGKILL already
                 signal_group(task.pid, signal.SIGKILL)
-            self._end(task.key, started=task.started, lost=True)
+            self._finish(task.key, {"started": task.started, "lost": True})
         self.running.clear()
-        self._kill_marked()
+        self._kill_all_task_processes()
+
+    # Periodic work
 
     def reap(self) -> None:
-        now, reaped = time.monotonic(), False
-        by_pid: dict[int, Task] = {}
-        with suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                reaped = True
-                by_pid = by_pid or {
-                    task.pid: task for task in self.running.values() if not task.end
-                }
-                if task := by_pid.get(ended[0]):
-                    self._first_process_ended(task, os.waitstatus_to_exitcode(ended[1]), now)
+        """Collect exited children, enforce time limits and graces, and finish what is over."""
+        now = time.monotonic()
+        something_ended = self._wait_for_children(now)
         for task in list(self.running.values()):
             if task.deadline <= now and task.terminate():
                 task.timed_out = True
             if task.kill_at is not None and task.kill_at <= now:
                 signal_group(task.pid, signal.SIGKILL)
-            # Under a stop, a shell's children keep the rest of the grace after the shell has gone.
-            in_grace = task.kill_at is not None and task.kill_at > now
-            if task.end and task.report_at <= now and not (in_grace and signal_group(task.pid, 0)):
+            if task.outcome and task.report_at <= now and not task.is_using_its_grace(now):
                 del self.running[task.key]
-                self._end(task.key, started=task.started, **task.end)
-                reaped = True
-        if reaped:
-            self._kill_strays()
+                self._finish(task.key, task.outcome, task.exited_at)
+                something_ended = True
+        if something_ended:
+            self._kill_orphans_of_ended_tasks()
 
-    def enforce_memory(self) -> None:
-        limited = [task for task in self.running.values() if task.memory_limit and not task.end]
+    def enforce_memory_limits(self) -> None:
+        limited = [task for task in self.running.values() if task.memory_limit and not task.outcome]
         orphans = self._orphans() if limited else {}
         for task in limited:
             roots = [task.pid, *(pid for pid, key in orphans.items() if key == task.key)]
-            if used := memory.excess(roots, task.memory_limit or 0):
-                task.excess_memory, task.kill_at = used, 0.0
+            if used := memory.usage_if_over_limit(roots, task.memory_limit or 0):
+                task.excess_memory = used
+                task.kill_at = 0.0  # no grace
                 signal_group(task.pid, signal.SIGKILL)
 
-    def tidy(self) -> None:
-        expire(self._folder, set(map(job_of, self.news)))
+    def remove_expired_files(self) -> None:
+        remove_expired(self._folder, active_jobs=set(map(job_of, self.events)))
 
-    def _first_process_ended(self, task: Task, status: int, now: float) -> None:
-        stopped = task.kill_at is not None
-        killer = -status if status < 0 else None
-        task.end = {
-            "code": 128 + killer if killer else status,
-            "signal": killer,
-            "stopped": stopped,
-        }
-        task.end |= {
-            "at": time.time(),
-            "timed_out": task.timed_out,
-            "excess_memory": task.excess_memory,
-        }
-        if not stopped:
-            signal_group(task.pid, signal.SIGKILL)
-            task.report_at = now + SIGNAL_DOUBT * (killer in (signal.SIGKILL, signal.SIGTERM))
+    def _wait_for_children(self, now: float) -> bool:
+        """Reap every child that has exited, without blocking. Returns whether there was one."""
+        statuses = {}
+        with suppress(ChildProcessError):
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    break
+                statuses[pid] = status
+        if statuses:
+            for task in self.running.values():
+                if task.pid in statuses and not task.outcome:
+                    task.note_exit(os.waitstatus_to_exitcode(statuses[task.pid]), now)
+        return bool(statuses)
+
+    # Leftover processes
 
     def _orphans(self) -> dict[int, str]:
-        """The processes that came to us when their parents died, each with its attempt's key."""
-        leaders = {task.pid: task.key for task in self.running.values()}
-        found = {}
-        for pid in set(children(os.getpid())) - leaders.keys():
-            with suppress(OSError):
-                marked = environment(pid).get(OWNER, "").removeprefix(self._mark)
-                found[pid] = leaders.get(os.getsid(pid)) or marked
-        return found
+        """The processes that became our children when their parents died.
 
-    def _kill_strays(self) -> None:
+        Each has its attempt's key, found by its session or else by its environment. The key is
+        empty for one that has changed both.
+        """
+        key_by_session = {task.pid: task.key for task in self.running.values()}
+        orphans = {}
+        for pid in set(children(os.getpid())) - key_by_session.keys():
+            with suppress(OSError):
+                key_in_env = environment(pid).get(OWNER, "").removeprefix(self._owner_prefix)
+                orphans[pid] = key_by_session.get(os.getsid(pid)) or key_in_env
+        return orphans
+
+    def _kill_orphans_of_ended_tasks(self) -> None:
         for pid, key in self._orphans().items():
-            if key not in self.running if key else not self.running:
+            # One with no key could be any task's, so it lives for as long as any task runs.
+            may_be_in_use = key in self.running if key else bool(self.running)
+            if not may_be_in_use:
                 with suppress(OSError):
                     os.kill(pid, signal.SIGKILL)
 
-    def _bury_predecessor(self) -> None:
-        """We cannot reap what another runner started, so its tasks are ended, and run again."""
-        attempts = list(recorded(self._folder))
-        for _, notes in attempts:
-            kill_recorded(notes)
-        if any("end" not in notes for _, notes in attempts):
-            self._kill_marked()
-        for key, notes in attempts:
-            self._output.adopt(key)
-            if "end" in notes:
-                self._announce(key, notes["end"])
-            else:
-                self._end(key, started=notes.get("started"), lost=True)
+    def _recover(self) -> None:
+        """Take over the folder of an earlier runner.
 
-    def _kill_marked(self) -> None:
+        We cannot reap the processes that it started, so we kill them and report them as lost.
+        """
+        attempts = list(read_records(self._folder))
+        for _, record in attempts:
+            kill_recorded(record)
+        if any("end" not in record for _, record in attempts):
+            self._kill_all_task_processes()
+        for key, record in attempts:
+            self._output.adopt(key)
+            if "end" in record:
+                self._publish({**record["end"], "key": key, "node": self._node})
+            else:
+                self._finish(key, {"started": record.get("started"), "lost": True})
+
+    def _kill_all_task_processes(self) -> None:
+        """Kill every process whose environment says that it is a task of this node."""
         for _ in range(100):  # they may fork meanwhile
             pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-            ours = [pid for pid in pids if environment(pid).get(OWNER, "").startswith(self._mark)]
+            ours = [p for p in pids if environment(p).get(OWNER, "").startswith(self._owner_prefix)]
             if not ours:
                 return
             for pid in ours:
@@ -228,22 +308,17 @@ class Tasks:
                     os.kill(pid, signal.SIGKILL)
             time.sleep(0.01)
 
-    def _end(self, key: str, **fields: Any) -> None:
+    # Events
+
+    def _finish(self, key: str, outcome: wire.Outcome, at: float | None = None) -> None:
+        """Record an attempt's exit, and publish it."""
         self._output.close(key)
-        event = {"type": "Exited", "at": time.time(), **fields}
+        record: wire.ExitRecord = {"type": "Exited", "at": at or time.time(), **outcome}
         with suppress(OSError):
-            self._note(key, {"end": event})
-        self._announce(key, event)
+            append_record(self._folder, key, {"end": record})
+        self._publish({**record, "key": key, "node": self._node})
 
-    def _announce(self, key: str, event: Json) -> None:
-        self.version += 1
-        self.news.pop(key, None)
-        self.news[key] = (self.version, event | {"key": key, "node": self._node})
-
-    def _note(self, key: str, notes: Json, flags: int = 0) -> None:
-        path = f"{self._folder}/{ATTEMPTS}/{key}"  # a Path costs as much as the write
-        file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | flags, 0o600)
-        try:
-            os.write(file, json.dumps(notes).encode() + b"\n")
-        finally:
-            os.close(file)
+    def _publish(self, event: wire.Event) -> None:
+        self._sequence += 1
+        self.events.pop(event["key"], None)  # so that it moves to the end
+        self.events[event["key"]] = (self._sequence, event)

@@ -1,20 +1,95 @@
+"""`AgentClient`: its calls reach the agent's methods, and it replaces an agent that hangs."""
+
+import asyncio
+import io
+import zipfile
+from types import SimpleNamespace
+
 import pytest
+import ray
 
+from raykorn.cluster.backends.ray import agents
+from raykorn.cluster.backends.ray.agents import AgentClient
+from raykorn.cluster.node.agent import Agent
 from tests.cluster.live import RayObserver
+from tests.cluster.node.local_node import local_node
 
-pytestmark = pytest.mark.ray
+
+class Handle:
+    """Stands in for Ray's handle of an actor, by calling an object in this process."""
+
+    def __init__(self, actor):
+        self.actor = actor
+
+    def __getattr__(self, name):
+        return SimpleNamespace(remote=getattr(self.actor, name))
+
+
+class SlowAgent:
+    """Takes longer than the timeout over its first answer, and never gives a second."""
+
+    def __init__(self, port):
+        self.port, self.has_answered = port, False
+
+    async def free_address(self):
+        if self.has_answered:
+            await asyncio.Future()
+        await asyncio.sleep(2 * agents.CALL_TIMEOUT)
+        self.has_answered = True
+        return "host", self.port
+
+
+def test_an_agent_may_be_slow_to_start_but_is_replaced_if_it_hangs_later(monkeypatch):
+    handles, killed = [Handle(SlowAgent(port)) for port in (1, 2)], []
+    monkeypatch.setattr(agents, "CALL_TIMEOUT", 0.01)
+    monkeypatch.setattr(ray, "kill", killed.append)
+    client = AgentClient("n", lambda: handles[len(killed)])
+    assert (asyncio.run(client.free_address()), killed) == (("host", 1), [])
+    assert (asyncio.run(client.free_address()), killed) == (("host", 2), handles[:1])
+
+
+def test_an_upload_becomes_a_working_directory_and_goes_with_the_runner(tmp_path, monkeypatch):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        archive.writestr("src/train.py", "pass")
+    upload = buffer.getvalue()
+
+    async def use(node):
+        client = AgentClient("n", lambda: Handle(node.new_agent()))
+        await client.write_upload("0f", 0, upload[:10], last=False)
+        assert not await client.has_upload("0f")
+        await client.write_upload("0f", 10, upload[10:], last=True)
+        assert await client.has_upload("0f")
+        await client.unpack_working_dir("0f", "job-1")
+        assert (node.folder / "work/job-1/src/train.py").read_text() == "pass"
+        assert (await client.runner_status())["running"] == []
+        await client.shut_down_runner()
+        assert not node.folder.exists()
+
+    with local_node(tmp_path, monkeypatch) as node:
+        asyncio.run(use(node))
+
+
+def test_an_agent_keeps_the_methods_that_a_released_one_has():
+    """After a crash and an upgrade, the client finds a released agent under the same name."""
+    public = {name for name in vars(Agent) if not name.startswith("_")}
+    assert public == {"ask", "free_address", "has", "receive", "unpack", "leave"}
+
 
 FIRST_CALL = """
 import asyncio
-from raykorn.cluster.backends.ray.agents import Agents
+from raykorn.cluster.backends.ray import agents
 from raykorn.cluster.backends.ray.nodes import live_nodes
-door = Agents("slow", "slow", None).of(live_nodes()["a"])
-address = asyncio.run(asyncio.wait_for(door.call("free_address", timeout=0.001), 90))
+agents.CALL_TIMEOUT = 0.001
+client = agents.Agents("slow", "slow", None).client(live_nodes()["a"])
+address = asyncio.run(asyncio.wait_for(client.free_address(), 90))
 """
 
 
-def test_an_agent_that_is_still_loading_is_not_taken_for_hung(cluster):
+@pytest.mark.ray
+@pytest.mark.long
+def test_a_real_agent_that_is_still_loading_is_not_taken_for_hung(cluster):
     """No agent loads within that timeout, so each would be killed in turn."""
     cluster.up()
-    with RayObserver(cluster) as ray:
-        assert ray(f"exec({FIRST_CALL!r}, names := {{}}) or names['address'][0]") == "127.0.0.1"
+    with RayObserver(cluster) as observer:
+        host = observer(f"exec({FIRST_CALL!r}, names := {{}}) or names['address'][0]")
+    assert host == "127.0.0.1"

@@ -1,3 +1,5 @@
+"""A capped log keeps its beginning and its end, with each byte at its own offset."""
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,11 +11,14 @@ WHOLE = bytes(range(256)) * 4
 
 
 def kept(log):
+    """Each byte that the log has, by its offset."""
     found, offset = {}, 0
-    while (piece := log.read(offset, 7))[1]:
-        found |= dict(enumerate(piece[1], start=piece[0]))
-        offset = piece[0] + len(piece[1])
-    return found
+    while True:
+        start, data = log.read(offset, 7)
+        if not data:
+            return found
+        found |= dict(enumerate(data, start))
+        offset = start + len(data)
 
 
 @settings(derandomize=True, deadline=None)
@@ -32,5 +37,6 @@ def test_repeats_and_gaps_never_misplace_a_byte_or_exceed_the_cap(tmp_path_facto
 
 @pytest.mark.parametrize(("size", "lost"), [(CAP, []), (CAP + 1, list(range(32, 40)))])
 def test_nothing_is_dropped_until_the_cap_and_then_only_from_the_middle(tmp_path, size, lost):
-    (log := Log(tmp_path, "job-1.0.1", "stdout")).write(0, WHOLE[:size], CAP)
+    log = Log(tmp_path, "job-1.0.1", "stdout")
+    log.write(0, WHOLE[:size], CAP)
     assert sorted(set(range(size)) - kept(log).keys()) == lost

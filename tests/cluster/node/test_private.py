@@ -21,11 +21,11 @@ def test_a_node_can_be_started_without_its_dashboard_process():
     assert {"gcs_address", "labels", "raylet_socket_name", "no_monitor"} <= set(options)
 
 
-def test_a_worker_tells_which_devices_it_was_given():
+def test_a_worker_reports_which_devices_it_was_given():
     assert callable(CoreWorker.resource_ids)
 
 
-def test_a_cluster_tells_its_versions_nodes_drains_and_free_resources():
+def test_a_cluster_reports_its_versions_nodes_drains_and_free_resources():
     assert callable(usage_lib.get_cluster_metadata)
     assert callable(InnerGcsClient.get_all_node_info)
     assert callable(state.state.get_draining_nodes)

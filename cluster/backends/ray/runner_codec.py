@@ -1,0 +1,51 @@
+"""Translates the backend's commands into the runner's, and the runner's events back."""
+
+from raykorn.protocol import backend as b
+from raykorn.protocol import runner as wire
+
+
+def encode_command(command: b.Start | b.Stop | b.Forget) -> wire.Command:
+    match command:
+        case b.Start():
+            return encode_start(command)
+        case b.Stop():
+            return wire.Stop(type="Stop", key=command.key, node=command.node)
+        case b.Forget():
+            return wire.Forget(type="Forget", key=command.key, node=command.node)
+
+
+def encode_start(start: b.Start) -> wire.Start:
+    return {
+        "type": "Start",
+        "key": start.key,
+        "node": start.node,
+        "command": start.command,
+        "env": start.env,
+        "devices": list(start.devices),
+        "cwd": start.cwd,
+        "fallback_cwd": start.fallback_cwd,
+        "grace": start.grace,
+        "time_limit": start.time_limit,
+        "memory_limit": start.memory_limit,
+        "working_dir": start.working_dir,
+        "call": start.call,
+        "confine_to": start.confine_to,
+    }
+
+
+def decode_event(event: wire.Event) -> b.Started | b.Exited:
+    if event["type"] == "Started":
+        return b.Started(key=event["key"], node=event["node"], at=event["at"])
+    return b.Exited(
+        key=event["key"],
+        node=event["node"],
+        at=event["at"],
+        started=event.get("started"),
+        code=event.get("code"),
+        signal=event.get("signal"),
+        stopped=event.get("stopped", False),
+        timed_out=event.get("timed_out", False),
+        excess_memory=event.get("excess_memory", 0),
+        lost=event.get("lost", False),
+        error=event.get("error", ""),
+    )

@@ -1,0 +1,187 @@
+"""What a node's runner is sent, what it replies, and what it records on disk: protocol 1.
+
+A request is one line of JSON on the runner's Unix socket, and so is its reply. `AgentClient` sends
+each kind of request, and the runner's `Server` handles it:
+
+    request          reply     AgentClient         Server
+    StatusRequest    Status    runner_status       _handle
+    CommandRequest   {}        send_commands       _run_commands
+    PollRequest      Report    poll                _answer_polls
+
+These are TypedDicts because the runner is shipped to nodes that have neither Raykorn nor msgspec.
+The shipped code imports this module only under TYPE_CHECKING, so it must hold nothing but types.
+
+A runner outlives an upgrade of the scheduler, so this is a released format. A change that an older
+runner or scheduler would misread needs a new `PROTOCOL` in `cluster/node/runner/folder.py`.
+"""
+
+from typing import Literal, NotRequired, TypedDict, final
+
+# How an attempt ends
+
+
+class Outcome(TypedDict, total=False):
+    """How an attempt ended. A missing field has the default of `backend.Exited`."""
+
+    started: float | None  # when its process was created, if it was
+    code: int  # the exit code, or 128 plus the signal
+    signal: int | None  # the signal that killed its first process
+    stopped: bool  # the runner signalled it before it ended
+    timed_out: bool  # the runner did so because of its time limit
+    excess_memory: int  # the bytes that it used when it was killed for its memory limit
+    lost: bool  # it went down with its node or runner, or never ran
+    error: str  # why it could not be started
+
+
+class ExitRecord(Outcome):
+    type: Literal["Exited"]
+    at: float  # when it ended, by the node's clock
+
+
+# Commands
+
+
+class RayGrant(TypedDict):
+    """What a Ray program needs in order to confine itself to its placement group."""
+
+    address: str  # of the cluster's GCS
+    group: str  # the placement group's id, in hex
+    counts_memory: bool  # the job asked for memory, so its bundles have some
+    ships_cwd: bool  # it runs in an uploaded working directory, which its workers need too
+
+
+class RayGrantVariable(RayGrant):
+    """The JSON in a Ray program's RAYKORN_RAY_GRANT."""
+
+    usual: dict[str, int]  # the CRC-32 of each variable that the node's workers have anyway
+
+
+class Start(TypedDict):
+    """The fields of `backend.Start`, and two that the link adds."""
+
+    type: Literal["Start"]
+    key: str
+    node: str
+    command: list[str]
+    env: dict[str, str]
+    devices: list[int]
+    cwd: str
+    fallback_cwd: str
+    grace: float
+    time_limit: float | None
+    memory_limit: int | None
+    working_dir: str
+    call: str
+    confine_to: int
+    grant: NotRequired[RayGrant]  # only for a Ray program
+    failure: NotRequired[Outcome]  # it could not be prepared: record this, and start nothing
+
+
+class Stop(TypedDict):
+    type: Literal["Stop"]
+    key: str
+    node: str
+
+
+class Forget(TypedDict):
+    type: Literal["Forget"]
+    key: str
+    node: str
+
+
+Command = Start | Stop | Forget
+
+# Events
+
+
+class Started(TypedDict):
+    type: Literal["Started"]
+    at: float
+    key: str
+    node: str
+
+
+class Exited(ExitRecord):
+    key: str
+    node: str
+
+
+Event = Started | Exited
+
+# Requests and replies
+
+# A runner's id, and the sequence number of the last event received from it. JSON has it as a list.
+Cursor = tuple[str, int]
+# An attempt's key, a stream's name, and the offset up to which the scheduler has stored it.
+LogPosition = tuple[str, str, int]
+
+
+@final
+class StatusRequest(TypedDict):
+    """Every version understands this, so that any release can see and end any runner."""
+
+    close: NotRequired[bool]  # stop every task, each with its grace, and then exit
+
+
+class Status(TypedDict):
+    """Also the reply to any request that names another protocol."""
+
+    protocol: int
+    running: list[str]  # attempts' keys
+
+
+@final
+class CommandRequest(TypedDict):
+    """The reply comes once the commands have been carried out, in order."""
+
+    protocol: int
+    epoch: int  # the shim's; commands are ignored once a higher epoch has been seen
+    commands: list[Command]
+    log_size: int  # the most bytes to keep of each stream of the attempts started here
+
+
+class Acknowledgement(TypedDict):
+    """The empty reply to a `CommandRequest`."""
+
+
+@final
+class PollRequest(TypedDict):
+    """A long poll: the reply waits for a new event or new output, or for a timeout."""
+
+    protocol: int
+    epoch: int
+    cursor: Cursor  # from the last report; with another runner's id, all events are sent again
+    copied: list[LogPosition]  # acknowledges the last report's output
+
+
+class LogChunk(TypedDict):
+    key: str
+    stream: str
+    at: int  # the offset of its first byte, among all that the stream has ever had
+    data: str  # base64
+
+
+class Report(TypedDict):
+    cursor: Cursor  # for the next poll
+    events: list[Event]  # the latest of each attempt that has changed, oldest first
+    logs: list[LogChunk]
+    idle: bool  # every attempt has been forgotten, so only a command can cause another event
+
+
+Request = StatusRequest | CommandRequest | PollRequest
+Reply = Status | Acknowledgement | Report
+
+# On disk
+
+
+class AttemptRecord(TypedDict, total=False):
+    """A line of the file `attempts/KEY`, or all its lines merged."""
+
+    # The start record, written before the fork.
+    grace: float
+    # Written after the fork.
+    pid: int
+    birth: str | None  # the process's `procfs.identity`
+    started: float
+    # Written when the attempt ends.
+    end: ExitRecord

@@ -1,0 +1,60 @@
+"""The runner's wire types agree with the backend's commands and events, field for field."""
+
+from typing import get_origin, get_type_hints
+
+import msgspec
+import pytest
+
+from raykorn.cluster.backends.ray.runner_codec import decode_event, encode_command
+from raykorn.protocol import backend as b
+from raykorn.protocol import runner as wire
+
+# No field has its default, so one that the codec drops shows.
+COMMANDS = [
+    b.Start("key", "n", ["true"], {"A": "1"}, (1,), "/a", "/b", 2.0, 3.0, 4, "0f", "f0", 5),
+    b.Stop("key", "n"),
+    b.Forget("key", "n"),
+]
+EVENTS = [
+    b.Started("key", "n", 1.0),
+    b.Exited("key", "n", 2.0, 1.0, 137, 9, True, True, 3, True, "e"),
+]
+
+
+def name_of(message):
+    return type(message).__name__
+
+
+def json_type(annotation):
+    """JSON has arrays, and does not tell a tuple from a list."""
+    return list[annotation.__args__[0]] if get_origin(annotation) is tuple else annotation
+
+
+@pytest.mark.parametrize("message", COMMANDS + EVENTS, ids=name_of)
+def test_a_wire_type_has_the_fields_of_its_backend_type(message):
+    fields = msgspec.structs.fields(message)
+    on_the_wire = get_type_hints(getattr(wire, name_of(message)))
+    assert on_the_wire.pop("type").__args__ == (message.__struct_config__.tag,)
+    if isinstance(message, b.Start):  # the link adds these two
+        del on_the_wire["grant"], on_the_wire["failure"]
+    if isinstance(message, b.Exited):  # the wire leaves the code out, and never sends a null
+        on_the_wire["code"] |= None
+    assert on_the_wire == {field.encode_name: json_type(field.type) for field in fields}
+    assert all(getattr(message, field.name) != field.default for field in fields)
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=name_of)
+def test_a_command_is_encoded_with_every_field(command):
+    assert msgspec.json.encode(encode_command(command)) == msgspec.json.encode(command)
+
+
+@pytest.mark.parametrize("event", EVENTS, ids=name_of)
+def test_an_event_is_decoded_with_every_field(event):
+    assert decode_event(msgspec.to_builtins(event)) == event
+
+
+@pytest.mark.parametrize("name", sorted(wire.Exited.__optional_keys__))
+def test_a_field_that_an_exit_leaves_out_has_the_backends_default(name):
+    encoded = msgspec.to_builtins(EVENTS[-1])
+    del encoded[name]
+    assert decode_event(encoded) == msgspec.convert(encoded, b.Exited)
