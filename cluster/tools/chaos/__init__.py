@@ -1,1 +1,1 @@
-"""`raykorn chaos`: a real cluster, a real workload, SIGKILL, and a verdict."""
+"""`raykorn chaos`: kills parts of a real cluster under a workload, and checks what happened."""

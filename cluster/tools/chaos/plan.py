@@ -11,11 +11,12 @@ from raykorn.actors.shim.jobs.actor import ShimActor
 from raykorn.protocol.errors import BadInput, quote
 from raykorn.protocol.messages import ACTORS
 
-LOAD, FORK = "load", "fork"
+LOAD, FORK = "load", "fork"  # at any time under load; between a start record and its fork
 AGENT, RUNNER, NODE, SUPERVISOR, EVERYTHING = "agent", "runner", "node", "supervisor", "everything"
-TAKE_TASKS_ALONG = (RUNNER, NODE, EVERYTHING)
+LOSES_TASKS = (RUNNER, NODE, EVERYTHING)  # killing one of these kills tasks too
 
-MOMENTS = {
+# For each target, the points at which it can be killed.
+KILL_POINTS = {
     **{
         actor.name: (LOAD, *actor.steps, STOP)
         for actor in (ShimActor, CoreActor, DispatcherActor, PlaceholderActor)
@@ -26,28 +27,32 @@ MOMENTS = {
 
 
 class Kill(NamedTuple):
-    targets: tuple[str, ...]
-    at: str = LOAD
+    targets: tuple[str, ...]  # several only if they are all actors
+    at: str = LOAD  # one of their KILL_POINTS
 
     def __str__(self) -> str:
-        when = {LOAD: "under load", STOP: "during its stop", FORK: "between a claim and its fork"}
+        when = {
+            LOAD: "under load",
+            STOP: "during its stop",
+            FORK: "between a start record and its fork",
+        }
         return f"{' and '.join(self.targets)} {when.get(self.at, f'at the start step {self.at}')}"
 
 
 def plan(seed: int, kills: int, targets: list[str], at: str | None) -> list[Kill]:
-    """With no targets: mostly single actors, now and then several, or something around them."""
+    """With no targets, most kills are of one actor, and the rest of several or of another part."""
     for target in targets:
-        if target not in MOMENTS:
-            raise BadInput(f"--actor: {quote(target)} is not one of {', '.join(MOMENTS)}")
-        if at and at not in MOMENTS[target]:
+        if target not in KILL_POINTS:
+            raise BadInput(f"--actor: {quote(target)} is not one of {', '.join(KILL_POINTS)}")
+        if at and at not in KILL_POINTS[target]:
             raise BadInput(
-                f"--at: {target} has no {quote(at)}; it has {', '.join(MOMENTS[target])}"
+                f"--at: {target} has no {quote(at)}; it has {', '.join(KILL_POINTS[target])}"
             )
     if len(set(targets)) > 1 and not set(targets) <= set(ACTORS):
         raise BadInput(f"--actor: only {', '.join(ACTORS)} can be killed together")
-    able = [target for target, moments in MOMENTS.items() if (at or LOAD) in moments]
-    if not able:
-        every = dict.fromkeys(moment for moments in MOMENTS.values() for moment in moments)
+    eligible = [target for target, points in KILL_POINTS.items() if (at or LOAD) in points]
+    if not eligible:
+        every = dict.fromkeys(point for points in KILL_POINTS.values() for point in points)
         raise BadInput(f"--at: {quote(at)} is not one of {', '.join(every)}")
     random = Random(seed)
 
@@ -55,10 +60,17 @@ def plan(seed: int, kills: int, targets: list[str], at: str | None) -> list[Kill
         chosen = tuple(dict.fromkeys(targets))
         if not chosen and not at and random.random() < 0.2:
             return Kill(tuple(random.sample(ACTORS, random.choice([2, 2, 4]))))
-        chosen = chosen or tuple(random.choices(able, [5 if t in ACTORS else 1 for t in able]))
+        if not chosen:
+            weights = [5 if target in ACTORS else 1 for target in eligible]
+            chosen = tuple(random.choices(eligible, weights))
         shared = [
-            moment for moment in MOMENTS[chosen[0]] if all(moment in MOMENTS[t] for t in chosen)
+            point
+            for point in KILL_POINTS[chosen[0]]
+            if all(point in KILL_POINTS[t] for t in chosen)
         ]
         return Kill(chosen, at or random.choice([LOAD, *shared]))
 
     return [choose() for _ in range(kills)]
+
+
+MOMENTS = KILL_POINTS

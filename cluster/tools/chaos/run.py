@@ -15,26 +15,30 @@ from raykorn.actors.runtime.lifecycle import STOP
 from raykorn.cluster.client.api import Api, Json
 from raykorn.cluster.launch import control, processes
 from raykorn.cluster.launch.failpoints import set_failpoint
+from raykorn.cluster.node.runner.folder import FAILPOINT
 from raykorn.cluster.statedir import StateDir
 from raykorn.cluster.tools.chaos import plan, verdict
 from raykorn.cluster.tools.chaos.workload import CONFIG, QUEUES, Workload
 from raykorn.protocol.errors import RaykornError, Unavailable
 from raykorn.protocol.messages import ACTORS
 
-PATIENCE = 120.0
+WAIT_TIMEOUT = 120.0
 
 
 @dataclass
 class Outcome:
-    kills: list[tuple[plan.Kill, float]] = field(default_factory=list)  # with the pause it caused
-    jobs: int = 0
-    attempts: int = 0
-    faults: list[str] = field(default_factory=list)
+    """`raykorn chaos --json` prints these fields under these names."""
+
+    # Each kill that was survived, with the seconds until work ran again.
+    kills: list[tuple[plan.Kill, float]] = field(default_factory=list)
+    jobs: int = 0  # how many were submitted
+    attempts: int = 0  # how many began
+    faults: list[str] = field(default_factory=list)  # none if the run passed
 
 
 class Chaos:
     def __init__(self, folder: Path, seed: int, show: Callable[[str, Json | None], None]) -> None:
-        """`show` hears what is going on, with the latest status if there is one."""
+        """`show` is called with a line of progress, and the cluster's status if there is one."""
         self._state = StateDir(folder / "state")
         self._config = folder / "ray-config.yaml"
         self._config.write_text(CONFIG)
@@ -42,7 +46,7 @@ class Chaos:
         self._workload = Workload(self._state, folder, seed)
         self._random = Random(seed)
         self._show = show
-        self._losses: list[float] = []
+        self._losses: list[float] = []  # the time of each kill that lost tasks
 
     def run(self, kills: list[plan.Kill], survived: Callable[[plan.Kill, float], None]) -> Outcome:
         outcome = Outcome()
@@ -51,11 +55,11 @@ class Chaos:
             self._workload.begin()
             for kill in kills:
                 time.sleep(self._random.uniform(0.1, 1.0))
-                outcome.kills.append((kill, self._survive(kill)))
+                outcome.kills.append((kill, self._kill_and_recover(kill)))
                 survived(*outcome.kills[-1])
-            self._judge(outcome)
-        except Stuck as stuck:
-            outcome.faults.append(str(stuck))
+            self._check(outcome)
+        except RecoveryTimeout as timeout:
+            outcome.faults.append(str(timeout))
         finally:
             self._workload.end()
             self._down(control.Mode.STOP)
@@ -64,21 +68,23 @@ class Chaos:
         ]
         return outcome
 
-    def _judge(self, outcome: Outcome) -> None:
+    def _check(self, outcome: Outcome) -> None:
         self._workload.end()
-        self._until("the jobs to finish", lambda api: not any(api.jobs(False, False)))
+        self._wait_for(
+            "the jobs to finish", lambda api: not any(api.jobs(finished=False, with_tasks=False))
+        )
         with Api.at(self._state) as api:
             jobs = {job["id"]: job for job in api.jobs(finished=True, with_tasks=False)}
             audit = api.call("GET", "/audit")["differences"]
-        runs = verdict.read_diary(self._workload.diary.read_text())
+        runs = verdict.read_task_log(self._workload.task_log.read_text())
         outcome.jobs, outcome.attempts = len(self._workload.jobs), len(runs)
         outcome.faults += verdict.faults(self._workload.jobs, jobs, runs, self._losses)
         outcome.faults += [f"audit: {difference}" for difference in audit]
 
-    def _survive(self, kill: plan.Kill) -> float:
-        """Returns the seconds from the last death until a new gang had run."""
+    def _kill_and_recover(self, kill: plan.Kill) -> float:
+        """Returns the seconds from the last process's death until a new gang has run."""
         target, node = kill.targets[0], self._random.choice("ab")
-        self._until(
+        self._wait_for(
             "the nodes", lambda api: len(api.call("GET", "/nodes")) == 2 and self._node_is_up(node)
         )
         if target in ACTORS:
@@ -86,7 +92,7 @@ class Chaos:
         elif target in (plan.SUPERVISOR, plan.EVERYTHING):
             victims = self._owned(processes.SUPERVISOR if target == plan.SUPERVISOR else "")
             died = self._kill(victims, target)
-            while self._state.is_locked():  # its last thread may outlast its first
+            while self._state.is_locked():  # the lock goes only with the last of its threads
                 time.sleep(0.01)
             self._up()
         elif kill.at == plan.FORK:
@@ -99,58 +105,65 @@ class Chaos:
             }[target]
             died = self._kill(victims, target)
         probe = self._workload.probe()
-        self._until(
+        self._wait_for(
             f"work to run after the kill of {kill}",
             lambda api: bool(api.job(probe, wait=0.2)["finished"]),
         )
         return time.monotonic() - died
 
     def _kill_actors(self, kill: plan.Kill) -> float:
-        before = self._actors()
+        before = self._wait_for_actors()
         for name in kill.targets:
             if kill.at != plan.LOAD:
                 set_failpoint(self._state.failpoints, name, Failpoint(kill.at, "kill"))
         died = self._kill([psutil.Process(before[name]["pid"]) for name in kill.targets], "")
-        if kill.at == STOP:  # the successors carry the trap, which springs as they stop
-            self._actors(newer_than={name: before[name]["epoch"] for name in kill.targets})
+        if kill.at == STOP:  # their replacements have the failpoint, which a stop triggers
+            self._wait_for_actors(newer_than={name: before[name]["epoch"] for name in kill.targets})
             self._down(control.Mode.KEEP_TASKS)
             died = time.monotonic()
             self._up()
         elif kill.at != plan.LOAD:
-            doomed = {name: before[name]["epoch"] + 1 for name in kill.targets}
-            self._actors(newer_than=doomed, running=False)
+            # Their replacements die at the failpoint, and are replaced in turn.
+            failing = {name: before[name]["epoch"] + 1 for name in kill.targets}
+            self._wait_for_actors(newer_than=failing, running=False)
             died = time.monotonic()
         return died
 
     def _kill_at_fork(self, target: str) -> float:
-        traps = [folder / "trap" for folder in self._state.nodes.glob("*/*")]
-        for trap in traps:
-            trap.with_suffix(".new").write_text(target)
-            trap.with_suffix(".new").rename(trap)
-        self._losses += [time.time()] * (target == plan.RUNNER)
-        self._until("a task to start", lambda _: not all(trap.exists() for trap in traps))
-        for trap in traps:
-            trap.unlink(missing_ok=True)
+        """Set a failpoint on every node, and wait for a runner to trigger one."""
+        failpoints = [folder / FAILPOINT for folder in self._state.nodes.glob("*/*")]
+        for path in failpoints:
+            draft = path.with_suffix(".new")  # so that a runner never reads it half written
+            draft.write_text(target)
+            draft.rename(path)
+        if target == plan.RUNNER:
+            self._losses.append(time.time())
+        self._wait_for("a task to start", lambda _: not all(path.exists() for path in failpoints))
+        for path in failpoints:
+            path.unlink(missing_ok=True)
         return self._kill([], target)
 
     def _kill(self, victims: list[psutil.Process], target: str) -> float:
-        if target in plan.TAKE_TASKS_ALONG:
+        """Returns the monotonic time at which they were all gone."""
+        if target in plan.LOSES_TASKS:
             self._losses.append(time.time())
         processes.send(victims, signal.SIGKILL)
         processes.wait_gone(victims, 10)
         return time.monotonic()
 
-    def _actors(
+    def _wait_for_actors(
         self, newer_than: dict[str, int] | None = None, running: bool = True
     ) -> dict[str, Json]:
+        """Wait until the actors have passed these epochs, and return each one's status."""
         actors: dict[str, Json] = {}
 
-        def there(api: Api) -> bool:
+        def have_arrived(api: Api) -> bool:
             actors.update({actor["name"]: actor for actor in api.call("GET", "/status")["actors"]})
-            new = all(actors[name]["epoch"] > epoch for name, epoch in (newer_than or {}).items())
-            return new and not (running and any(a["state"] != "running" for a in actors.values()))
+            if any(actors[name]["epoch"] <= epoch for name, epoch in (newer_than or {}).items()):
+                return False
+            return not running or all(actor["state"] == "running" for actor in actors.values())
 
-        self._until("the actors", there)
+        self._wait_for("the actors", have_arrived)
         return actors
 
     def _owned(self, role: str) -> list[psutil.Process]:
@@ -160,31 +173,32 @@ class Chaos:
         agents = []
         for process in self._owned(f"{processes.RAY}node/{node}/"):
             with suppress(psutil.Error):
-                agents += [process] * process.name().startswith("ray::Agent")
+                if process.name().startswith("ray::Agent"):
+                    agents.append(process)
         return agents
 
     def _node_is_up(self, node: str) -> bool:
         return bool(self._agents(node) and self._owned(f"{processes.RUNNER}{node}"))
 
-    def _until(self, what: str, condition: Callable[[Api], bool]) -> None:
-        deadline = time.monotonic() + PATIENCE
+    def _wait_for(self, what: str, condition: Callable[[Api], bool]) -> None:
+        deadline = time.monotonic() + WAIT_TIMEOUT
         while time.monotonic() < deadline:
             with suppress(Unavailable), Api.at(self._state) as api:
                 self._show(f"Waiting for {what}", api.call("GET", "/status"))
                 if condition(api):
                     return
             time.sleep(0.05)
-        raise Stuck(f"waited {PATIENCE:.0f}s in vain for {what}")
+        raise RecoveryTimeout(f"timed out after {WAIT_TIMEOUT:.0f}s waiting for {what}")
 
     def _up(self) -> None:
-        def tell(text: str) -> None:
+        def progress(text: str) -> None:
             self._show(text, None)
 
-        control.up(self._state, self._config, False, tell, tell, ready=lambda status: None)
+        control.up(self._state, self._config, False, progress, progress, ready=lambda status: None)
 
     def _down(self, mode: control.Mode) -> None:
         control.down(self._state, mode, lambda text: self._show(text, None))
 
 
-class Stuck(RaykornError):
-    """The cluster did not come back."""
+class RecoveryTimeout(RaykornError):
+    """The cluster did not recover from a kill in time."""

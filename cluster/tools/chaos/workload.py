@@ -1,4 +1,4 @@
-"""Jobs that write down what happens to them, so that the verdict need not trust the scheduler."""
+"""Jobs that log what happens to them, so that the verdict need not trust the scheduler."""
 
 import itertools
 import threading
@@ -32,11 +32,11 @@ partitions:
           - {name: gangs, resources: {max: {vcore: 3}}}
           - {name: watch}
 """
-AT_ONCE = {"serial": 1, "limited": 2, "gangs": 3}
-TIME_LIMIT = 3
-BACKLOG = 8
+MAX_RUNNING = {"serial": 1, "limited": 2, "gangs": 3}  # tasks, as the queues' maximums allow
+TIME_LIMIT = 3  # of the jobs of the kind `deadline`
+BACKLOG = 8  # more jobs are submitted while fewer than this are unfinished
 
-# $1 is the diary, and $2 what to do between the two entries.
+# Every task runs this. $1 is the task log, and $2 is the work to do between `start` and `end`.
 _SCRIPT = """\
 note() { echo "$2 $RAYKORN_JOB_ID $RAYKORN_TASK_INDEX $RAYKORN_ATTEMPT $(date +%s.%N)" >>"$1"; }
 trap 'note "$1" term; exit 143' TERM
@@ -44,13 +44,13 @@ note "$1" start
 sh -c "$2" "$1" &
 wait $! && note "$1" end
 """
-_UNTIL_TOLD = 'until [ -e "$0.over" ]; do sleep 0.3; done'
+_UNTIL_THE_END = 'until [ -e "$0.over" ]; do sleep 0.3; done'
 
 
 class Submitted(NamedTuple):
     id: str
     kind: str  # a queue's name, or canary, probe or deadline
-    tasks: int
+    tasks: int  # how many it has
 
 
 class Workload:
@@ -59,22 +59,23 @@ class Workload:
         self._random = Random(seed)
         self._over = threading.Event()
         self._feeder = threading.Thread(target=self._feed, daemon=True)
-        self.diary = folder / "diary"
+        self.task_log = folder / "task-log"
         self.jobs: list[Submitted] = []
 
     def begin(self) -> None:
-        self.diary.touch()
-        self._submit("canary", _UNTIL_TOLD, cpu=0.5, count=2)
+        self.task_log.touch()
+        # These tasks run from beginning to end, so that every kill has something to disturb.
+        self._submit("canary", _UNTIL_THE_END, cpu=0.5, count=2)
         self._feeder.start()
 
     def end(self) -> None:
         self._over.set()
-        Path(f"{self.diary}.over").touch()
+        Path(f"{self.task_log}.over").touch()
         if self._feeder.is_alive():
             self._feeder.join(60)
 
     def probe(self) -> str:
-        """A small gang with room of its own: it runs as soon as all four actors work."""
+        """Submit a gang that no other job competes with. It runs once all four actors work."""
         return self._submit("probe", "true", cpu=0, resources={"probe": 1}, count=2, gang=True)
 
     def _feed(self) -> None:
@@ -88,22 +89,23 @@ class Workload:
                 continue
 
     def _submit_one(self, kind: str) -> None:
-        nap, count = f"sleep {self._random.uniform(0.1, 1.5):.1f}", self._random.randint(2, 3)
+        sleep = f"sleep {self._random.uniform(0.1, 1.5):.1f}"
+        count = self._random.randint(2, 3)
         if kind == "deadline":
             self._submit(kind, "sleep 600", cpu=0.1, time_limit=TIME_LIMIT)
         elif kind == "gangs":
-            self._submit(kind, nap, count=count, gang=True)
+            self._submit(kind, sleep, count=count, gang=True)
         elif kind == "limited":
-            self._submit(kind, nap, count=count, gpu=0.5 * (self._random.random() < 0.2))
+            self._submit(kind, sleep, count=count, gpu=0.5 if self._random.random() < 0.2 else 0.0)
         else:
-            self._submit(kind, nap)
+            self._submit(kind, sleep)
 
     def _submit(self, kind: str, work: str, **options: object) -> str:
-        """Tries until it is answered, under one key, as a careful client would."""
+        """Retries with one idempotency key until it is answered, as a careful client would."""
         job: Json = {
-            "command": ["sh", "-c", _SCRIPT, "sh", str(self.diary), work],
+            "command": ["sh", "-c", _SCRIPT, "sh", str(self.task_log), work],
             "name": kind,
-            "queue": kind if kind in AT_ONCE else "watch",
+            "queue": kind if kind in MAX_RUNNING else "watch",
             "grace": 2,
             **options,
         }
@@ -111,13 +113,12 @@ class Workload:
         while True:
             try:
                 with Api.at(self._state) as api:
-                    id: str = api.call("POST", "/jobs", {"job": job}, {"Idempotency-Key": key})[
-                        "id"
-                    ]
+                    reply = api.call("POST", "/jobs", {"job": job}, {"Idempotency-Key": key})
                 break
             except Unavailable:
                 if time.monotonic() > deadline:
                     raise
                 time.sleep(0.1)
+        id: str = reply["id"]
         self.jobs.append(Submitted(id, kind, job.get("count", 1)))
         return id
