@@ -8,11 +8,12 @@ from raykorn.protocol.kubernetes.objects import ConfigMap
 from raykorn.protocol.queues.load import load_queues
 from raykorn.protocol.yamlfile import MAX_BYTES
 
-NAMES = ("yunikorn-defaults", "yunikorn-configs")  # the later overrides, key by key
+NAMES = ("yunikorn-defaults", "yunikorn-configs")  # the second overrides the first, key by key
+GZIP = 16 + zlib.MAX_WBITS
 
 
 def read_settings(maps: list[ConfigMap], fallback: str, partition: str) -> Configured:
-    """`fallback` is the queues to use if neither has any. Raises BadInput."""
+    """`fallback` is the queue file to use if neither ConfigMap has one. Raises BadInput."""
     entries = {key: (text, map) for map in maps for key, text in _entries(map).items()}
     options = {key: text for key, (text, _) in entries.items() if not key.endswith(".yaml")}
     key = f"{options.get('service.policyGroup') or 'queues'}.yaml"
@@ -27,10 +28,10 @@ def _entries(map: ConfigMap) -> dict[str, str]:
     entries = dict(map.data)
     for key, packed in map.binary_data.items():
         if key.endswith(".gz"):
-            try:  # one byte more than the loader takes, so that it is the one to refuse
-                entries[key[:-3]] = (
-                    zlib.decompressobj(31).decompress(packed, MAX_BYTES + 1).decode("utf-8-sig")
-                )
+            try:
+                # Stop one byte beyond the loader's limit, so that it reports a file too large.
+                unpacked = zlib.decompressobj(GZIP).decompress(packed, MAX_BYTES + 1)
+                entries[key.removesuffix(".gz")] = unpacked.decode("utf-8-sig")
             except (zlib.error, UnicodeError) as error:
                 raise BadInput(f"ConfigMap {map.metadata.name}: {key}: {error}") from None
     return entries

@@ -4,13 +4,13 @@ import asyncio
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from raykorn.actors.runtime.lifecycle import Background, in_thread
 from raykorn.cluster.backends.kubernetes import configmaps
 from raykorn.cluster.backends.kubernetes.informer import PATHS, Informer
 from raykorn.cluster.backends.kubernetes.lease import Lease
-from raykorn.cluster.backends.kubernetes.session import Session, persist
+from raykorn.cluster.backends.kubernetes.session import Session, retry_until_answered
 from raykorn.cluster.backends.kubernetes.writer import Writer
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.kubernetes import backend as k
@@ -21,24 +21,29 @@ from raykorn.protocol.launch import KubernetesSection
 log = logging.getLogger(__name__)
 
 
-class Place(NamedTuple):
+class ConnectionConfig(NamedTuple):
     settings: KubernetesSection
-    identity: str  # it outlasts a restart, so a new shim has the Lease at once
-    partition: str
-    queues: str  # for when the ConfigMaps have none
+    identity: str  # our name in the Lease; a restarted shim has the same, and so leads at once
+    partition: str  # the partition of the queue file that we schedule
+    fallback_queues: str  # the queue file to use if the ConfigMaps have none
 
 
-class Connection:
+class BaseConnection:
     def __init__(
-        self, place: Place, emit: Callable[[list[Any]], None], fail: Callable[[BaseException], None]
+        self,
+        config: ConnectionConfig,
+        emit: Callable[[list[k.Event]], None],
+        fail: Callable[[BaseException], None],
     ) -> None:
-        self._place = place
+        self._config = config
         self._emit = emit
         self._background = Background(fail)
-        self._session = Session(place.settings)
-        self._lease = Lease(self._session, place.settings, place.identity)
-        name = place.settings.scheduler_name
-        self._writer = Writer(self._session, name, self._until_allowed, self._lease.is_ours, emit)
+        self._session = Session(config.settings)
+        self._lease = Lease(self._session, config.settings, config.identity)
+        name = config.settings.scheduler_name
+        self._writer = Writer(
+            self._session, name, self._wait_until_may_write, self._lease.is_ours, emit
+        )
 
     def perform(self, commands: list[k.Command]) -> None:
         for command in commands:
@@ -49,80 +54,80 @@ class Connection:
         await self._lease.release()
         await self._session.close()
 
-    async def _until_allowed(self) -> None:
-        """The placeholder manager acts only on the word of a shim that has the Lease."""
+    async def _wait_until_may_write(self) -> None:
+        """The placeholder manager need not wait: only a shim with the Lease sends it requests."""
 
 
-class ManagerConnection(Connection):
+class PlaceholderConnection(BaseConnection):
     async def open(self) -> list[k.Event]:
         pods = Informer(
-            self._session, Pod, labelSelector=f"{OURS}={self._place.settings.scheduler_name}"
+            self._session, Pod, labelSelector=f"{OURS}={self._config.settings.scheduler_name}"
         )
         await pods.load()
         self._writer.start(self._background)
-        self._background.spawn(pods.follow(self._emit))
-        return [k.Listing(list(pods.known.values()))]
+        self._background.spawn(pods.watch(self._emit))
+        return [k.Listing(list(pods.cache.values()))]
 
 
-class ShimConnection(Connection):
+class ShimConnection(BaseConnection):
     async def open(self) -> list[k.Event]:
-        if await self._lease.try_to_hold():
-            self._background.spawn(self._lease.keep())
-            return [await self._lead()]
+        if await self._lease.try_acquire_or_renew():
+            self._background.spawn(self._lease.keep_renewing())
+            return [await self._start_leading()]
         self._background.spawn(self._stand_by())
         return []
 
-    async def _until_allowed(self) -> None:
-        await self._lease.until_safe()
+    async def _wait_until_may_write(self) -> None:
+        await self._lease.wait_until_valid()
 
     async def _stand_by(self) -> None:
         await self._lease.acquire()
-        self._background.spawn(self._lease.keep())
-        self._emit([await persist(self._lead)])
+        self._background.spawn(self._lease.keep_renewing())
+        self._emit([await retry_until_answered(self._start_leading)])
 
-    async def _lead(self) -> k.Listing:
-        """No watch begins before the listing is whole, so the machine hears it first."""
-        folder = f"/api/v1/namespaces/{self._place.settings.namespace}/configmaps"
+    async def _start_leading(self) -> k.Listing:
+        """List everything before any watch begins, so that the listing is the first event."""
+        collection = f"/api/v1/namespaces/{self._config.settings.namespace}/configmaps"
         maps = [
-            Informer(self._session, ConfigMap, folder, fieldSelector=f"metadata.name={name}")
+            Informer(self._session, ConfigMap, collection, fieldSelector=f"metadata.name={name}")
             for name in configmaps.NAMES
         ]
         informers = [Informer(self._session, kind) for kind in PATHS]
-        for informer in (*maps, *informers):
+        for map_informer in maps:
+            await map_informer.load()
+        for informer in informers:
             await informer.load()
         settings = await self._read_settings(maps)
         self._writer.start(self._background)
         for informer in informers:
-            self._background.spawn(informer.follow(self._emit))
+            self._background.spawn(informer.watch(self._emit))
         changed = asyncio.Event()
-        for informer in maps:
-            self._background.spawn(informer.follow(lambda _: changed.set()))
-        self._background.spawn(self._follow_settings(maps, changed))
-        return k.Listing(
-            [one for informer in informers for one in informer.known.values()], settings
-        )
+        for map_informer in maps:
+            self._background.spawn(map_informer.watch(lambda _: changed.set()))
+        self._background.spawn(self._watch_settings(maps, changed))
+        objects = [found for informer in informers for found in informer.cache.values()]
+        return k.Listing(objects, settings)
 
-    async def _follow_settings(self, maps: list[Informer], changed: asyncio.Event) -> None:
-        while await changed.wait():
+    async def _watch_settings(
+        self, maps: list[Informer[ConfigMap]], changed: asyncio.Event
+    ) -> None:
+        while True:
+            await changed.wait()
             changed.clear()
             if settings := await self._read_settings(maps):
                 self._emit([settings])
 
-    async def _read_settings(self, maps: list[Informer]) -> k.Configured | None:
-        """With a bad file, the queues stay as they last were."""
-        found = [
-            one
-            for informer in maps
-            for one in informer.known.values()
-            if isinstance(one, ConfigMap)
-        ]
+    async def _read_settings(self, maps: list[Informer[ConfigMap]]) -> k.Configured | None:
+        """Returns None if the queue file is invalid. The queues then stay as they were."""
+        found = [map for informer in maps for map in informer.cache.values()]
+        fallback, partition = self._config.fallback_queues, self._config.partition
         try:
-            return await in_thread(
-                partial(configmaps.read_settings, found, self._place.queues, self._place.partition)
-            )
+            return await in_thread(partial(configmaps.read_settings, found, fallback, partition))
         except BadInput as error:
             log.warning("%s", error)
-            self.perform(
-                [k.Announce(map, "InvalidConfig", str(error), warns=True) for map in found[-1:]]
-            )
+            if found:
+                self.perform([k.Announce(found[-1], "InvalidConfig", str(error), warns=True)])
             return None
+
+
+Place = ConnectionConfig

@@ -1,16 +1,17 @@
-"""Lists one kind of object, then watches it for ever: resuming where it can, else listing again."""
+"""Lists one kind of object, then watches it. A broken watch is resumed, or else it lists again."""
 
 import asyncio
 import logging
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
 import aiohttp
 import msgspec
 
-from raykorn.cluster.backends.kubernetes.session import LONGEST_PAUSE, Refused, Session
+from raykorn.cluster.backends.kubernetes.session import MAX_BACKOFF, Refused, Session
 from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.kubernetes import objects as o
-from raykorn.protocol.kubernetes.backend import Changed, Deleted
+from raykorn.protocol.kubernetes.backend import Changed, Deleted, Event
 
 PATHS: dict[type[o.Object], str] = {
     o.Node: "/api/v1/nodes",
@@ -20,113 +21,114 @@ PATHS: dict[type[o.Object], str] = {
     o.Volume: "/api/v1/persistentvolumes",
     o.Pod: "/api/v1/pods",
 }
-PAGE = 2000
-WATCH_FOR = 300
-GATHER_FOR = 0.05  # after some news, so that a burst shares turns and commits
+PAGE_SIZE = 2000
+WATCH_TIMEOUT = 300
+BATCH_DELAY = 0.05  # a pause after each read, so that a burst of events shares turns and commits
 
-News = list[Changed | Deleted]
+Kind = TypeVar("Kind", bound=o.Object)
 
 log = logging.getLogger(__name__)
 
 
-class Position(o.Part):
+class ListMeta(o.Part):
     resource_version: str = ""
-    more: str = msgspec.field(default="", name="continue")
+    continue_token: str = msgspec.field(default="", name="continue")
 
 
 class Page(o.Part):
-    metadata: Position
+    metadata: ListMeta
     items: list[msgspec.Raw] | None = None
 
 
-class Line(o.Part):
+class WatchEvent(o.Part):
     type: str
     object: msgspec.Raw
 
 
-class Failure(o.Part):
+class Status(o.Part):
     code: int = 500
     message: str = ""
 
 
-_decode_line = msgspec.json.Decoder(Line).decode
+_decode_watch_event = msgspec.json.Decoder(WatchEvent).decode
 
 
-class Informer:
+class Informer(Generic[Kind]):
     def __init__(
-        self, session: Session, kind: type[o.Object], path: str = "", **selectors: str
+        self, session: Session, kind: type[Kind], path: str = "", **selectors: str
     ) -> None:
         self._session = session
         self._path = path or PATHS[kind]
         self._selectors = selectors
         self._decode = msgspec.json.Decoder(kind).decode
-        self._version = ""
-        self.known: dict[str, o.Object] = {}  # by uid
+        self._version = ""  # the resourceVersion to watch from; empty if we must list first
+        self.cache: dict[str, Kind] = {}  # the objects that exist, by uid
 
-    async def load(self) -> News:
-        """Returns how things differ from what was known. Those that went come first."""
-        found: dict[str, o.Object] = {}
-        query = self._selectors | {"limit": str(PAGE)}
+    async def load(self) -> list[Event]:
+        """List the objects, and return how they differ from the cache, deletions first."""
+        found: dict[str, Kind] = {}
+        query = self._selectors | {"limit": str(PAGE_SIZE)}
         while True:
-            page = msgspec.json.decode(
-                await self._session.request("GET", self._path, None, 120, **query), type=Page
-            )
+            body = await self._session.request("GET", self._path, None, timeout=120, **query)
+            page = msgspec.json.decode(body, type=Page)
             found |= {one.metadata.uid: one for one in map(self._decode, page.items or ())}
-            if not page.metadata.more:
+            if not page.metadata.continue_token:
                 break
-            query["continue"] = page.metadata.more
-        before, self.known, self._version = self.known, found, page.metadata.resource_version
+            query["continue"] = page.metadata.continue_token
+        before, self.cache, self._version = self.cache, found, page.metadata.resource_version
         gone = [Deleted(old) for uid, old in before.items() if uid not in found]
         return [*gone, *(Changed(new) for uid, new in found.items() if before.get(uid) != new)]
 
-    async def follow(self, emit: Callable[[News], None]) -> None:
-        pause = 0.05
+    async def watch(self, emit: Callable[[list[Event]], None]) -> None:
+        backoff = 0.05
         while True:
             try:
                 if not self._version:
                     emit(await self.load())
-                await self._watch(emit)
-                pause = 0.01
+                await self._watch_once(emit)
+                backoff = 0.01
             except (Refused, Unavailable) as error:
                 log.warning("watching %s: %s", self._path, error)
-                if isinstance(error, Refused):  # too old, or too new for a server that was restored
+                if isinstance(error, Refused):
+                    # Our version is too old or, for a server restored from a backup, too new.
                     self._version = ""
-                pause = min(2 * pause + 0.05, LONGEST_PAUSE)
-            await asyncio.sleep(pause)
+                backoff = min(2 * backoff + 0.05, MAX_BACKOFF)
+            await asyncio.sleep(backoff)
 
-    async def _watch(self, emit: Callable[[News], None]) -> None:
+    async def _watch_once(self, emit: Callable[[list[Event]], None]) -> None:
         query = self._selectors | {
             "watch": "true",
             "resourceVersion": self._version,
             "allowWatchBookmarks": "true",
-            "timeoutSeconds": str(WATCH_FOR),
+            "timeoutSeconds": str(WATCH_TIMEOUT),
         }
-        timeout, rest = aiohttp.ClientTimeout(WATCH_FOR + 30, sock_connect=10), b""
+        timeout = aiohttp.ClientTimeout(WATCH_TIMEOUT + 30, sock_connect=10)
+        partial_line = b""
         async with self._session.open("GET", self._path, None, timeout, query) as response:
             async for chunk in response.content.iter_any():
-                *lines, rest = (rest + chunk).split(b"\n")
-                news: News = []
+                *lines, partial_line = (partial_line + chunk).split(b"\n")
+                events: list[Event] = []
                 try:
-                    news.extend(filter(None, map(self._read, lines)))
-                finally:
-                    if news:
-                        emit(news)
-                await asyncio.sleep(GATHER_FOR)
+                    events.extend(filter(None, map(self._apply, lines)))
+                finally:  # the lines before an error are in the cache, so they must be emitted
+                    if events:
+                        emit(events)
+                await asyncio.sleep(BATCH_DELAY)
 
-    def _read(self, text: bytes) -> Changed | Deleted | None:
-        line = _decode_line(text)
-        if line.type == "ERROR":
-            failure = msgspec.json.decode(line.object, type=Failure)
-            raise Refused(failure.message, failure.code)
-        if line.type == "BOOKMARK":
-            self._version = msgspec.json.decode(
-                line.object, type=o.Object
-            ).metadata.resource_version
+    def _apply(self, line: bytes) -> Changed | Deleted | None:
+        """Update the cache and the version from one line of a watch."""
+        event = _decode_watch_event(line)
+        if event.type == "ERROR":
+            status = msgspec.json.decode(event.object, type=Status)
+            raise Refused(status.message, status.code)
+        if event.type == "BOOKMARK":
+            bookmark = msgspec.json.decode(event.object, type=o.Object)
+            self._version = bookmark.metadata.resource_version
             return None
-        found = self._decode(line.object)
+        found = self._decode(event.object)
         self._version = found.metadata.resource_version
-        if line.type == "DELETED":
-            self.known.pop(found.metadata.uid, None)
+        if event.type == "DELETED":
+            self.cache.pop(found.metadata.uid, None)
             return Deleted(found)
-        self.known[found.metadata.uid] = found
+        self.cache[found.metadata.uid] = found
         return Changed(found)

@@ -1,4 +1,4 @@
-"""Requests to the API server, with renewed credentials and a pause when it asks for one."""
+"""Requests to the API server. Credentials are reloaded, and throttled requests are retried."""
 
 import asyncio
 import logging
@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -18,9 +18,9 @@ from kubernetes_asyncio import client, config
 from raykorn.protocol.errors import BadInput, Unavailable, describe
 from raykorn.protocol.launch import KubernetesSection
 
-RENEW_EVERY = 60.0
-LONGEST_PAUSE = 8.0
-MAX_THROTTLES = 8
+RELOAD_INTERVAL = 60.0
+MAX_BACKOFF = 8.0
+MAX_THROTTLED_RETRIES = 8
 NOT_FOUND, CONFLICT = 404, 409
 
 T = TypeVar("T")
@@ -37,14 +37,18 @@ class Refused(BadInput):
 
 
 class Transport:
-    """The library's TLS connections. Its own session seeks proxies and .netrc on each request."""
+    """Our own HTTP session on kubernetes-asyncio's TLS connections.
 
-    def __init__(self, settings: Any) -> None:
-        self._library: Any = client.ApiClient(settings)
-        self.host, self.server_name = settings.host, settings.tls_server_name
+    The library's session would look up proxies and .netrc on every request.
+    """
+
+    def __init__(self, settings: client.Configuration) -> None:
+        self._library = client.ApiClient(settings)
+        self.host = settings.host or ""
+        self.server_name = settings.tls_server_name
         url = urlsplit(self.host)
-        usual = None if proxy_bypass(url.hostname or "") else getproxies().get(url.scheme)
-        self.proxy = settings.proxy or usual
+        proxy_from_env = None if proxy_bypass(url.hostname or "") else getproxies().get(url.scheme)
+        self.proxy = settings.proxy or proxy_from_env
         self.http = aiohttp.ClientSession(
             connector=self._library.rest_client.pool_manager.connector,
             connector_owner=False,
@@ -62,13 +66,12 @@ class Session:
 
     def __init__(self, settings: KubernetesSection) -> None:
         self._settings = settings
-        self._clients: list[
-            Transport
-        ] = []  # the last is in use; a watch may still be on an earlier one
-        self._certificate: object = None
-        self._token = ""
-        self._renewed = float("-inf")
-        self._renewing = asyncio.Lock()
+        # One for each client certificate. The last is in use; a watch may be on an earlier one.
+        self._transports: list[Transport] = []
+        self._certificate: bytes | None = None  # the last transport's
+        self._token = ""  # the Authorization header
+        self._loaded_at = float("-inf")  # monotonic time at which the credentials were read
+        self._reloading = asyncio.Lock()
 
     async def __aenter__(self) -> "Session":
         return self
@@ -77,8 +80,8 @@ class Session:
         await self.close()
 
     async def close(self) -> None:
-        while self._clients:
-            await self._clients.pop().close()
+        while self._transports:
+            await self._transports.pop().close()
 
     async def request(
         self, method: str, path: str, body: object = None, timeout: float = 30, **query: str
@@ -97,59 +100,60 @@ class Session:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         data = body if body is None or isinstance(body, bytes) else msgspec.json.encode(body)
         kind = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
-        await self._renew(older_than=RENEW_EVERY)
+        await self._reload_credentials(older_than=RELOAD_INTERVAL)
         try:
-            for attempt in range(MAX_THROTTLES + 1):
-                current = self._clients[-1]
+            for attempt in range(MAX_THROTTLED_RETRIES + 1):
+                transport = self._transports[-1]
                 headers = {"Content-Type": kind, "User-Agent": "raykorn"}
-                async with current.http.request(
+                async with transport.http.request(
                     method,
-                    current.host + path,
+                    transport.host + path,
                     params=query,
                     data=data,
                     headers=headers | ({"Authorization": self._token} if self._token else {}),
                     timeout=timeout,
-                    proxy=current.proxy,
-                    server_hostname=current.server_name,
+                    proxy=transport.proxy,
+                    server_hostname=transport.server_name,
                     allow_redirects=False,
                 ) as response:
                     if response.status < 300:
                         yield response
                         return
-                    text = _message(await response.read()) or f"status {response.status}"
+                    text = _error_message(await response.read()) or f"status {response.status}"
                 if response.status == 401 and not attempt:
-                    await self._renew(older_than=1)
-                elif response.status == 429 and attempt < MAX_THROTTLES:
-                    asked = response.headers.get("Retry-After", "")
-                    await asyncio.sleep(min(int(asked) if asked.isdecimal() else 2**attempt, 60))
+                    await self._reload_credentials(older_than=1)
+                elif response.status == 429 and attempt < MAX_THROTTLED_RETRIES:
+                    retry_after = response.headers.get("Retry-After", "")
+                    seconds = int(retry_after) if retry_after.isdecimal() else 2**attempt
+                    await asyncio.sleep(min(seconds, 60))
                 elif response.status >= 500 or response.status in (401, 429):
-                    raise Unavailable(f"the API server at {current.host}: {text}")
+                    raise Unavailable(f"the API server at {transport.host}: {text}")
                 else:
                     raise Refused(text, response.status)
         except (aiohttp.ClientError, TimeoutError, OSError) as error:
             raise Unavailable(f"cannot reach the API server: {describe(error)}") from None
 
-    async def _renew(self, older_than: float) -> None:
+    async def _reload_credentials(self, older_than: float) -> None:
         """Reading the credentials again also rereads a token file, and reruns a plugin."""
-        if time.monotonic() - self._renewed < older_than:
+        if time.monotonic() - self._loaded_at < older_than:
             return
-        async with self._renewing:
-            if time.monotonic() - self._renewed < older_than:
+        async with self._reloading:
+            if time.monotonic() - self._loaded_at < older_than:
                 return
             try:
                 fresh = await self._load()
-                certificate = fresh.cert_file and Path(fresh.cert_file).read_bytes()
-                if not self._clients or certificate != self._certificate:
-                    self._clients.append(Transport(fresh))
+                certificate = Path(fresh.cert_file).read_bytes() if fresh.cert_file else None
+                if not self._transports or certificate != self._certificate:
+                    self._transports.append(Transport(fresh))
                 self._token, self._certificate = fresh.api_key.get("BearerToken", ""), certificate
             except Exception as error:
                 where = self._settings.kubeconfig or "the default kubeconfig"
-                if not self._clients:
+                if not self._transports:
                     raise BadInput(f"cannot use {where}: {describe(error)}") from None
                 log.warning("cannot read %s again: %s", where, describe(error))
-            self._renewed = time.monotonic()
+            self._loaded_at = time.monotonic()
 
-    async def _load(self) -> Any:
+    async def _load(self) -> client.Configuration:
         fresh, settings = client.Configuration(), self._settings
         if not settings.kubeconfig and "KUBERNETES_SERVICE_HOST" in os.environ:
             config.load_incluster_config(fresh)
@@ -161,23 +165,24 @@ class Session:
         return fresh
 
 
-async def persist(attempt: Callable[[], Awaitable[T]]) -> T:
-    """Try until the API server has answered."""
-    pause = 0.1
+async def retry_until_answered(attempt: Callable[[], Awaitable[T]]) -> T:
+    backoff = 0.1
     while True:
         try:
             return await attempt()
         except Unavailable as error:
             log.warning("%s", error)
-        await asyncio.sleep(pause := min(2 * pause, LONGEST_PAUSE))
+        backoff = min(2 * backoff, MAX_BACKOFF)
+        await asyncio.sleep(backoff)
 
 
-def pod_url(name: str) -> str:
-    namespace, _, own = name.partition("/")
-    return f"/api/v1/namespaces/{namespace}/pods/{own}".removesuffix("/")
+def pod_url(path: str) -> str:
+    """The URL of the pod `namespace/name` or, given only a namespace, of its pods."""
+    namespace, _, name = path.partition("/")
+    return f"/api/v1/namespaces/{namespace}/pods/{name}".removesuffix("/")
 
 
-def _message(body: bytes) -> str:
+def _error_message(body: bytes) -> str:
     with suppress(msgspec.MsgspecError, LookupError, TypeError):
         return str(msgspec.json.decode(body)["message"])
     return body[:200].decode(errors="replace").strip()

@@ -1,4 +1,8 @@
-"""Carries out commands, many at once. Binds never wait behind events."""
+"""Carries out commands on the API server, many at once.
+
+Events and pod conditions only inform users, so they have a queue of their own, and a bind never
+waits behind them.
+"""
 
 import asyncio
 import logging
@@ -15,16 +19,18 @@ from raykorn.cluster.backends.kubernetes.session import (
     NOT_FOUND,
     Refused,
     Session,
-    persist,
     pod_url,
+    retry_until_answered,
 )
 from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes.objects import Pod
 
-WRITERS, REPORTERS = 24, 24
+WRITE_WORKERS = 24
+REPORT_WORKERS = 24
 MAX_REPORTS = 50_000  # events and conditions beyond this are dropped
 BIND_TRIES = 4
+DELETE_RETRY_DELAY = 10.0
 
 log = logging.getLogger(__name__)
 
@@ -34,28 +40,30 @@ class Writer:
         self,
         session: Session,
         scheduler: str,
-        until_allowed: Callable[[], Awaitable[None]],
-        may_judge_orphans: Callable[[], Awaitable[bool]],
+        wait_until_may_write: Callable[[], Awaitable[None]],
+        holds_lease: Callable[[], Awaitable[bool]],
         emit: Callable[[list[k.Event]], None],
     ) -> None:
         self._session = session
         self._scheduler = scheduler
-        self._until_allowed = until_allowed
-        self._may_judge_orphans = may_judge_orphans
+        self._wait_until_may_write = wait_until_may_write
+        self._holds_lease = holds_lease
         self._emit = emit
         self._writes: asyncio.Queue[k.Command] = asyncio.Queue()
         self._reports: asyncio.Queue[k.Command] = asyncio.Queue()
 
     def start(self, background: Background) -> None:
         self._background = background
-        for queue in [self._writes] * WRITERS + [self._reports] * REPORTERS:
-            background.spawn(self._work(queue))
+        for _ in range(WRITE_WORKERS):
+            background.spawn(self._work(self._writes))
+        for _ in range(REPORT_WORKERS):
+            background.spawn(self._work(self._reports))
 
     def put(self, command: k.Command) -> None:
-        if not (
-            isinstance(command, k.Announce)
-            or (isinstance(command, k.SetUnscheduled) and not command.fails)
-        ):
+        only_informs = isinstance(command, k.Announce) or (
+            isinstance(command, k.SetUnscheduled) and not command.fails
+        )
+        if not only_informs:
             self._writes.put_nowait(command)
         elif self._reports.qsize() < MAX_REPORTS:
             self._reports.put_nowait(command)
@@ -68,52 +76,53 @@ class Writer:
                     case k.Bind():
                         await self._bind(command, tries_left=BIND_TRIES - 1)
                     case k.Create():
-                        await self._write(
-                            "POST", pod_url(command.name.partition("/")[0]), command.manifest
-                        )
+                        namespace = command.name.partition("/")[0]
+                        await self._write("POST", pod_url(namespace), command.manifest)
                     case k.Delete():
                         await self._delete(command)
                     case k.SetUnscheduled():
                         await self._write(
-                            "PATCH", f"{pod_url(command.pod.path)}/status", _status(command)
+                            "PATCH", f"{pod_url(command.pod.path)}/status", _status_patch(command)
                         )
                     case k.Announce():
                         await self._announce(command)
             except Refused as error:
-                self._refused(command, error)
+                self._on_refusal(command, error)
 
-    def _refused(self, command: k.Command, error: Refused) -> None:
+    def _on_refusal(self, command: k.Command, error: Refused) -> None:
         if isinstance(command, k.Create) and "already exists" not in str(error):
             self._emit([k.CreateFailed(command.name, str(error))])
-        elif error.status not in (NOT_FOUND, CONFLICT):  # those mean that the pod has moved on
+        elif error.status not in (NOT_FOUND, CONFLICT):  # these mean it is gone or changed
             log.warning("%s was refused: %s", type(command).__name__, error)
-            if isinstance(command, k.Delete):  # someone is waiting for its room
-                self._background.spawn(self._later(10, partial(self._requeue, command)))
+            if isinstance(command, k.Delete):  # another pod may be waiting for its capacity
+                retry = partial(self._requeue, command)
+                self._background.spawn(self._later(DELETE_RETRY_DELAY, retry))
 
     async def _bind(self, bind: k.Bind, tries_left: int) -> None:
-        """The watch tells of success. Failure is told only once the pod is known to be unbound."""
-        pod, about = bind.pod, bind.pod.metadata
+        """The watch reports success. A failure is reported only if the pod is known to be unbound.
+
+        A request that failed may still have had its effect, so the pod is read back first.
+        """
+        pod, metadata = bind.pod, bind.pod.metadata
         target = {"apiVersion": "v1", "kind": "Node", "name": bind.node}
-        await self._until_allowed()
+        await self._wait_until_may_write()
         try:
-            body = {"metadata": {"name": about.name, "uid": about.uid}, "target": target}
+            body = {"metadata": {"name": metadata.name, "uid": metadata.uid}, "target": target}
             await self._session.request("POST", f"{pod_url(pod.path)}/binding", body)
         except (Refused, Unavailable) as error:
-            now = await persist(partial(self._read, pod))
-            if now is None or now.metadata.uid != about.uid or now.is_over:
+            current = await retry_until_answered(partial(self._read, pod))
+            if current is None or current.metadata.uid != metadata.uid or current.is_over:
                 return
-            if not now.spec.node_name and tries_left:
-                again = partial(self._bind, bind, tries_left - 1)
-                self._background.spawn(self._later(2 ** (BIND_TRIES - 1 - tries_left), again))
-            elif not now.spec.node_name:
-                self._emit([k.BindFailed(about.uid, f"cannot bind it to {bind.node}: {error}")])
-            if now.spec.node_name != bind.node:
+            if not current.spec.node_name and tries_left:
+                backoff = 2 ** (BIND_TRIES - 1 - tries_left)
+                retry = partial(self._bind, bind, tries_left - 1)
+                self._background.spawn(self._later(backoff, retry))
+            elif not current.spec.node_name:
+                self._emit([k.BindFailed(metadata.uid, f"cannot bind it to {bind.node}: {error}")])
+            if current.spec.node_name != bind.node:
                 return
-        self.put(
-            k.Announce(
-                pod, "Scheduled", f"{pod.path} is bound to node {bind.node}", action="Binding"
-            )
-        )
+        note = f"{pod.path} is bound to node {bind.node}"
+        self.put(k.Announce(pod, "Scheduled", note, action="Binding"))
 
     async def _read(self, pod: Pod) -> Pod | None:
         try:
@@ -126,34 +135,34 @@ class Writer:
             return None
 
     async def _delete(self, delete: k.Delete) -> None:
-        if not delete.is_orphan or await persist(self._may_judge_orphans):
+        if not delete.is_orphan or await retry_until_answered(self._holds_lease):
             options = {"preconditions": {"uid": delete.uid}} if delete.uid else {}
             await self._write("DELETE", pod_url(delete.name), options)
 
     async def _announce(self, event: k.Announce) -> None:
-        about = event.about.metadata
-        subject = {"apiVersion": "v1", "kind": type(event.about).__name__, "uid": about.uid}
+        metadata = event.about.metadata
+        subject = {"apiVersion": "v1", "kind": type(event.about).__name__, "uid": metadata.uid}
         body = {
-            "metadata": {"name": f"{about.name[:200].rstrip('.-')}.{os.urandom(8).hex()}"},
+            "metadata": {"name": f"{metadata.name[:200].rstrip('.-')}.{os.urandom(8).hex()}"},
             "eventTime": datetime.now(UTC).isoformat(timespec="microseconds"),
             "reportingController": self._scheduler,
             "reportingInstance": "raykorn",
-            "regarding": subject | {"namespace": about.namespace, "name": about.name},
+            "regarding": subject | {"namespace": metadata.namespace, "name": metadata.name},
             "type": "Warning" if event.warns else "Normal",
             "reason": event.reason,
             "action": event.action or event.reason,
             "note": event.note.encode()[:1000].decode(errors="ignore"),
         }
         await self._write(
-            "POST", f"/apis/events.k8s.io/v1/namespaces/{about.namespace}/events", body
+            "POST", f"/apis/events.k8s.io/v1/namespaces/{metadata.namespace}/events", body
         )
 
     async def _write(self, method: str, path: str, body: object) -> None:
         async def attempt() -> None:
-            await self._until_allowed()
+            await self._wait_until_may_write()
             await self._session.request(method, path, body)
 
-        await persist(attempt)
+        await retry_until_answered(attempt)
 
     async def _later(self, seconds: float, work: Callable[[], Awaitable[None]]) -> None:
         await asyncio.sleep(seconds)
@@ -163,8 +172,8 @@ class Writer:
         self.put(command)
 
 
-def _status(change: k.SetUnscheduled) -> dict[str, object]:
-    """The version is a precondition, so it cannot undo a bind that overtook it."""
+def _status_patch(change: k.SetUnscheduled) -> dict[str, object]:
+    """It names the pod's resourceVersion, so that it cannot undo a bind that overtook it."""
     condition = {
         "type": "PodScheduled",
         "status": "False",
@@ -173,8 +182,8 @@ def _status(change: k.SetUnscheduled) -> dict[str, object]:
     }
     if change.pod.condition("PodScheduled").status != "False":
         condition["lastTransitionTime"] = datetime.now(UTC).isoformat(timespec="seconds")
-    ending = {"phase": "Failed", "reason": change.reason, "message": change.message}
+    failed = {"phase": "Failed", "reason": change.reason, "message": change.message}
     return {
         "metadata": {"resourceVersion": change.pod.metadata.resource_version},
-        "status": {"conditions": [condition], **(ending if change.fails else {})},
+        "status": {"conditions": [condition], **(failed if change.fails else {})},
     }
