@@ -1,1 +1,1 @@
-"""One trace per task: ids and names in `spans`, the rest behind `tracer`."""
+"""One trace for each task. `spans` has the names and ids; `tracer` stores and exports spans."""

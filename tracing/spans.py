@@ -1,7 +1,7 @@
 """Span names, and ids that any actor can work out alone.
 
-Ids derive from the cluster, task, attempt and phase, so a trace goes on across restarts and an
-attempt's key is all the context that a message has to carry.
+Ids derive from the cluster, task, attempt and span name. So a trace continues across restarts, and
+an attempt's key is all the context that a message has to carry.
 """
 
 import re
@@ -23,8 +23,8 @@ RESERVE = "reserve"
 PLACEHOLDER = "placeholder"
 START = "start"
 RUN = "run"
-PREEMPT = "preempted"
-MAKE_ROOM = "preempt"
+PREEMPTED = "preempted"  # in the victim's trace
+PREEMPTING = "preempt"  # in the preemptor's trace
 RELEASE = "release"
 
 Attributes = dict[str, str | bool | int | float]
@@ -33,11 +33,11 @@ Attributes = dict[str, str | bool | int | float]
 class SpanRecord(NamedTuple):
     """A finished part of an attempt, as a state machine reports it."""
 
-    key: str
+    key: str  # the attempt's
     name: str
     start: float
-    end: float | None = None  # None: until it is recorded
-    attributes: Attributes | None = None  # its span leaves out the empty ones
+    end: float | None = None  # None means the time at which it is recorded
+    attributes: Attributes | None = None  # empty strings are left out of the span
     error: str = ""
     links: tuple[str, ...] = ()  # other attempts' keys, or W3C `traceparent` values
 
@@ -52,6 +52,8 @@ class Step(NamedTuple):
 
 
 class Span(Struct, gc=False):
+    """A span with its ids, as it is stored, exported and served by the API."""
+
     service: str
     name: str
     trace_id: str
@@ -61,7 +63,7 @@ class Span(Struct, gc=False):
     end: float
     attributes: Attributes
     error: str
-    links: list[tuple[str, str]] = []  # each a trace's id and a span's
+    links: list[tuple[str, str]] = []  # each has a trace id and a span id
 
 
 def service_name(actor: str) -> str:
@@ -77,12 +79,13 @@ def trace_id(cluster: str, task: str) -> str:
     return blake2b(f"{cluster}/{task}".encode(), digest_size=16).hexdigest()
 
 
-def life_key(actor: str, epoch: int, event: str) -> str:
-    """An incarnation's start or stop is traced like an attempt with this key."""
+def lifecycle_key(actor: str, epoch: int, event: str) -> str:
+    """The start or the stop of one epoch of an actor is traced like an attempt with this key."""
     return f"{actor}/{epoch}/{event}.1"
 
 
 def parse_traceparent(text: str) -> tuple[str, str] | None:
+    """The trace id and the span id of a W3C `traceparent` header, or None if it is invalid."""
     found = re.fullmatch(
         r"(?!ff)[0-9a-f]{2}-([0-9a-f]{32})-([0-9a-f]{16})-[0-9a-f]{2}", text.strip()
     )
@@ -90,31 +93,35 @@ def parse_traceparent(text: str) -> tuple[str, str] | None:
 
 
 def span_id(cluster: str, key: str, name: str) -> str:
-    owner = task_of(key) if name == SUBMIT else key
+    owner = task_of(key) if name == SUBMIT else key  # all of a task's attempts share one root
     return blake2b(f"{cluster}/{owner}/{name}".encode(), digest_size=8).hexdigest()
 
 
-def span_of(cluster: str, actor: str, phase: SpanRecord, now: float) -> Span:
-    task, _, attempt = attempt_of(phase.key).rpartition(".")
-    root = phase.name == SUBMIT
-    attributes = {"job": task.partition(".")[0], "task": task, **(phase.attributes or {})}
-    if not root:
+def span_of(cluster: str, actor: str, record: SpanRecord, now: float) -> Span:
+    task, _, attempt = attempt_of(record.key).rpartition(".")
+    is_root = record.name == SUBMIT
+    attributes = {"job": task.partition(".")[0], "task": task, **(record.attributes or {})}
+    if not is_root:
         attributes["attempt"] = int(attempt)
     links = [
         parse_traceparent(to) or (trace_id(cluster, task_of(to)), span_id(cluster, to, SUBMIT))
-        for to in phase.links
+        for to in record.links
     ]
     if links:  # some exporters drop links
         attributes["linked_traces"] = ",".join(trace for trace, _ in links)
+    end = now if record.end is None else record.end
     return Span(
-        service_name(actor),
-        phase.name,
-        trace_id(cluster, task),
-        span_id(cluster, phase.key, phase.name),
-        None if root else span_id(cluster, phase.key, SUBMIT),
-        phase.start,
-        max(phase.start, now if phase.end is None else phase.end),  # nodes' clocks differ
-        {f"raykorn.{name}": value for name, value in attributes.items() if value != ""},
-        phase.error,
-        links,
+        service=service_name(actor),
+        name=record.name,
+        trace_id=trace_id(cluster, task),
+        span_id=span_id(cluster, record.key, record.name),
+        parent_id=None if is_root else span_id(cluster, record.key, SUBMIT),
+        start=record.start,
+        end=max(record.start, end),  # the two may come from different nodes' clocks
+        attributes={f"raykorn.{name}": value for name, value in attributes.items() if value != ""},
+        error=record.error,
+        links=links,
     )
+
+
+life_key, PREEMPT, MAKE_ROOM = lifecycle_key, PREEMPTED, PREEMPTING

@@ -8,7 +8,7 @@ import msgspec
 
 from raykorn.tracing.spans import Span
 
-KEPT_SPANS = 200_000  # for each actor
+MAX_SPANS = 200_000  # for each actor
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -22,7 +22,7 @@ CREATE TABLE IF NOT EXISTS spans (
 class SpanStore:
     """Each actor writes a file of its own, so none waits for another."""
 
-    def __init__(self, folder: Path, actor: str, kept: int = KEPT_SPANS) -> None:
+    def __init__(self, folder: Path, actor: str, kept: int = MAX_SPANS) -> None:
         self._path = folder / f"{actor}.db"
         self._kept = kept
         self._db: sqlite3.Connection | None = None
@@ -31,9 +31,9 @@ class SpanStore:
         rows = [(span.trace_id, span.span_id, msgspec.msgpack.encode(span)) for span in spans]
         try:
             self._insert(rows)
-        except sqlite3.OperationalError:
+        except sqlite3.OperationalError:  # a full disk or a lock, which a new file would not cure
             raise
-        except sqlite3.DatabaseError:  # damaged; spans are not worth a repair
+        except sqlite3.DatabaseError:  # the file is damaged, so start a new one
             self.close()
             for suffix in ("", "-wal", "-shm"):
                 Path(f"{self._path}{suffix}").unlink(missing_ok=True)

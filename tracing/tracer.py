@@ -1,26 +1,23 @@
-"""Turns an actor's phases into spans, and writes them without ever making the actor wait."""
+"""Turns an actor's span records into spans, and writes them without ever making the actor wait."""
 
 import logging
 import os
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import Protocol
 
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
-
-from raykorn.tracing.export import Exporter, chosen_exporter
+from raykorn.tracing.export import chosen_exporter
 from raykorn.tracing.spans import (
     RUN,
     SUBMIT,
-    Attributes,
     Span,
     SpanRecord,
     Step,
-    life_key,
+    lifecycle_key,
     service_name,
     span_id,
     span_of,
@@ -30,8 +27,8 @@ from raykorn.tracing.spans import (
 from raykorn.tracing.store import SpanStore
 
 BUFFERED_SPANS = 50_000  # beyond this, the oldest are dropped
-LINGER = 0.05
-CHUNK = 1000
+BATCH_DELAY = 0.05  # how long a writer waits for more spans before it writes
+MAX_BATCH = 1000
 
 log = logging.getLogger(__name__)
 
@@ -46,11 +43,13 @@ class Tracer:
         self._cluster = cluster
         self._actor = actor
         self._service = service_name(actor)
-        self._disabled = disabled = os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
-        self._sampler = ALWAYS_OFF if disabled else TracerProvider(shutdown_on_exit=False).sampler
-        self._context = lru_cache(maxsize=4096)(self._work_out_context)
+        self._disabled = os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
+        self._is_sampled = _choose_sampler(self._disabled)
+        self._context = lru_cache(maxsize=4096)(self._compute_context)
         sinks: list[Sink] = [SpanStore(folder, actor)]
         if kind := chosen_exporter(os.environ):
+            from raykorn.tracing.otel import Exporter
+
             sinks.append(Exporter(kind, self._service, cluster))
         self._writers = [_Writer(sink) for sink in sinks]
 
@@ -62,30 +61,43 @@ class Tracer:
         trace, sampled = self._context(task_of(key))
         return f"00-{trace}-{span_id(self._cluster, key, RUN)}-{sampled:02x}"
 
-    def record(self, phases: list[SpanRecord]) -> None:
+    def record(self, records: list[SpanRecord]) -> None:
         now = time.time()
-        if spans := [
-            span_of(self._cluster, self._actor, p, now) for p in phases if self.sampled(p.key)
-        ]:
-            for writer in self._writers:
-                writer.put(spans)
+        sampled = [record for record in records if self.sampled(record.key)]
+        if sampled:
+            self._write([span_of(self._cluster, self._actor, record, now) for record in sampled])
 
-    def record_life(
+    def record_lifecycle(
         self, actor: str, epoch: int, event: str, steps: list[Step], whole: Step | None
     ) -> None:
-        """Parts of a start or a stop and, once it is over, its root. Samplers do not thin these."""
-        key = life_key(actor, epoch, event)
+        """Record steps of an actor's start or stop. These are never sampled away.
+
+        `whole` is the root span, which is given once the start or the stop is over.
+        """
+        if self._disabled:
+            return
+        key = lifecycle_key(actor, epoch, event)
         trace, root = trace_id(self._cluster, task_of(key)), span_id(self._cluster, key, SUBMIT)
-        about: Attributes = {"raykorn.actor": actor, "raykorn.epoch": epoch}
-        ids = [(span_id(self._cluster, key, step.name), root, step) for step in steps]
-        spans = [
-            Span(
-                self._service, step.name, trace, id, parent, step.start, step.end, about, step.error
+
+        def span_for(step: Step, id: str, parent_id: str | None) -> Span:
+            return Span(
+                service=self._service,
+                name=step.name,
+                trace_id=trace,
+                span_id=id,
+                parent_id=parent_id,
+                start=step.start,
+                end=step.end,
+                attributes={"raykorn.actor": actor, "raykorn.epoch": epoch},
+                error=step.error,
             )
-            for id, parent, step in [*ids, *([(root, None, whole)] if whole else [])]
-        ]
-        for writer in [] if self._disabled else self._writers:
-            writer.put(spans)
+
+        spans = [span_for(step, span_id(self._cluster, key, step.name), root) for step in steps]
+        if whole:
+            spans.append(span_for(whole, root, None))
+        self._write(spans)
+
+    record_life = record_lifecycle
 
     def close(self, timeout: float = 1.0) -> None:
         """Flush what can be flushed in time. A collector that is down does not hold up a stop."""
@@ -95,10 +107,24 @@ class Tracer:
         for writer in self._writers:
             writer.join(max(deadline - time.monotonic(), 0))
 
-    def _work_out_context(self, task: str) -> tuple[str, bool]:
+    def _write(self, spans: list[Span]) -> None:
+        for writer in self._writers:
+            writer.put(spans)
+
+    def _compute_context(self, task: str) -> tuple[str, bool]:
+        """A task's trace id, and whether it is sampled. Every actor comes to the same answer."""
         trace = trace_id(self._cluster, task)
-        decision = self._sampler.should_sample(None, int(trace, 16), SUBMIT).decision
-        return trace, bool(decision.is_sampled())
+        return trace, self._is_sampled(trace)
+
+
+def _choose_sampler(disabled: bool) -> Callable[[str], bool]:
+    if disabled:
+        return lambda trace: False
+    if "OTEL_TRACES_SAMPLER" not in os.environ:
+        return lambda trace: True  # as the SDK's default sampler does
+    from raykorn.tracing.otel import configured_sampler
+
+    return configured_sampler()
 
 
 class _Writer(threading.Thread):
@@ -124,10 +150,10 @@ class _Writer(threading.Thread):
         last = False
         while not last:
             self._wake.wait()
-            self._finishing.wait(LINGER)
+            self._finishing.wait(BATCH_DELAY)
             self._wake.clear()
             last = self._finishing.is_set()
-            while count := min(len(self._buffer), CHUNK):
+            while count := min(len(self._buffer), MAX_BATCH):
                 try:
                     self._sink.write([self._buffer.popleft() for _ in range(count)])
                 except Exception as error:

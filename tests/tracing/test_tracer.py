@@ -1,3 +1,8 @@
+"""Span ids, sampling, the local store, and export to a real collector."""
+
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,8 +12,9 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
 from raykorn.protocol.errors import BadInput
-from raykorn.tracing.export import Exporter, chosen_exporter
-from raykorn.tracing.spans import RUN, SUBMIT, Span, SpanRecord, trace_id
+from raykorn.tracing.export import chosen_exporter
+from raykorn.tracing.otel import Exporter
+from raykorn.tracing.spans import RUN, SUBMIT, Span, SpanRecord, Step, trace_id
 from raykorn.tracing.store import SpanStore, read_trace
 from raykorn.tracing.tracer import Tracer
 
@@ -38,7 +44,7 @@ class Collector(otlp_grpc.TraceServiceServicer):
         return otlp.ExportTraceServiceResponse()
 
 
-def test_actors_agree_on_ids_without_talking(tmp_path):
+def test_actors_derive_the_same_ids_independently(tmp_path):
     shim, core = Tracer("c", "shim", tmp_path), Tracer("c", "core", tmp_path)
     shim.record([SpanRecord("job-1.0.1", SUBMIT, 1, 2), SpanRecord("job-1.0.2", RUN, 3, 4)])
     shim.record([SpanRecord("job-1.0.2", SUBMIT, 1, 2)])  # sent again after a restart
@@ -52,7 +58,7 @@ def test_actors_agree_on_ids_without_talking(tmp_path):
     assert shim.traceparent("job-1.0.2") == f"00-{run.trace_id}-{run.span_id}-01"
 
 
-def test_the_standard_sampler_is_honoured_alike_by_all(tmp_path, monkeypatch):
+def test_every_actor_samples_the_same_tasks(tmp_path, monkeypatch):
     monkeypatch.setenv("OTEL_TRACES_SAMPLER", "traceidratio")
     monkeypatch.setenv("OTEL_TRACES_SAMPLER_ARG", "0.1")
     tracers = [Tracer("c", actor, tmp_path) for actor in ("shim", "core")]
@@ -61,6 +67,26 @@ def test_the_standard_sampler_is_honoured_alike_by_all(tmp_path, monkeypatch):
         tracer.close(timeout=30)
     assert shim == core
     assert 60 < len(shim) < 140
+
+
+def test_a_disabled_sdk_records_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("OTEL_SDK_DISABLED", "true")
+    tracer = Tracer("c", "shim", tmp_path)
+    tracer.record([SpanRecord("job-1.0.1", RUN, 1, 2)])
+    tracer.record_lifecycle("shim", 1, "start", [Step("links", 1, 2)], Step("start shim", 1, 2))
+    tracer.close(timeout=30)
+    assert (tracer.traceparent("job-1.0.1")[-3:], list(tmp_path.iterdir())) == ("-00", [])
+
+
+def test_an_actor_with_no_collector_or_sampler_does_not_import_the_sdk():
+    script = """
+import pathlib, sys
+from raykorn.tracing.tracer import Tracer
+assert Tracer("c", "shim", pathlib.Path()).sampled("job-1.0.1")
+assert "opentelemetry" not in sys.modules
+"""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
+    subprocess.run([sys.executable, "-c", script], env=env, check=True)
 
 
 def test_spans_reach_a_collector_by_otlp(tmp_path, monkeypatch):
