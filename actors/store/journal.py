@@ -1,42 +1,20 @@
-"""The shim's journal: one SQLite file. docs/architecture.md describes its format."""
+"""Reads and writes the journal, which is one SQLite file. `migrations` defines its tables."""
 
-import os
 import sqlite3
-import uuid
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
 
 import msgspec
 
+from raykorn.actors.store import migrations
+from raykorn.actors.store.database import JournalError, as_journal_error, connect
 from raykorn.actors.store.records import Changes, Counters, Job, Settings, Stage, Task
 from raykorn.actors.store.usage import Step, steps
-from raykorn.protocol.errors import BadInput, Unavailable
 from raykorn.protocol.messages import SHIM, PastUse
 
-FORMAT = 1
-APPLICATION_ID = int.from_bytes(b"RKRN")
-
-_SCHEMA = f"""
-PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {FORMAT};
-CREATE TABLE meta (name TEXT PRIMARY KEY, body BLOB NOT NULL) WITHOUT ROWID;
-CREATE TABLE epochs (actor TEXT PRIMARY KEY, epoch INTEGER NOT NULL) WITHOUT ROWID;
-CREATE TABLE jobs (
-    number INTEGER PRIMARY KEY, request TEXT NOT NULL UNIQUE, finished REAL,
-    state TEXT, queue TEXT, user TEXT, name TEXT, body BLOB NOT NULL
-);
-CREATE INDEX jobs_by_end ON jobs (finished);
-CREATE TABLE tasks (
-    job INTEGER, idx INTEGER, live INTEGER NOT NULL, body BLOB NOT NULL, PRIMARY KEY (job, idx)
-) WITHOUT ROWID;
-CREATE INDEX live_tasks ON tasks (job, idx) WHERE live;
-CREATE TABLE usage (
-    minute INTEGER, queue TEXT, user TEXT, resource TEXT, rise REAL, lateness REAL,
-    PRIMARY KEY (minute, queue, user, resource)
-) WITHOUT ROWID;
-"""
+__all__ = ["Filter", "Journal", "JournalError"]
 
 _JSON = "CAST(body AS TEXT)"
 
@@ -44,21 +22,18 @@ T = TypeVar("T")
 _encode = msgspec.json.Encoder().encode
 
 
-class JournalError(Unavailable):
-    """A write did not happen. Whatever was committed before is safe."""
-
-
 class Filter(NamedTuple):
-    """Which jobs. An empty field admits all."""
+    """Selects jobs. A field that is empty matches every job."""
 
-    finished: bool  # those too
-    state: str = ""
-    queue: str = ""  # or any below it
-    user: str = ""
-    search: str = ""  # in the name or the id; a job with no name goes by its program
-    searcher: str = ""  # if set, others' programs are not searched
+    finished: bool  # whether finished jobs are included
+    state: str = ""  # the state that users are shown
+    queue: str = ""  # this queue, or any below it
+    user: str = ""  # the submitter
+    search: str = ""  # part of the id or the name; a job with no name is matched by its program
+    searcher: str = ""  # if set, only this user's jobs are matched by their program
 
     def sql(self) -> tuple[str, list[str]]:
+        """A WHERE clause, and the values of its parameters."""
         terms = {
             "state = ?": self.state,
             "instr(queue || '.', ? || '.') = 1": self.queue,
@@ -75,23 +50,34 @@ class Filter(NamedTuple):
 
 
 class Journal:
+    """One connection to the journal."""
+
     def __init__(self, db: sqlite3.Connection, name: str) -> None:
         self._db = db
-        self._name = name
+        self._name = name  # for error messages
 
     @classmethod
     def open(cls, path: Path, writable: bool = True) -> Self:
-        uri = f"{path.absolute().as_uri()}?mode={'rw' if writable else 'ro'}"
-        with _as(JournalError, f"cannot open the journal {path}"):
-            db = sqlite3.connect(uri, uri=True, isolation_level=None, timeout=10)
-            if writable:
-                db.executescript("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 8388608")
+        """Open a journal as it is. This never migrates: an older release may still be using it.
+
+        A writer needs the current format. A reader accepts any format that it can understand.
+        """
+        with as_journal_error(f"cannot open the journal {path}"), ExitStack() as on_error:
+            db = connect(path, writable)
+            on_error.callback(db.close)
+            found = migrations.format_of(db, path)
+            if found < migrations.FORMAT and (writable or not migrations.is_readable(found)):
+                raise JournalError(
+                    f"the journal {path} has format {found}, and this release needs"
+                    f" {migrations.FORMAT}; `raykorn up` migrates it"
+                )
+            on_error.pop_all()
         return cls(db, str(path))
 
     @classmethod
     def in_memory(cls) -> Self:
         db = sqlite3.connect(":memory:", isolation_level=None)
-        db.executescript(_SCHEMA)
+        migrations.create_schema(db)
         return cls(db, "in memory")
 
     def close(self) -> None:
@@ -100,7 +86,7 @@ class Journal:
     # Writing
 
     def next_epoch(self, actor: str) -> int:
-        """From this moment the journal refuses the shim of the epoch before."""
+        """Give an actor's next incarnation its epoch. Commits by older shims are then refused."""
         with self._writing():
             self._db.execute(
                 "INSERT OR REPLACE INTO epochs VALUES (?, ?)", (actor, self.epoch(actor) + 1)
@@ -108,6 +94,7 @@ class Journal:
             return self.epoch(actor)
 
     def commit(self, epoch: int, changes: Changes) -> None:
+        """Write all the changes or none, on behalf of the shim of this epoch."""
         with self._writing():
             if self.epoch(SHIM) != epoch:
                 raise JournalError(f"the shim of epoch {epoch} has been replaced")
@@ -133,7 +120,10 @@ class Journal:
             )
 
     def prune(self, kept: int, rows: int = 20_000) -> bool:
-        """Delete the finished jobs beyond the newest `kept`, some rows at a time. True if done."""
+        """Delete up to `rows` rows of old finished jobs, keeping the newest `kept` jobs.
+
+        Returns whether nothing is left to delete.
+        """
         old = self._db.execute(
             "SELECT number FROM jobs WHERE finished IS NOT NULL ORDER BY finished DESC"
             " LIMIT ? OFFSET ?",
@@ -156,7 +146,7 @@ class Journal:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        with _as(JournalError, f"cannot write the journal {self._name}"), self._db:
+        with as_journal_error(f"cannot write the journal {self._name}"), self._db:
             self._db.execute("BEGIN IMMEDIATE")
             yield
 
@@ -164,13 +154,13 @@ class Journal:
 
     @contextmanager
     def snapshot(self) -> Iterator[None]:
-        """All reads within see one commit."""
-        with _as(JournalError, f"cannot read the journal {self._name}"), self._db:
+        """All reads inside this block see the same commit."""
+        with as_journal_error(f"cannot read the journal {self._name}"), self._db:
             self._db.execute("BEGIN")
             yield
 
     def load(self) -> Changes:
-        """The unfinished work."""
+        """What a new shim recovers: unfinished jobs and tasks, settings, counters and usage."""
         with self.snapshot():
             return Changes(
                 self.jobs(finished=False),
@@ -181,6 +171,7 @@ class Journal:
             )
 
     def cluster(self) -> str:
+        """The cluster's id."""
         return self._all(str, "meta WHERE name = 'cluster'")[0]
 
     def epoch(self, actor: str) -> int:
@@ -194,7 +185,10 @@ class Journal:
         return self._one(Job, "jobs WHERE number = ?", number)
 
     def named(self, name: str) -> tuple[int, int | None] | None:
-        """The latest application of this id, or else the latest pod of this name."""
+        """Find the latest application with this id, or else the latest pod with this name.
+
+        Returns the job's number and, for a pod, the task's index.
+        """
         pods = """SELECT job, idx FROM tasks WHERE json_extract(CAST(body AS TEXT), '$.pod') = ?
                   ORDER BY job DESC, idx DESC"""
         for query in ("SELECT number, NULL FROM jobs WHERE name = ? ORDER BY number DESC", pods):
@@ -203,13 +197,14 @@ class Journal:
         return None
 
     def job_for(self, request: str) -> Job | None:
+        """The job that was submitted with this idempotency key."""
         return self._one(Job, "jobs WHERE request = ?", request)
 
     def jobs(self, finished: bool) -> list[Job]:
         return self.page(Filter(finished), 0, -1, newest_first=False)
 
     def page(self, filter: Filter, after: int, limit: int, newest_first: bool) -> list[Job]:
-        """The jobs that follow this number in the order given. Zero comes before all."""
+        """The jobs that follow job number `after` in the given order. Zero starts at the first."""
         where, values = filter.sql()
         order = "< ? ORDER BY number DESC" if newest_first else "> ? ORDER BY number"
         after = after or (2**62 if newest_first else 0)
@@ -218,7 +213,7 @@ class Journal:
         )
 
     def count(self, filter: Filter) -> dict[str, int]:
-        """By state."""
+        """How many jobs match, by state."""
         where, values = filter.sql()
         return dict(
             self._db.execute(
@@ -227,7 +222,10 @@ class Journal:
         )
 
     def last_touched(self, seconds: float = 10.0, most: int = 2000) -> list[tuple[Job, Task]]:
-        """The tasks that changed within moments of the last change, as far as is quick to find."""
+        """The tasks that changed in the last `seconds` before the journal's latest change.
+
+        To stay quick, it reads at most `most` finished jobs, and as many finished tasks of a job.
+        """
         jobs = self._all(
             Job, "jobs WHERE finished IS NOT NULL ORDER BY finished DESC LIMIT ?", most
         )
@@ -251,7 +249,10 @@ class Journal:
         return self._all(Task, "tasks INDEXED BY live_tasks WHERE live ORDER BY job, idx")
 
     def pending_tasks(self, job: int, limit: int, in_line: bool = True) -> list[Task]:
-        """The first that have no process yet. Those `in_line` wait for the core's grant."""
+        """A job's first tasks that have not started.
+
+        Unless `in_line` is set, those that wait for a grant from the core are left out.
+        """
         where = f"""live AND job = ? AND json_extract({_JSON}, '$.started') IS NULL
                     AND json_extract({_JSON}, '$.stage') NOT IN (?, ?)"""
         left_out = (Stage.ENDED, "" if in_line else Stage.WAITING)
@@ -260,7 +261,7 @@ class Journal:
         )
 
     def usage(self, since: int, until: int) -> list[Step]:
-        """The steps of these minutes, after one for each holder that sums up all before."""
+        """The steps from minute `since` up to `until`. Earlier ones are summed into one minute."""
         rows = self._db.execute(
             "SELECT max(minute, ? - 1) AS at, queue, user, resource, sum(rise), sum(lateness)"
             " FROM usage WHERE minute < ? GROUP BY at, queue, user, resource",
@@ -279,59 +280,3 @@ class Journal:
 def _job_row(job: Job) -> tuple[object, ...]:
     searchable = (job.shown_state, job.queue, job.user, job.spec.name or job.spec.command[0][:256])
     return (job.number, job.request, job.finished, *searchable, _encode(job))
-
-
-def prepare_journal(path: Path) -> None:
-    """Create the journal, or check one that exists without writing to it."""
-    if not path.exists():
-        _create(path)
-    damaged = f"the journal {path} is damaged, and was left as it is"
-    with _as(BadInput, damaged), closing(Journal.open(path, writable=False)) as journal:
-        found, version, verdict = (
-            journal._db.execute(f"PRAGMA {pragma}").fetchone()[0]
-            for pragma in ("application_id", "user_version", "quick_check")
-        )
-        if found != APPLICATION_ID:
-            raise BadInput(f"{damaged}: it is not a Raykorn journal")
-        if version > FORMAT:
-            raise BadInput(
-                f"the journal {path} has format {version}, and this release reads up to {FORMAT};"
-                " it was left as it is. Upgrade Raykorn."
-            )
-        if verdict != "ok":
-            raise BadInput(f"{damaged}: {verdict.splitlines()[-1]}")
-        try:
-            journal.load()
-            journal.cluster()
-        except (JournalError, IndexError) as error:
-            raise BadInput(f"{damaged}: {error.__cause__ or 'it has no cluster id'}") from None
-
-
-def _create(path: Path) -> None:
-    # Made aside and moved into place, so that a journal which is empty is one that is damaged.
-    draft = path.with_suffix(".new")
-    for leftover in path.parent.glob(f"{path.stem}.*"):
-        if leftover.name.startswith((draft.name, f"{path.name}-")):
-            leftover.unlink()
-    with (
-        _as(JournalError, f"cannot create the journal {path}"),
-        closing(sqlite3.connect(draft)) as db,
-    ):
-        db.executescript(_SCHEMA)
-        with db:
-            db.execute("INSERT INTO meta VALUES ('cluster', ?)", (_encode(uuid.uuid4().hex[:12]),))
-        db.execute("PRAGMA journal_mode = WAL")
-    draft.rename(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
-
-
-@contextmanager
-def _as(kind: type[Exception], what: str) -> Iterator[None]:
-    try:
-        yield
-    except (sqlite3.Error, msgspec.DecodeError, UnicodeError) as error:
-        raise kind(f"{what}: {error}") from error

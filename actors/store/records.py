@@ -1,4 +1,7 @@
-"""Jobs and tasks as the journal stores them. A new field needs a default."""
+"""Jobs and tasks as the journal stores them, and the stages that a task goes through.
+
+Records are stored as JSON, so a field's name never changes, and a new field needs a default.
+"""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -23,17 +26,19 @@ from raykorn.protocol.resources import Resources, times
 
 
 class Stage(StrEnum):
-    DELAYED = "delayed"  # backing off; the core has no ask for it
-    WAITING = "waiting"
-    RESERVING = "reserving"
-    STARTING = "starting"
+    """How far a task has got, in the order in which an attempt passes through the stages."""
+
+    DELAYED = "delayed"  # the core has no ask for it: it is backing off, or its pod is held
+    WAITING = "waiting"  # the core has its ask
+    RESERVING = "reserving"  # it has been granted a node, and waits for its placement group
+    STARTING = "starting"  # the node has been told to start it, or its pod is being bound
     RUNNING = "running"
-    STOPPING = "stopping"
-    ENDED = "ended"  # the attempt is over; the task's fate may wait on the rest of its gang
-    DONE = "done"
+    STOPPING = "stopping"  # it has been told to stop, and still holds its resources
+    ENDED = "ended"  # the attempt is over; whether another follows may depend on its gang
+    DONE = "done"  # there will be no further attempt
 
 
-# Where an attempt may go from each stage.
+# The stages that may follow each stage, for jobs' tasks and for pods. `Task.move_to` enforces it.
 TRANSITIONS = {
     Stage.DELAYED: {Stage.WAITING, Stage.ENDED},
     Stage.WAITING: {Stage.RESERVING, Stage.ENDED},
@@ -41,13 +46,19 @@ TRANSITIONS = {
     Stage.STARTING: {Stage.RUNNING, Stage.STOPPING, Stage.ENDED},
     Stage.RUNNING: {Stage.STOPPING, Stage.ENDED},
     Stage.STOPPING: {Stage.ENDED},
-    Stage.ENDED: {Stage.DONE},
+    Stage.ENDED: {Stage.DONE, Stage.DELAYED},  # a pod starts over; a job's retry is a new record
     Stage.DONE: set(),
 }
 ON_A_NODE = (Stage.STARTING, Stage.RUNNING, Stage.STOPPING)  # a process may exist
 
 
+class IllegalTransition(Exception):
+    """A bug in the shim: `TRANSITIONS` does not allow this change of stage."""
+
+
 class Outcome(StrEnum):
+    """How an attempt ended."""
+
     SUCCEEDED = "succeeded"
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -55,42 +66,51 @@ class Outcome(StrEnum):
 
 
 class Bundle(Struct, frozen=True, array_like=True):
+    """Where one allocation of an attempt is."""
+
     node: str
-    generation: str
-    devices: Devices
+    generation: str  # of the node, when the allocation was granted
+    devices: Devices  # the indexes of its GPUs on that node
 
 
 class Task(Struct, omit_defaults=True, eq=False):
-    """A task and its present attempt. The next attempt is a new record."""
+    """A task and its current attempt. Times are seconds since the Unix epoch."""
 
-    job: int
-    index: int
-    attempt: int
-    stage: Stage
-    since: float  # when it entered this stage; while DELAYED, when it will leave it
-    failures: int = 0
-    runs: list[tuple[int, str]] = []  # the latest attempts that reached a node
-    cancel: bool = False
-    reason: str = ""
+    job: int  # the job's number
+    index: int  # within the job, from 0
+    attempt: int  # from 1
+    stage: Stage  # changed only by `move_to`
+    since: float  # when it entered this stage; during a back-off, when that will end
+    failures: int = 0  # earlier attempts that failed, each of which used up a retry
+    runs: list[tuple[int, str]] = []  # (attempt, node) of the latest attempts that reached a node
+    cancel: bool = False  # a user has cancelled it, or its job
+    reason: str = ""  # why it is waiting again, is stopping, or has ended
     outcome: Outcome | None = None  # while STOPPING, what the stop will count as
-    claim: str = ""
-    node: str = ""
-    generation: str = ""
-    devices: Devices = ()
-    more_bundles: list[Bundle] = []  # a Ray program's, beside the one where its driver runs
+    # The node on which victims are being evicted for it.
+    nominated_node: str = msgspec.field(default="", name="claim")
+    node: str = ""  # the node that it was granted
+    generation: str = ""  # of that node, at the grant
+    devices: Devices = ()  # the indexes of its GPUs on that node
+    more_bundles: list[Bundle] = []  # a Ray program's other bundles, besides its driver's
+    # The id of the placement group that holds its resources, or 0.
     placement_group: int = msgspec.field(default=0, name="reservation")
-    local_rank: int = 0
-    started: float | None = None
-    finished: float | None = None
-    exit_code: int | None = None
-    signal: int | None = None
+    local_rank: int = 0  # its position among its gang's members on the same node
+    started: float | None = None  # when its process started, or its pod was seen bound
+    finished: float | None = None  # when the attempt ended
+    exit_code: int | None = None  # 128 plus the signal for a process that was killed
+    signal: int | None = None  # the signal that killed its process
     delayed: float = 0.0  # when its back-off began
 
     # Only for a pod.
-    pod: str = ""
-    uid: str = ""
-    resources: Resources = {}
-    created: float = 0.0
+    pod: str = ""  # namespace/name
+    uid: str = ""  # the pod's UID
+    resources: Resources = {}  # the pod's requests; a job's task has those of its group
+    created: float = 0.0  # when the shim first saw the pod
+
+    def move_to(self, stage: Stage, now: float) -> None:
+        if stage not in TRANSITIONS[self.stage]:
+            raise IllegalTransition(f"{self.key} cannot go from {self.stage} to {stage}")
+        self.stage, self.since = stage, now
 
     @property
     def id(self) -> str:
@@ -102,31 +122,33 @@ class Task(Struct, omit_defaults=True, eq=False):
 
     @property
     def bundles(self) -> list[Bundle]:
-        """All the room that it holds."""
+        """All its allocations. The first is where its process runs."""
         first = [Bundle(self.node, self.generation, self.devices)] if self.node else []
         return first + self.more_bundles
 
 
 class Job(Struct, omit_defaults=True, eq=False):
-    number: int
-    request: str  # the submitter's key: a repeat of it makes no second job
-    spec: Spec
-    user: str
-    groups: list[str]
-    submitted: float
+    """A submitted job or, on Kubernetes, an application whose pods are its tasks."""
+
+    number: int  # the N of job-N
+    request: str  # the submitter's idempotency key: repeating it creates no second job
+    spec: Spec  # what to run
+    user: str  # the submitter
+    groups: list[str]  # the submitter's groups, for ACLs and limits
+    submitted: float  # when the shim received it
     queue: str = ""  # empty until the core accepts it; only then is it journalled
-    accepted: float = 0.0
-    state: str = PENDING
-    reason: str = ""
-    cancel: bool = False
-    waiting_for: list[str] = []
-    expanded: int = 0  # tasks exist for the indexes below this
-    skipped: list[int] = []  # cancelled before they existed
-    running: int = 0
-    results: dict[str, int] = {}
-    address: tuple[str, int] = ("", 0)  # of a gang's first member
-    started: float | None = None
-    finished: float | None = None
+    accepted: float = 0.0  # when the core accepted it
+    state: str = PENDING  # stays so until it finishes; users are shown `shown_state`
+    reason: str = ""  # why it failed or was cancelled
+    cancel: bool = False  # the whole job has been cancelled
+    waiting_for: list[str] = []  # the ids in `spec.after` that have not succeeded yet
+    expanded: int = 0  # tasks have been created for the indexes below this
+    skipped: list[int] = []  # the indexes that were cancelled before their tasks were created
+    running: int = 0  # how many of its tasks have started and not ended
+    results: dict[str, int] = {}  # how many of its tasks are done, by outcome
+    address: tuple[str, int] = ("", 0)  # a gang's rendezvous: its first member's host and a port
+    started: float | None = None  # when its first task started
+    finished: float | None = None  # when it reached a final state
     app: str = ""  # for pods, their application's id, by which the core knows the job
 
     @property
@@ -135,23 +157,26 @@ class Job(Struct, omit_defaults=True, eq=False):
 
     @property
     def shown_state(self) -> str:
-        return self.state if self.state in FINAL else RUNNING if self.running else PENDING
+        if self.state in FINAL:
+            return self.state
+        return RUNNING if self.running else PENDING
 
     def resources(self, task: Task) -> Resources:
         return task.resources or self.spec.group(task.index).resources
 
     def keys(self, task: Task) -> list[str]:
-        """Those of the attempt's asks."""
+        """The keys of the attempt's asks: one, or one for each bundle of a Ray program."""
         return [bundle_key(task.key, number) for number in range(self.spec.bundles or 1)]
 
     def use(self, task: Task, until: float) -> "Use":
+        """What the attempt has held from its start until this time."""
         since = until if task.started is None else task.started
         held = times(self.resources(task), self.spec.bundles or 1)
         return Use(self.queue, self.user, held, since, max(since, until))
 
 
 class Use(NamedTuple):
-    """What an attempt held while it ran."""
+    """The resources that an attempt held while it ran, and whom they are charged to."""
 
     queue: str
     user: str
@@ -161,13 +186,17 @@ class Use(NamedTuple):
 
 
 class Settings(Struct, omit_defaults=True):
-    config: PartitionConfig
+    """What operators have set, and the core could not work out again after a restart."""
+
+    config: PartitionConfig  # the applied queues
     text: str  # the queues.yaml that `config` came from
-    file_text: str = ""  # what the file said when `up` last read it
-    drained: list[str] = []
+    file_text: str = ""  # what the queues file held when `up` last read it
+    drained: list[str] = []  # the names of the drained nodes
 
 
 class Counters(Struct):
+    """The last ids that were given out. They only grow."""
+
     job: int = 0
     placement_group: int = msgspec.field(default=0, name="reservation")
 
@@ -176,12 +205,12 @@ class Counters(Struct):
 class Changes:
     """What one commit writes, or what one recovery reads."""
 
-    jobs: list[Job] = field(default_factory=list)
-    tasks: list[Task] = field(default_factory=list)
-    settings: Settings | None = None
-    counters: Counters | None = None
-    uses: list[Use] = field(default_factory=list)
-    past: list[PastUse] = field(default_factory=list)  # the core's memory, for fair sharing
+    jobs: list[Job] = field(default_factory=list)  # each replaces the record of its number
+    tasks: list[Task] = field(default_factory=list)  # each replaces that of its job and index
+    settings: Settings | None = None  # None if unchanged
+    counters: Counters | None = None  # None if unchanged
+    uses: list[Use] = field(default_factory=list)  # of attempts that ended; added to the usage
+    past: list[PastUse] = field(default_factory=list)  # the core's checkpoint, for fair sharing
 
     def __bool__(self) -> bool:
         return bool(self.jobs or self.tasks or self.settings or self.counters or self.past)

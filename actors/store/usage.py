@@ -1,7 +1,8 @@
-"""Who held what for how long, exact for any period of whole minutes.
+"""Usage accounting: who held which resources for how long, exact for any period of whole minutes.
 
-The journal keeps steps, not attempts: by how much a holder's use rose or fell in a minute, and how
-late in that minute. So a month-long attempt is two rows, and a million short ones share theirs.
+The journal does not keep a row for each attempt. It keeps steps: how much the usage of a queue and
+user rose or fell in a minute, and how late in that minute. So an attempt that runs for a month
+takes two rows, and a million short attempts share their rows.
 """
 
 from collections import defaultdict
@@ -14,15 +15,18 @@ Holding = tuple[str, str, str]  # queue, user, resource
 
 
 class Step(NamedTuple):
-    minute: int
+    """The change, during one minute, in how much of a resource a user holds in a queue."""
+
+    minute: int  # since the Unix epoch
     queue: str
     user: str
     resource: str
-    rise: float
-    lateness: float  # each part of the rise, times the seconds into the minute at which it came
+    rise: float  # the net change in the amount held; negative if it fell
+    lateness: float  # the sum of each change times the seconds into the minute at which it came
 
 
 def steps(uses: Iterable[Use]) -> Iterator[Step]:
+    """Each use is a rise at its start and a fall at its end. Those of one minute are merged."""
     merged: dict[tuple[int, str, str, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
     for use in uses:
         for moment, sign in ((use.start, +1), (use.end, -1)):
@@ -35,12 +39,12 @@ def steps(uses: Iterable[Use]) -> Iterator[Step]:
 
 
 def seconds_held(history: Iterable[Step], since: int, until: int) -> dict[Holding, float]:
-    """Amount times seconds, between two minutes."""
+    """The resource-seconds from minute `since` up to minute `until`."""
     held: dict[Holding, float] = defaultdict(float)
     for step in history:
         if step.minute < until:
-            whole = step.rise * 60 * (until - max(step.minute, since))
-            held[step.queue, step.user, step.resource] += whole - step.lateness * (
-                step.minute >= since
-            )
+            seconds = step.rise * 60 * (until - max(step.minute, since))
+            if step.minute >= since:
+                seconds -= step.lateness
+            held[step.queue, step.user, step.resource] += seconds
     return held

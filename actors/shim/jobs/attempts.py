@@ -71,7 +71,7 @@ class Attempts:
             state.trace(task, WAIT, task.since, waited_for=grant.waited_for, after=task.reason)
             task.node, task.generation, task.devices = grant.node, grant.generation, grant.devices
             task.more_bundles = bundles[len(unit) :]
-            task.claim = task.reason = ""
+            task.nominated_node = task.reason = ""
             state.move(task, Stage.RESERVING)
             ordinary = not (job.spec.gang or job.spec.bundles)
             if ordinary and (found := self.pool.reuse(task, job.resources(task))) is not None:
@@ -205,7 +205,7 @@ class Attempts:
     def _end(self, task: Task, outcome: Outcome, reason: str) -> None:
         state, stage = self._state, task.stage
         job = state.jobs[task.job]
-        task.outcome, task.reason, task.claim = outcome, reason, ""
+        task.outcome, task.reason, task.nominated_node = outcome, reason, ""
         task.finished = task.finished or state.now
         self._trace_end(task)
         state.move(task, Stage.ENDED)

@@ -171,7 +171,7 @@ class Shim(StateMachine):
             case m.Dropped() | m.PlaceholderLost():
                 self._interrupt(message.key, message.reason)
             case m.Nominated() if (task := state.attempts.get(message.key)) and not task.node:
-                task.claim = message.node
+                task.nominated_node = message.node
                 state.save(task)
             case m.Reloaded():
                 self._configuration.reloaded(message, self.jobs.per_queue)

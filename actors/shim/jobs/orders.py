@@ -44,7 +44,7 @@ def _asks_of(job: Job, task: Task) -> list[m.Ask]:
     limit = (job.spec.time_limit or math.inf) + job.spec.grace + STARTING_TAKES
     common = (job.id, group.resources, job.spec.priority, task.since, group.selector)
     found = [m.Ask(key, *common, leaving=leaving, max_runtime=limit) for key in job.keys(task)]
-    found[0].nominated_node = task.claim
+    found[0].nominated_node = task.nominated_node
     for ask, bundle in zip(found, task.bundles, strict=False):
         ask.node, ask.devices = bundle.node, bundle.devices
     return found

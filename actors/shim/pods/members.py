@@ -175,7 +175,10 @@ class Members:
             job, task = _records(member)
             if old:
                 state.mirror.renew(job, task)
-            wanted.key, wanted.nominated_node = task.key, task.claim * (not old and not wanted.node)
+            wanted.key, wanted.nominated_node = (
+                task.key,
+                task.nominated_node * (not old and not wanted.node),
+            )
             member.ask, state.by_key[task.key] = wanted, member
             state.core.send(wanted, [task.key], "ask")
             if old:  # only now, so that a bound pod's room is never free in between

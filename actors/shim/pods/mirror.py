@@ -109,7 +109,7 @@ class Mirror:
         self._save(job, task)
 
     def claim(self, job: Job, task: Task, node: str) -> None:
-        task.claim = node
+        task.nominated_node = node
         self._save(job, task)
 
     def end(self, job: Job, task: Task, pod: Pod | None) -> None:

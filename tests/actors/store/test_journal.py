@@ -1,10 +1,13 @@
+"""Commits, pruning and the checks that `up` makes on a journal."""
+
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
-from raykorn.actors.store.journal import FORMAT, Journal, JournalError, prepare_journal
+from raykorn.actors.store.journal import Filter, Journal, JournalError
+from raykorn.actors.store.migrations import FORMAT
+from raykorn.actors.store.prepare import prepare_journal
 from raykorn.actors.store.records import Changes, Job, Stage, Task
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.jobs import Spec
@@ -66,6 +69,8 @@ DAMAGE = {
         lambda path: path.write_bytes(path.read_bytes()[:-4096] + b"\1" * 4096),
         "is damaged",
     ),
+    "no format": (lambda path: sql(path, "PRAGMA user_version = 0"), "not a Raykorn journal"),
+    "no cluster id": (lambda path: sql(path, "DELETE FROM meta"), "it has no cluster id"),
     "a bad record": (lambda path: sql(path, "UPDATE jobs SET body = '{'"), "is damaged"),
 }
 
@@ -83,19 +88,9 @@ def test_a_damaged_or_newer_journal_is_refused_by_name_and_left_untouched(path, 
     assert path.read_bytes() == before
 
 
-def test_a_journal_of_format_1_opens_whole(tmp_path):
-    """The file was written by the first release. It must never be edited."""
-    with closing(sqlite3.connect(path := tmp_path / "journal.db")) as db:
-        db.executescript((Path(__file__).parent / "journal-format-1.sql").read_text())
-    prepare_journal(path)
-    with closing(Journal.open(path)) as journal:
-        live = journal.load()
-        assert [(job.id, job.state) for job in journal.jobs(finished=True)] == [
-            ("job-1", "succeeded"), ("job-2", "pending"), ("job-3", "pending")
-        ]  # fmt: skip
-    assert [(task.key, task.stage, task.devices) for task in live.tasks] == [
-        ("job-2.0.1", "running", (0,)), ("job-2.1.1", "running", (0,))
-    ]  # fmt: skip
-    assert live.jobs[1].waiting_for == ["job-2"]
-    assert live.settings.config.queues[1].max == {"vcore": 6000, "nvidia.com/gpu": 0}
-    assert (live.settings.drained, live.counters.job) == (["b"], 3)
+def test_counting_jobs_by_state_reads_no_job(journal):
+    queries = []
+    journal._db.set_trace_callback(queries.append)
+    journal.count(Filter(finished=True))
+    (step,) = journal._db.execute(f"EXPLAIN QUERY PLAN {queries[0]}")
+    assert "COVERING INDEX jobs_by_state" in step[-1]

@@ -1,0 +1,98 @@
+"""Gets the journal ready at the start of `up`: creates it, or checks and migrates it."""
+
+import os
+import sqlite3
+import uuid
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import msgspec
+
+from raykorn.actors.store import migrations
+from raykorn.actors.store.database import (
+    JournalError,
+    as_journal_error,
+    connect,
+    written_atomically,
+)
+from raykorn.actors.store.journal import Journal
+
+# SQLite's result codes that blame the disk, the permissions or another process, and not the file.
+_ACCESS_ERRORS = (
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_PERM,
+    sqlite3.SQLITE_READONLY,
+)
+
+
+def prepare_journal(path: Path) -> list[str]:
+    """Leave a sound journal of the current format at `path`, and return notes for the user.
+
+    The caller holds the state folder's lock. A damaged or newer journal is never written to.
+    """
+    if not os.access(path.parent, os.W_OK):
+        raise JournalError(f"cannot open the journal {path}: its folder is not writable")
+    if not path.exists():
+        _create(path)
+    found = _check_file(path)
+    if migrations.is_readable(found):
+        _check_records(path)
+    if found == migrations.FORMAT:
+        return []
+    for old_format in range(found, migrations.FORMAT):
+        migrations.migrate(path, old_format)
+    _check_records(path)
+    return [
+        f"the journal was migrated from format {found} to {migrations.FORMAT}, which older releases"
+        f" cannot open; the old file is kept as {migrations.copy_path(path, found)}"
+    ]
+
+
+def _create(path: Path) -> None:
+    # The file appears whole or not at all, so an empty journal can only be a damaged one.
+    with (
+        as_journal_error(f"cannot create the journal {path}"),
+        written_atomically(path, mode=0o644) as draft,  # SQLite's default; the folder is private
+        closing(connect(draft, writable=True)) as db,
+    ):
+        migrations.create_schema(db)
+        cluster_id = msgspec.json.encode(uuid.uuid4().hex[:12])
+        db.execute("INSERT INTO meta VALUES ('cluster', ?)", (cluster_id,))
+        db.execute("PRAGMA journal_mode = WAL")
+
+
+def _check_file(path: Path) -> int:
+    """Check the file's pages, and return its format."""
+    with _diagnosing(path), closing(connect(path, writable=False)) as db:
+        found = migrations.format_of(db, path)
+        verdict = db.execute("PRAGMA quick_check").fetchone()[0]
+    if verdict != "ok":
+        raise migrations.damaged(path, verdict.splitlines()[-1])
+    return found
+
+
+def _check_records(path: Path) -> None:
+    """Read what the shim will read when it starts."""
+    with _diagnosing(path), closing(Journal.open(path, writable=False)) as journal:
+        journal.load()
+        try:
+            journal.cluster()
+        except IndexError:
+            raise migrations.damaged(path, "it has no cluster id") from None
+
+
+@contextmanager
+def _diagnosing(path: Path) -> Iterator[None]:
+    """Report a failure to read as damage, unless the file could not be reached at all."""
+    try:
+        with as_journal_error(f"cannot open the journal {path}"):
+            yield
+    except JournalError as error:
+        extended_code = getattr(error.__cause__, "sqlite_errorcode", 0)
+        if extended_code & 0xFF in _ACCESS_ERRORS:
+            raise
+        raise migrations.damaged(path, error.__cause__) from None
