@@ -1,59 +1,60 @@
-"""The interface between the actors and the place where work runs.
+"""The interface between the actors and the backend, where work runs: commands and events.
 
-Every command may be repeated, and every event may arrive twice or late.
+Every command may be repeated, and every event may arrive twice or late. Tags and fields are wire
+names: a node's runner and the simulated backend's actor both outlive an upgrade of the scheduler.
 """
 
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from raykorn.protocol.messages import Devices
 from raykorn.protocol.resources import Resources
 
 
 class Record(Struct, tag=True, gc=False):
-    pass
+    """A command or an event."""
 
 
-class CreatePlacementGroup(Record):
-    """Set room aside on a node. Answered by `PlacementGroupReady`, or never."""
+class CreatePlacementGroup(Record, tag="Reserve"):
+    """Reserve capacity on a node. `PlacementGroupReady` answers it, if it ever succeeds."""
 
+    id: int  # chosen by the shim, and never used twice
+    node: str  # for the first bundle
+    resources: Resources  # of each bundle
+    rendezvous: bool = False  # also find a free port on the node, for a gang's first member
+    more_nodes: list[str] = []  # for a Ray program, the node of each further bundle
+
+
+class RemovePlacementGroup(Record, tag="Unreserve"):
     id: int
-    node: str
-    resources: Resources
-    rendezvous: bool = False  # also find a free port there
-    more_nodes: list[str] = []  # as much again on each of these: a Ray program's bundles
 
 
-class RemovePlacementGroup(Record):
-    id: int
-
-
-class ListPlacementGroups(Record):
+class ListPlacementGroups(Record, tag="ListReservations"):
     """Answered by `PlacementGroupsListed`, which reflects every earlier command."""
 
 
 class Start(Record):
     """Start an attempt, unless it has been started or stopped before."""
 
-    key: str
+    key: str  # the attempt's
     node: str
     command: list[str]
-    env: dict[str, str]
-    devices: Devices
-    cwd: str
-    fallback_cwd: str
-    grace: float
+    env: dict[str, str]  # added to the node's own environment
+    devices: Devices  # the indexes of its GPUs
+    cwd: str  # the folder that the user named, if any
+    fallback_cwd: str  # with no `cwd`, the folder to use if the node has it
+    grace: float  # seconds between SIGTERM and SIGKILL
     time_limit: float | None  # the node enforces it, so it holds while the scheduler is down
-    memory_limit: int | None = None
-    working_dir: str = ""  # an upload, of which the job gets a copy to run in
-    call: str = ""  # an upload, which runs in place of the command
-    confine_to: int = 0  # a Ray program's reservation
+    memory_limit: int | None = None  # in bytes; the task is killed if it uses more
+    working_dir: str = ""  # the digest of an upload, in a copy of which the job runs
+    call: str = ""  # the digest of a pickled call, which runs in place of the command
+    confine_to: int = 0  # for a Ray program, the id of its placement group
 
 
 class Stop(Record):
-    """SIGTERM, the attempt's grace, SIGKILL. Answered by `Exited`, even if it never started."""
+    """Send SIGTERM, and SIGKILL after the grace. Answered by `Exited`, even if it never started."""
 
     key: str
     node: str
@@ -70,49 +71,48 @@ Command = CreatePlacementGroup | RemovePlacementGroup | ListPlacementGroups | St
 
 
 class NodeUp(Record):
-    """A node has come, or has changed."""
+    """A node has joined, or has changed."""
 
     name: str
     generation: str  # differs each time that a node of this name comes up
     capacity: Resources
     labels: dict[str, str] = {}
-    foreign: Resources = {}  # held by work that did not come through us
-    draining: bool = False  # the backend is taking it away
+    foreign: Resources = {}  # held by work that Raykorn did not schedule
+    draining: bool = False  # the backend is about to remove it
 
 
 class NodeDown(Record):
     name: str
 
 
-class PlacementGroupReady(Record):
+class PlacementGroupReady(Record, tag="Reserved"):
     id: int
-    devices: Devices = ()
-    address: tuple[str, int] = ("", 0)
-    more_devices: list[Devices] = []
+    devices: Devices = ()  # the GPUs that the backend chose for the first bundle
+    address: tuple[str, int] = ("", 0)  # a host and a free port, if a rendezvous was asked for
+    more_devices: list[Devices] = []  # the GPUs of each further bundle
 
 
-class PlacementGroupsListed(Record):
-    """The caller's reservations, and whether each holds its room."""
-
-    placement_groups: dict[int, bool]
+class PlacementGroupsListed(Record, tag="Listed"):
+    # The caller's own groups, by id: whether each holds its capacity.
+    placement_groups: dict[int, bool] = field(name="reservations")
 
 
 class Started(Record):
     key: str
     node: str
-    at: float
+    at: float  # when the process started, by the node's clock
 
 
 class Exited(Record):
     key: str
     node: str
-    at: float
-    started: float | None = None
-    code: int | None = None  # 128 plus the signal for a killed process
-    signal: int | None = None
-    stopped: bool = False  # we signalled it before it ended
-    timed_out: bool = False  # we did so for its time limit
-    excess_memory: int = 0  # what it used when we killed it for that
+    at: float  # when it ended, by the node's clock
+    started: float | None = None  # when it started; None if it never did
+    code: int | None = None  # the exit code: 128 plus the signal for a process that was killed
+    signal: int | None = None  # the signal that killed it
+    stopped: bool = False  # the runner signalled it before it ended
+    timed_out: bool = False  # the runner did so because of its time limit
+    excess_memory: int = 0  # if it was killed for its memory limit, the bytes that it was using
     lost: bool = False  # it went down with its node or runner, or never ran
     error: str = ""  # why it could not be started
 
@@ -121,25 +121,25 @@ Event = NodeUp | NodeDown | PlacementGroupReady | PlacementGroupsListed | Starte
 
 
 class Inventory(Struct):
-    """What really exists, for an audit."""
+    """What really exists on the backend, for an audit."""
 
-    nodes: list[str]
-    placement_groups: dict[Any, str]  # an id or a placeholder pod's name: node
-    processes: dict[str, str]  # attempt's key: node
-    silent: list[str] = []  # nodes that did not answer
+    nodes: list[str]  # the names of the live ones
+    placement_groups: dict[Any, str]  # the node of each, by id; on Kubernetes, placeholder pods
+    processes: dict[str, str]  # the node of each, by its attempt's key or its pod's name
+    silent: list[str] = []  # the nodes whose agents did not answer
 
 
 class Connection(Protocol):
-    """One actor's use of the backend. On Kubernetes, it speaks `kubernetes.backend`'s words."""
+    """One actor's connection. On Kubernetes, `kubernetes.backend` has the commands and events."""
 
     async def open(self) -> list[Any]:
-        """Begin to follow the backend. Returns what there is; all later news is emitted."""
+        """Start watching the backend. Returns its current state; later events go to `emit`."""
 
     def perform(self, commands: list[Any]) -> None:
         """Carry these out in order, in the background."""
 
     async def close(self) -> None:
-        """Valid however far `open` got. Leaves tasks and reservations as they are."""
+        """Valid however far `open` got. Leaves tasks and placement groups as they are."""
 
 
 class Backend(Protocol):
@@ -152,7 +152,7 @@ class Backend(Protocol):
         emit: Callable[[list[Any]], None],
         fail: Callable[[BaseException], None],
     ) -> Connection:
-        """The shim's connection runs tasks. Each owner sees only its own reservations."""
+        """The shim's connection runs tasks. Each owner sees only its own placement groups."""
 
     async def prepare(self) -> None:
         """Get every node ready to run tasks."""
@@ -160,4 +160,4 @@ class Backend(Protocol):
     async def inventory(self) -> Inventory: ...
 
     async def dismantle(self, keep_tasks: bool) -> None:
-        """Remove what `prepare` made and, unless tasks are kept, every reservation."""
+        """Remove what `prepare` made and, unless tasks are kept, every placement group."""

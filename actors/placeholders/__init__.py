@@ -1,1 +1,1 @@
-"""The placeholder manager holds room on the backend for the members of gangs."""
+"""The placeholder manager holds capacity on the backend for the members of gangs."""

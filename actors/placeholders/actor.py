@@ -1,3 +1,5 @@
+"""The Ray actors around the placeholder manager's state machines, for Ray and for Kubernetes."""
+
 import time
 
 from raykorn.actors.placeholders.machine import PlaceholderManager

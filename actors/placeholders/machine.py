@@ -1,11 +1,16 @@
-"""Creates a gang's placeholders, hands them over together, and removes them and their orphans.
+"""Creates a gang's placeholders, hands them over together, and removes them and any orphans.
 
-It keeps nothing on disk. The shim's snapshot says what should exist, and the backend what does.
+On Ray a placeholder is a placement group for one member. The manager keeps nothing on disk. After a
+restart, the shim's snapshot says which placeholders should exist, and the backend says which do.
 """
 
 from dataclasses import dataclass, field
 
-from raykorn.actors.runtime.placement_groups import PlacementGroups, reserve_timeout
+from raykorn.actors.runtime.placement_groups import (
+    PlacementGroups,
+    describe_timeout,
+    reserve_timeout,
+)
 from raykorn.actors.runtime.state_machine import StateMachine
 from raykorn.actors.runtime.timers import Timers, earliest
 from raykorn.protocol import backend as b
@@ -15,108 +20,113 @@ from raykorn.tracing.spans import PLACEHOLDER, SpanRecord
 
 
 @dataclass(eq=False)
-class Forming:
+class ReservingGang:
     """A gang that is still waiting for some of its placeholders."""
 
-    order: m.PlaceGang
-    ready: dict[int, b.PlacementGroupReady] = field(default_factory=dict)
+    request: m.PlaceGang  # from the shim
+    ready: dict[int, b.PlacementGroupReady] = field(default_factory=dict)  # so far, by group id
 
 
 class PlaceholderManager(StateMachine):
     def __init__(self, epoch: int) -> None:
         super().__init__(m.PLACEHOLDERS, epoch, (m.SHIM,))
         self._shim = self.links[m.SHIM]
-        self._forget_all()
+        self._reset()
 
-    def _forget_all(self) -> None:
-        self._reservations: PlacementGroups | None = None  # nothing is an orphan before a snapshot
-        self._placeholders: dict[int, m.Placeholder] = {}
-        self._forming: dict[int, Forming] = {}  # by each member's reservation
-        self.timers: Timers[Forming] = Timers()
+    def _reset(self) -> None:
+        self._groups: PlacementGroups | None = None  # until a snapshot, nothing is an orphan
+        self._placeholders: dict[int, m.Placeholder] = {}  # all that should exist, by group id
+        self._reserving: dict[int, ReservingGang] = {}  # by the group id of each member
+        self.timers: Timers[ReservingGang] = Timers()  # when each times out
 
     def on_session(self, peer: str, now: float) -> None:
-        self._forget_all()
+        self._reset()
 
     def on_message(self, message: m.Message, now: float) -> None:
         if isinstance(message, m.PlaceholderSnapshot):
-            self._reservations = PlacementGroups(self.commands, message.last_placement_group)
+            self._groups = PlacementGroups(self.commands, message.last_placement_group)
             self.synced = True
-        assert self._reservations, "a session begins with a snapshot"
+        assert self._groups, "a session begins with a snapshot"
         match message:
             case m.PlaceholderSnapshot():
-                for gang in message.gangs:
-                    self._place(gang, self._reservations, now)
+                for request in message.gangs:
+                    self._place(request, self._groups, now)
             case m.PlaceGang():
-                self._place(message, self._reservations, now)
+                self._place(message, self._groups, now)
             case m.RemovePlaceholder():
-                if forming := self._forming.get(message.placement_group):
-                    self._conclude(forming, now, "the gang was withdrawn")
+                if gang := self._reserving.get(message.placement_group):
+                    self._stop_waiting(gang, now, "the gang was withdrawn")
                 self._placeholders.pop(message.placement_group, None)
-                self._reservations.remove(message.placement_group)
+                self._groups.remove(message.placement_group)
 
     def on_event(self, event: b.Event, now: float) -> None:
-        if self._reservations is None:
+        if self._groups is None:
             return
         match event:
-            case b.PlacementGroupReady() if (
-                event.id in self._forming and self._reservations.confirm(event.id)
-            ):
-                forming = self._forming[event.id]
-                forming.ready[event.id] = event
-                if len(forming.ready) == len(forming.order.members):
-                    self._hand_over(forming, now)
+            case b.PlacementGroupReady():
+                gang = self._reserving.get(event.id)
+                if gang and self._groups.mark_ready(event.id):
+                    gang.ready[event.id] = event
+                    if len(gang.ready) == len(gang.request.members):
+                        self._hand_over(gang, now)
             case b.PlacementGroupsListed():
-                for id in self._reservations.reconcile(event):
-                    self._report_lost(self._placeholders[id], "was lost")
+                for id in self._groups.reconcile(event):
+                    lost = self._placeholders[id]
+                    self._report_lost(lost, f"its placeholder on node {lost.node} was lost")
 
     def advance(self, now: float) -> None:
-        for forming in self.timers.due(now):
-            late = next(p for p in forming.order.members if p.placement_group not in forming.ready)
-            self._conclude(forming, now, f"node {late.node} did not give the room in time")
-            self._report_lost(late, f"was still pending after {now - forming.order.since:.0f}s")
-        if self._reservations:
-            self._reservations.advance(now)
+        for gang in self.timers.due(now):
+            members = gang.request.members
+            late = next(member for member in members if member.placement_group not in gang.ready)
+            reason = describe_timeout(late.resources, [late.node], reserve_timeout(len(members)))
+            self._stop_waiting(gang, now, reason)
+            self._report_lost(late, reason)
+        if self._groups:
+            self._groups.advance(now)
 
     def next_timer(self) -> float | None:
-        reconcile_at = self._reservations.reconcile_at if self._reservations else None
+        reconcile_at = self._groups.reconcile_at if self._groups else None
         return earliest(self.timers.deadline(), reconcile_at)
 
     def audit_snapshot(self) -> AuditSnapshot:
         return AuditSnapshot(placeholders={id: p.node for id, p in self._placeholders.items()})
 
-    def _place(self, gang: m.PlaceGang, reservations: PlacementGroups, now: float) -> None:
-        forming = Forming(gang)
-        deadline = gang.since + reserve_timeout(len(gang.members))
-        for rank, member in enumerate(gang.members):
-            self._placeholders[member.placement_group] = member
-            reservations.adopt(member.placement_group, ready=gang.handed_over)
-            if not gang.handed_over:
-                self._forming[member.placement_group] = forming
-                if now < deadline:  # what has expired meanwhile is not made again
-                    order = b.CreatePlacementGroup(
-                        member.placement_group, member.node, member.resources, rank == 0
+    def _place(self, request: m.PlaceGang, groups: PlacementGroups, now: float) -> None:
+        """Create a gang's placeholders, or only adopt them if they have been handed over."""
+        gang = ReservingGang(request)
+        deadline = request.since + reserve_timeout(len(request.members))
+        for rank, member in enumerate(request.members):
+            id = member.placement_group
+            self._placeholders[id] = member
+            groups.adopt(id, ready=request.handed_over)
+            if not request.handed_over:
+                self._reserving[id] = gang
+                if now < deadline:  # a gang that timed out during a restart is not created again
+                    groups.create(
+                        b.CreatePlacementGroup(
+                            id, member.node, member.resources, rendezvous=rank == 0
+                        )
                     )
-                    reservations.make(order)
-        if not gang.handed_over:
-            self.timers.set(forming, deadline)
+        if not request.handed_over:
+            self.timers.set(gang, deadline)
 
-    def _hand_over(self, forming: Forming, now: float) -> None:
-        self._conclude(forming, now)
-        members = forming.order.members
-        devices = {member.key: forming.ready[member.placement_group].devices for member in members}
-        address = forming.ready[members[0].placement_group].address
+    def _hand_over(self, gang: ReservingGang, now: float) -> None:
+        """Tell the shim that every placeholder is ready, so that all members start together."""
+        self._stop_waiting(gang, now)
+        members = gang.request.members
+        devices = {member.key: gang.ready[member.placement_group].devices for member in members}
+        address = gang.ready[members[0].placement_group].address
         self._shim.send(m.GangPlaced(devices, address), list(devices), "hand-over")
 
-    def _conclude(self, forming: Forming, now: float, error: str = "") -> None:
-        self.timers.cancel(forming)
-        for member in forming.order.members:
-            del self._forming[member.placement_group]
-            where = {"node": member.node}
+    def _stop_waiting(self, gang: ReservingGang, now: float, error: str = "") -> None:
+        self.timers.cancel(gang)
+        since = gang.request.since
+        for member in gang.request.members:
+            del self._reserving[member.placement_group]
             self.spans.append(
-                SpanRecord(member.key, PLACEHOLDER, forming.order.since, now, {**where}, error)
+                SpanRecord(member.key, PLACEHOLDER, since, now, {"node": member.node}, error)
             )
 
-    def _report_lost(self, placeholder: m.Placeholder, what: str) -> None:
-        # Only the shim's word removes one: it alone knows whether a task runs there by now.
-        reason = f"its placeholder on node {placeholder.node} {what}"
+    def _report_lost(self, placeholder: m.Placeholder, reason: str) -> None:
+        # It stays until the shim asks for its removal: only the shim knows if a task runs in it.
         self._shim.send(m.PlaceholderLost(placeholder.key, reason))

@@ -1,4 +1,4 @@
-"""On Kubernetes: makes the placeholder pods that the shim wants, and removes all others."""
+"""On Kubernetes: creates the placeholder pods that the shim wants, and deletes all others."""
 
 from raykorn.actors.runtime.state_machine import StateMachine
 from raykorn.protocol import messages as m
@@ -10,8 +10,10 @@ from raykorn.protocol.views import AuditSnapshot
 class PlaceholderPods(StateMachine):
     def __init__(self, epoch: int) -> None:
         super().__init__(m.PLACEHOLDERS, epoch, (m.SHIM,))
-        self._existing: dict[str, Pod] = {}
-        self._wanted: dict[str, bytes] | None = None  # nothing is an orphan before a snapshot
+        self._existing: dict[str, Pod] = {}  # those that the API server has, by namespace/name
+        # The manifests of those that should exist; an empty one is kept, but not created again.
+        # This is None until a snapshot from a leading shim, and nothing is an orphan until then.
+        self._wanted: dict[str, bytes] | None = None
 
     def on_session(self, peer: str, now: float) -> None:
         self._wanted = None
@@ -37,8 +39,9 @@ class PlaceholderPods(StateMachine):
             case k.Listing():
                 self._existing = {pod.path: pod for pod in event.objects if isinstance(pod, Pod)}
             case k.Changed(Pod() as pod):
-                is_new, self._existing[pod.path] = pod.path not in self._existing, pod
-                if is_new or pod.is_over:
+                is_new = pod.path not in self._existing
+                self._existing[pod.path] = pod
+                if is_new or pod.is_terminated:
                     self._reconcile(pod.path)
             case k.Deleted(Pod() as pod) if self._existing.pop(pod.path, None):
                 self._reconcile(pod.path)
@@ -46,7 +49,7 @@ class PlaceholderPods(StateMachine):
                 self.links[m.SHIM].send(m.PlaceholderLost(event.name, event.cause))
 
     def advance(self, now: float) -> None:
-        pass
+        """It has no timers, and does all its work as each input arrives."""
 
     def next_timer(self) -> float | None:
         return None
@@ -65,7 +68,7 @@ class PlaceholderPods(StateMachine):
         if self._wanted is None:
             return
         pod, manifest = self._existing.get(name), self._wanted.get(name)
-        if pod and (manifest is None or pod.is_over):
+        if pod and (manifest is None or pod.is_terminated):
             self.commands.append(k.Delete(name, pod.metadata.uid, is_orphan=True))
         elif manifest and not pod:
             self.commands.append(k.Create(name, manifest))

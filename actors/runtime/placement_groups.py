@@ -1,4 +1,4 @@
-"""One owner's reservations on the backend: the shim's for tasks, the manager's for gangs."""
+"""Tracks one actor's placement groups: the shim's for tasks, or the manager's for gangs."""
 
 from raykorn.protocol.backend import (
     Command,
@@ -7,39 +7,51 @@ from raykorn.protocol.backend import (
     PlacementGroupsListed,
     RemovePlacementGroup,
 )
+from raykorn.protocol.resources import Resources, show
+from raykorn.protocol.units import show_duration
 
-PENDING_LIMIT = 10.0  # after this, the ask goes back to the core
-RECONCILE_EVERY = 30.0
+RESERVE_TIMEOUT = 10.0  # if a group is not ready by then, its task asks the core again
+RECONCILE_EVERY = 30.0  # how often the backend's groups are listed, to find orphans and losses
 
 
 def reserve_timeout(parts: int) -> float:
-    """Placeholders and bundles are made or probed one after another, so many get longer."""
-    return PENDING_LIMIT + 0.05 * parts
+    """Placeholders and bundles are created or probed one after another, so many get more time."""
+    return RESERVE_TIMEOUT + 0.05 * parts
+
+
+def describe_timeout(resources: Resources, nodes: list[str], timeout: float) -> str:
+    """Tell the user that a placement group, with a bundle on each of the nodes, was not ready."""
+    what, names = show(resources), list(dict.fromkeys(nodes))
+    if len(nodes) > 1:
+        what = f"{len(nodes)} bundles of {what}"
+    where = f"node {names[0]}" if len(names) == 1 else f"{len(names)} nodes"
+    return f"Ray did not reserve {what} on {where} within {show_duration(timeout)}"
 
 
 class PlacementGroups:
-    """Ids only grow, and one that is given up is never wanted again.
+    """The groups that an actor wants to exist. It removes the others that it finds.
 
-    So whatever exists up to the `horizon` and is not wanted is an orphan, and even an incarnation
-    that has been replaced cannot remove what its successor needs.
+    Ids only grow, and a group that has been given up is never wanted again. So a group is an orphan
+    if it is not wanted and its id is at most `last_id`. An incarnation that has been replaced has a
+    lower `last_id` than its successor's new groups, and so cannot mistake them for orphans.
     """
 
-    def __init__(self, commands: list[Command], horizon: int) -> None:
-        self._commands = commands
-        self.horizon = horizon
-        self.wanted: dict[int, bool] = {}  # id: whether it has held its room
-        self.reconcile_at = 0.0
+    def __init__(self, commands: list[Command], last_id: int) -> None:
+        self._commands = commands  # for the backend, gathered for the next turn
+        self.last_id = last_id  # the highest placement group id that this incarnation knows of
+        self.wanted: dict[int, bool] = {}  # by id: whether the backend has reported it ready
+        self.reconcile_at = 0.0  # when to list the backend's groups next
 
-    def make(self, order: CreatePlacementGroup) -> None:
-        self.adopt(order.id, ready=False)
-        self._commands.append(order)
+    def create(self, command: CreatePlacementGroup) -> None:
+        self.adopt(command.id, ready=False)
+        self._commands.append(command)
 
     def adopt(self, id: int, ready: bool) -> None:
         self.wanted[id] = ready
-        self.horizon = max(self.horizon, id)
+        self.last_id = max(self.last_id, id)
 
-    def confirm(self, id: int) -> bool:
-        """Returns whether this is the news that we were waiting for."""
+    def mark_ready(self, id: int) -> bool:
+        """Returns False for a report that is a repeat, or is about a group that was given up."""
         if self.wanted.get(id) is not False:
             return False
         self.wanted[id] = True
@@ -55,10 +67,9 @@ class PlacementGroups:
             self._commands.append(ListPlacementGroups())
 
     def reconcile(self, listed: PlacementGroupsListed) -> list[int]:
-        """Remove the orphans. Returns those of ours that no longer hold their room."""
-        for id in listed.placement_groups:
-            if id <= self.horizon and id not in self.wanted:
+        """Remove the orphans. Returns the wanted groups that were ready and no longer are."""
+        found = listed.placement_groups
+        for id in found:
+            if id <= self.last_id and id not in self.wanted:
                 self.remove(id)
-        return [
-            id for id, held in self.wanted.items() if held and not listed.placement_groups.get(id)
-        ]
+        return [id for id, was_ready in self.wanted.items() if was_ready and not found.get(id)]

@@ -1,4 +1,4 @@
-"""The part of the shim's shell that is the same for jobs on Ray and for pods."""
+"""What the shim's two actors, for jobs and for pods, have in common: the journal."""
 
 import time
 from collections.abc import Callable
@@ -20,14 +20,15 @@ M = TypeVar("M", bound=Shim | PodShim)
 class JournallingActor(StateMachineActor[M]):
     name = SHIM
     steps = ("tracing", "journal", "backend", "recovery", "links", "snapshot")
-    _prune_at = 0.0
+    _prune_at = 0.0  # when old jobs are next deleted from the journal, on the monotonic clock
 
     async def start_journal(self) -> None:
         self.journal = Journal.open(self.setup.journal)
         self.life.own("journal", self.journal.close)
 
     async def start_backend(self) -> None:
-        self.found: list[Any] = await self.open_backend()
+        # The nodes on Ray, or the first events on Kubernetes. Recovery starts from these.
+        self.backend_state: list[Any] = await self.open_backend()
 
     def commit(self, changes: Changes) -> None:
         # If this raises, the actor fails, and its successor starts from what the journal has.
@@ -39,7 +40,7 @@ class JournallingActor(StateMachineActor[M]):
             self._prune_at = time.monotonic() + PRUNE_EVERY
 
     def apply_and_commit(self, request: Callable[[], object]) -> None:
-        """For a request that needs no answer from another actor."""
+        """Apply a request that needs no answer from another actor, and commit it at once."""
         self.require_serving()
         self.loop.on_request(request)
         self.loop.take_turn()

@@ -1,4 +1,8 @@
-"""The shim's parts of a task's trace. Those that are parents need only the journal's records."""
+"""The spans that the shim adds to a task's trace.
+
+The parent spans, `submit` and `run`, come from the journal's records, so a new shim can resend
+them.
+"""
 
 from collections.abc import Mapping
 
@@ -6,7 +10,7 @@ from raykorn.actors.store.records import Job, Outcome, Stage, Task
 from raykorn.tracing.spans import BACK_OFF, DEPENDENCY, RUN, SUBMIT, Attributes, SpanRecord
 
 
-def phase(
+def span(
     job: Job,
     task: Task,
     name: str,
@@ -15,7 +19,7 @@ def phase(
     error: str = "",
     more: Mapping[str, str | int] | None = None,
 ) -> SpanRecord:
-    """Each carries all that people search by."""
+    """A span of the task's attempt, with the attributes that people search traces by."""
     about: Attributes = {
         "queue": job.queue,
         "user": job.user,
@@ -28,25 +32,26 @@ def phase(
 
 
 def submission(job: Job, task: Task) -> SpanRecord:
-    root = phase(job, task, SUBMIT, task.created or job.submitted, job.accepted, more={"node": ""})
+    """The root of the trace. It links to the submitter's own trace, if there is one."""
+    root = span(job, task, SUBMIT, task.created or job.submitted, job.accepted, more={"node": ""})
     return root._replace(links=(job.spec.caller,)) if job.spec.caller else root
 
 
-def unborn(job: Job, index: int) -> Task:
+def uncreated_task(job: Job, index: int) -> Task:
     """A stand-in for a task that a dependency keeps from being created."""
     return Task(job.number, index, 1, Stage.WAITING, job.accepted)
 
 
 def dependency(job: Job, task: Task, now: float, error: str = "") -> SpanRecord:
     reason = f"{', '.join(job.waiting_for or job.spec.after)} had to succeed first"
-    return phase(job, task, DEPENDENCY, job.accepted, now, error, {"waited_for": reason})
+    return span(job, task, DEPENDENCY, job.accepted, now, error, {"waited_for": reason})
 
 
 def back_off(job: Job, task: Task, now: float) -> SpanRecord:
-    """Once the attempt has ended, its reason is why it did, and no longer why it paused."""
+    """`task.reason` says why it backs off or, once the attempt has ended, why it ended."""
     if task.outcome:
-        return phase(job, task, BACK_OFF, task.delayed, now, task.reason)
-    return phase(job, task, BACK_OFF, task.delayed, now, more={"waited_for": task.reason})
+        return span(job, task, BACK_OFF, task.delayed, now, task.reason)
+    return span(job, task, BACK_OFF, task.delayed, now, more={"waited_for": task.reason})
 
 
 def run(job: Job, task: Task, now: float) -> SpanRecord:
@@ -58,4 +63,4 @@ def run(job: Job, task: Task, now: float) -> SpanRecord:
         "outcome": str(task.outcome) if ended else "",
         "exit_code": code,
     }
-    return phase(job, task, RUN, task.started, task.finished or now, error, ending)
+    return span(job, task, RUN, task.started, task.finished or now, error, ending)

@@ -1,4 +1,4 @@
-"""Journalled jobs and tasks as users see them."""
+"""Turns the journal's jobs and tasks into the views that the API returns."""
 
 import time
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ def job_view(job: Job, first_pending: Task | None, obstacle: str) -> JobView:
 
 
 def task_view(cluster: str, job: Job, index: int, task: Task | None, obstacle: str) -> TaskView:
-    """A task that has no record yet is waiting its turn to be created."""
+    """`task` is None if the task has not been created yet."""
     id = task_id(job.id, index)
     trace = trace_id(cluster, id)
     group = job.spec.group(index).name if job.spec.groups else ""
@@ -71,26 +71,26 @@ def task_view(cluster: str, job: Job, index: int, task: Task | None, obstacle: s
     else:
         state, reason = PENDING, _waiting_reason(job, task, obstacle)
     return TaskView(
-        id,
-        state,
-        reason,
-        task.attempt,
-        task.node or None,
-        task.exit_code,
-        trace,
-        task.signal,
-        task.devices,
-        task.started,
-        task.finished,
-        task.runs,
-        group,
-        task.pod,
-        [bundle.node for bundle in task.bundles if job.spec.bundles],
+        id=id,
+        state=state,
+        reason=reason,
+        attempt=task.attempt,
+        node=task.node or None,
+        exit_code=task.exit_code,
+        trace_id=trace,
+        signal=task.signal,
+        gpus=task.devices,
+        started=task.started,
+        finished=task.finished,
+        runs=task.runs,
+        group=group,
+        pod=task.pod,
+        bundles=[bundle.node for bundle in task.bundles if job.spec.bundles],
     )
 
 
 def own_obstacle(job: Job, task: Task | None) -> Obstacle | None:
-    """What keeps a task waiting that the core knows nothing of."""
+    """Why a task waits, if the reason is the shim's own and so is unknown to the core."""
     if job.waiting_for:
         text = f"waiting for {', '.join(job.waiting_for)} to succeed"
         return Obstacle("dependency", text, [Holder(id, {}) for id in job.waiting_for])
@@ -105,7 +105,7 @@ def own_obstacle(job: Job, task: Task | None) -> Obstacle | None:
 
 
 def own_obstacles(job: Job, tasks: Sequence[Task | None]) -> list[Obstacle]:
-    """Those of several tasks, each said once."""
+    """The shim's obstacles for several tasks, without repeats."""
     found = {}
     for task in tasks or [None]:
         if own := own_obstacle(job, task):

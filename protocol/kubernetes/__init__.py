@@ -1,1 +1,1 @@
-"""Kubernetes' objects, what YuniKorn's labels and annotations mean, and the backend's words."""
+"""Kubernetes' objects, YuniKorn's labels and annotations, and the backend's commands and events."""

@@ -1,6 +1,7 @@
-"""What the shim and the placeholder manager hear from the API server, and ask of it.
+"""The events that the actors get from the API server, and the commands that they send to it.
 
-A pod's name is `namespace/name`. Every write names the pod's UID, so it cannot hit a successor.
+A pod's name is `namespace/name`. Every write names the pod's UID, so it cannot change a later pod
+of the same name.
 """
 
 from typing import NamedTuple
@@ -10,27 +11,29 @@ from raykorn.protocol.queues.config import PartitionConfig
 
 
 class Configured(NamedTuple):
-    """What the ConfigMaps say."""
+    """The contents of YuniKorn's ConfigMaps."""
 
-    config: PartitionConfig
-    text: str
-    options: dict[str, str]
+    config: PartitionConfig  # the queues
+    text: str  # the queues.yaml that `config` came from
+    options: dict[str, str]  # the other keys
     source: Object | None = None  # the ConfigMap that has the queues
 
 
 class Listing(NamedTuple):
-    """All that there is. It comes once, when this instance has the Lease."""
+    """Every watched object. The shim gets this once, when this instance acquires the Lease."""
 
     objects: list[Object]
     settings: Configured | None = None
 
 
 class Changed(NamedTuple):
+    """An object was added or modified."""
+
     object: Object
 
 
 class Deleted(NamedTuple):
-    object: Object
+    object: Object  # its last state
 
 
 class BindFailed(NamedTuple):
@@ -41,6 +44,8 @@ class BindFailed(NamedTuple):
 
 
 class CreateFailed(NamedTuple):
+    """The API server refused to create a placeholder pod."""
+
     name: str
     cause: str
 
@@ -54,18 +59,20 @@ class Bind(NamedTuple):
 
 
 class Create(NamedTuple):
+    """Create a placeholder pod."""
+
     name: str
-    manifest: bytes
+    manifest: bytes  # JSON
 
 
 class Delete(NamedTuple):
     name: str
-    uid: str = ""  # with none: whichever has the name, which only a placeholder can
-    is_orphan: bool = False  # only the holder of the Lease may judge so
+    uid: str = ""  # may be empty only for a placeholder; then any pod of that name is deleted
+    is_orphan: bool = False  # if so, it is deleted only while this instance holds the Lease
 
 
 class SetUnscheduled(NamedTuple):
-    """Skipped if the pod has changed since."""
+    """Set the pod's PodScheduled condition to False, unless the pod has changed since."""
 
     pod: Pod
     reason: str
@@ -73,14 +80,14 @@ class SetUnscheduled(NamedTuple):
     fails: bool = False  # also give it the phase Failed
 
 
-class Announce(NamedTuple):
-    """A Kubernetes Event."""
+class RecordEvent(NamedTuple):
+    """Create a Kubernetes Event."""
 
     about: Object
     reason: str
     note: str
-    warns: bool = False
+    warns: bool = False  # its type is Warning, and not Normal
     action: str = ""
 
 
-Command = Bind | Create | Delete | SetUnscheduled | Announce
+Command = Bind | Create | Delete | SetUnscheduled | RecordEvent

@@ -1,4 +1,4 @@
-"""What YuniKorn's labels and annotations say of a pod and its application."""
+"""Reads YuniKorn's labels and annotations on pods, namespaces and priority classes."""
 
 import json
 from collections.abc import Mapping
@@ -17,41 +17,44 @@ UNIQUE_IDS = "admissionController.filtering.generateUniqueAppId"
 
 
 def app_ids(pod: Pod) -> list[str]:
-    """All that it names, by precedence."""
-    labels, notes = pod.metadata.labels, pod.metadata.annotations
+    """Every application id that the pod names, in order of precedence."""
+    labels, annotations = pod.metadata.labels, pod.metadata.annotations
     named = (
         labels.get(APP_ID),
-        notes.get(APP_ID),
+        annotations.get(APP_ID),
         *map(labels.get, ("applicationId", "spark-app-selector")),
     )
     return list(dict.fromkeys(filter(None, named)))
 
 
 def queues(pod: Pod) -> list[str]:
-    labels, notes = pod.metadata.labels, pod.metadata.annotations
+    """Every queue that the pod names, in order of precedence."""
+    labels, annotations = pod.metadata.labels, pod.metadata.annotations
     return list(
-        dict.fromkeys(filter(None, (labels.get(QUEUE), notes.get(QUEUE), labels.get("queue"))))
+        dict.fromkeys(
+            filter(None, (labels.get(QUEUE), annotations.get(QUEUE), labels.get("queue")))
+        )
     )
 
 
 def app_id(pod: Pod, options: Mapping[str, str]) -> str:
+    """The id that the pod names, or else the one that YuniKorn would generate."""
     namespace, uid = pod.metadata.namespace, pod.metadata.uid
     for named in app_ids(pod):
         stem = named.removesuffix("-uniqueautogen")
         return named if stem == named else f"{stem[:26]}-{uid}"
-    return (
-        f"{namespace[:26]}-{uid}"
-        if is_true(options.get(UNIQUE_IDS))
-        else f"yunikorn-{namespace}-autogen"[:63]
-    )
+    if is_true(options.get(UNIQUE_IDS)):
+        return f"{namespace[:26]}-{uid}"
+    return f"yunikorn-{namespace}-autogen"[:63]
 
 
 def user_and_groups(pod: Pod) -> tuple[str, list[str]]:
+    """A pod whose annotation is missing or malformed belongs to `nobody`."""
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        about = json.loads(pod.metadata.annotations[USER])
-        user, groups = about["user"], about.get("groups") or []
+        info = json.loads(pod.metadata.annotations[USER])
+        user, groups = info["user"], info.get("groups") or []
         if user and isinstance(groups, list):
-            "".join([user, *groups]).encode()  # all are text
+            "".join([user, *groups]).encode()  # raises unless all are valid text
             return user, groups
     return "nobody", []
 
@@ -61,13 +64,14 @@ def is_placeholder(pod: Pod) -> bool:
 
 
 def is_preemptible(pod: Pod, priority_class: PriorityClass | None) -> bool:
+    """The pod's annotation overrides its priority class's. With neither, it is preemptible."""
     sources = filter(None, (pod, priority_class))
-    said = (source.metadata.annotations.get(f"{DOMAIN}allow-preemption") for source in sources)
-    return next((word == "true" for word in said if word in ("true", "false")), True)
+    values = (source.metadata.annotations.get(f"{DOMAIN}allow-preemption") for source in sources)
+    return next((value == "true" for value in values if value in ("true", "false")), True)
 
 
 def required_node(pod: Pod) -> str:
-    """A DaemonSet's pod names it in its affinity."""
+    """The node that a DaemonSet's pod names in its affinity. Other pods have none."""
     affinity = pod.spec.affinity and pod.spec.affinity.node_affinity.required
     if affinity and any(
         owner.get("kind") == "DaemonSet" for owner in pod.metadata.owner_references
@@ -80,21 +84,23 @@ def required_node(pod: Pod) -> str:
 
 
 def namespace_tags(namespace: Namespace) -> dict[str, str]:
-    """For placement rules, and for the quota of a queue that they create."""
-    notes = {
+    """The application tags that placement rules read, and that give a dynamic queue its quota."""
+    annotations = {
         k.removeprefix(DOMAIN): v
         for k, v in namespace.metadata.annotations.items()
         if k.startswith(DOMAIN)
     }
-    older = {
-        name: notes[key] for name in ("cpu", "memory") if (key := f"namespace.max.{name}") in notes
+    legacy = {
+        name: annotations[key]
+        for name in ("cpu", "memory")
+        if (key := f"namespace.max.{name}") in annotations
     }
     tags = {
         "namespace": namespace.metadata.name,
-        "namespace.parentqueue": notes.get("parentqueue"),
-        "namespace.resourcequota": _quota(notes.get("namespace.quota", json.dumps(older))),
-        "namespace.resourceguaranteed": _quota(notes.get("namespace.guaranteed", "{}")),
-        "namespace.resourcemaxapps": notes.get("namespace.maxApps"),
+        "namespace.parentqueue": annotations.get("parentqueue"),
+        "namespace.resourcequota": _quota(annotations.get("namespace.quota", json.dumps(legacy))),
+        "namespace.resourceguaranteed": _quota(annotations.get("namespace.guaranteed", "{}")),
+        "namespace.resourcemaxapps": annotations.get("namespace.maxApps"),
     }
     return {name: value for name, value in tags.items() if value}
 
@@ -104,7 +110,7 @@ def is_true(text: str | None) -> bool:
 
 
 def _quota(text: str) -> str:
-    """As in YuniKorn, one that cannot be read sets nothing."""
+    """A quota annotation as a tag. As in YuniKorn, one that cannot be parsed sets no quota."""
     with suppress(ValueError, TypeError, AttributeError, RecursionError):
         found = amounts(json.loads(text)).items()
         whole = {name: {"value": n // MILLI if name == GPU else n} for name, n in found}

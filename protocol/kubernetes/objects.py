@@ -10,7 +10,7 @@ Labels = dict[str, str]
 
 
 class Part(Struct, rename="camel", gc=False):
-    pass
+    """Any part of an object. Fields mean what Kubernetes' API reference says they do."""
 
 
 class Metadata(Part):
@@ -85,7 +85,7 @@ class SpreadConstraint(Part):
 
 
 class Taint(Part):
-    """Or a toleration."""
+    """A taint or a toleration, which have nearly the same fields."""
 
     key: str = ""
     value: str = ""
@@ -99,16 +99,16 @@ class Port(Part):
     protocol: str = "TCP"
 
 
-class Needs(Part):
+class ResourceRequirements(Part):
     requests: Quantities = {}
 
 
 class Container(Part):
-    """Or its status."""
+    """A container's spec or its status."""
 
     name: str = ""
     image: str = ""
-    resources: Needs | None = None
+    resources: ResourceRequirements | None = None
     allocated_resources: Quantities = {}
     ports: list[Port] = []
     restart_policy: str = ""
@@ -117,7 +117,7 @@ class Container(Part):
 class PodSpec(Part):
     containers: list[Container] = []
     init_containers: list[Container] = []
-    resources: Needs | None = None
+    resources: ResourceRequirements | None = None
     overhead: Quantities = {}
     node_name: str = ""
     scheduler_name: str = ""
@@ -164,12 +164,13 @@ class Pod(Object):
         return moment.timestamp() if moment else 0.0
 
     @property
-    def is_over(self) -> bool:
-        """It holds no room, and never will."""
+    def is_terminated(self) -> bool:
+        """It has finished, or is being deleted before it was bound, so it needs no resources."""
         withdrawn = self.metadata.deletion_timestamp is not None and not self.spec.node_name
         return withdrawn or self.status.phase in ("Succeeded", "Failed")
 
     def condition(self, kind: str) -> Condition:
+        """The condition of this type, or an empty one."""
         return next((c for c in self.status.conditions if c.type == kind), Condition(kind))
 
 

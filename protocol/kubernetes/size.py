@@ -1,4 +1,4 @@
-"""Quantities, and how much room a pod takes."""
+"""Parses Kubernetes' quantities, and works out a pod's effective resource requests."""
 
 import math
 import re
@@ -20,14 +20,12 @@ for _power, _letter in enumerate("kMGTPE", start=1):
 
 
 def amounts(quantities: Mapping[str, object]) -> Counter[str]:
-    """In our names and units, rounded up."""
-    names = (CPU if name == "cpu" else name for name in quantities)
-    return Counter(
-        {
-            n: _amount(str(q), n in DIVISIBLE)
-            for n, q in zip(names, quantities.values(), strict=True)
-        }
-    )
+    """Kubernetes' quantities in Raykorn's resource names and units, rounded up."""
+    found = Counter[str]()
+    for given_name, quantity in quantities.items():
+        name = CPU if given_name == "cpu" else given_name
+        found[name] = _amount(str(quantity), name in DIVISIBLE)
+    return found
 
 
 @lru_cache(maxsize=4096)
@@ -40,30 +38,34 @@ def _amount(text: str, in_thousandths: bool) -> int:
 
 
 def pod_size(pod: Pod) -> Resources:
+    """What the pod takes from its node, by Kubernetes' rules.
+
+    That is the larger of its containers' sum and its peak during initialization, with sidecars
+    counted in both, plus its overhead. Between `Counter`s, `|` takes the larger of each amount.
+    """
     spec, status = pod.spec, pod.status
     statuses = {c.name: c for c in (*status.container_statuses, *status.init_container_statuses)}
-    stuck = pod.condition("PodResizePending").reason == "Infeasible"
+    resize_infeasible = pod.condition("PodResizePending").reason == "Infeasible"
 
     def size(container: Container) -> Counter[str]:
         wanted = amounts(container.resources.requests if container.resources else {})
-        if (now := statuses.get(container.name)) is None:
+        if (reported := statuses.get(container.name)) is None:
             return wanted
-        actual = amounts(now.resources.requests if now.resources else {})
-        return (
-            actual
-            if stuck and now.resources
-            else wanted | actual | amounts(now.allocated_resources)
-        )
+        actual = amounts(reported.resources.requests if reported.resources else {})
+        if resize_infeasible and reported.resources:
+            return actual
+        # During a resize it may hold the old amount or the new one, so count the larger.
+        return wanted | actual | amounts(reported.allocated_resources)
 
-    sidecars, largest_step = Counter[str](), Counter[str]()
+    sidecars, init_peak = Counter[str](), Counter[str]()
     for container in spec.init_containers:
-        step = sidecars + size(container)
-        largest_step |= step
+        during_init = sidecars + size(container)
+        init_peak |= during_init
         if container.restart_policy == "Always":
-            sidecars = step
-    whole = sum(map(size, spec.containers), sidecars) | largest_step
+            sidecars = during_init
+    whole = sum(map(size, spec.containers), sidecars) | init_peak
     for name, amount in amounts(spec.resources.requests if spec.resources else {}).items():
         if name in (CPU, MEMORY) or name.startswith("hugepages-"):
-            whole[name] = amount
+            whole[name] = amount  # a pod-level request replaces the containers'
     whole += amounts(spec.overhead) + Counter({PODS: 1})
     return {name: min(amount, LARGEST) for name, amount in sorted(whole.items())}

@@ -1,4 +1,4 @@
-"""A gang as a pod's annotations describe it, and the placeholder pods that it calls for."""
+"""Reads a gang's task groups from a pod's annotations, and builds its placeholder pods."""
 
 import hashlib
 import re
@@ -14,13 +14,13 @@ from raykorn.protocol.kubernetes.size import PODS, amounts
 from raykorn.protocol.messages import TaskGroups
 from raykorn.protocol.resources import CPU, LARGEST, Resources, times, total
 
-OURS = "raykorn/placeholder"  # a label, so that the placeholder manager can watch only these
+PLACEHOLDER_LABEL = "raykorn/placeholder"  # lets the placeholder manager watch only these pods
 MAX_PLACEHOLDERS = 10_000
 IMAGE = "registry.k8s.io/pause:3.7"
 
 
 class TaskGroup(msgspec.Struct):
-    """Its keys match in any case, so they are read in lower case."""
+    """One entry of the task-groups annotation. Its keys match in any case, so they are lowered."""
 
     name: Annotated[str, msgspec.Meta(min_length=1)]
     minmember: Annotated[int, msgspec.Meta(gt=0)]
@@ -34,11 +34,12 @@ class TaskGroup(msgspec.Struct):
 
     @property
     def size(self) -> Resources:
+        """What one member's placeholder requests."""
         return {**+amounts(self.minresource), PODS: 1}
 
 
 def read_groups(pod: Pod) -> list[TaskGroup]:
-    """Raises BadInput."""
+    """The task groups that the pod declares. Raises `BadInput` if they are invalid."""
     try:
         entries = msgspec.json.decode(
             pod.metadata.annotations.get(contract.TASK_GROUPS) or "[]", type=list[dict[str, Any]]
@@ -59,7 +60,8 @@ def read_groups(pod: Pod) -> list[TaskGroup]:
     return groups
 
 
-def terms(pod: Pod, groups: list[TaskGroup]) -> TaskGroups:
+def for_core(pod: Pod, groups: list[TaskGroup]) -> TaskGroups:
+    """The gang's total size, its style and its timeout."""
     words = pod.metadata.annotations.get(contract.PARAMETERS, "").split()
     given = dict(word.partition("=")[::2] for word in words)
     whole = {
@@ -72,7 +74,7 @@ def terms(pod: Pod, groups: list[TaskGroup]) -> TaskGroups:
 
 
 def placeholder_name(app: str, originator: Pod, group: TaskGroup, index: int) -> str:
-    """The same each time, so that making one twice makes one."""
+    """The name is deterministic, so that repeating a create makes no second pod."""
     digest = hashlib.sha256(f"{originator.metadata.uid}/{group.name}/{index}".encode()).hexdigest()
     return f"tg-{_as_name(app)[:28]}-{_as_name(group.name)[:20]}-{digest[:10]}"
 
@@ -80,20 +82,21 @@ def placeholder_name(app: str, originator: Pod, group: TaskGroup, index: int) ->
 def placeholder(
     name: str, app: str, queue: str, originator: Pod, group: TaskGroup, options: Mapping[str, str]
 ) -> bytes:
+    """The JSON manifest of one placeholder pod."""
     own, spec = originator.metadata, originator.spec
     copied = (contract.TASK_GROUPS, contract.PARAMETERS, contract.USER)
     identity = {contract.APP_ID: app, contract.QUEUE: queue}
-    needs = {
+    requests = {
         "cpu" if name == CPU else name: str(amount) for name, amount in group.minresource.items()
     }
-    numbers = {
+    security_ids = {
         field: options.get(f"service.placeholder{field[0].upper()}{field[1:]}", "")
         for field in ("runAsUser", "runAsGroup", "fsGroup")
     }
     container = {
         "name": "pause",
         "image": options.get("service.placeholderImage") or IMAGE,
-        "resources": {"requests": needs, "limits": needs},
+        "resources": {"requests": requests, "limits": requests},
         "securityContext": {
             "allowPrivilegeEscalation": False,
             "capabilities": {"drop": ["ALL"]},
@@ -105,7 +108,7 @@ def placeholder(
             "name": name,
             "labels": group.labels
             | {k: v for k, v in identity.items() if _is_label(v)}
-            | {OURS: spec.scheduler_name},
+            | {PLACEHOLDER_LABEL: spec.scheduler_name},
             "annotations": group.annotations
             | {key: own.annotations[key] for key in copied if key in own.annotations}
             | identity
@@ -127,7 +130,7 @@ def placeholder(
             "securityContext": {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
             | {
                 field: int(text)
-                for field, text in numbers.items()
+                for field, text in security_ids.items()
                 if text.isdecimal() and len(text) < 11
             },
         },
@@ -136,6 +139,7 @@ def placeholder(
 
 
 def owned_by(manifest: bytes, owner: Pod) -> bytes:
+    """The same manifest with another owner."""
     changed = msgspec.json.decode(manifest)
     changed["metadata"]["ownerReferences"] = _owners(owner)
     return msgspec.json.encode(changed)

@@ -1,3 +1,5 @@
+"""Pods' sizes, and YuniKorn's labels and annotations."""
+
 import json
 
 import msgspec
@@ -11,8 +13,13 @@ from raykorn.protocol.kubernetes.size import amounts, pod_size
 Y = contract.DOMAIN
 
 
-def pod(labels=None, notes=None, status=None, **spec):
-    about = {"namespace": "ns", "uid": "u1", "labels": labels or {}, "annotations": notes or {}}
+def pod(labels=None, annotations=None, status=None, **spec):
+    about = {
+        "namespace": "ns",
+        "uid": "u1",
+        "labels": labels or {},
+        "annotations": annotations or {},
+    }
     return msgspec.convert({"metadata": about, "spec": spec, "status": status or {}}, Pod)
 
 
@@ -67,19 +74,19 @@ def test_labels_and_annotations_have_their_precedence():
 
 @pytest.mark.parametrize("text", ["", "{", "[]", '{"user": 7}', '{"user": "a", "groups": [1]}'])
 def test_a_user_that_cannot_be_read_is_nobody(text):
-    assert contract.user_and_groups(pod(notes={contract.USER: text})) == ("nobody", [])
+    assert contract.user_and_groups(pod(annotations={contract.USER: text})) == ("nobody", [])
 
 
-def test_a_pods_word_on_preemption_beats_its_classes():
+def test_a_pods_preemption_annotation_overrides_that_of_its_priority_class():
     opts_out = {"metadata": {"annotations": {f"{Y}allow-preemption": "false"}}}
     its_class = msgspec.convert(opts_out, PriorityClass)
     assert not contract.is_preemptible(pod(), its_class)
-    assert contract.is_preemptible(pod(notes={f"{Y}allow-preemption": "true"}), its_class)
+    assert contract.is_preemptible(pod(annotations={f"{Y}allow-preemption": "true"}), its_class)
 
 
 def test_the_older_quota_annotations_count_only_alone():
-    def quota(**notes):
-        about = {"annotations": {f"{Y}namespace.{key}": text for key, text in notes.items()}}
+    def quota(**annotations):
+        about = {"annotations": {f"{Y}namespace.{key}": text for key, text in annotations.items()}}
         tags = contract.namespace_tags(msgspec.convert({"metadata": about}, Namespace))
         return json.loads(tags["namespace.resourcequota"])["resources"]
 
@@ -99,11 +106,11 @@ def test_the_older_quota_annotations_count_only_alone():
         {"name": None},
     ],
 )
-def test_task_groups_that_make_no_sense_are_refused(change):
+def test_task_groups_that_are_invalid_are_refused(change):
     def read(group):
-        return task_groups.read_groups(pod(notes={contract.TASK_GROUPS: json.dumps([group])}))
+        return task_groups.read_groups(pod(annotations={contract.TASK_GROUPS: json.dumps([group])}))
 
-    sound = {"name": "a", "MINMEMBER": 2, "minResource": {"cpu": 1}}
-    assert read(sound)[0].size == {"vcore": 1000, "pods": 1}
+    valid = {"name": "a", "MINMEMBER": 2, "minResource": {"cpu": 1}}
+    assert read(valid)[0].size == {"vcore": 1000, "pods": 1}
     with pytest.raises(BadInput):
-        read(sound | change)
+        read(valid | change)

@@ -1,3 +1,5 @@
+"""The Ray actor around the shim's state machine."""
+
 import asyncio
 import time
 import uuid
@@ -6,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from raykorn.actors.runtime.actor import Setup
-from raykorn.actors.shim.jobs.configuration import Offer
+from raykorn.actors.shim.jobs.configuration import ReloadRequest
 from raykorn.actors.shim.jobs.machine import Shim
 from raykorn.actors.shim.journalling import JournallingActor
 from raykorn.protocol.actor_calls import Closing, Receipt, ShimCalls
@@ -15,18 +17,19 @@ from raykorn.protocol.jobs import Spec
 from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.views import AuditSnapshot
 
-CORE_PATIENCE = 25.0
+SUBMIT_TIMEOUT = 25.0  # how long a submission waits for the core to accept or reject it
 
 
 class ShimActor(JournallingActor[Shim], ShimCalls):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._answers: dict[str, list[list[object]]] = defaultdict(list)  # by ticket
+        # By ticket: a list for each caller that waits, to which `reply` appends the answer.
+        self._answers: dict[str, list[list[object]]] = defaultdict(list)
 
     async def start_recovery(self) -> None:
         journal, traceparent = self.journal, self.tracer.traceparent
         self.machine = Shim(
-            self.setup.epoch, journal.load(), journal, self.found, traceparent, time.time()
+            self.setup.epoch, journal.load(), journal, self.backend_state, traceparent, time.time()
         )
 
     def reply(self, ticket: str, answer: object) -> None:
@@ -36,9 +39,9 @@ class ShimActor(JournallingActor[Shim], ShimCalls):
     async def submit(self, request: str, spec: Spec, user: str, groups: list[str]) -> Receipt:
         self.require_running()
         try:
-            async with asyncio.timeout(CORE_PATIENCE):
+            async with asyncio.timeout(SUBMIT_TIMEOUT):
                 await self.until(lambda: not self.machine.state.core.congested)
-                receipt: Receipt = await self._ask(
+                receipt: Receipt = await self._call(
                     request, lambda: self.machine.submit(request, spec, user, groups, time.time())
                 )
                 return receipt
@@ -54,25 +57,27 @@ class ShimActor(JournallingActor[Shim], ShimCalls):
 
     async def reload(self, config: PartitionConfig, text: str) -> list[str]:
         self.require_running()
-        offer = Offer(uuid.uuid4().hex, config, text)
-        changes: list[str] = await self._ask(offer.ticket, lambda: self.machine.reload(offer))
+        request = ReloadRequest(uuid.uuid4().hex, config, text)
+        changes: list[str] = await self._call(request.ticket, lambda: self.machine.reload(request))
         return changes
 
     async def drain(self, node: str, drained: bool) -> None:
         self.require_running()
         ticket = uuid.uuid4().hex
-        await self._ask(ticket, lambda: self.machine.drain(ticket, node, drained))
+        await self._call(ticket, lambda: self.machine.drain(ticket, node, drained))
 
     async def close(self, stop_tasks: bool) -> Closing:
         self.apply_and_commit(lambda: self.machine.close(stop_tasks, time.time()))
-        graces = [self.machine.state.jobs[task.job].spec.grace for task in self.machine.busy()]
+        jobs = self.machine.state.jobs
+        graces = [jobs[task.job].spec.grace for task in self.machine.tasks_on_nodes()]
         return Closing(len(graces), max(graces, default=0.0))
 
     async def audit_snapshot(self) -> AuditSnapshot:
         self.require_running()
         return self.machine.audit_snapshot()
 
-    async def _ask(self, ticket: str, request: Callable[[], None]) -> Any:
+    async def _call(self, ticket: str, request: Callable[[], None]) -> Any:
+        """Apply a request, and wait for the machine to reply under its ticket."""
         mailbox: list[object] = []
         self._answers[ticket].append(mailbox)
         self.loop.on_request(request)

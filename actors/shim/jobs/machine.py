@@ -1,6 +1,9 @@
-"""The shim's state machine: routes each event, and tells a new peer all that it must know.
+"""The shim's state machine: routes each input, and sends a restarted actor its snapshot.
 
-Its shell commits `take_changes()` before it carries out anything else of a turn. So an
+`controller` handles jobs, `attempts` their tasks' attempts, `pool` their placement groups, and
+`configuration` the queues and drains. They share `state`, and `translate` builds their messages.
+
+The turn loop commits `take_changes()` before it carries out anything else of a turn. So an
 acknowledgement, a start or a reply is never ahead of the journal.
 """
 
@@ -10,9 +13,9 @@ from itertools import zip_longest
 from raykorn.actors.runtime.state_machine import StateMachine
 from raykorn.actors.runtime.timers import earliest
 from raykorn.actors.shim import task_spans
-from raykorn.actors.shim.jobs import orders
-from raykorn.actors.shim.jobs.configuration import Configuration, Offer
-from raykorn.actors.shim.jobs.jobs import History, Jobs
+from raykorn.actors.shim.jobs import translate
+from raykorn.actors.shim.jobs.configuration import Configuration, ReloadRequest
+from raykorn.actors.shim.jobs.controller import FinishedJobs, JobController
 from raykorn.actors.shim.jobs.state import State
 from raykorn.actors.store.records import ON_A_NODE, Changes, Counters, Outcome, Stage, Task
 from raykorn.protocol import backend as b
@@ -28,7 +31,7 @@ class Shim(StateMachine):
         self,
         epoch: int,
         journalled: Changes,
-        history: History,
+        finished_jobs: FinishedJobs,
         nodes: list[b.NodeUp],
         traceparent: Callable[[str], str],
         now: float,
@@ -46,25 +49,27 @@ class Shim(StateMachine):
         )
         state.now = now
         state.nodes = {node.name: node for node in nodes}
-        self.jobs = Jobs(state, history)
+        self.jobs = JobController(state, finished_jobs)
         self.attempts = self.jobs.attempts
         self._configuration = Configuration(state)
-        self._past, self._unsaved_past = journalled.past, list[m.PastUse]()
+        self._past_usage = journalled.past  # the core's last usage checkpoint
+        self._unsaved_usage: list[m.PastUse] = []  # that checkpoint, until it is committed
         self._recover(journalled)
-        # The spans that are parents may have died in a buffer.
-        for job, task in history.last_touched():
+        # The previous shim may have died with spans in its buffer. Send the latest parent spans
+        # again, so that their children are not left without them.
+        for job, task in finished_jobs.last_touched():
             self.spans.append(task_spans.submission(job, task))
             if task.started is not None and task.finished is not None:
                 self.spans.append(task_spans.run(job, task, now))
 
     def _recover(self, journalled: Changes) -> None:
         for job in journalled.jobs:
-            self.jobs.hold(job)
+            self.jobs.add(job)
         for task in journalled.tasks:
             self.state.tasks[task.job][task.index] = task
         for job in journalled.jobs:
-            for unit in self.state.units(job):
-                self.attempts.open(unit)
+            for tasks in self.state.scheduling_units(job):
+                self.attempts.open(tasks)
         self.attempts.resume()
 
     # Requests
@@ -80,13 +85,13 @@ class Shim(StateMachine):
     def cancel(
         self, job: int, index: int | None, reason: str, now: float, obstacle: str = ""
     ) -> None:
-        """`obstacle` is the core's, for the trace: no grant will come to say it."""
+        """`obstacle` is what the job waited for. Its trace would otherwise get it from a grant."""
         self.state.now, self.state.obstacles = now, {job: obstacle}
         self.jobs.cancel(job, index, reason)
         self.state.obstacles = {}
 
-    def reload(self, offer: Offer) -> None:
-        self._configuration.offer(offer)
+    def reload(self, request: ReloadRequest) -> None:
+        self._configuration.reload(request)
 
     def drain(self, ticket: str, node: str, drained: bool) -> None:
         state = self.state
@@ -97,7 +102,7 @@ class Shim(StateMachine):
             state.replies.append((ticket, NotFound(f"no node {quote(node)}")))
 
     def close(self, stop_tasks: bool, now: float) -> None:
-        """Start nothing more. Tasks that are stopped wait again, for the next `up`."""
+        """Start nothing more. Tasks that are stopped run again after the next `up`."""
         state = self.state
         state.now = now
         if not state.closing:
@@ -107,49 +112,51 @@ class Shim(StateMachine):
             if task.stage is Stage.RESERVING or (stop_tasks and task.stage in ON_A_NODE):
                 self.attempts.interrupt(task, Outcome.INTERRUPTED, "the scheduler was stopped")
 
-    def busy(self) -> list[Task]:
+    def tasks_on_nodes(self) -> list[Task]:
+        """Those that may have a process."""
         return [task for task in self.state.attempts.values() if task.stage in ON_A_NODE]
 
-    # Peers
+    # The other actors
 
     def on_session(self, peer: str, now: float) -> None:
         self.state.now = now
         if peer == m.CORE:
-            self._tell_core_everything()
+            self._send_core_snapshot()
         else:
-            self._tell_placeholder_manager_everything()
+            self._send_placeholder_snapshot()
 
-    def _tell_core_everything(self) -> None:
+    def _send_core_snapshot(self) -> None:
         state, send = self.state, self.state.core.send
         send(m.SnapshotBegin(state.settings.config))
-        send(m.UsageCheckpoint(self._past))
+        send(m.UsageCheckpoint(self._past_usage))
         if state.closing:
             send(m.Pause())
         for name in state.nodes:
-            self._configuration.announce(name)
-        # New jobs come last, so that they meet the queues as the others have made them.
+            self._configuration.send_node(name)
+        # Jobs that have not been accepted come after the snapshot. The core then checks them
+        # against the queues and the usage that it has recovered.
         for accepted in (True, False):
             for job in [job for job in state.jobs.values() if bool(job.queue) == accepted]:
-                send(orders.application(job))
-                for unit in sorted(state.units(job), key=lambda unit: unit[0].since):
-                    for message in orders.asks(job, unit):
+                send(translate.application(job))
+                for tasks in sorted(state.scheduling_units(job), key=lambda tasks: tasks[0].since):
+                    for message in translate.asks(job, tasks):
                         send(message)
             if accepted:
                 send(m.SnapshotEnd())
-        self._configuration.offer_again()
+        self._configuration.resend_reloads()
 
-    def _tell_placeholder_manager_everything(self) -> None:
+    def _send_placeholder_snapshot(self) -> None:
         state = self.state
         gangs = [
-            orders.placeholders(job, gang)
+            translate.placeholders(job, gang)
             for job in state.jobs.values()
             if job.spec.gang
-            for gang in state.units(job)
+            for gang in state.scheduling_units(job)
         ]
-        holdings = m.PlaceholderSnapshot(
+        snapshot = m.PlaceholderSnapshot(
             [gang for gang in gangs if gang.members], state.counters.placement_group
         )
-        state.placeholders.send(holdings)
+        state.placeholders.send(snapshot)
 
     def on_message(self, message: m.Message, now: float) -> None:
         state = self.state
@@ -174,9 +181,9 @@ class Shim(StateMachine):
                 task.nominated_node = message.node
                 state.save(task)
             case m.Reloaded():
-                self._configuration.reloaded(message, self.jobs.per_queue)
+                self._configuration.reloaded(message, self.jobs.jobs_per_queue)
             case m.UsageCheckpoint():
-                self._past = self._unsaved_past = message.past
+                self._past_usage = self._unsaved_usage = message.past
             case m.Synced():
                 self.synced = True
 
@@ -195,17 +202,17 @@ class Shim(StateMachine):
             case b.Started():
                 self.attempts.started(event.key, event.node, event.at)
                 if (task := state.attempts.get(event.key)) and task.job in state.jobs:
-                    self.jobs.hungry[task.job] = state.jobs[task.job]
+                    self.jobs.needs_expansion[task.job] = state.jobs[task.job]
             case b.Exited():
                 self.attempts.exited(event)
             case b.PlacementGroupsListed():
                 for task in self.attempts.pool.reconcile(event):
-                    self._interrupt(task.key, f"its reservation on node {task.node} was lost")
+                    self._interrupt(task.key, f"its placement group on node {task.node} was lost")
             case b.NodeUp():
                 if (old := state.nodes.get(event.name)) and old.generation != event.generation:
                     self._remove_node(event.name)
                 state.nodes[event.name] = event
-                self._configuration.announce(event.name)
+                self._configuration.send_node(event.name)
             case b.NodeDown() if event.name in state.nodes:
                 self._remove_node(event.name)
 
@@ -219,22 +226,24 @@ class Shim(StateMachine):
     def advance(self, now: float) -> None:
         self.state.now = now
         self.jobs.advance()
-        # An attempt that ended within this turn must not start: its node may be a new one by now.
+        # An attempt that has ended since the last turn must not start: its node may have restarted.
         live = self.state.attempts
         self.commands[:] = [c for c in self.commands if not isinstance(c, b.Start) or c.key in live]
         if self.jobs.queue_emptied:
             self.jobs.queue_emptied = False
-            self._configuration.drop_drained_queues(self.jobs.per_queue)
+            self._configuration.drop_drained_queues(self.jobs.jobs_per_queue)
 
     def next_timer(self) -> float | None:
         pool = self.attempts.pool
-        hungry = self.state.now if self.jobs.hungry and not self.state.core.congested else None
+        expand_at = (
+            self.state.now if self.jobs.needs_expansion and not self.state.core.congested else None
+        )
         timers = (self.attempts.timers.deadline(), pool.timers.deadline())
-        return earliest(hungry, *timers, pool.reservations.reconcile_at)
+        return earliest(expand_at, *timers, pool.groups.reconcile_at)
 
     def take_changes(self) -> Changes:
         changes = self.state.take_changes()
-        changes.past, self._unsaved_past = self._unsaved_past, []
+        changes.past, self._unsaved_usage = self._unsaved_usage, []
         return changes
 
     def take_replies(self) -> list[tuple[str, object]]:
@@ -251,7 +260,7 @@ class Shim(StateMachine):
                 for task in asked.values()
                 for key, bundle in zip_longest(state.jobs[task.job].keys(task), task.bundles)
             },
-            processes={task.key: task.node for task in self.busy()},
+            processes={task.key: task.node for task in self.tasks_on_nodes()},
             placement_groups={id: held.node for id, held in (pool.holders | pool.idle).items()},
             placeholders={
                 task.placement_group: task.node

@@ -1,4 +1,10 @@
-"""Ordinary tasks' reservations. They are slow to make, so a finished task's is kept a while."""
+"""The placement groups of tasks that are not in a gang.
+
+Ray is slow to create a placement group, so a finished task's is kept idle for a moment, and the
+next task of the same size on that node reuses it. The core counts that capacity as free, but Ray
+does not. So the pool also counts what our groups hold on each node, and removes idle ones whenever
+a new group would not fit beside them.
+"""
 
 from collections import Counter, defaultdict
 from typing import NamedTuple
@@ -11,24 +17,25 @@ from raykorn.protocol.backend import CreatePlacementGroup, NodeUp, PlacementGrou
 from raykorn.protocol.messages import Devices
 from raykorn.protocol.resources import GPU, Resources
 
-IDLE_FOR = 1.0
+IDLE_FOR = 1.0  # seconds for which an unused placement group is kept
 
 
-class Idle(NamedTuple):
+class IdleGroup(NamedTuple):
     node: str
     resources: Resources
-    devices: Devices
+    devices: Devices  # the GPUs that Ray gave it
 
 
-class Pool:
+class PlacementGroupPool:
     def __init__(self, state: State) -> None:
         self._state = state
-        self.reservations = PlacementGroups(state.commands, state.counters.placement_group)
-        self.holders: dict[int, Task] = {}
-        self.idle: dict[int, Idle] = {}
-        self.timers: Timers[int] = Timers()
-        self._idle_on: dict[str, dict[int, Idle]] = defaultdict(dict)
-        self._reserved_on: dict[str, Counter[str]] = defaultdict(Counter)  # gangs' and idle too
+        self.groups = PlacementGroups(state.commands, state.counters.placement_group)
+        self.holders: dict[int, Task] = {}  # by group id: the task that uses it
+        self.idle: dict[int, IdleGroup] = {}  # by group id
+        self.timers: Timers[int] = Timers()  # when each idle group is removed
+        self._idle_on: dict[str, dict[int, IdleGroup]] = defaultdict(dict)  # `idle`, by node
+        # By node: what all our placement groups hold there, including idle ones and gangs'.
+        self._reserved_on: dict[str, Counter[str]] = defaultdict(Counter)
 
     def new_id(self) -> int:
         self._state.counters.placement_group += 1
@@ -36,16 +43,16 @@ class Pool:
         return self._state.counters.placement_group
 
     def reuse(self, task: Task, resources: Resources) -> Devices | None:
-        """Give the task an idle reservation of its shape, if there is one. Returns its GPUs."""
+        """Give the task an idle group of its size on its node, if any. Returns the group's GPUs."""
         for id, idle in self._idle_on[task.node].items():
             if idle.resources == resources:
-                self._wake(id)
+                self._take_idle(id)
                 task.placement_group, self.holders[id] = id, task
                 return idle.devices
         return None
 
     def count(self, task: Task, resources: Resources) -> None:
-        """Note the room that a task's reservation takes, and clear idle ones out of its way."""
+        """Count what a task's new group will hold, and remove idle groups that are in its way."""
         for bundle in task.bundles:
             self._count_on(bundle.node, resources)
 
@@ -53,11 +60,12 @@ class Pool:
         reserved, idle = self._reserved_on[name], self._idle_on[name]
         reserved.update(resources)
         node = self._state.nodes.get(name)
-        while node and idle and any(reserved[n] > _room(node, n) for n in resources):
-            self.discard(next(iter(idle)))
-        if GPU in resources:  # shares of devices do not add up, so leave Ray a free choice
+        while node and idle and any(reserved[n] > _available(node, n) for n in resources):
+            self._remove_idle(next(iter(idle)))
+        # Fractions of GPUs may fit in total and yet not on any one device, so free them all.
+        if GPU in resources:
             for id in [id for id in idle if GPU in idle[id].resources]:
-                self.discard(id)
+                self._remove_idle(id)
 
     def uncount(self, node: str, resources: Resources) -> None:
         self._reserved_on[node].subtract(resources)
@@ -65,60 +73,63 @@ class Pool:
             del self._reserved_on[node]
             self._idle_on.pop(node, None)
 
-    def order(self, task: Task, resources: Resources) -> None:
+    def create(self, task: Task, resources: Resources) -> None:
         self.holders[task.placement_group] = task
         more = [bundle.node for bundle in task.more_bundles]
-        self.reservations.make(
+        self.groups.create(
             CreatePlacementGroup(task.placement_group, task.node, resources, more_nodes=more)
         )
 
     def adopt(self, task: Task, ready: bool) -> None:
+        """Take over the group that the previous shim created for this task."""
         self.holders[task.placement_group] = task
-        self.reservations.adopt(task.placement_group, ready)
+        self.groups.adopt(task.placement_group, ready)
 
-    def give_back(self, task: Task, resources: Resources) -> None:
+    def release(self, task: Task, resources: Resources) -> None:
+        """The attempt has ended. Its group stays idle if it can be reused, or else is removed."""
         state, id = self._state, task.placement_group
         del self.holders[id]
         node = state.nodes.get(task.node)
-        sound = self.reservations.wanted[id] and node and node.generation == task.generation
-        self.idle[id] = self._idle_on[task.node][id] = Idle(task.node, resources, task.devices)
+        intact = self.groups.wanted[id] and node and node.generation == task.generation
+        self.idle[id] = self._idle_on[task.node][id] = IdleGroup(task.node, resources, task.devices)
         for bundle in task.more_bundles:
             self.uncount(bundle.node, resources)
-        # Removing a Ray program's reservation is what ends the last of its tasks and actors.
-        if sound and not (state.closing or state.jobs[task.job].spec.bundles):
+        # Removing a Ray program's placement group is what ends the last of its tasks and actors.
+        if intact and not (state.closing or state.jobs[task.job].spec.bundles):
             self.timers.set(id, state.now + IDLE_FOR)
         else:
-            self.discard(id)
+            self._remove_idle(id)
 
-    def discard(self, id: int) -> None:
-        idle = self._wake(id)
-        self.uncount(idle.node, idle.resources)
-        self.reservations.remove(id)
-
-    def discard_on(self, node: str) -> None:
+    def remove_idle_on(self, node: str) -> None:
         for id in list(self._idle_on.get(node, ())):
-            self.discard(id)
+            self._remove_idle(id)
 
     def reconcile(self, listed: PlacementGroupsListed) -> list[Task]:
-        """Returns the tasks whose reservation is gone."""
-        lost = self.reservations.reconcile(listed)
+        """Compare with the backend's listing. Returns the tasks whose placement group is lost."""
+        lost = self.groups.reconcile(listed)
         for id in lost:
-            self.reservations.adopt(id, ready=False)
+            self.groups.adopt(id, ready=False)  # so that it is not reused, or reported again
             if id in self.idle:
-                self.discard(id)
+                self._remove_idle(id)
         return [self.holders[id] for id in lost if id in self.holders]
 
     def advance(self) -> None:
         for id in self.timers.due(self._state.now):
-            self.discard(id)
-        self.reservations.advance(self._state.now)
+            self._remove_idle(id)
+        self.groups.advance(self._state.now)
 
-    def _wake(self, id: int) -> Idle:
+    def _remove_idle(self, id: int) -> None:
+        idle = self._take_idle(id)
+        self.uncount(idle.node, idle.resources)
+        self.groups.remove(id)
+
+    def _take_idle(self, id: int) -> IdleGroup:
         idle = self.idle.pop(id)
         del self._idle_on[idle.node][id]
         self.timers.cancel(id)
         return idle
 
 
-def _room(node: NodeUp, resource: str) -> int:
+def _available(node: NodeUp, resource: str) -> int:
+    """The node's capacity, less what foreign work holds."""
     return node.capacity.get(resource, 0) - node.foreign.get(resource, 0)

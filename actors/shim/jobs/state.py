@@ -1,19 +1,10 @@
-"""What the parts of the shim share: the live work, and what the present turn has to say."""
+"""The state that the parts of the shim share: the unfinished work, and the next turn's output."""
 
 from collections.abc import Callable, Iterable
 
 from raykorn.actors.runtime.link import Link
-from raykorn.actors.shim.task_spans import phase
-from raykorn.actors.store.records import (
-    TRANSITIONS,
-    Changes,
-    Counters,
-    Job,
-    Settings,
-    Stage,
-    Task,
-    Use,
-)
+from raykorn.actors.shim.task_spans import span
+from raykorn.actors.store.records import Changes, Counters, Job, Settings, Stage, Task, Use
 from raykorn.protocol.backend import Command, NodeUp
 from raykorn.tracing.spans import SpanRecord
 
@@ -26,49 +17,51 @@ class State:
         core: Link,
         placeholders: Link,
         commands: list[Command],
-        phases: list[SpanRecord],
+        spans: list[SpanRecord],
         traceparent: Callable[[str], str],
     ) -> None:
-        self.settings = settings
-        self.counters = counters
-        self.jobs: dict[int, Job] = {}  # unfinished, oldest first
-        self.tasks: dict[int, dict[int, Task]] = {}  # unfinished, by job and index
-        self.attempts: dict[str, Task] = {}  # those that have not ended, by key
-        self.nodes: dict[str, NodeUp] = {}
-        self.obstacles: dict[int, str] = {}  # during a job's cancel, what it waited for
-        self.closing = False
-        self.now = 0.0
+        self.settings = settings  # the applied queues and the drained nodes
+        self.counters = counters  # the last job number and placement group id given out
+        self.jobs: dict[int, Job] = {}  # the unfinished ones by number, oldest first
+        self.tasks: dict[int, dict[int, Task]] = {}  # those that are not done, by job and index
+        self.attempts: dict[str, Task] = {}  # the tasks whose attempt has not ended, by its key
+        self.nodes: dict[str, NodeUp] = {}  # the live ones, by name
+        self.obstacles: dict[int, str] = {}  # while a job is being cancelled, what it waited for
+        self.closing = False  # the scheduler is stopping, so nothing more starts
+        self.now = 0.0  # the time of the input that is being handled
+        self.traceparent = traceparent  # gives the W3C trace context for an attempt's key
 
-        self.core = core
-        self.placeholders = placeholders
-        self.commands = commands
-        self.traceparent = traceparent
-        self.replies: list[tuple[str, object]] = []  # by ticket: a result or an error
-        self.spans = phases
+        # What the next turn sends.
+        self.core = core  # the link to the core
+        self.placeholders = placeholders  # the link to the placeholder manager
+        self.commands = commands  # for the backend
+        self.replies: list[tuple[str, object]] = []  # a caller's ticket, and a result or an error
+        self.spans = spans  # for the tracer
 
-        self.changed_jobs: dict[int, Job] = {}
-        self.changed_tasks: dict[tuple[int, int], Task] = {}
+        # What the next turn commits.
+        self.changed_jobs: dict[int, Job] = {}  # by number
+        self.changed_tasks: dict[tuple[int, int], Task] = {}  # by job and index
         self.settings_changed = False
         self.counters_changed = False
-        self.uses: list[Use] = []
+        self.uses: list[Use] = []  # the usage of the attempts that have ended
 
     def move(self, task: Task, stage: Stage) -> None:
-        assert stage in TRANSITIONS[task.stage], f"{task.key}: {task.stage} to {stage}"
-        task.stage, task.since = stage, self.now
+        task.move_to(stage, self.now)
         self.save(task)
 
     def save(self, record: Job | Task) -> None:
+        """Include the record in the next commit, unless its job has not been accepted yet."""
         if isinstance(record, Job):
             if record.queue:
                 self.changed_jobs[record.number] = record
         elif self.jobs[record.job].queue:
             self.changed_tasks[record.job, record.index] = record
 
-    def unit(self, task: Task) -> list[Task]:
-        """The tasks that start, and start again, together."""
+    def scheduling_unit(self, task: Task) -> list[Task]:
+        """The tasks that are granted and retried together with this one: its gang, or itself."""
         return list(self.tasks[task.job].values()) if self.jobs[task.job].spec.gang else [task]
 
-    def units(self, job: Job) -> Iterable[list[Task]]:
+    def scheduling_units(self, job: Job) -> Iterable[list[Task]]:
         tasks = list(self.tasks[job.number].values())
         return [tasks] if job.spec.gang and tasks else ([task] for task in tasks)
 
@@ -81,17 +74,17 @@ class State:
         error: str = "",
         **attributes: str | int,
     ) -> None:
-        """A phase that ends now, unless told otherwise."""
+        """Record a span of the task's trace. It ends now, unless `end` is given."""
         job = self.jobs[task.job]
-        self.spans.append(phase(job, task, name, start, end or self.now, error, attributes))
+        self.spans.append(span(job, task, name, start, end or self.now, error, attributes))
 
     def take_changes(self) -> Changes:
         changes = Changes(
-            list(self.changed_jobs.values()),
-            list(self.changed_tasks.values()),
-            self.settings if self.settings_changed else None,
-            self.counters if self.counters_changed else None,
-            self.uses,
+            jobs=list(self.changed_jobs.values()),
+            tasks=list(self.changed_tasks.values()),
+            settings=self.settings if self.settings_changed else None,
+            counters=self.counters if self.counters_changed else None,
+            uses=self.uses,
         )
         self.changed_jobs, self.changed_tasks, self.uses = {}, {}, []
         self.settings_changed = self.counters_changed = False

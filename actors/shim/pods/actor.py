@@ -1,3 +1,5 @@
+"""The Ray actor around the pod shim's state machine."""
+
 import time
 from typing import NoReturn
 
@@ -16,9 +18,9 @@ class PodShimActor(JournallingActor[PodShim], ShimCalls):
     async def start_recovery(self) -> None:
         name = self.setup.scheduler_name
         self.machine = PodShim(self.setup.epoch, self.journal.load(), name, time.time())
-        for event in self.found:
+        for event in self.backend_state:
             self.machine.on_event(event, time.time())
-        self.found = []
+        self.backend_state = []
 
     def remark(self) -> str:
         return STANDING_BY if self.loop.is_running and not self.machine.leading else ""

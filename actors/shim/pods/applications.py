@@ -1,64 +1,73 @@
-"""Pods' applications: their admission, their gangs and their end."""
+"""Groups pods into applications, gets each accepted by the core, and runs its gang.
+
+An application with task groups is first *reserving*: the placeholder manager creates a placeholder
+pod for each member, and the real pods are held. Once every placeholder is bound, the real pods are
+asked for, and the core swaps each for a placeholder.
+"""
 
 from collections import Counter
 
 from raykorn.actors.runtime.timers import Timers
-from raykorn.actors.shim.pods.state import App, Member, State
+from raykorn.actors.shim.pods.state import App, ManagedPod, State
 from raykorn.protocol import messages as m
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes import contract, task_groups
 from raykorn.protocol.kubernetes.objects import Pod
 
-COMPLETING_FOR = 30.0
-GANG = "GangScheduling"
+COMPLETING_FOR = 30.0  # how long an application with no pods waits for another
+GANG = "GangScheduling"  # the reason of the Events about a gang
 
 
 class Applications:
     def __init__(self, state: State) -> None:
         self._state = state
-        self.timers: Timers[App] = Timers()
-        self._unparked: list[str] = []
-        self._parked: dict[str, set[str]] = {}  # uids that wait for an application to end
+        self.timers: Timers[App] = Timers()  # when to remove each that has no pods
+        # By application id: the uids of pods that wait for an ending application to be removed.
+        self._blocked: dict[str, set[str]] = {}
+        self._unblocked: list[str] = []  # those whose application has since been removed
 
     # Pods come and go
 
-    def admit(self, pod: Pod, adopts: bool) -> Member | None:
-        """`adopts` is for recovery, when nobody has yet asked for the placeholders that exist."""
+    def add_pod(self, pod: Pod, recovering: bool) -> ManagedPod | None:
+        """While `recovering`, placeholders are adopted although nothing has asked for them yet."""
         state, uid = self._state, pod.metadata.uid
         id, is_placeholder = contract.app_id(pod, state.options), contract.is_placeholder(pod)
         app = state.apps.get(id)
-        if is_placeholder and not (adopts or (app and pod.path in app.placeholders)):
-            return None  # the placeholder manager removes it
+        if is_placeholder and not (recovering or (app and pod.path in app.placeholders)):
+            return None  # it is an orphan, which the placeholder manager removes
         if app and not is_placeholder and _is_another_run(app, pod):
-            app.ending, state.stale_apps[app] = True, None
+            app.ending, state.dirty_apps[app] = True, None
         if app and app.ending:
-            self._parked.setdefault(id, set()).add(uid)
+            self._blocked.setdefault(id, set()).add(uid)
             return None
         app = app or state.apps.setdefault(id, App(id))
-        member = app.members[uid] = state.members[uid] = Member(pod, app, is_placeholder)
-        app.real += not is_placeholder
-        state.stale_apps[app] = None
+        managed = app.pods[uid] = state.managed[uid] = ManagedPod(pod, app, is_placeholder)
+        state.dirty_apps[app] = None
         if is_placeholder:
             app.placeholders.setdefault(pod.path, b"")
+        else:
+            app.real_count += 1
         for what, named in (
             ("application ids", contract.app_ids(pod)),
             ("queues", contract.queues(pod)),
         ):
-            if len(named) > 1 and not (adopts or is_placeholder):
-                note = f"the pod names several {what}, and {named[0]} counts"
-                state.commands.append(k.Announce(pod, "Informational", note, warns=True))
-        return member
+            if len(named) > 1 and not (recovering or is_placeholder):
+                note = f"the pod names several {what}, and {named[0]} is used"
+                state.commands.append(k.RecordEvent(pod, "Informational", note, warns=True))
+        return managed
 
-    def leave(self, member: Member) -> None:
-        app = member.app
-        del app.members[member.pod.metadata.uid]
-        app.real -= not member.is_placeholder
-        self._state.stale_apps[app] = None
-        if member.is_placeholder and not (app.reserving and app.placeholders.get(member.pod.path)):
-            self.remove_placeholder(app, member.pod.path)
-        if app.reserving and app.originator and app.originator.metadata.uid not in app.members:
-            self._hand_down(app)
+    def remove_pod(self, managed: ManagedPod) -> None:
+        app = managed.app
+        del app.pods[managed.pod.metadata.uid]
+        self._state.dirty_apps[app] = None
+        if not managed.is_placeholder:
+            app.real_count -= 1
+        elif not (app.reserving and app.placeholders.get(managed.pod.path)):
+            # Only a gang that is still reserving has its placeholders created again.
+            self.remove_placeholder(app, managed.pod.path)
+        if app.reserving and app.originator and app.originator.metadata.uid not in app.pods:
+            self._replace_originator(app)
 
     # From the core and the placeholder manager
 
@@ -67,63 +76,62 @@ class Applications:
             assert app.job
             assert app.request
             app.accepted, app.request.queue, app.request.placed = True, queue, True
-            self._state.mirror.accept(
-                app.job, queue, [one.task for one in app.members.values() if one.task]
+            self._state.recorder.accept(
+                app.job, queue, [one.task for one in app.pods.values() if one.task]
             )
-            self._state.touch(app)
+            self._state.mark_dirty(app)
 
     def fail(self, app: App, reason: str, message: str) -> None:
         app.failure, app.ending = (reason, message), True
-        self.give_up_gang(app)
-        for member in app.members.values():
-            if not member.is_placeholder:
+        self.abandon_gang(app)
+        for managed in app.pods.values():
+            if not managed.is_placeholder:
                 self._state.commands.append(
-                    k.Announce(member.pod, "ApplicationFailed", message, warns=True)
+                    k.RecordEvent(managed.pod, "ApplicationFailed", message, warns=True)
                 )
 
-    def changed(self, app: App, news: m.AppChanged) -> None:
+    def changed(self, app: App, change: m.AppChanged) -> None:
         if not (app.accepted and app.request and app.request.task_groups and app.originator):
             return
-        app.request.task_groups.deadline = news.deadline or app.request.task_groups.deadline
-        if news.state in (m.AppState.FAILING, m.AppState.RESUMING) and not app.failure:
-            self._announce(app, "PlaceholderTimeOut", "the gang timed out", warns=True)
-            if news.state is m.AppState.FAILING:
-                self.fail(
-                    app, "ResourceReservationTimeout", "its gang did not get its room in time"
-                )
+        app.request.task_groups.deadline = change.deadline or app.request.task_groups.deadline
+        if change.state in (m.AppState.FAILING, m.AppState.RESUMING) and not app.failure:
+            self._record_event(app, "PlaceholderTimeOut", "the gang timed out", warns=True)
+            if change.state is m.AppState.FAILING:
+                message = "its gang's placeholders were not all bound before the timeout"
+                self.fail(app, "ResourceReservationTimeout", message)
             else:
-                self.give_up_gang(app)
+                self.abandon_gang(app)
 
     def placeholder_failed(self, name: str, cause: str) -> None:
         for app in [app for app in self._state.apps.values() if name in app.placeholders]:
-            self._announce(
-                app, "PlaceholderCreateFailed", f"it runs with no gang: {cause}", warns=True
-            )
-            self.give_up_gang(app)
+            note = f"it runs without gang scheduling: {cause}"
+            self._record_event(app, "PlaceholderCreateFailed", note, warns=True)
+            self.abandon_gang(app)
 
     def remove_placeholder(self, app: App, name: str) -> None:
         if app.placeholders.pop(name, None) is not None:
-            self._state.manager.send(m.RemovePod(name))
+            self._state.placeholder_manager.send(m.RemovePod(name))
 
-    def give_up_gang(self, app: App) -> None:
+    def abandon_gang(self, app: App) -> None:
+        """Remove its placeholders, and schedule its pods one by one."""
         for name in list(app.placeholders):
             self.remove_placeholder(app, name)
         app.reserving, app.groups = False, []
         if app.request:
             app.request.task_groups = None
-        self._state.touch(app)
+        self._state.mark_dirty(app)
 
     # Turns
 
-    def update(self, app: App) -> None:
-        if app.request is None and app.members:
-            self._introduce(app)
-        if not app.real and (app.placeholders or app.reserving):  # orphans
+    def reconcile(self, app: App) -> None:
+        if app.request is None and app.pods:
+            self._send_to_core(app)
+        if not app.real_count and (app.placeholders or app.reserving):  # only placeholders are left
             app.ending |= app.reserving or not app.accepted
-            self.give_up_gang(app)
+            self.abandon_gang(app)
         if app.reserving and app.accepted:
             self._reserve(app)
-        if app.members:
+        if app.pods:
             self.timers.cancel(app)
         elif app.request is None or app.failure or (app.ending and app.accepted):
             self.remove(app)
@@ -134,111 +142,123 @@ class Applications:
         state = self._state
         del state.apps[app.id]
         self.timers.cancel(app)
-        state.stale_apps.pop(app, None)
+        state.dirty_apps.pop(app, None)
         if app.job:
-            state.mirror.finish(app.job, app.failure[1] if app.failure else "")
+            state.recorder.finish(app.job, app.failure[1] if app.failure else "")
             state.core.send(m.RemoveApp(app.id, bool(app.failure)))
-        self._unparked += self._parked.pop(app.id, ())
+        self._unblocked += self._blocked.pop(app.id, ())
 
-    def take_unparked(self) -> dict[str, None]:
-        """The uids whose way is clear now."""
-        uids, self._unparked = self._unparked, []
+    def take_unblocked(self) -> dict[str, None]:
+        """The uids of the pods that can be added, now that the old application has gone."""
+        uids, self._unblocked = self._unblocked, []
         return dict.fromkeys(uids)
 
-    def _introduce(self, app: App) -> None:
-        """Its oldest real pod fixes its queue, its user and its gang."""
-        state, members = self._state, app.members.values()
-        first = min(members, key=lambda member: (member.is_placeholder, member.pod.created)).pod
+    def _send_to_core(self, app: App) -> None:
+        """The oldest real pod decides the application's queue, user and gang."""
+        state, pods = self._state, app.pods.values()
+        first = min(pods, key=lambda managed: (managed.is_placeholder, managed.pod.created)).pod
         if (namespace := state.namespaces.get(first.metadata.namespace)) is None:
-            return  # its watch lags behind the pods'
-        queue, bound = next(iter(contract.queues(first)), ""), [one for one in members if one.node]
+            return  # the watch on namespaces is behind; its event will mark the app dirty
+        queue = next(iter(contract.queues(first)), "")
+        bound = [managed for managed in pods if managed.node]
         tags = contract.namespace_tags(namespace)
         request = m.AddApp(
             app.id, *contract.user_and_groups(first), queue, tags, force=bool(bound), keep=True
         )
         request.since = min(first.created, state.now)
-        app.request, app.originator, app.job = request, first, state.mirror.job_for(request, first)
+        app.request, app.originator = request, first
+        app.job = state.recorder.job_for(request, first)
         if app.job.queue:
             request.queue, request.placed = app.job.queue, True
         self._read_gang(app, request, first, bound)
         state.core.send(request)
-        state.stale |= dict.fromkeys(app.members)
+        state.dirty_pods |= dict.fromkeys(app.pods)
 
-    def _read_gang(self, app: App, request: m.AddApp, first: Pod, bound: list[Member]) -> None:
+    def _read_gang(self, app: App, request: m.AddApp, first: Pod, bound: list[ManagedPod]) -> None:
         try:
             if not contract.is_true(self._state.options.get("service.disableGangScheduling")):
                 app.groups = task_groups.read_groups(first)
         except BadInput as error:
-            self._announce(app, "TaskGroupsError", f"it runs with no gang: {error}", warns=True)
+            self._record_event(
+                app, "TaskGroupsError", f"it runs without gang scheduling: {error}", warns=True
+            )
         if not app.groups:
-            self.give_up_gang(app)
+            self.abandon_gang(app)
             return
-        app.reserving = all(member.is_placeholder for member in bound)
-        terms = request.task_groups = task_groups.terms(first, app.groups)
+        # After a restart, a real pod that is bound shows that the gang was complete.
+        app.reserving = all(managed.is_placeholder for managed in bound)
+        terms = request.task_groups = task_groups.for_core(first, app.groups)
         terms.hard &= app.reserving
-        scheduled = (member.pod.condition("PodScheduled").last_transition_time for member in bound)
+        # The timeout runs from the first bind, even if that was before a restart.
+        scheduled = (
+            managed.pod.condition("PodScheduled").last_transition_time for managed in bound
+        )
         if since := min(filter(None, scheduled), default=None):
             terms.deadline = since.timestamp() + terms.timeout
 
     def _reserve(self, app: App) -> None:
-        """Want the placeholders that are missing. Once all are bound, let the real pods go."""
+        """Request the missing placeholders. Once all are bound, stop holding the real pods."""
         assert app.request
-        assert app.originator
-        state, first = self._state, app.originator
-        ours = [member.pod for member in app.members.values() if member.is_placeholder]
-        groups = {pod.path: pod.metadata.annotations.get(contract.TASK_GROUP) for pod in ours}
-        if not app.planned:
-            app.planned = True
-            present = Counter(groups.values())
-            for group in app.groups:
-                names = (
-                    task_groups.placeholder_name(app.id, first, group, n)
-                    for n in range(group.minmember)
-                )
-                for name in names:
-                    path = f"{first.metadata.namespace}/{name}"
-                    if path in groups or present[group.name] < group.minmember:
-                        present[group.name] += path not in groups
-                        app.placeholders[path] = task_groups.placeholder(
-                            name, app.id, app.request.queue, first, group, state.options
-                        )
-            self._tell_manager(app)
-            self._announce(
-                app, "CreatingPlaceholders", f"its gang needs {len(app.placeholders)} placeholders"
-            )
-        bound = {pod.path for pod in ours if pod.spec.node_name in state.nodes}
+        state = self._state
+        existing = [managed.pod for managed in app.pods.values() if managed.is_placeholder]
+        if not app.placeholders_requested:
+            self._request_placeholders(app, existing)
+        bound = {pod.path for pod in existing if pod.spec.node_name in state.nodes}
         if bound >= app.placeholders.keys():
             app.reserving, app.placeholders = False, dict.fromkeys(app.placeholders, b"")
-            if app.request.task_groups:
-                app.request.task_groups.hard = False  # for a core that never saw it whole
-            self._tell_manager(app)
-            self._announce(app, "GangReservationComplete", "every placeholder is bound")
-            state.stale |= dict.fromkeys(app.members)
+            if app.request.task_groups:  # a restarted core must not fail it at the timeout
+                app.request.task_groups.hard = False
+            self._send_placeholders(app)
+            self._record_event(app, "GangReservationComplete", "every placeholder is bound")
+            state.dirty_pods |= dict.fromkeys(app.pods)
 
-    def _hand_down(self, app: App) -> None:
-        """Kubernetes would collect, again and again, a placeholder whose owner has gone."""
-        if heir := next((one.pod for one in app.members.values() if not one.is_placeholder), None):
-            app.originator = heir
+    def _request_placeholders(self, app: App, existing: list[Pod]) -> None:
+        """Those that exist count toward their group's `minMember`, whatever their names."""
+        assert app.request
+        assert app.originator
+        first, app.placeholders_requested = app.originator, True
+        group_of = {pod.path: pod.metadata.annotations.get(contract.TASK_GROUP) for pod in existing}
+        counts = Counter(group_of.values())
+        for group in app.groups:
+            for index in range(group.minmember):
+                name = task_groups.placeholder_name(app.id, first, group, index)
+                path = f"{first.metadata.namespace}/{name}"
+                if path not in group_of:
+                    if counts[group.name] >= group.minmember:
+                        continue
+                    counts[group.name] += 1
+                app.placeholders[path] = task_groups.placeholder(
+                    name, app.id, app.request.queue, first, group, self._state.options
+                )
+        self._send_placeholders(app)
+        note = f"its gang needs {len(app.placeholders)} placeholders"
+        self._record_event(app, "CreatingPlaceholders", note)
+
+    def _replace_originator(self, app: App) -> None:
+        """Give the placeholders a new owner, or Kubernetes would garbage-collect each new one."""
+        real = (managed.pod for managed in app.pods.values() if not managed.is_placeholder)
+        if successor := next(real, None):
+            app.originator = successor
             for name, manifest in app.placeholders.items():
-                app.placeholders[name] = manifest and task_groups.owned_by(manifest, heir)
-            self._tell_manager(app)
+                if manifest:
+                    app.placeholders[name] = task_groups.owned_by(manifest, successor)
+            self._send_placeholders(app)
 
-    def _tell_manager(self, app: App) -> None:
-        self._state.manager.send(
+    def _send_placeholders(self, app: App) -> None:
+        self._state.placeholder_manager.send(
             m.WantPods([m.PlaceholderPod(*pod) for pod in app.placeholders.items()])
         )
 
-    def _announce(self, app: App, action: str, note: str, warns: bool = False) -> None:
+    def _record_event(self, app: App, action: str, note: str, warns: bool = False) -> None:
         if app.originator:
-            self._state.commands.append(k.Announce(app.originator, GANG, note, warns, action))
+            self._state.commands.append(k.RecordEvent(app.originator, GANG, note, warns, action))
 
 
 def _is_another_run(app: App, pod: Pod) -> bool:
-    """A gang that is submitted again under its id gathers again."""
+    """Whether the pod begins a new run of a gang under the same id, which must reserve anew."""
     if not (app.accepted and app.originator and contract.TASK_GROUPS in pod.metadata.annotations):
         return False
     owners = pod.metadata.owner_references
-    real = (member.pod for member in app.members.values() if not member.is_placeholder)
-    return not (owners and owners == app.originator.metadata.owner_references) and all(
-        one.metadata.deletion_timestamp for one in real
-    )
+    real = (managed.pod for managed in app.pods.values() if not managed.is_placeholder)
+    same_owner = bool(owners) and owners == app.originator.metadata.owner_references
+    return not same_owner and all(one.metadata.deletion_timestamp for one in real)

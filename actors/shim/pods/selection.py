@@ -1,4 +1,4 @@
-"""Kubernetes' selectors as the core's requirements, and as tags."""
+"""Translates Kubernetes' selectors into the core's requirements and tags."""
 
 import hashlib
 from collections.abc import Mapping
@@ -18,37 +18,42 @@ Selector = tuple[Requirement, ...] | None  # None selects nothing
 
 
 class Selection(NamedTuple):
-    pods: Selector
-    namespaces: tuple[str, ...]
-    more_namespaces: Selector = None
+    """The pods that match a label selector in some namespaces."""
 
-    def includes(self, pod: Pod, its_namespace: Mapping[str, str]) -> bool:
+    pods: Selector  # on the pods' labels
+    namespaces: tuple[str, ...]  # by name
+    namespace_selector: Selector = None  # on namespaces' labels; it adds to `namespaces`
+
+    def includes(self, pod: Pod, namespace_labels: Mapping[str, str]) -> bool:
         within = pod.metadata.namespace in self.namespaces or selects(
-            self.more_namespaces, its_namespace
+            self.namespace_selector, namespace_labels
         )
         return within and selects(self.pods, pod.metadata.labels)
 
 
-class Interest(NamedTuple):
-    """The pods that some pod's rule is about: those in all of these selections."""
+class RuleTarget(NamedTuple):
+    """The pods that an affinity, anti-affinity or spread rule is about."""
 
-    selections: tuple[Selection, ...]
-    only_staying: bool = False  # one that is being deleted does not count
-    repelled_in: str = ""  # the rule is the other pod's anti-affinity, in this topology
+    selections: tuple[Selection, ...]  # a pod must be in all of them
+    skips_terminating: bool = False  # a pod that is being deleted does not count
+    # If set, the selected pods must avoid the rule's owner, within this topology key. The tag then
+    # goes on the owner, and not on the selected pods.
+    anti_affinity_topology: str = ""
 
-    def includes(self, pod: Pod, its_namespace: Mapping[str, str]) -> bool:
-        if self.only_staying and pod.metadata.deletion_timestamp:
+    def includes(self, pod: Pod, namespace_labels: Mapping[str, str]) -> bool:
+        if self.skips_terminating and pod.metadata.deletion_timestamp:
             return False
-        return all(selection.includes(pod, its_namespace) for selection in self.selections)
+        return all(selection.includes(pod, namespace_labels) for selection in self.selections)
 
     @property
     def tag(self) -> str:
+        """A short name, which is the same for equal targets."""
         return _digest(self)
 
 
 @lru_cache(maxsize=4096)
-def _digest(interest: Interest) -> str:
-    return hashlib.blake2b(repr(interest).encode(), digest_size=8).hexdigest()
+def _digest(target: RuleTarget) -> str:
+    return hashlib.blake2b(repr(target).encode(), digest_size=8).hexdigest()
 
 
 def selection(term: PodTerm, pod: Pod) -> Selection:
@@ -58,11 +63,9 @@ def selection(term: PodTerm, pod: Pod) -> Selection:
 
 
 def selector(given: LabelSelector | None) -> Selector:
-    return (
-        None
-        if given is None
-        else (*equalities(given.match_labels), *_requirements(given.match_expressions))
-    )
+    if given is None:
+        return None
+    return (*equalities(given.match_labels), *_requirements(given.match_expressions))
 
 
 def selects(selector: Selector, labels: Mapping[str, str]) -> bool:

@@ -1,9 +1,9 @@
-"""What the parts of the pod shim share."""
+"""The state that the parts of the pod shim share."""
 
 from dataclasses import dataclass, field
 
 from raykorn.actors.runtime.link import Link
-from raykorn.actors.shim.pods.mirror import Mirror
+from raykorn.actors.shim.pods.recorder import Recorder
 from raykorn.actors.store.records import Job, Task
 from raykorn.protocol import messages as m
 from raykorn.protocol.kubernetes.backend import Command
@@ -13,67 +13,79 @@ from raykorn.protocol.kubernetes.task_groups import TaskGroup
 
 @dataclass(eq=False)
 class App:
-    id: str
-    members: dict[str, "Member"] = field(default_factory=dict)  # by uid
-    real: int = 0  # members that are no placeholders
-    request: m.AddApp | None = None  # once the core has been told
-    job: Job | None = None
-    accepted: bool = False
-    failure: tuple[str, str] | None = None  # the reason and message that its waiting pods fail with
-    ending: bool = False  # it goes with its last member, and newcomers wait for a successor
+    """The pods that share an application id. As in YuniKorn, a real pod is not a placeholder."""
 
-    originator: Pod | None = None
-    groups: list[TaskGroup] = field(default_factory=list)
-    placeholders: dict[str, bytes] = field(default_factory=dict)  # those that should exist
-    planned: bool = False  # the missing ones have been asked for
-    reserving: bool = False  # its real pods wait for the placeholders
+    id: str
+    pods: dict[str, "ManagedPod"] = field(default_factory=dict)  # by uid, placeholders included
+    real_count: int = 0  # how many of them are real pods
+    request: m.AddApp | None = None  # what the core was sent; None until then
+    job: Job | None = None  # its record in the journal, from the time that `request` is sent
+    accepted: bool = False  # the core has placed it in a queue
+    failure: tuple[str, str] | None = None  # the reason and message that its waiting pods fail with
+    # It is removed with its last pod. New pods with its id wait, and then form a new application.
+    ending: bool = False
+
+    originator: Pod | None = None  # the pod that defines its gang and owns the placeholders
+    groups: list[TaskGroup] = field(default_factory=list)  # its gang's; empty if it has none
+    # The placeholder pods that should exist, by namespace/name. The value is the pod's manifest, or
+    # is empty if the pod is not to be created again.
+    placeholders: dict[str, bytes] = field(default_factory=dict)
+    placeholders_requested: bool = False  # the placeholder manager has been asked to create them
+    reserving: bool = False  # its real pods are held until every placeholder is bound
 
 
 @dataclass(eq=False)
-class Member:
-    """A pod of ours."""
+class ManagedPod:
+    """A pod that names this scheduler, and what the shim has done about it."""
 
-    pod: Pod
+    pod: Pod  # as the API server last showed it
     app: App
     is_placeholder: bool
-    task: Task | None = None  # once its application has a job
-    ask: m.Ask | None = None  # as the core has it
-    binding: str = ""  # the node that it was granted, until the API server shows it there
-    pause_until: float = 0.0  # after a bind that failed
-    evicted_by: str = ""
+    task: Task | None = None  # its record in the journal, once its application has a job
+    ask: m.Ask | None = None  # what the core holds for it
+    granted_node: str = ""  # where a bind was sent to; cleared if the bind fails
+    back_off_until: float = 0.0  # it is not asked for before this time, after a failed bind
+    eviction_reason: str = ""  # set once the core has evicted it
 
     @property
     def node(self) -> str:
-        return self.pod.spec.node_name or self.binding
+        """The node that it is bound to, or is being bound to."""
+        return self.pod.spec.node_name or self.granted_node
 
 
 class State:
-    def __init__(self, core: Link, manager: Link, commands: list[Command], mirror: Mirror) -> None:
+    def __init__(
+        self, core: Link, placeholder_manager: Link, commands: list[Command], recorder: Recorder
+    ) -> None:
         self.core = core
-        self.manager = manager
-        self.commands = commands
-        self.mirror = mirror
-        self.options: dict[str, str] = {}
+        self.placeholder_manager = placeholder_manager
+        self.commands = commands  # for the API server, gathered for the next turn
+        self.recorder = recorder
+        self.options: dict[str, str] = {}  # the ConfigMap's settings other than the queues
 
-        self.pods: dict[str, Pod] = {}  # by uid: those that hold room, and ours that want some
-        self.nodes: dict[str, m.SetNode] = {}
-        self.namespaces: dict[str, Namespace] = {}
-        self.classes: dict[str, PriorityClass] = {}
+        # The cache of the API server's objects.
+        self.pods: dict[str, Pod] = {}  # by uid: every bound pod, and our own unbound ones
+        self.nodes: dict[str, m.SetNode] = {}  # by name, as the core was told of them
+        self.namespaces: dict[str, Namespace] = {}  # by name
+        self.priority_classes: dict[str, PriorityClass] = {}  # by name
         self.claims: dict[str, VolumeClaim] = {}  # by namespace/name
-        self.volumes: dict[str, Volume] = {}
+        self.volumes: dict[str, Volume] = {}  # by name
 
-        self.apps: dict[str, App] = {}
-        self.members: dict[str, Member] = {}  # by uid
-        self.by_key: dict[str, Member] = {}
-        self.foreign: dict[str, m.SetForeign] = {}  # by uid
+        # What the shim has made of them.
+        self.apps: dict[str, App] = {}  # by id
+        self.managed: dict[str, ManagedPod] = {}  # by uid
+        self.by_key: dict[str, ManagedPod] = {}  # those that have an ask, by its key
+        self.foreign: dict[str, m.SetForeign] = {}  # by uid: bound pods that have no ask
 
-        self.stale: dict[str, None] = {}  # uids
-        self.stale_apps: dict[App, None] = {}
+        # What the next turn must reconcile. These are sets that keep their order.
+        self.dirty_pods: dict[str, None] = {}  # uids
+        self.dirty_apps: dict[App, None] = {}
 
     @property
     def now(self) -> float:
-        return self.mirror.now
+        return self.recorder.now
 
-    def touch(self, app: App) -> None:
-        self.stale |= dict.fromkeys(app.members)
-        self.stale_apps[app] = None
+    def mark_dirty(self, app: App) -> None:
+        """Have the next turn reconcile this application and all its pods."""
+        self.dirty_pods |= dict.fromkeys(app.pods)
+        self.dirty_apps[app] = None

@@ -1,4 +1,4 @@
-"""What a pod's volumes ask of its node, and what we cannot judge."""
+"""The constraints that a pod's volumes put on its node, and those that Raykorn cannot evaluate."""
 
 from collections.abc import Iterator
 
@@ -14,6 +14,7 @@ ZONE_LABELS = tuple(prefix + name for prefix in (_NEW, _OLD) for name in ("zone"
 
 
 def claim_names(pod: Pod) -> Iterator[str]:
+    """The namespace/name of each PersistentVolumeClaim that the pod uses."""
     for volume in pod.spec.volumes:
         if claim := volume.get("persistentVolumeClaim"):
             yield f"{pod.metadata.namespace}/{claim.get('claimName')}"
@@ -21,12 +22,12 @@ def claim_names(pod: Pod) -> Iterator[str]:
             yield f"{pod.path}-{volume.get('name')}"
 
 
-def beyond_us(state: State, pod: Pod) -> str:
+def reason_to_hold(state: State, pod: Pod) -> str:
     """Why the pod must stay pending, if it has a hard constraint that we cannot evaluate."""
     if pod.spec.resource_claims:
         return "it has resource claims, which Raykorn does not allocate"
-    for kind in (kind for volume in pod.spec.volumes for kind in INLINE_DISKS if kind in volume):
-        return f"it has an inline {kind} volume, whose conflicts Raykorn does not evaluate"
+    if inline := [kind for volume in pod.spec.volumes for kind in INLINE_DISKS if kind in volume]:
+        return f"it has an inline {inline[0]} volume, whose conflicts Raykorn does not evaluate"
     for name in claim_names(pod):
         if (claim := state.claims.get(name)) is None or claim.metadata.deletion_timestamp:
             return f"its volume claim {name} {'is being deleted' if claim else 'does not exist'}"
@@ -36,6 +37,7 @@ def beyond_us(state: State, pod: Pod) -> str:
 
 
 def terms(state: State, pod: Pod) -> Iterator[Terms]:
+    """The node affinity of each of the pod's volumes. Every claim must be bound."""
     for name in claim_names(pod):
         volume = state.volumes[state.claims[name].spec.volume_name]
         if required := volume.spec.node_affinity.required:
@@ -43,7 +45,7 @@ def terms(state: State, pod: Pod) -> Iterator[Terms]:
         yield from _zones(volume)
 
 
-def exclusive(state: State, pod: Pod) -> list[str]:
+def exclusive_tags(state: State, pod: Pod) -> list[str]:
     """A tag for each claim that only one pod may use."""
     claims = ((name, state.claims.get(name)) for name in claim_names(pod))
     return [
@@ -53,11 +55,11 @@ def exclusive(state: State, pod: Pod) -> list[str]:
 
 def _zones(volume: Volume) -> Iterator[Terms]:
     """Older volumes name their zones in labels. A node with no such label passes."""
-    nowhere = tuple(Requirement(label, "DoesNotExist") for label in ZONE_LABELS)
+    unlabelled = tuple(Requirement(label, "DoesNotExist") for label in ZONE_LABELS)
     for label in ZONE_LABELS:
         if zones := tuple(filter(None, volume.metadata.labels.get(label, "").split("__"))):
             newer = (
                 Requirement(label, "DoesNotExist"),
                 Requirement(label.replace(_OLD, _NEW), "In", zones),
             )
-            yield ((Requirement(label, "In", zones),), newer, nowhere)
+            yield ((Requirement(label, "In", zones),), newer, unlabelled)

@@ -1,4 +1,4 @@
-"""A task in the words of the core, the placeholder manager and the backend."""
+"""Translates jobs and tasks into messages for the core, the placeholder manager and the backend."""
 
 import math
 
@@ -7,10 +7,11 @@ from raykorn.protocol import messages as m
 from raykorn.protocol.backend import Start
 from raykorn.protocol.resources import MEMORY
 
-STARTING_TAKES = 2.0  # seconds from a grant to a process, with plenty to spare
+START_ALLOWANCE = 2.0  # seconds from a grant to a process, with plenty to spare
 
 
 def application(job: Job) -> m.AddApp:
+    """A job that has no queue yet states its demands, so that the core can refuse it up front."""
     spec = job.spec
     app = m.AddApp(job.id, job.user, job.groups, job.queue or spec.queue, spec.tags, keep=True)
     app.since = job.submitted
@@ -25,25 +26,36 @@ def application(job: Job) -> m.AddApp:
     return app
 
 
-def asks(job: Job, unit: list[Task]) -> list[m.Message]:
-    """What the core must hold for these tasks, in whatever stage they are."""
-    live = (task for task in unit if task.stage not in (Stage.DELAYED, Stage.ENDED))
+def asks(job: Job, tasks: list[Task]) -> list[m.Message]:
+    """The asks or allocations that the core must hold for a lone task, or for a gang."""
+    live = (task for task in tasks if task.stage not in (Stage.DELAYED, Stage.ENDED))
     found = [ask for task in live for ask in _asks_of(job, task)]
     spec = job.spec
     if not (spec.gang or spec.bundles > 1):
         return [*found]
     for ask in found:
-        ask.gang_id = unit[0].id
-    if unit[0].stage is Stage.WAITING:
+        ask.gang_id = tasks[0].id
+    if tasks[0].stage is Stage.WAITING:
         return [m.AskGang(found, spec.same or spec.prefer_same, same_required=bool(spec.same))]
     return [*found]
 
 
 def _asks_of(job: Job, task: Task) -> list[m.Ask]:
-    group, leaving = job.spec.group(task.index), task.stage is Stage.STOPPING
-    limit = (job.spec.time_limit or math.inf) + job.spec.grace + STARTING_TAKES
-    common = (job.id, group.resources, job.spec.priority, task.since, group.selector)
-    found = [m.Ask(key, *common, leaving=leaving, max_runtime=limit) for key in job.keys(task)]
+    group = job.spec.group(task.index)
+    max_runtime = (job.spec.time_limit or math.inf) + job.spec.grace + START_ALLOWANCE
+    found = [
+        m.Ask(
+            key=key,
+            app=job.id,
+            resources=group.resources,
+            priority=job.spec.priority,
+            since=task.since,
+            selector=group.selector,
+            leaving=task.stage is Stage.STOPPING,
+            max_runtime=max_runtime,
+        )
+        for key in job.keys(task)
+    ]
     found[0].nominated_node = task.nominated_node
     for ask, bundle in zip(found, task.bundles, strict=False):
         ask.node, ask.devices = bundle.node, bundle.devices
@@ -60,9 +72,10 @@ def placeholders(job: Job, gang: list[Task]) -> m.PlaceGang:
 
 
 def start(job: Job, task: Task, traceparent: str) -> Start:
+    """The command that starts the attempt's process, with the environment that it is given."""
     spec = job.spec
-    group, place = spec.locate(task.index)
-    ours: dict[str, object] = {
+    group, group_index = spec.locate(task.index)
+    variables: dict[str, object] = {
         "RAYKORN_JOB_ID": job.id,
         "RAYKORN_JOB_USER": job.user,
         "RAYKORN_TASK_INDEX": task.index,
@@ -71,13 +84,13 @@ def start(job: Job, task: Task, traceparent: str) -> Start:
         "TRACEPARENT": traceparent,
     }
     if spec.groups:
-        ours |= {
+        variables |= {
             "RAYKORN_GROUP": group.name,
-            "RAYKORN_GROUP_INDEX": place,
+            "RAYKORN_GROUP_INDEX": group_index,
             "RAYKORN_GROUP_COUNT": group.count,
         }
     if spec.gang:
-        ours |= {
+        variables |= {
             "RANK": task.index,
             "WORLD_SIZE": spec.count,
             "LOCAL_RANK": group.env.get("LOCAL_RANK", task.local_rank),
@@ -85,17 +98,17 @@ def start(job: Job, task: Task, traceparent: str) -> Start:
             "MASTER_PORT": job.address[1],
         }
     return Start(
-        task.key,
-        task.node,
-        group.command,
-        group.env | {name: str(value) for name, value in ours.items()},
-        task.devices,
-        spec.cwd,
-        spec.submitted_from,
-        spec.grace,
-        spec.time_limit,
-        group.resources[MEMORY] if group.limit_memory else None,
-        spec.working_dir,
-        spec.call,
-        task.placement_group if spec.bundles else 0,
+        key=task.key,
+        node=task.node,
+        command=group.command,
+        env=group.env | {name: str(value) for name, value in variables.items()},
+        devices=task.devices,
+        cwd=spec.cwd,
+        fallback_cwd=spec.submitted_from,
+        grace=spec.grace,
+        time_limit=spec.time_limit,
+        memory_limit=group.resources[MEMORY] if group.limit_memory else None,
+        working_dir=spec.working_dir,
+        call=spec.call,
+        confine_to=task.placement_group if spec.bundles else 0,
     )

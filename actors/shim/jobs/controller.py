@@ -1,11 +1,15 @@
-"""A job's life: admission, its tasks as they are needed, retries, dependencies and its end."""
+"""Takes each job from its submission to its end: admission, tasks, retries and dependencies.
+
+A job is journalled, and its submitter answered, only once the core has accepted it into a queue.
+Its tasks are created as they are needed ("expansion"), so a job of millions of tasks stays small.
+"""
 
 from collections import Counter, OrderedDict, defaultdict, deque
 from typing import Protocol
 
 from raykorn.actors.shim import task_spans
-from raykorn.actors.shim.jobs import orders
-from raykorn.actors.shim.jobs.attempts import DISMISSED, Attempts, leaders_succeeded
+from raykorn.actors.shim.jobs import translate
+from raykorn.actors.shim.jobs.attempts import LEADER_FINISHED, Attempts, leaders_succeeded
 from raykorn.actors.shim.jobs.state import State
 from raykorn.actors.store.records import Job, Outcome, Stage, Task
 from raykorn.protocol import messages as m
@@ -13,32 +17,35 @@ from raykorn.protocol.actor_calls import Receipt
 from raykorn.protocol.errors import BadInput, RaykornError, Unavailable
 from raykorn.protocol.jobs import CANCELLED, FAILED, SUCCEEDED, Spec, parse_id
 
-WAITING_WINDOW = 1000  # tasks of one job that exist before they run
-MAX_LIVE_TASKS = 1_000_000
+WAITING_WINDOW = 1000  # how many tasks of one job may exist and not be running
+MAX_LIVE_TASKS = 1_000_000  # with so many unfinished jobs and tasks, submissions are refused
 LONGEST_BACKOFF = 300.0
-UNBORN_TRACED = 100  # tasks of a job that ends while it waits for another
+MAX_UNCREATED_TRACED = 100  # how many tasks get a trace if their job ends before its dependencies
 
 
-class History(Protocol):
-    """Finished jobs, which are on disk only."""
+class FinishedJobs(Protocol):
+    """The journal's queries for finished jobs, which the shim does not keep in memory."""
 
     def job(self, number: int) -> Job | None: ...
     def job_for(self, request: str) -> Job | None: ...
     def last_touched(self) -> list[tuple[Job, Task]]: ...
 
 
-class Jobs:
-    def __init__(self, state: State, history: History) -> None:
+class JobController:
+    def __init__(self, state: State, finished_jobs: FinishedJobs) -> None:
         self._state = state
-        self._history = history
-        self._admitting: dict[str, Job] = {}  # by request
-        self._ended_early: dict[int, list[Task]] = {}  # before their job could be journalled
+        self._finished_jobs = finished_jobs
+        self._admitting: dict[str, Job] = {}  # jobs that the core has not accepted yet, by request
+        # By job number: tasks that were done before their job was accepted and could be journalled.
+        self._ended_early: dict[int, list[Task]] = {}
+        # By job id: the jobs that wait for it to succeed, by number.
         self._dependents: dict[str, dict[int, Job]] = defaultdict(dict)
-        self._finished: deque[Job] = deque()  # their dependents have yet to hear
-        self.hungry: OrderedDict[int, Job] = OrderedDict()  # may have tasks left to create
-        self.per_queue: Counter[str] = Counter()
-        self.queue_emptied = False
-        self.attempts = Attempts(state, self._settle)
+        self._just_finished: deque[Job] = deque()  # their dependents have not been updated yet
+        # By number: the jobs that may have tasks to create in the next turn.
+        self.needs_expansion: OrderedDict[int, Job] = OrderedDict()
+        self.jobs_per_queue: Counter[str] = Counter()  # how many unfinished jobs each queue has
+        self.queue_emptied = False  # a queue has lost its last job since the last turn
+        self.attempts = Attempts(state, self._retry_or_finish)
 
     # Admission
 
@@ -48,10 +55,10 @@ class Jobs:
         if request in self._admitting:
             return
         unsaved = (job for job in state.changed_jobs.values() if job.request == request)
-        if known := next(unsaved, None) or self._history.job_for(request):
+        if known := next(unsaved, None) or self._finished_jobs.job_for(request):
             state.replies.append((request, Receipt(known.id, known.queue, [])))
             return
-        if refusal := self._refusal(spec):
+        if refusal := self._reason_to_refuse(spec):
             state.replies.append((request, refusal))
             return
         state.counters.job += 1
@@ -59,26 +66,26 @@ class Jobs:
         job = Job(state.counters.job, request, spec, user, groups, state.now)
         job.waiting_for = [id for id in dict.fromkeys(spec.after) if parse_id(id)[0] in state.jobs]
         self._admitting[request] = job
-        self.hold(job)
-        state.core.send(orders.application(job))
+        self.add(job)
+        state.core.send(translate.application(job))
 
-    def hold(self, job: Job) -> None:
-        """Take on a new job, or one from the journal."""
-        self._state.jobs[job.number] = self.hungry[job.number] = job
+    def add(self, job: Job) -> None:
+        """Track a job, whether new or from the journal."""
+        self._state.jobs[job.number] = self.needs_expansion[job.number] = job
         self._state.tasks[job.number] = {}
         if job.queue:
-            self.per_queue[job.queue] += 1
+            self.jobs_per_queue[job.queue] += 1
         for id in job.waiting_for:
             self._dependents[id][job.number] = job
 
     def accepted(self, message: m.Accepted) -> None:
         state = self._state
-        # A job that has ended was removed from the core then, accepted or not.
+        # If the job has ended meanwhile, its `RemoveApp` is already on the way to the core.
         job = state.jobs.get(parse_id(message.app)[0])
         if job is None or job.queue:
             return
         job.queue, job.accepted = message.queue, state.now
-        self.per_queue[job.queue] += 1
+        self.jobs_per_queue[job.queue] += 1
         del self._admitting[job.request]
         state.save(job)
         for task in [*self._ended_early.pop(job.number, ()), *state.tasks[job.number].values()]:
@@ -96,7 +103,7 @@ class Jobs:
             self._state.replies.append((request, error))
             self.cancel(job.number, None, str(error))
 
-    def _refusal(self, spec: Spec) -> RaykornError | None:
+    def _reason_to_refuse(self, spec: Spec) -> RaykornError | None:
         state = self._state
         if state.closing:
             return Unavailable("the scheduler is stopping, and takes no new jobs")
@@ -107,7 +114,7 @@ class Jobs:
             job = (
                 state.jobs.get(number)
                 or state.changed_jobs.get(number)
-                or self._history.job(number)
+                or self._finished_jobs.job(number)
             )
             if job is None or not job.queue:
                 return BadInput(f"after: no job {id}")
@@ -121,30 +128,33 @@ class Jobs:
     def advance(self) -> None:
         state = self._state
         self.attempts.advance()
-        while self._finished or (self.hungry and not state.core.congested):
-            if self._finished:
-                self._tell_dependents(self._finished.popleft())
+        while self._just_finished or (self.needs_expansion and not state.core.congested):
+            if self._just_finished:
+                self._update_dependents(self._just_finished.popleft())
             else:
-                self._expand(self.hungry.popitem(last=False)[1])
+                self._expand(self.needs_expansion.popitem(last=False)[1])
 
     def _trace_submission(self, task: Task) -> None:
         self._state.spans.append(task_spans.submission(self._state.jobs[task.job], task))
 
     def _expand(self, job: Job) -> None:
+        """Create the job's next tasks: a whole gang, or as many as the window allows."""
         state, count = self._state, job.spec.count
         if job.waiting_for or job.cancel:
             return
-        room = (
-            count if job.spec.gang else WAITING_WINDOW + job.running - len(state.tasks[job.number])
-        )
-        indexes = range(job.expanded, min(job.expanded + room, count))
+        not_running = len(state.tasks[job.number]) - job.running
+        to_create = count if job.spec.gang else WAITING_WINDOW - not_running
+        indexes = range(job.expanded, min(job.expanded + to_create, count))
         if not indexes:
             return
         tasks = [Task(job.number, index, 1, Stage.WAITING, state.now) for index in indexes]
         job.expanded = indexes.stop
         state.save(job)
-        for unit in [tasks] if job.spec.gang else ([task] for task in tasks):
-            self._open(unit)
+        if job.spec.gang:
+            self._open(tasks)
+        else:
+            for task in tasks:
+                self._open([task])
         if job.queue:
             for task in tasks:
                 self._trace_submission(task)
@@ -154,9 +164,9 @@ class Jobs:
             job.skipped.remove(index)
             self.cancel(job.number, index, "cancelled")
 
-    def _open(self, unit: list[Task]) -> None:
-        self.attempts.open(unit)
-        for task in unit:
+    def _open(self, tasks: list[Task]) -> None:
+        self.attempts.open(tasks)
+        for task in tasks:
             self._state.save(task)
 
     def cancel(self, number: int, index: int | None, reason: str) -> None:
@@ -170,65 +180,64 @@ class Jobs:
         elif index is not None and job.expanded <= index < job.spec.count:
             job.skipped = sorted({*job.skipped, index})
         state.save(job)
-        doomed = [task for task in tasks.values() if index in (None, task.index)]
-        for task in doomed:
+        cancelled = [task for task in tasks.values() if index in (None, task.index)]
+        for task in cancelled:
             task.cancel = True
             state.save(task)
-        for task in doomed:
+        for task in cancelled:
             self.attempts.interrupt(task, Outcome.CANCELLED, reason)
-        self._finish_if_over(job)
+        self._finish_job_if_done(job)
 
-    def _settle(self, unit: list[Task]) -> None:
-        """Every attempt of a task, or of a gang, has ended. Is there to be another?"""
-        job = self._state.jobs[unit[0].job]
-        if leaders_succeeded(job, unit):  # a follower may have tripped over their going
-            for task in unit:
+    def _retry_or_finish(self, tasks: list[Task]) -> None:
+        """Decide whether a task or a gang tries again, now that its attempt has ended."""
+        job = self._state.jobs[tasks[0].job]
+        if leaders_succeeded(job, tasks):  # a follower may have failed only because they exited
+            for task in tasks:
                 if task.outcome is not Outcome.SUCCEEDED and not task.cancel:
-                    task.outcome, task.reason = Outcome.SUCCEEDED, DISMISSED
-        outcomes = {task.outcome for task in unit}
-        failures = unit[0].failures
-        if any(task.cancel for task in unit) or outcomes == {Outcome.SUCCEEDED}:
-            self._conclude(job, unit)
-        # With no failure either, the gang was stopped for a member that then finished after all.
+                    task.outcome, task.reason = Outcome.SUCCEEDED, LEADER_FINISHED
+        outcomes = {task.outcome for task in tasks}
+        failures = tasks[0].failures
+        if any(task.cancel for task in tasks) or outcomes == {Outcome.SUCCEEDED}:
+            self._finish_tasks(job, tasks)
+        # If nothing failed or was interrupted, the gang was stopped because of a member that then
+        # succeeded. The others were cut short, so that counts as an interruption too.
         elif Outcome.INTERRUPTED in outcomes or Outcome.FAILED not in outcomes:
-            # A node that cannot start anything is not to be asked again in a tight loop.
-            never_ran = all(task.started is None for task in unit) and bool(unit[0].runs)
-            self._again(unit, Outcome.INTERRUPTED, failures, delay=1.0 if never_ran else 0.0)
+            # Back off if it reached a node and never ran, or a broken node would cause a busy loop.
+            never_ran = all(task.started is None for task in tasks) and bool(tasks[0].runs)
+            self._retry(tasks, Outcome.INTERRUPTED, failures, delay=1.0 if never_ran else 0.0)
         elif failures < job.spec.retries:
-            self._again(unit, Outcome.FAILED, failures + 1, min(2.0**failures, LONGEST_BACKOFF))
+            self._retry(tasks, Outcome.FAILED, failures + 1, min(2.0**failures, LONGEST_BACKOFF))
         else:
-            self._conclude(job, unit)
+            self._finish_tasks(job, tasks)
 
-    def _again(self, unit: list[Task], cause: Outcome, failures: int, delay: float) -> None:
-        culprit = max(unit, key=lambda task: (task.outcome is cause, bool(task.reason)))
-        who = f"{culprit.id}: " if len(unit) > 1 else ""
-        reason = f"attempt {culprit.attempt} ended: {who}{culprit.reason}"
-        stage, since = Stage.DELAYED if delay else Stage.WAITING, self._state.now + delay
+    def _retry(self, tasks: list[Task], cause: Outcome, failures: int, delay: float) -> None:
+        blamed = max(tasks, key=lambda task: (task.outcome is cause, bool(task.reason)))
+        who = f"{blamed.id}: " if len(tasks) > 1 else ""
+        reason = f"attempt {blamed.attempt} ended: {who}{blamed.reason}"
+        now = self._state.now
         self._open(
             [
                 Task(
-                    old.job,
-                    old.index,
-                    old.attempt + 1,
-                    stage,
-                    since,
-                    failures,
-                    old.runs,
+                    job=old.job,
+                    index=old.index,
+                    attempt=old.attempt + 1,
+                    stage=Stage.DELAYED if delay else Stage.WAITING,
+                    since=now + delay,
+                    failures=failures,
+                    runs=old.runs,
                     reason=reason,
-                    delayed=self._state.now if delay else 0.0,
+                    delayed=now if delay else 0.0,
                 )
-                for old in unit
+                for old in tasks
             ]
         )
 
-    def _conclude(self, job: Job, unit: list[Task]) -> None:
+    def _finish_tasks(self, job: Job, tasks: list[Task]) -> None:
         state = self._state
-        for task in unit:
+        for task in tasks:
             if task.outcome is Outcome.INTERRUPTED:
-                task.outcome, task.reason = (
-                    Outcome.CANCELLED,
-                    job.reason if job.cancel else "cancelled",
-                )
+                task.outcome = Outcome.CANCELLED
+                task.reason = job.reason if job.cancel else "cancelled"
             state.move(task, Stage.DONE)
             del state.tasks[job.number][task.index]
             result = str(task.outcome)
@@ -238,12 +247,12 @@ class Jobs:
             if not job.queue:
                 self._ended_early.setdefault(job.number, []).append(task)
         state.save(job)
-        self.hungry[job.number] = job
-        self._finish_if_over(job)
+        self.needs_expansion[job.number] = job
+        self._finish_job_if_done(job)
 
-    # The end
+    # Finishing a job
 
-    def _finish_if_over(self, job: Job) -> None:
+    def _finish_job_if_done(self, job: Job) -> None:
         state, count = self._state, job.spec.count
         if job.finished is not None or state.tasks[job.number]:
             return
@@ -257,9 +266,8 @@ class Jobs:
             job.state = FAILED if FAILED in job.results and not job.cancel else CANCELLED
             job.reason = job.reason or "a task was cancelled"
         if job.queue and job.waiting_for:
-            for task in (
-                task_spans.unborn(job, index) for index in range(min(count, UNBORN_TRACED))
-            ):
+            for index in range(min(count, MAX_UNCREATED_TRACED)):
+                task = task_spans.uncreated_task(job, index)
                 self._trace_submission(task)
                 state.spans.append(task_spans.dependency(job, task, state.now, job.reason))
         job.finished = state.now
@@ -269,25 +277,25 @@ class Jobs:
 
     def _forget(self, job: Job) -> None:
         del self._state.jobs[job.number], self._state.tasks[job.number]
-        self.hungry.pop(job.number, None)
+        self.needs_expansion.pop(job.number, None)
         self._ended_early.pop(job.number, None)
         self.withdraw(job.request, BadInput(f"the job ended before it had a queue: {job.reason}"))
         if job.queue:
-            self.per_queue[job.queue] -= 1
-            if not self.per_queue[job.queue]:
-                del self.per_queue[job.queue]
+            self.jobs_per_queue[job.queue] -= 1
+            if not self.jobs_per_queue[job.queue]:
+                del self.jobs_per_queue[job.queue]
                 self.queue_emptied = True
         for id in job.waiting_for:
             if (waiting := self._dependents.get(id)) is not None:
                 waiting.pop(job.number, None)
-        self._finished.append(job)
+        self._just_finished.append(job)
 
-    def _tell_dependents(self, job: Job) -> None:
+    def _update_dependents(self, job: Job) -> None:
         for dependent in list(self._dependents.pop(job.id, {}).values()):
             if job.state == SUCCEEDED:
                 dependent.waiting_for.remove(job.id)
                 self._state.save(dependent)
-                self.hungry[dependent.number] = dependent
+                self.needs_expansion[dependent.number] = dependent
             else:
                 ending = "failed" if job.state == FAILED else "was cancelled"
                 self.cancel(dependent.number, None, f"it was to run after {job.id}, which {ending}")

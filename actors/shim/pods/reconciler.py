@@ -1,0 +1,242 @@
+"""Takes one pod from its ask to its release.
+
+    held -> asked for -> being bound -> bound
+
+`reconcile` compares what the core should hold for a pod with what it does hold. It is the only
+place that sends an ask. The other methods note what has happened, and mark the pod dirty if it must
+be reconciled again.
+"""
+
+import math
+
+from msgspec.structs import replace
+
+from raykorn.actors.runtime.timers import Timers
+from raykorn.actors.shim.pods import asks, volumes
+from raykorn.actors.shim.pods.inter_pod import InterPodRules
+from raykorn.actors.shim.pods.state import ManagedPod, State
+from raykorn.actors.store.records import Job, Stage, Task
+from raykorn.protocol import messages as m
+from raykorn.protocol.kubernetes import backend as k
+from raykorn.protocol.kubernetes.objects import Pod
+from raykorn.protocol.kubernetes.size import pod_size
+
+BIND_BACK_OFF = 10.0  # how long a pod is held after its bind has failed
+EXPLAIN_AFTER, EXPLAIN_EVERY = 1.0, 10.0  # when the core is asked why a pod still waits
+UNSCHEDULABLE, SKIPPED = "Unschedulable", "SchedulingSkipped"  # autoscalers act on the first
+
+
+class PodReconciler:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self.rules = InterPodRules(state)
+        # For a pod with an ask, when to explain its wait. For one without, when its back-off ends.
+        self.timers: Timers[ManagedPod] = Timers()
+
+    def reconcile(self, managed: ManagedPod) -> None:
+        state, app = self._state, managed.app
+        if app.job is None:  # the core has not been told of the application yet
+            self.count_as_foreign(managed.pod)
+            return
+        if managed.task is None:
+            self._attach_task(managed, app.job)
+        hold = "" if managed.node else self._reason_to_hold(managed)
+        if hold or app.failure or (managed.node and managed.node not in state.nodes):
+            self.count_as_foreign(managed.pod)  # if it is bound, it uses its node all the same
+            self._release(managed)
+        else:
+            self._ask(managed, asks.for_pod(state, self.rules, managed))
+            self.uncount_foreign(managed.pod.metadata.uid)
+        self._record_stage(managed, hold)
+
+    def remove(self, managed: ManagedPod, last_seen: Pod) -> None:
+        self._release(managed)
+        if managed.task:
+            self._state.recorder.end(*_records(managed), last_seen)
+
+    def count_as_foreign(self, pod: Pod) -> None:
+        """Tell the core what a bound pod takes from its node, without charging any queue."""
+        state, uid = self._state, pod.metadata.uid
+        if pod.spec.node_name in state.nodes:
+            message = m.SetForeign(uid, pod.spec.node_name, pod_size(pod), self.rules.tags(pod))
+            if state.foreign.get(uid) != message:
+                state.foreign[uid] = message
+                state.core.send(message)
+        else:
+            self.uncount_foreign(uid)
+
+    def uncount_foreign(self, uid: str) -> None:
+        if self._state.foreign.pop(uid, None):
+            self._state.core.send(m.RemoveForeign(uid))
+
+    # From the core and the backend
+
+    def granted(self, managed: ManagedPod, grant: m.Granted) -> None:
+        state, ask, node = self._state, managed.ask, self._state.nodes.get(grant.node)
+        assert ask
+        ask.node, ask.devices = grant.node, grant.devices
+        ask.nominated_node, ask.since = "", state.now
+        self.timers.cancel(managed)
+        uid = managed.pod.metadata.uid
+        # The pod or the node may have changed since the core decided. If so, ask again.
+        if (
+            uid in state.dirty_pods
+            or node is None
+            or node.generation != grant.generation
+            or not _tolerates_taints(ask, node)
+        ):
+            state.dirty_pods[uid] = None
+            self._release(managed)
+            return
+        managed.granted_node = grant.node
+        state.recorder.update(
+            *_records(managed), Stage.STARTING, grant.node, waited_for=grant.waited_for
+        )
+        state.commands.append(k.Bind(managed.pod, grant.node))
+
+    def bind_failed(self, managed: ManagedPod, cause: str) -> None:
+        state = self._state
+        state.commands.append(k.RecordEvent(managed.pod, "PodBindFailure", cause, warns=True))
+        managed.granted_node, managed.back_off_until = "", state.now + BIND_BACK_OFF
+        self._release(managed)
+        state.dirty_pods[managed.pod.metadata.uid] = None
+
+    def dropped(self, managed: ManagedPod) -> None:
+        """The core has ended the ask by itself, so it needs no release."""
+        assert managed.ask
+        del self._state.by_key[managed.ask.key]
+        managed.ask = None
+        self._state.dirty_pods[managed.pod.metadata.uid] = None
+        self._state.recorder.next_attempt(*_records(managed))
+
+    def nominated(self, managed: ManagedPod, node: str) -> None:
+        assert managed.ask
+        managed.ask.nominated_node = node
+        self._state.recorder.nominate(*_records(managed), node)
+
+    def explained(self, managed: ManagedPod, answer: m.Explained) -> None:
+        if not managed.node:
+            reason = SKIPPED if answer.over_quota else UNSCHEDULABLE
+            self._set_unscheduled(managed.pod, reason, answer.reason)
+
+    def fire_timers(self) -> None:
+        state, waiting = self._state, []
+        for managed in self.timers.due(state.now):
+            if managed.ask:
+                waiting.append(managed.ask.key)
+                # Whole seconds, so that many pods share one request.
+                self.timers.set(managed, math.ceil(state.now + EXPLAIN_EVERY))
+            else:
+                state.dirty_pods[managed.pod.metadata.uid] = None
+        if waiting:
+            state.core.send(m.Explain(waiting))
+
+    # The steps of `reconcile`
+
+    def _attach_task(self, managed: ManagedPod, job: Job) -> None:
+        state = self._state
+        task = managed.task = state.recorder.task_for(job, managed.pod)
+        if task.stage is Stage.STARTING and not managed.node and task.node in state.nodes:
+            # The previous shim's bind may still succeed, so no other node can be chosen.
+            managed.granted_node = task.node
+            state.commands.append(k.Bind(managed.pod, task.node))
+
+    def _reason_to_hold(self, managed: ManagedPod) -> str:
+        """Why the core must not be asked for this unbound pod yet, or else an empty string.
+
+        A reason that the pod's owner should know of is also written to the pod's status.
+        """
+        state, app, pod = self._state, managed.app, managed.pod
+        if app.failure:
+            reason, message = app.failure
+            state.commands.append(k.SetUnscheduled(pod, reason, message, fails=True))
+            return message
+        if not app.accepted:
+            return "its application is being placed in a queue"
+        if managed.is_placeholder and pod.path not in app.placeholders:
+            return "it is no longer needed"
+        if managed.back_off_until > state.now:
+            return "its last bind failed"
+        if message := volumes.reason_to_hold(state, pod):
+            self._set_unscheduled(pod, SKIPPED, message)
+        elif app.reserving and not managed.is_placeholder:
+            message = "it waits for its gang's placeholders"
+            self._set_unscheduled(pod, SKIPPED, message, with_event=False)
+        return message
+
+    def _ask(self, managed: ManagedPod, wanted: m.Ask) -> None:
+        """Make the core hold `wanted`. Tags are updated in place; other changes need a new ask."""
+        state, old = self._state, managed.ask
+        if old and wanted.node and (old.node, old.resources) == (wanted.node, wanted.resources):
+            if old.tags != wanted.tags:
+                state.core.send(m.SetTags(old.key, wanted.tags))
+            old.tags, old.leaving = wanted.tags, wanted.leaving
+            return
+        if old and _asks_for_the_same(old, wanted):
+            return
+        job, task = _records(managed)
+        if old:
+            state.recorder.next_attempt(job, task)
+        elif not wanted.node:
+            wanted.nominated_node = task.nominated_node
+        wanted.key = task.key
+        managed.ask, state.by_key[task.key] = wanted, managed
+        state.core.send(wanted, [task.key], "ask")
+        if old:  # after the new ask, so that a bound pod's resources are never free in between
+            del state.by_key[old.key]
+            state.core.send(m.Release(old.key))
+        if wanted.node:
+            self.timers.cancel(managed)
+        else:
+            self.timers.set(managed, math.ceil(state.now + EXPLAIN_AFTER))
+
+    def _release(self, managed: ManagedPod) -> None:
+        state = self._state
+        self.timers.cancel(managed)
+        if ask := managed.ask:
+            managed.ask = None
+            del state.by_key[ask.key]
+            state.core.send(m.Release(ask.key), [ask.key], "release")
+            if managed.pod.metadata.uid in state.managed:  # it still exists, so it will ask again
+                state.recorder.next_attempt(*_records(managed))
+
+    def _record_stage(self, managed: ManagedPod, hold: str) -> None:
+        state, pod = self._state, managed.pod
+        if managed.back_off_until > state.now and not managed.node:
+            self.timers.set(managed, managed.back_off_until)
+        if managed.eviction_reason:
+            stage, reason = Stage.STOPPING, managed.eviction_reason
+        elif pod.spec.node_name:
+            stage, reason = Stage.STOPPING if pod.metadata.deletion_timestamp else Stage.RUNNING, ""
+        elif managed.granted_node:
+            stage, reason = Stage.STARTING, ""
+        else:
+            stage, reason = Stage.DELAYED if hold else Stage.WAITING, hold
+        state.recorder.update(*_records(managed), stage, managed.node, reason)
+
+    def _set_unscheduled(
+        self, pod: Pod, reason: str, message: str, with_event: bool = True
+    ) -> None:
+        """Put the reason in the pod's PodScheduled condition, unless it is there already."""
+        shown = pod.condition("PodScheduled")
+        if (shown.reason, shown.message) != (reason, message):
+            self._state.commands.append(k.SetUnscheduled(pod, reason, message))
+            if with_event and (shown.reason != reason or reason == SKIPPED):
+                self._state.commands.append(
+                    k.RecordEvent(pod, "FailedScheduling", message, warns=True)
+                )
+
+
+def _asks_for_the_same(old: m.Ask, new: m.Ask) -> bool:
+    return replace(new, key=old.key, nominated_node=old.nominated_node, since=old.since) == old
+
+
+def _tolerates_taints(ask: m.Ask, node: m.SetNode) -> bool:
+    tolerations = ask.filter.tolerations if ask.filter else ()
+    return all(any(one.covers(taint) for one in tolerations) for taint in node.taints)
+
+
+def _records(managed: ManagedPod) -> tuple[Job, Task]:
+    assert managed.app.job
+    assert managed.task
+    return managed.app.job, managed.task
