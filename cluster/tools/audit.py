@@ -1,4 +1,4 @@
-"""Compares what the shim, the core and the placeholder manager believe with what exists."""
+"""Compares what the shim, the core and the placeholder manager hold with what really exists."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
@@ -12,9 +12,11 @@ K = TypeVar("K", str, int)
 def differences(
     shim: AuditSnapshot, core: AuditSnapshot, manager: AuditSnapshot, backend: Inventory
 ) -> list[str]:
-    """On a busy system some of these are only messages under way, so callers look twice."""
-    heard = {key: node for key, node in shim.processes.items() if node not in backend.silent}
+    """On a busy system a difference may be only a message in flight, so callers check twice."""
+    processes = {key: node for key, node in shim.processes.items() if node not in backend.silent}
     reserved = shim.placement_groups | shim.placeholders
+    on_kubernetes = any(isinstance(id, str) for id in reserved | backend.placement_groups)
+    holder = "placeholder pod" if on_kubernetes else "placement group"
     return [
         *(f"core: {violation}" for violation in core.violations),
         *(f"node {node}: its agent does not answer" for node in backend.silent),
@@ -24,8 +26,8 @@ def differences(
         *_compare("node", _present(shim.nodes), "core", _present(core.nodes)),
         *_compare("node", _present(shim.nodes), "backend", _present(backend.nodes)),
         *_compare("placeholder", shim.placeholders, "placeholder manager", manager.placeholders),
-        *_compare("reservation", reserved, "backend", backend.placement_groups),
-        *_compare("process of", heard, "backend", backend.processes),
+        *_compare(holder, reserved, "backend", backend.placement_groups),
+        *_compare("process of", processes, "backend", backend.processes),
     ]
 
 
@@ -36,6 +38,7 @@ def _present(names: Iterable[str]) -> dict[str, str]:
 def _compare(
     what: str, ours: Mapping[K, str], other: str, theirs: Mapping[K, str]
 ) -> Iterator[str]:
+    """Each mapping gives the node of a key, or an empty string if it has none."""
     for key in sorted(ours.keys() | theirs.keys()):
         if key not in ours:
             yield f"{what} {key}: the {other} has it, and the shim does not"

@@ -1,4 +1,8 @@
-"""The shim, the core, the placeholder manager and a world, each delivery in the test's hands."""
+"""The shim, the core and the placeholder manager on a simulated cluster, in virtual time.
+
+Batches and the backend's events wait in channels, so a test decides the order of delivery. The
+invariants are checked after every turn.
+"""
 
 from collections import defaultdict, deque
 from functools import partial
@@ -6,7 +10,6 @@ from functools import partial
 import msgspec
 
 from raykorn.actors.core.machine import Core
-from raykorn.actors.core.queries.invariants import violations
 from raykorn.actors.placeholders.machine import PlaceholderManager
 from raykorn.actors.runtime.turn_loop import TurnLoop
 from raykorn.actors.shim.jobs.machine import Shim
@@ -14,9 +17,10 @@ from raykorn.actors.store.journal import Journal
 from raykorn.actors.store.records import Changes, Settings
 from raykorn.cluster.tools.audit import differences
 from raykorn.cluster.tools.simulator.checks import (
-    WatchedWorld,
+    CheckedCluster,
     check_journal,
     check_nothing_is_left,
+    check_usage,
 )
 from raykorn.protocol.jobs import Spec
 from raykorn.protocol.messages import CORE, PLACEHOLDERS, SHIM, AnyMessage
@@ -51,10 +55,10 @@ class Host:
 
     def perform(self, commands):
         rig = self._rig
-        rig.ordered += commands
+        rig.commands += commands
         for command in commands:
             if not rig.is_for_a_dead_agent(command):
-                rig.world.perform((self._name, self._epoch), command, rig.now)
+                rig.backend.perform((self._name, self._epoch), command, rig.now)
 
     def send(self, batches):
         rig = self._rig
@@ -63,16 +67,16 @@ class Host:
             identity = (batch.receiver, batch.receiver_epoch, batch.seq)
             if batch.seq and identity not in self._seen:
                 self._seen.add(identity)
-                rig.said += msgspec.msgpack.decode(batch.payload, type=list[AnyMessage])
+                rig.sent_messages += msgspec.msgpack.decode(batch.payload, type=list[AnyMessage])
 
     def finish_turn(self, spans):
         rig = self._rig
         rig.spans += spans
         if self._name == SHIM:
             check_journal(self._machine, rig.journal)
-        elif self._name == CORE and self._machine.partition:
-            assert violations(self._machine.partition) == []
-        rig.world.advance(rig.now)
+        elif self._name == CORE:
+            check_usage(self._machine)
+        rig.backend.advance(rig.now)
 
     def fail(self, error):
         raise error
@@ -83,10 +87,11 @@ class Rig:
         self.now = 1000.0
         self.journal = Journal.in_memory()
         self.journal.commit(0, Changes(settings=Settings(partition_config(queues), "")))
-        self.world = WatchedWorld(self._tell, self.journal)
-        self.channels = defaultdict(deque)
+        self.backend = CheckedCluster(self._queue_event, self.journal)
+        self.channels = defaultdict(deque)  # by (sender, receiver): deliveries to make
         self.held = set()  # channels that `settle` leaves alone
-        self.said, self.ordered, self.spans, self.replies = [], [], [], {}
+        self.sent_messages, self.commands, self.spans = [], [], []  # all so far, from any actor
+        self.replies = {}  # by ticket
         self.machines, self.epochs = {}, {}
         self._hosts = {}
         for name, cpus in nodes:
@@ -97,20 +102,20 @@ class Rig:
 
     shim = property(lambda self: self.machines[SHIM])
     core = property(lambda self: self.machines[CORE].partition.state)
-    running = property(lambda self: sorted(self.world.inventory().processes))
+    running = property(lambda self: sorted(self.backend.inventory().processes))
 
     def boot(self, name, cpus):
-        self.world.boot(name, {"vcore": cpus * 1000, "nvidia.com/gpu": 2000}, {})
+        self.backend.boot(name, {"vcore": cpus * 1000, "nvidia.com/gpu": 2000}, {})
 
     def kill(self, name):
         self.machines.pop(name, None)
-        self.world.detach((name, self.epochs.get(name)))
+        self.backend.detach((name, self.epochs.get(name)))
 
     def restart(self, name):
         self.kill(name)
         epoch = self.epochs[name] = self.journal.next_epoch(name)
         if name == SHIM:
-            nodes = self.world.attach((name, epoch))
+            nodes = self.backend.attach((name, epoch))
             machine = Shim(epoch, self.journal.load(), self.journal, nodes, str, self.now)
         else:
             machine = {CORE: Core, PLACEHOLDERS: PlaceholderManager}[name](epoch)
@@ -136,7 +141,7 @@ class Rig:
         if (deadline := self._hosts[name].alarm) is not None and deadline <= self.now:
             self.turn(name)
 
-    def moves(self):
+    def ready_channels(self):
         return [
             name for name, waiting in self.channels.items() if waiting and name not in self.held
         ]
@@ -145,72 +150,74 @@ class Rig:
         self.channels[channel].popleft()()
 
     def settle(self):
-        while moves := self.moves():
-            self.step(moves[0])
+        """Deliver everything, with no time passing."""
+        while ready_channels := self.ready_channels():
+            self.step(ready_channels[0])
 
     def wait(self, seconds):
+        """Let time pass, and take each turn that falls due."""
         until = self.now + seconds
         while True:
             self.settle()
             deadlines = [machine.deadline() for machine in self.machines.values()]
-            soonest = min(filter(None, [*deadlines, self.world.timers.deadline(), until]))
+            soonest = min(filter(None, [*deadlines, self.backend.timers.deadline(), until]))
             if self.now >= until:
                 return
             self.now = max(self.now, soonest)
-            self.world.advance(self.now)
+            self.backend.advance(self.now)
             for name in list(self.machines):
                 self.turn(name)
 
-    def heard(self, kind):
-        return [message for message in self.said if isinstance(message, kind)]
+    def messages(self, kind):
+        return [message for message in self.sent_messages if isinstance(message, kind)]
 
     def task(self, job, index=0):
         return self.journal.tasks(job, range(index, index + 1))[0]
 
     def audit(self):
-        books = [self.machines[name].audit_snapshot() for name in (SHIM, CORE, PLACEHOLDERS)]
-        return differences(*books, self.world.inventory())
+        snapshots = [self.machines[name].audit_snapshot() for name in (SHIM, CORE, PLACEHOLDERS)]
+        return differences(*snapshots, self.backend.inventory())
 
     def assert_nothing_is_left(self):
         self.wait(2)
         check_nothing_is_left(
-            self.shim, self.machines[CORE], self.machines[PLACEHOLDERS], self.world
+            self.shim, self.machines[CORE], self.machines[PLACEHOLDERS], self.backend
         )
 
     def is_for_a_dead_agent(self, command):
         known = hasattr(command, "key") and self.shim.state.nodes.get(command.node)
-        return known and known.generation != self.world.nodes[command.node].up.generation
+        return known and known.generation != self.backend.nodes[command.node].up.generation
 
     def deliver(self, batch):
         if batch.receiver in self.machines:
             self._hosts[batch.receiver].loop.on_batches([batch])
             self.turn(batch.receiver)
 
-    def _tell(self, client, event):
-        def hear():
+    def _queue_event(self, client, event):
+        def receive():
             if client[0] in self.machines and self.epochs[client[0]] == client[1]:
                 self._hosts[client[0]].loop.on_events([event])
                 self.turn(client[0])
 
-        self.channels["backend", client[0]].append(hear)
+        self.channels["backend", client[0]].append(receive)
 
 
 def every_order(prepare, each_step=lambda rig: None):
-    """Yields a rig at rest for each interleaving of deliveries and of the events to come.
+    """Yields a settled rig for each interleaving of the pending deliveries and some events.
 
     `prepare` returns a fresh rig and those events. Each channel keeps its own order.
     """
-    choices = []
+    choices = []  # which ready channel to take at each step; advanced like an odometer
     while True:
         rig, events = prepare()
         for number, event in enumerate(events):
             rig.channels["event", number].append(event)
-        widths = []
-        while moves := rig.moves():
+        widths = []  # how many channels were ready at each step
+        while ready_channels := rig.ready_channels():
             if len(widths) == len(choices):
                 choices.append(0)
-            rig.step(moves[choices[len(widths)]])
-            widths.append(len(moves))
+            rig.step(ready_channels[choices[len(widths)]])
+            widths.append(len(ready_channels))
             each_step(rig)
         yield rig
         rig.journal.close()

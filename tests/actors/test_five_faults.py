@@ -1,9 +1,11 @@
 """The five YuniKorn faults that Raykorn exists to rule out, each over every order of its events.
 
-Each has a twin that takes its protection out, and shows that the test then fails.
+Each has a twin that plants the fault by taking its protection out, and names the invariant that
+must then be violated.
 """
 
 import asyncio
+from contextlib import contextmanager
 from functools import partial
 from itertools import permutations
 
@@ -15,11 +17,30 @@ from raykorn.actors.runtime.actor import Failpoint
 from raykorn.actors.runtime.lifecycle import Lifecycle
 from raykorn.actors.runtime.link import Link
 from raykorn.actors.shim.jobs.attempts import Attempts
+from raykorn.actors.shim.jobs.controller import JobController
+from raykorn.cluster.tools.simulator.invariants import Invariant, Violation
 from raykorn.protocol import messages as m
 from raykorn.protocol.actor_calls import LifecycleState, StopReport
 from raykorn.protocol.jobs import FINAL
 from tests.actors.in_process import KINDS, Four
 from tests.actors.rig import Rig, every_order
+
+
+@contextmanager
+def checking(invariant):
+    """The assertions in this block are checks of this invariant."""
+    try:
+        yield
+    except AssertionError as error:
+        raise Violation(invariant, str(error)) from error
+
+
+@contextmanager
+def caught_by(invariant, match=None):
+    """This block must violate this invariant. Any other failure fails the test."""
+    with pytest.raises(Violation, match=match) as caught:
+        yield
+    assert caught.value.invariant is invariant, str(caught.value)
 
 
 def test_a_release_that_crosses_its_allocation_gives_the_resources_back():
@@ -33,10 +54,11 @@ def test_a_release_that_crosses_its_allocation_gives_the_resources_back():
 
     crossings = 0
     for rig in every_order(prepare):
-        assert rig.core.nodes.by_name["n2"].free["vcore"] == 1000
-        assert rig.core.tree.by_path["root.q"].used["vcore"] == 1000
+        with checking(Invariant.NOTHING_LEFT):
+            assert rig.core.nodes.by_name["n2"].free["vcore"] == 1000
+            assert rig.core.tree.by_path["root.q"].used["vcore"] == 1000
         assert rig.running == ["job-1.0.1"]
-        granted = "job-1.1.1" in [grant.key for grant in rig.heard(m.Granted)]
+        granted = "job-1.1.1" in [grant.key for grant in rig.messages(m.Granted)]
         crossings += granted and not rig.task(1, 1).node
     assert crossings, "no order had the shim release before it heard of the grant"
 
@@ -50,7 +72,7 @@ def test_without_one_record_for_ask_and_allocation_it_leaks(monkeypatch):
             handle(self, message, now)
 
     monkeypatch.setattr(Partition, "handle", release_asks_only)
-    with pytest.raises(AssertionError):
+    with caught_by(Invariant.NOTHING_LEFT):
         test_a_release_that_crosses_its_allocation_gives_the_resources_back()
 
 
@@ -63,18 +85,19 @@ def test_tasks_that_end_before_acceptance_leave_no_application_behind(ending):
         rig.submit(count=2)
         return rig, [partial(rig.cancel, 1, index) for index in ending]
 
-    def read(rig):
+    def check_journalled_results(rig):
         for job in rig.journal.jobs(finished=True):
             tasks = rig.journal.tasks(job.number, range(2))
             ended = sum(task.stage == "done" for task in tasks)
             assert (len(tasks), sum(job.results.values())) == (2, ended)
             assert (job.state in FINAL) == (ended == 2)
 
-    for rig in every_order(prepare, read):
+    for rig in every_order(prepare, check_journalled_results):
         rig.boot("n1", 2)
         rig.settle()
         if len(ending) == 2:
-            assert (rig.shim.state.jobs, rig.core.apps) == ({}, {})
+            with checking(Invariant.NOTHING_LEFT):
+                assert (rig.shim.state.jobs, rig.core.apps) == ({}, {})
         else:
             assert rig.running == ["job-1.1.1"]
         assert "request-1" in rig.replies
@@ -90,15 +113,24 @@ def test_without_a_removal_before_acceptance_the_core_keeps_it(monkeypatch):
             send(self, message, *rest)
 
     monkeypatch.setattr(Link, "send", remove_only_if_accepted)
-    monkeypatch.setattr(
-        "raykorn.actors.shim.jobs.jobs.Jobs._trace_submission", lambda *_: accepted.add(1)
-    )
-    with pytest.raises(AssertionError):
+    monkeypatch.setattr(JobController, "_trace_submission", lambda *_: accepted.add(1))
+    with caught_by(Invariant.NOTHING_LEFT):
         test_tasks_that_end_before_acceptance_leave_no_application_behind((0, 1))
 
 
+ROTATIONS = [m.ACTORS[first:] + m.ACTORS[:first] for first in range(4)]  # each in each position
+OTHER_ORDERS = [order for order in permutations(m.ACTORS) if order not in ROTATIONS]
+
+
+@pytest.mark.parametrize(
+    "orders",
+    [
+        pytest.param(ROTATIONS, id="rotations"),
+        pytest.param(OTHER_ORDERS, id="other orders", marks=pytest.mark.long),
+    ],
+)
 @pytest.mark.parametrize(("actor", "step"), [(k.name, step) for k in KINDS for step in k.steps])
-def test_stop_releases_all_that_a_failed_start_acquired(tmp_path, actor, step):
+def test_stop_releases_all_that_a_failed_start_acquired(tmp_path, actor, step, orders):
     """YUNIKORN-3368: in every order in which the four can begin."""
 
     async def start_in(order):
@@ -110,9 +142,10 @@ def test_stop_releases_all_that_a_failed_start_acquired(tmp_path, actor, step):
         reports = await asyncio.gather(*(four.actors[name].stop() for name in order))
         await asyncio.gather(*starts.values(), return_exceptions=True)
         assert [report.failed for report in reports] == [{}] * 4
-        assert four.leftovers() == []
+        with checking(Invariant.NOTHING_LEFT):
+            assert four.leftovers() == []
 
-    for order in permutations(m.ACTORS):
+    for order in orders:
         asyncio.run(start_in(order))
 
 
@@ -142,9 +175,9 @@ def test_a_stop_that_needs_a_running_loop_leaks(monkeypatch, tmp_path):
         return StopReport()
 
     monkeypatch.setattr(Lifecycle, "_release_all", only_if_it_ran)
-    with pytest.raises(AssertionError, match="backend of shim"):
-        test_stop_releases_all_that_a_failed_start_acquired(tmp_path, "shim", "backend")
-    skipped[0]._starting = None
+    with caught_by(Invariant.NOTHING_LEFT, match="backend of shim"):
+        test_stop_releases_all_that_a_failed_start_acquired(tmp_path, "shim", "backend", ROTATIONS)
+    skipped[0]._starting = None  # so that what leaked can be released on another event loop
     assert "journal" in asyncio.run(release_all(skipped[0], 5)).released
 
 
@@ -152,8 +185,8 @@ def test_memory_follows_the_live_tasks_of_a_long_lived_job():
     """YUNIKORN-2467"""
 
     def finish(rig, key):
-        rig.world.timers.set(rig.world.nodes["n1"].processes[key], rig.now)
-        rig.world.advance(rig.now)
+        rig.backend.timers.set(rig.backend.nodes["n1"].processes[key], rig.now)
+        rig.backend.advance(rig.now)
 
     def prepare():
         rig = Rig(nodes=[("n1", 4)])
@@ -162,9 +195,10 @@ def test_memory_follows_the_live_tasks_of_a_long_lived_job():
         return rig, [partial(finish, rig, f"job-1.{index}.1") for index in (1, 2, 3)]
 
     for rig in every_order(prepare):
-        assert list(rig.core.requests) == list(rig.core.apps["job-1"].requests) == ["job-1.0.1"]
-        assert list(rig.shim.state.attempts) == ["job-1.0.1"]
-        assert list(rig.shim.state.tasks[1]) == [0]
+        with checking(Invariant.NOTHING_LEFT):
+            assert list(rig.core.requests) == list(rig.core.apps["job-1"].requests) == ["job-1.0.1"]
+            assert list(rig.shim.state.attempts) == ["job-1.0.1"]
+            assert list(rig.shim.state.tasks[1]) == [0]
 
 
 def test_keeping_the_ask_of_a_finished_allocation_is_noticed(monkeypatch):
@@ -176,7 +210,7 @@ def test_keeping_the_ask_of_a_finished_allocation_is_noticed(monkeypatch):
         self._state.requests[request.key] = request.app.requests[request.key] = request
 
     monkeypatch.setattr(Applications, "end", keep_the_ask)
-    with pytest.raises(AssertionError):
+    with caught_by(Invariant.NOTHING_LEFT):
         test_memory_follows_the_live_tasks_of_a_long_lived_job()
 
 
@@ -187,18 +221,19 @@ def test_an_end_that_is_reported_twice_is_released_once():
         rig = Rig()
         rig.submit(count=2)
         rig.settle()
-        node = rig.world.nodes["n1"]
+        node = rig.backend.nodes["n1"]
 
         def report():
             if process := node.processes.get("job-1.1.1"):
-                rig.world.timers.set(process, rig.now)
-                rig.world.advance(rig.now)
+                rig.backend.timers.set(process, rig.now)
+                rig.backend.advance(rig.now)
                 rig.channels["again", 0].append(rig.channels["backend", "shim"][-1])
 
         return rig, [report, partial(rig.cancel, 1, 1)]
 
     for rig in every_order(prepare):
-        assert rig.heard(m.Release) == [m.Release("job-1.1.1")]
+        with checking(Invariant.ENDS_ONCE):
+            assert rig.messages(m.Release) == [m.Release("job-1.1.1")]
         rig.machines["core"].on_message(m.Release("job-1.1.1"), rig.now)
         assert (
             rig.core.tree.root.used["vcore"] == rig.core.nodes.by_name["n1"].free["vcore"] == 1000
@@ -214,5 +249,5 @@ def test_a_release_for_each_report_is_noticed(monkeypatch):
         exited(self, event)
 
     monkeypatch.setattr(Attempts, "exited", release_every_time)
-    with pytest.raises(AssertionError):
+    with caught_by(Invariant.ENDS_ONCE):
         test_an_end_that_is_reported_twice_is_released_once()

@@ -1,4 +1,4 @@
-"""What the state machines give to traces."""
+"""The spans that the state machines add to a task's trace."""
 
 from raykorn.tracing.spans import span_of, trace_id
 from tests.actors.rig import Rig
@@ -8,22 +8,22 @@ QUEUES = "[{name: q}, {name: owner, resources: {guaranteed: {vcore: 2}}}]"
 
 
 def spans(rig, name):
-    return [span_of("c", "any", phase, rig.now) for phase in rig.spans if phase.name == name]
+    return [span_of("c", "any", record, rig.now) for record in rig.spans if record.name == name]
 
 
-def test_a_victim_and_its_asker_name_and_link_each_other():
+def test_a_victim_and_its_preemptor_name_and_link_each_other():
     rig = Rig(QUEUES)
     rig.submit(cpu=2)
     rig.wait(1)
     rig.submit(queue="owner", caller=CALLER)
     rig.wait(35)
-    (victim,), (asker,) = spans(rig, "preempted"), spans(rig, "preempt")
-    assert (victim.attributes["raykorn.by"], asker.attributes["raykorn.victims"]) == (
+    (victim,), (preemptor,) = spans(rig, "preempted"), spans(rig, "preempt")
+    assert (victim.attributes["raykorn.by"], preemptor.attributes["raykorn.victims"]) == (
         "job-2.0",
         "job-1.0",
     )
-    assert victim.links == [(asker.trace_id, asker.parent_id)]
-    assert asker.attributes["raykorn.linked_traces"] == trace_id("c", "job-1.0")
+    assert victim.links == [(preemptor.trace_id, preemptor.parent_id)]
+    assert preemptor.attributes["raykorn.linked_traces"] == trace_id("c", "job-1.0")
     assert spans(rig, "run")[0].error == "preempted by job-2.0"
     assert [root.links for root in spans(rig, "submit")] == [[], [("a" * 32, "b" * 16)]]
 

@@ -1,4 +1,4 @@
-"""The simulated world in a Ray actor of its own, so that it outlives a killed shim."""
+"""The `simulated` backend. Its cluster is a Ray actor of its own, which outlives a killed shim."""
 
 import asyncio
 import time
@@ -13,66 +13,68 @@ import msgspec
 import ray
 
 from raykorn.actors.runtime.lifecycle import Background, in_thread
-from raykorn.cluster.backends.simulated.world import Client, World
+from raykorn.cluster.backends.simulated.cluster import Client, SimulatedCluster
 from raykorn.protocol import backend as b
 from raykorn.protocol.resources import Resources
 
-Nodes = list[tuple[str, Resources, dict[str, str]]]
+Nodes = list[tuple[str, Resources, dict[str, str]]]  # name, capacity, labels
 
 _encode = msgspec.msgpack.encode
 _decode_commands = msgspec.msgpack.Decoder(list[b.Command]).decode
 _decode_events = msgspec.msgpack.Decoder(list[b.Event]).decode
 
 
-class LiveWorld:
+class SimulatedClusterActor:
+    """It survives `down --keep-tasks` and an upgrade, so its methods' names must not change."""
+
     def __init__(self, nodes: Nodes) -> None:
-        self._world = World(self._tell)
-        self._mail: dict[Client, list[b.Event]] = {}
-        self._changed = asyncio.Event()
+        self._cluster = SimulatedCluster(self._emit)
+        self._undelivered: dict[Client, list[b.Event]] = {}  # for each attached client
+        self._changed = asyncio.Event()  # there may be a new event, or a new timer
         for name, capacity, labels in nodes:
-            self._world.boot(name, capacity, labels, prefix=uuid.uuid4().hex)
+            self._cluster.boot(name, capacity, labels, prefix=uuid.uuid4().hex)
 
     async def attach(self, client: Client) -> list[b.NodeUp]:
-        for old in [old for old in self._mail if old[0] == client[0] and old < client]:
-            self._world.detach(old)
-            del self._mail[old]
-        self._mail[client] = []
-        return self._world.attach(client)
+        for old in [old for old in self._undelivered if old[0] == client[0] and old < client]:
+            self._cluster.detach(old)
+            del self._undelivered[old]
+        self._undelivered[client] = []
+        return self._cluster.attach(client)
 
     async def perform(self, client: Client, commands: bytes) -> None:
         now = time.time()
         for command in _decode_commands(commands):
-            self._world.perform(client, command, now)
+            self._cluster.perform(client, command, now)
         self._changed.set()
 
     async def news(self, client: Client) -> bytes:
-        """Waits until there is some. The world's clock runs while a client waits here."""
-        while client in self._mail:
-            self._world.advance(now := time.time())
-            if events := self._mail[client]:
-                self._mail[client] = []
+        """Wait for the client's next events. The cluster's timers fire only during such a wait."""
+        while client in self._undelivered:
+            self._cluster.advance(now := time.time())
+            if events := self._undelivered[client]:
+                self._undelivered[client] = []
                 return _encode(events)
             self._changed.clear()
-            deadline = self._world.timers.deadline()
+            deadline = self._cluster.timers.deadline()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), deadline and deadline - now)
         raise ConnectionError(f"the {client[0]} of epoch {client[1]} has been replaced")
 
     async def inventory(self) -> b.Inventory:
-        return self._world.inventory()
+        return self._cluster.inventory()
 
-    def _tell(self, client: Client, event: b.Event) -> None:
-        if client in self._mail:
-            self._mail[client].append(event)
+    def _emit(self, client: Client, event: b.Event) -> None:
+        if client in self._undelivered:
+            self._undelivered[client].append(event)
             self._changed.set()
 
 
-_LiveWorld = ray.remote(LiveWorld)
+_RemoteActor = ray.remote(SimulatedClusterActor)
 
 
 @dataclass(frozen=True)
 class SimulatedBackend:
-    cluster: str
+    cluster: str  # the cluster's id
     nodes: Nodes
 
     def connect(
@@ -84,8 +86,9 @@ class SimulatedBackend:
     ) -> b.Connection:
         return SimulatedConnection(self, (owner, epoch), emit, Background(fail))
 
-    async def world(self) -> Any:
-        named = _LiveWorld.options(
+    async def actor(self) -> Any:
+        """The Ray handle of the cluster's actor, which is created if it does not exist."""
+        named = _RemoteActor.options(
             name=self._name, get_if_exists=True, lifetime="detached", num_cpus=0
         )
         return await in_thread(partial(named.remote, self.nodes))
@@ -94,7 +97,7 @@ class SimulatedBackend:
         await self.inventory()
 
     async def inventory(self) -> b.Inventory:
-        inventory: b.Inventory = await (await self.world()).inventory.remote()
+        inventory: b.Inventory = await (await self.actor()).inventory.remote()
         return inventory
 
     async def dismantle(self, keep_tasks: bool) -> None:
@@ -123,10 +126,10 @@ class SimulatedConnection:
         self._has_commands = asyncio.Event()
 
     async def open(self) -> list[b.NodeUp]:
-        world = await self._backend.world()
-        nodes: list[b.NodeUp] = await world.attach.remote(self._client)
-        self._background.spawn(self._send(world))
-        self._background.spawn(self._follow(world))
+        actor = await self._backend.actor()
+        nodes: list[b.NodeUp] = await actor.attach.remote(self._client)
+        self._background.spawn(self._send(actor))
+        self._background.spawn(self._follow(actor))
         return nodes
 
     def perform(self, commands: list[b.Command]) -> None:
@@ -136,12 +139,12 @@ class SimulatedConnection:
     async def close(self) -> None:
         await self._background.cancel()
 
-    async def _send(self, world: Any) -> None:
+    async def _send(self, actor: Any) -> None:
         while await self._has_commands.wait():
             self._has_commands.clear()
             commands, self._commands = self._commands, []
-            await world.perform.remote(self._client, _encode(commands))
+            await actor.perform.remote(self._client, _encode(commands))
 
-    async def _follow(self, world: Any) -> None:
+    async def _follow(self, actor: Any) -> None:
         while True:
-            self._emit(_decode_events(await world.news.remote(self._client)))
+            self._emit(_decode_events(await actor.news.remote(self._client)))

@@ -1,4 +1,4 @@
-"""Virtual time, and the only source of chance."""
+"""Virtual time, and the simulator's only source of randomness."""
 
 from collections.abc import Callable, Hashable
 from heapq import heappop, heappush
@@ -12,38 +12,39 @@ class Clock:
     def __init__(self, seed: int) -> None:
         self.random = Random(seed)
         self.now = 1000.0
-        self.events = 0
-        self.hostile = True  # faults happen until this is cleared
-        self._agenda: list[tuple[float, int, Action]] = []
-        self._serial = count()
-        self._last_on: dict[Hashable, float] = {}
+        self.events = 0  # how many actions have run
+        self.injects_faults = True  # until the run's quiet period begins
+        self._scheduled: list[tuple[float, int, Action]] = []  # a heap, soonest first
+        self._serial = count()  # keeps actions of the same time in order
+        self._last_on_channel: dict[Hashable, float] = {}  # when its latest action is due
 
     def at(self, when: float, action: Action) -> None:
-        heappush(self._agenda, (max(when, self.now), next(self._serial), action))
+        heappush(self._scheduled, (max(when, self.now), next(self._serial), action))
 
     def after(self, delay: float, action: Action) -> None:
         self.at(self.now + delay, action)
 
     def chance(self, probability: float) -> bool:
-        return self.hostile and self.random.random() < probability
+        """Whether to inject a fault. Always False in the quiet period."""
+        return self.injects_faults and self.random.random() < probability
 
     def lag(self) -> float:
-        """Mostly milliseconds, and now and then long enough for a restart to overtake."""
+        """A network delay: usually milliseconds, but sometimes longer than an actor's restart."""
         return self.random.uniform(0, 3.0 if self.chance(0.04) else 0.02)
 
     def in_order(self, channel: Hashable, action: Action, lag: float = 0.0) -> None:
-        """After a lag, but not before what went down the same channel earlier."""
-        when = max(self.now + lag + self.lag(), self._last_on.get(channel, 0.0))
-        self._last_on[channel] = when
+        """Run the action after a delay, but not before the channel's earlier actions."""
+        when = max(self.now + lag + self.lag(), self._last_on_channel.get(channel, 0.0))
+        self._last_on_channel[channel] = when
         self.at(when, action)
 
     def run(self, until: float, done: Callable[[], bool] = lambda: False) -> bool:
-        """Returns whether `done` came true in time."""
+        """Run actions until this time, or until `done`. Returns whether `done` came true."""
         while not done():
-            if not self._agenda or self._agenda[0][0] > until:
+            if not self._scheduled or self._scheduled[0][0] > until:
                 self.now = until
                 return False
-            self.now, _, action = heappop(self._agenda)
+            self.now, _, action = heappop(self._scheduled)
             self.events += 1
             action()
         return True

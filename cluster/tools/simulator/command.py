@@ -1,3 +1,5 @@
+"""The command line of `python -m raykorn.cluster.simulator`."""
+
 import argparse
 import os
 from collections import Counter
@@ -14,10 +16,12 @@ def main() -> int:
         "python -m raykorn.cluster.simulator",
         description="Run the four actors' state machines under seeded faults.",
     )
-    parser.add_argument("--seeds", type=int, default=1000, help="how many to run")
-    parser.add_argument("--first", type=int, default=0, help="the first of them")
-    parser.add_argument("--replay", type=int, metavar="SEED", help="run one, and print its story")
-    parser.add_argument("--processes", type=int, default=os.cpu_count())
+    parser.add_argument("--seeds", type=int, default=1000, help="how many seeds to run")
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--replay", type=int, metavar="SEED", help="run one, and print its events")
+    parser.add_argument(
+        "--processes", type=int, default=os.cpu_count(), help="how many seeds to run at once"
+    )
     options = parser.parse_args()
     if options.replay is not None:
         print(f"passed after {simulate(options.replay, print).events:,} events")
@@ -26,7 +30,9 @@ def main() -> int:
     faults: Counter[str] = Counter()
     events = failures = 0
     with Pool(options.processes) as pool:
-        results = pool.imap(simulate, range(options.first, options.first + options.seeds), 10)
+        results = pool.imap(
+            simulate, range(options.first, options.first + options.seeds), chunksize=10
+        )
         for result in track(
             results, "Seeds", options.seeds, console=Console(stderr=True), transient=True
         ):

@@ -1,4 +1,4 @@
-"""Stand-ins for the actors' shells and the supervisor. The machines inside are the real ones."""
+"""Stand-ins for the Ray actors and the supervisor. The machines inside are the real ones."""
 
 from __future__ import annotations
 
@@ -13,15 +13,18 @@ from raykorn.actors.runtime.state_machine import StateMachine
 from raykorn.actors.runtime.turn_loop import TurnHost, TurnLoop
 from raykorn.actors.shim.jobs.machine import Shim
 from raykorn.actors.store.journal import Journal, JournalError
-from raykorn.actors.store.records import Changes
-from raykorn.cluster.backends.simulated.world import Client
+from raykorn.actors.store.records import Changes, IllegalTransition
+from raykorn.cluster.backends.simulated.cluster import Client
 from raykorn.cluster.tools.simulator.checks import (
-    WatchedWorld,
-    check_core,
+    CheckedCluster,
     check_journal,
+    check_new_grants,
+    check_submissions,
+    check_usage,
     granted_keys,
 )
 from raykorn.cluster.tools.simulator.clock import Clock
+from raykorn.cluster.tools.simulator.invariants import Invariant, Violation
 from raykorn.protocol import backend as b
 from raykorn.protocol.messages import ACTORS, CORE, DISPATCHER, PLACEHOLDERS, SHIM, Batch
 from raykorn.tracing.spans import SpanRecord
@@ -34,12 +37,15 @@ class System:
         self.clock = clock
         self.journal = journal
         self.log = log
-        self.world = WatchedWorld(self._tell, journal)
-        self.current: dict[str, Host] = {}
+        self.backend = CheckedCluster(self._deliver_event, journal)
+        self.backend_alarm: float | None = None  # when the backend's timers are next run
+        self.current: dict[str, Host] = {}  # the latest incarnation of each actor, by name
+        # Receives the shim's replies to users.
         self.answer: Callable[[str, object], None] = lambda ticket, answer: None
-        self.faults: Counter[str] = Counter()
-        self.loss = clock.random.choice([0, 0.02, 0.1, 0.25])
-        self._hosts: dict[Client, Host] = {}
+        self.job_of_request: dict[str, str] = {}  # the id that was committed for each submission
+        self.faults: Counter[str] = Counter()  # how many of each kind have been injected
+        self.loss = clock.random.choice([0, 0.02, 0.1, 0.25])  # the chance of a drop or a repeat
+        self._hosts: dict[Client, Host] = {}  # every incarnation so far
 
     def start(self) -> None:
         for name in ACTORS:
@@ -53,9 +59,12 @@ class System:
         self.faults[kind] += 1
         self.log(f"fault: {kind} {detail}")
 
-    def crash(self, host: Host, lingers: float = 0.0) -> None:
-        """Replace an actor. One that lingers goes on working beside its successor."""
-        self.clock.after(lingers, host.die) if lingers else host.die()
+    def crash(self, host: Host, overlap: float = 0.0) -> None:
+        """Replace an actor. The old incarnation goes on working for `overlap` seconds."""
+        if overlap:
+            self.clock.after(overlap, host.die)
+        else:
+            host.die()
         if self.current[host.name] is host and not host.replaced:
             host.replaced = True
             self.clock.after(self.clock.random.uniform(0.01, 1.0), partial(self._launch, host.name))
@@ -80,46 +89,51 @@ class System:
             self.clock.after(self.clock.lag(), partial(host.connect, other))
         host.begin()
 
-    def _tell(self, client: Client, event: b.Event) -> None:
+    def _deliver_event(self, client: Client, event: b.Event) -> None:
         host = self._hosts[client]
         assert isinstance(host, MachineHost)
         match event:
             case b.PlacementGroupReady() | b.PlacementGroupsListed():
-                self.clock.in_order((client, "reservations"), partial(host.on_event, event))
+                self.clock.in_order((client, "placement groups"), partial(host.on_event, event))
             case b.NodeUp() | b.NodeDown():  # a death takes a while to be noticed
-                lag = self.clock.random.uniform(0, 3) * isinstance(event, b.NodeDown)
+                detection = self.clock.random.uniform(0, 3)
+                lag = detection if isinstance(event, b.NodeDown) else 0.0
                 self.clock.in_order((client, event.name), partial(host.on_event, event), lag)
             case _:
-                for _ in range(1 + self.clock.chance(self.loss)):
+                for _ in range(2 if self.clock.chance(self.loss) else 1):
                     self.clock.in_order((client, event.node), partial(host.on_event, event))
 
 
 class Host:
+    """One incarnation of an actor."""
+
     def __init__(self, system: System, name: str, epoch: int) -> None:
         self.system = system
         self.clock = system.clock
         self.name = name
         self.epoch = epoch
         self.alive = True
-        self.linked = False
-        self.replaced = False
-        self.peers: dict[str, Host] = {}
+        self.linked = False  # it has finished starting, and exchanges batches
+        self.replaced = False  # a successor has been scheduled
+        self.peers: dict[str, Host] = {}  # the newest incarnation of each actor that it knows of
 
     def begin(self) -> None:
-        self._step([self.link])
+        self._run_start_steps([self.link])
 
     def link(self) -> None:
         self.linked = True
 
     def die(self) -> None:
         self.alive = self.linked = False
-        self.system.world.detach((self.name, self.epoch))
+        self.system.backend.detach((self.name, self.epoch))
 
     def connect(self, peer: Host) -> None:
         if peer.name not in self.peers or self.peers[peer.name].epoch < peer.epoch:
             self.peers[peer.name] = peer
 
-    def _step(self, steps: list[Callable[[], None]]) -> None:
+    def _run_start_steps(self, steps: list[Callable[[], None]]) -> None:
+        """Each step takes a while, and the start may fail after any of them."""
+
         def run() -> None:
             if not self.alive:
                 return
@@ -128,7 +142,7 @@ class Host:
                 self.system.fault("failed start", self.name)
                 self.system.crash(self)
             elif steps[1:]:
-                self._step(steps[1:])
+                self._run_start_steps(steps[1:])
 
         self.clock.after(self.clock.random.uniform(0, 0.2), run)
 
@@ -165,13 +179,13 @@ class MachineHost(Host, TurnHost):
         self._client = (name, epoch)
         self._nodes: list[b.NodeUp] = []  # as they were when it opened the backend
         self._generations: dict[str, str] = {}  # of each node, as far as it has been told
-        self._alarm: float | None = None
+        self._alarm: float | None = None  # when its next turn is due
 
     def begin(self) -> None:
-        self._step([self._open_backend, self.link])
+        self._run_start_steps([self._open_backend, self.link])
 
     def _open_backend(self) -> None:
-        self._nodes = self.system.world.attach(self._client)
+        self._nodes = self.system.backend.attach(self._client)
         self._generations = {node.name: node.generation for node in self._nodes}
 
     def link(self) -> None:
@@ -203,7 +217,8 @@ class MachineHost(Host, TurnHost):
         granted_before = granted_keys(core) if core else set()
         self.loop.take_turn()
         if core:
-            check_core(core, granted_before)
+            check_usage(core)
+            check_new_grants(core, granted_before)
 
     # The turn loop's host
 
@@ -228,6 +243,8 @@ class MachineHost(Host, TurnHost):
         if self.clock.chance(0.01):
             system.fault("failed journal write")
             raise JournalError
+        if system.journal.epoch(SHIM) == self.epoch:  # or else the journal refuses the commit
+            check_submissions(changes, system.job_of_request)
         system.journal.commit(self.epoch, changes)
         if self.clock.random.random() < 0.1:
             check_journal(self.machine, system.journal)
@@ -253,24 +270,28 @@ class MachineHost(Host, TurnHost):
         """The simulator keeps no traces."""
 
     def fail(self, error: Exception) -> None:
-        """A real actor would be replaced whatever the error. Here a machine's own is a finding."""
+        """An injected error replaces the actor. Any other is a bug, and fails the run."""
+        if isinstance(error, IllegalTransition):
+            raise Violation(Invariant.ENDS_ONCE, str(error)) from error
         if not isinstance(error, JournalError | Crash):
             raise error
         self.system.crash(self)
 
     def _perform(self, command: b.Command, node: str, generation: str | None) -> None:
-        world = self.system.world
-        if node and world.nodes[node].up.generation != generation:
+        backend = self.system.backend
+        if node and backend.nodes[node].up.generation != generation:
             return  # it was meant for an agent that died with its node
         if not self.alive and self.clock.random.random() < 0.5:
-            return  # it had not left the process
-        for _ in range(1 + self.clock.chance(self.system.loss)):
-            world.perform(self._client, command, self.clock.now)
-        self._advance_world()
+            return  # the actor died before the command had left its process
+        for _ in range(2 if self.clock.chance(self.system.loss) else 1):
+            backend.perform(self._client, command, self.clock.now)
+        self._advance_backend()
 
-    def _advance_world(self) -> None:
-        world = self.system.world
-        world.advance(self.clock.now)
-        if (deadline := world.timers.deadline()) is not None and deadline != world.alarm:
-            world.alarm = deadline
-            self.clock.at(deadline, self._advance_world)
+    def _advance_backend(self) -> None:
+        backend = self.system.backend
+        backend.advance(self.clock.now)
+        if (
+            deadline := backend.timers.deadline()
+        ) is not None and deadline != self.system.backend_alarm:
+            self.system.backend_alarm = deadline
+            self.clock.at(deadline, self._advance_backend)

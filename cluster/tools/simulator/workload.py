@@ -6,11 +6,11 @@ from random import Random
 
 from msgspec.structs import replace
 
-from raykorn.actors.shim.jobs.configuration import Offer
+from raykorn.actors.shim.jobs.configuration import ReloadRequest
 from raykorn.actors.shim.jobs.machine import Shim
 from raykorn.actors.store.records import Outcome
-from raykorn.cluster.tools.simulator.checks import Violation
 from raykorn.cluster.tools.simulator.hosts import MachineHost, System
+from raykorn.cluster.tools.simulator.invariants import Invariant, Violation
 from raykorn.protocol.actor_calls import Receipt
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.jobs import CANCELLED, FAILED, FINAL, SUCCEEDED, Group, Spec, parse_id
@@ -20,7 +20,8 @@ from raykorn.protocol.resources import CPU, GPU
 
 LEAVES = ("root.a", "root.p.x", "root.p.y")
 NODES = {"n1": {CPU: 4000, GPU: 2000}, "n2": {CPU: 4000, GPU: 2000}, "n3": {CPU: 2000}}
-OURS = {
+# The queue properties that Raykorn adds to YuniKorn's, and the values that runs choose from.
+RAYKORN_PROPERTIES = {
     "raykorn.reservation": ["backfill", "backfill", "strict"],
     "raykorn.order": ["default", "smallest-first"],
     "raykorn.order.age": ["5s"],
@@ -50,10 +51,14 @@ def random_queues(random: Random, leaves: tuple[str, ...] = LEAVES) -> Partition
 
     limits = random.choice([{}, {"*": Limit({CPU: 6000})}])
     chance = random.choice([0, 0.6, 1])
-    ours = {
-        name: random.choice(values) for name, values in OURS.items() if random.random() < chance
+    properties = {
+        name: random.choice(values)
+        for name, values in RAYKORN_PROPERTIES.items()
+        if random.random() < chance
     }
-    root = QueueConfig("root", False, properties=ours, submit_acl=Acl(True), user_limits=limits)
+    root = QueueConfig(
+        "root", False, properties=properties, submit_acl=Acl(True), user_limits=limits
+    )
     parent = QueueConfig("root.p", False, max=random.choice([{}, {CPU: 6000}]))
     return PartitionConfig(
         "default",
@@ -66,13 +71,13 @@ def random_queues(random: Random, leaves: tuple[str, ...] = LEAVES) -> Partition
 
 def random_job(random: Random, earlier: list[str]) -> Spec:
     gang = random.random() < 0.35
-    words = ["sleep", str(random.choice([0, 0.1, 1, 3, 8]))]
-    words += [word for word in ("false", "stubborn") if random.random() < 0.15]
+    command = ["sleep", str(random.choice([0, 0.1, 1, 3, 8]))]
+    command += [word for word in ("false", "stubborn") if random.random() < 0.15]
     cpu = 1000 if gang else random.choice([500, 1000, 1000, 2000, 4000])
     bundles = 0 if gang else random.choice([0, 0, 0, 1, 3])
     cpu = min(cpu, 1000) if bundles else cpu
     spec = Spec(
-        words,
+        command,
         {CPU: cpu} | random.choice([{}, {}, {GPU: 1000}, {GPU: 500}]),
         queue=random.choice([*LEAVES, "root.made"]),
         count=random.randint(2, 4) if gang else random.choice([1, 1, 3, 6]),
@@ -85,22 +90,24 @@ def random_job(random: Random, earlier: list[str]) -> Spec:
         retries=random.choice([0, 0, 1]),
         after=[random.choice(earlier)] if earlier and random.random() < 0.15 else [],
     )
-    if gang and random.random() < 0.3:  # a driver, and workers that would run on and on
-        driver = Group(words, {CPU: 500}, "driver", leader=True)
+    if gang and random.random() < 0.3:  # a driver, and workers that run until they are stopped
+        driver = Group(command, {CPU: 500}, "driver", leader=True)
         workers = Group(["sleep", "9999"], spec.resources, "worker", spec.count - 1)
         return replace(spec, groups=[driver, workers], time_limit=None)
     return spec
 
 
 class Users:
+    """Submits and cancels jobs, and checks what becomes of them."""
+
     def __init__(self, system: System) -> None:
         self._system = system
         self._clock = system.clock
         self._random = system.clock.random
-        self.unanswered: dict[str, Spec] = {}
-        self.receipts: dict[str, str] = {}  # request: job
-        self._cancelled: set[str] = set()
-        self._requests = 0
+        self.unanswered: dict[str, Spec] = {}  # by request: submissions that are being repeated
+        self.receipts: dict[str, str] = {}  # by request: the id of the job that was acknowledged
+        self._cancelled: set[str] = set()  # the ids of jobs that were cancelled, whole or in part
+        self._requests = 0  # how many submissions there have been
         system.answer = self._answer
 
     def submit(self) -> None:
@@ -114,30 +121,34 @@ class Users:
             job = self._random.choice(list(self.receipts.values()))
             index = self._random.choice([None, None, 0, 2])
             self._cancelled.add(job)
-            self.tell_shim(
+            self.call_shim(
                 lambda shim: shim.cancel(parse_id(job)[0], index, "cancelled", self._clock.now)
             )
 
     def reload(self, config: PartitionConfig) -> None:
-        self.tell_shim(lambda shim: shim.reload(Offer("reload", config, "")))
+        self.call_shim(lambda shim: shim.reload(ReloadRequest("reload", config, "")))
 
-    def tell_shim(self, request: Callable[[Shim], None]) -> None:
+    def call_shim(self, request: Callable[[Shim], None]) -> None:
+        """The request is lost if the shim is down."""
         host, shim = self._system.current[SHIM], self._system.machine(SHIM)
         if isinstance(host, MachineHost) and isinstance(shim, Shim):
             host.loop.on_request(partial(request, shim))
 
     def _try_submitting(self, request: str, user: str) -> None:
         if spec := self.unanswered.get(request):
-            self.tell_shim(lambda shim: shim.submit(request, spec, user, [], self._clock.now))
+            self.call_shim(lambda shim: shim.submit(request, spec, user, [], self._clock.now))
             self._clock.after(1.5, partial(self._try_submitting, request, user))
 
     def _answer(self, ticket: str, answer: object) -> None:
         self._system.log(f"answer to {ticket}: {answer!r}")
         if isinstance(answer, Receipt):
             if self._system.journal.job(parse_id(answer.id)[0]) is None:
-                raise Violation(f"{answer.id} was acknowledged before it was committed")
+                raise Violation(
+                    Invariant.JOB_NEVER_LOST,
+                    f"{answer.id} was acknowledged before it was committed",
+                )
             if self.receipts.setdefault(ticket, answer.id) != answer.id:
-                raise Violation(f"{ticket} made two jobs")
+                raise Violation(Invariant.ONE_JOB_PER_SUBMISSION, f"{ticket} made two jobs")
         if self._clock.chance(0.1):
             self._system.fault("lost reply")
         elif isinstance(answer, Receipt | BadInput):
@@ -148,8 +159,10 @@ class Users:
         journal = self._system.journal
         for id in self.receipts.values():
             job = journal.job(parse_id(id)[0])
-            if job is None or job.state not in FINAL:
-                raise Violation(f"{id} was acknowledged, but is {job.state if job else 'lost'}")
+            if job is None:
+                raise Violation(Invariant.JOB_NEVER_LOST, f"{id} is not in the journal")
+            if job.state not in FINAL:
+                raise Violation(Invariant.WORK_FINISHES, f"{id} is still {job.state}")
             spec = job.spec
             too_long = float(spec.command[1]) > (spec.time_limit or float("inf"))
             fails = "false" in spec.command or too_long
@@ -158,12 +171,23 @@ class Users:
             if any(other and other.state != SUCCEEDED for other in before):
                 allowed = {CANCELLED}
             if job.state not in allowed | ({CANCELLED} if id in self._cancelled else set()):
-                raise Violation(f"{id} ended as {job.state} ({job.reason}), not {sorted(allowed)}")
+                raise Violation(
+                    Invariant.RIGHT_RESULTS,
+                    f"{id} ended as {job.state} ({job.reason}), not {sorted(allowed)}",
+                )
             if sum(job.results.values()) != spec.count:
-                raise Violation(f"{id} has {spec.count} tasks, but the results {job.results}")
+                raise Violation(
+                    Invariant.RIGHT_RESULTS,
+                    f"{id} has {spec.count} tasks, but the results {job.results}",
+                )
             for task in journal.tasks(job.number, range(spec.count)):
                 used_up = task.failures == spec.retries or id in self._cancelled
                 if task.outcome is Outcome.FAILED and not used_up:
-                    raise Violation(f"{task.id} failed with retries left")
+                    raise Violation(
+                        Invariant.RETRIES_ONLY_FOR_FAILURES, f"{task.id} failed with retries left"
+                    )
                 if task.failures and not fails:
-                    raise Violation(f"{task.id} used a retry through no fault of its own")
+                    raise Violation(
+                        Invariant.RETRIES_ONLY_FOR_FAILURES,
+                        f"{task.id} used a retry through no fault of its own",
+                    )

@@ -1,7 +1,9 @@
+"""Jobs on the shim's state machine: submission, retries, dependencies, preemption, restarts."""
+
 import pytest
 
-from raykorn.actors.shim.jobs.configuration import Offer
-from raykorn.actors.shim.jobs.jobs import WAITING_WINDOW
+from raykorn.actors.shim.jobs.configuration import ReloadRequest
+from raykorn.actors.shim.jobs.controller import WAITING_WINDOW
 from raykorn.protocol import backend as b
 from raykorn.protocol import messages as m
 from raykorn.protocol.errors import BadInput
@@ -12,8 +14,8 @@ TEAMS = """[{name: hog}, {name: owner, properties: {preemption.delay: 1s},
             resources: {guaranteed: {vcore: 2}}}]"""
 
 
-def ordered(rig, kind):
-    return [command for command in rig.ordered if isinstance(command, kind)]
+def commands(rig, kind):
+    return [command for command in rig.commands if isinstance(command, kind)]
 
 
 def test_a_repeated_submission_makes_one_job_whenever_it_comes():
@@ -49,25 +51,25 @@ def test_a_large_count_is_expanded_as_it_goes():
     assert rig.journal.job(1).results == {"cancelled": 5_000_000}
 
 
-def test_a_finished_task_hands_its_reservation_on_and_an_idle_one_makes_way():
+def test_a_finished_task_passes_on_its_placement_group_and_an_idle_one_makes_way():
     rig = Rig(nodes=[("n1", 2)])
     rig.submit("sleep 1", count=6)
     rig.submit("true", cpu=2)
     rig.wait(3.5)
     assert rig.journal.job(2).state == "succeeded"
-    assert [order.resources["vcore"] for order in ordered(rig, b.CreatePlacementGroup)] == [
+    assert [command.resources["vcore"] for command in commands(rig, b.CreatePlacementGroup)] == [
         1000,
         1000,
         2000,
     ]
 
 
-def test_the_device_that_the_backend_picked_is_the_one_used_and_booked():
+def test_the_device_that_the_backend_picked_is_the_one_used_and_charged():
     rig = Rig()
     rig.submit(gpu=1)
     rig.settle()
-    assert rig.heard(m.Granted)[0].devices == (0,)
-    assert ordered(rig, b.Start)[0].devices == rig.core.requests["job-1.0.1"].devices == (1,)
+    assert rig.messages(m.Granted)[0].devices == (0,)
+    assert commands(rig, b.Start)[0].devices == rig.core.requests["job-1.0.1"].devices == (1,)
 
 
 def test_an_attempt_that_ends_within_the_turn_of_its_start_is_not_started():
@@ -75,10 +77,32 @@ def test_an_attempt_that_ends_within_the_turn_of_its_start_is_not_started():
     rig.held = {("backend", "shim")}
     rig.submit()
     rig.settle()
-    for event in (b.PlacementGroupReady(1), b.NodeUp("n1", "its next life", {"vcore": 2000})):
+    for event in (b.PlacementGroupReady(1), b.NodeUp("n1", "next generation", {"vcore": 2000})):
         rig.shim.on_event(event, rig.now)
     rig.turn("shim")
-    assert (ordered(rig, b.Start), rig.task(1).attempt) == ([], 2)
+    assert (commands(rig, b.Start), rig.task(1).attempt) == ([], 2)
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({}, "Ray did not reserve 1 CPU, 1 GPU on node n1 within 10s"),
+        ({"bundles": 2}, "Ray did not reserve 2 bundles of 1 CPU, 1 GPU on node n1 within 10.1s"),
+        (
+            {"count": 2, "gang": True},
+            "job-1.0: Ray did not reserve 1 CPU, 1 GPU on node n1 within 10.1s",
+        ),
+    ],
+)
+def test_a_task_says_what_ray_did_not_reserve_in_time(fields, reason):
+    rig = Rig()
+    rig.backend.nodes["n1"].free["vcore"] = 0  # taken by work that the shim cannot see
+    rig.submit(gpu=1, **fields)
+    rig.wait(20)
+    rig.shim.drain("", "n1", True)
+    rig.wait(15)
+    assert (rig.task(1).stage, rig.task(1).failures) == ("waiting", 0)
+    assert rig.task(1).reason == f"attempt {rig.task(1).attempt - 1} ended: {reason}"
 
 
 def test_retries_back_off_and_then_run_out():
@@ -87,7 +111,7 @@ def test_retries_back_off_and_then_run_out():
     attempts = []
     for _ in range(5):
         rig.wait(0.9)
-        attempts.append(len(ordered(rig, b.Start)))
+        attempts.append(len(commands(rig, b.Start)))
     assert attempts == [1, 2, 2, 3, 3]
     assert (rig.journal.job(1).state, rig.journal.job(1).reason) == ("failed", "exit status 1")
 
@@ -104,7 +128,7 @@ def test_a_time_limit_and_a_jobs_age_survive_restarts():
     assert rig.running == ["job-1.0.1"]
     rig.wait(5)
     assert rig.journal.job(1).reason == "it reached its time limit of 10s"
-    assert [start.key for start in ordered(rig, b.Start)] == [f"job-{n}.0.1" for n in (1, 2, 3, 4)]
+    assert [start.key for start in commands(rig, b.Start)] == [f"job-{n}.0.1" for n in (1, 2, 3, 4)]
 
 
 def test_a_dependency_holds_a_job_and_its_failure_cancels_the_chain():
@@ -126,7 +150,9 @@ def test_a_dependency_holds_a_job_and_its_failure_cancels_the_chain():
 
 
 @pytest.mark.parametrize("restarted", [None, "shim", "core"])
-def test_a_victim_gets_its_grace_keeps_its_retries_and_its_room_goes_to_the_asker(restarted):
+def test_a_victim_gets_its_grace_keeps_its_retries_and_its_capacity_goes_to_the_preemptor(
+    restarted,
+):
     rig = Rig(TEAMS, nodes=[("n1", 2)])
     rig.submit("sleep 100 stubborn", queue="hog", count=2, grace=5)
     rig.settle()
@@ -144,7 +170,7 @@ def test_a_victim_gets_its_grace_keeps_its_retries_and_its_room_goes_to_the_aske
     assert (victim.failures, victim.reason) == (0, "attempt 1 ended: preempted by job-2.0")
 
 
-def test_a_gang_goes_again_whole_when_one_member_is_preempted():
+def test_a_gang_is_retried_whole_when_one_member_is_preempted():
     rig = Rig(TEAMS, nodes=[("n1", 2)])
     rig.submit(queue="hog", count=2, gang=True)
     rig.settle()
@@ -160,7 +186,7 @@ def test_a_gang_whose_victim_finishes_by_itself_is_not_left_cancelled():
     rig.submit(queue="hog", count=2, gang=True)
     rig.settle()
     rig.held = {("backend", "shim")}
-    rig.world.timers.set(rig.world.nodes["n1"].processes["job-1.1.1"], rig.now)
+    rig.backend.timers.set(rig.backend.nodes["n1"].processes["job-1.1.1"], rig.now)
     rig.submit("true", queue="owner")
     rig.wait(2)
     rig.held = set()
@@ -172,7 +198,7 @@ def test_an_applied_config_a_drain_and_a_removed_queues_quota_survive_restarts()
     rig = Rig("[{name: q, resources: {max: {vcore: 1}}}]", nodes=[("n1", 2), ("n2", 2)])
     rig.submit("sleep 5", count=2)
     rig.settle()
-    rig.shim.reload(Offer("apply", partition_config("[{name: new}]"), "text"))
+    rig.shim.reload(ReloadRequest("apply", partition_config("[{name: new}]"), "text"))
     rig.shim.drain("drain", "n2", True)
     rig.turn("shim")
     rig.settle()

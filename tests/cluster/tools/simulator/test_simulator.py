@@ -1,180 +1,76 @@
+"""The scheduler passes the simulator's seeds, and the simulator finds the bugs that are planted."""
+
 import os
 import subprocess
 import sys
+import warnings
 from collections import Counter
 
 import pytest
 
-from raykorn.actors.core.model.ledger import Ledger
-from raykorn.actors.core.model.quota import Quota
-from raykorn.actors.placeholders.machine import PlaceholderManager
-from raykorn.actors.runtime import link
-from raykorn.actors.runtime.link import Link
-from raykorn.actors.runtime.placement_groups import PlacementGroups
 from raykorn.actors.shim.jobs.attempts import Attempts
-from raykorn.actors.shim.jobs.jobs import Jobs
-from raykorn.actors.shim.jobs.state import State
-from raykorn.actors.store.journal import Journal
-from raykorn.actors.store.records import Job, Outcome
-from raykorn.cluster.backends.simulated.world import World
+from raykorn.cluster.tools.simulator.invariants import Invariant
 from raykorn.cluster.tools.simulator.run import simulate
-from raykorn.protocol import messages as m
+from tests.cluster.tools.simulator.planted_bugs import BUGS
+
+COMMAND = [sys.executable, "-m", "raykorn.cluster.simulator"]
 
 
-@pytest.mark.parametrize("first", range(0, 300, 100))
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(first, marks=pytest.mark.long) for first in (100, 200))]
+)
 def test_no_seed_loses_or_leaks_anything(first):
     results = [simulate(seed) for seed in range(first, first + 100)]
     failures = [f"--replay {r.seed}: {r.failure}" for r in results if r.failure]
     assert failures == []
-    assert len(sum((result.faults for result in results), Counter())) == 15, (
-        "a kind of fault is unused"
-    )
+    faults = sum((result.faults for result in results), Counter())
+    assert len(faults) == 15, "a kind of fault is unused"
 
 
 def test_a_seed_replays_exactly_in_any_process():
-    command = [sys.executable, "-m", "raykorn.cluster.simulator", "--replay", "7"]
     first, second = (
-        subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": n}) for n in "12"
+        subprocess.check_output([*COMMAND, "--replay", "7"], env=os.environ | {"PYTHONHASHSEED": n})
+        for n in "12"
     )
     assert first == second
     assert first.count(b"\n") > 50
 
 
-def never_sending(kind):
-    send = Link.send
-    return (
-        Link,
-        "send",
-        lambda self, message, *rest: isinstance(message, kind) or send(self, message, *rest),
+def test_the_command_sums_up_the_seeds_that_it_is_given():
+    flags = ["--first", "3", "--seeds", "2", "--processes", "2"]
+    output = subprocess.check_output([*COMMAND, *flags], text=True)
+    assert output.startswith(
+        f"2 seeds, {simulate(3).events + simulate(4).events:,} events, 0 failed"
     )
 
 
-def skip_the_epoch_check():
-    receive = Link.receive
-
-    def gullible(self, batch, now):
-        batch = type(batch)(*(getattr(batch, field) for field in batch.__struct_fields__))
-        batch.sender_epoch, batch.receiver_epoch = self.peer_epoch, self._epoch
-        return receive(self, batch, now)
-
-    return Link, "receive", gullible
-
-
-def apply_a_repeated_batch():
-    receive = Link.receive
-
-    def forgetful(self, batch, now):
-        if batch.seq and batch.seq == self._applied:
-            self._applied -= 1
-        return receive(self, batch, now)
-
-    return Link, "receive", forgetful
+def find_seed(bug):
+    """A seed under which the bug's invariant is violated: the pinned one, or else the first."""
+    others = Counter()
+    for seed in (bug.seed, *range(300)):
+        result = simulate(seed)
+        if result.violated is bug.invariant:
+            return seed
+        if result.violated:
+            others[result.violated.name] += 1
+        elif result.failure and not (bug.may_raise and f": {bug.may_raise}" in result.failure):
+            pytest.fail(f"the bug is misplanted: seed {seed} crashed {result.failure}")
+    pytest.fail(f"no seed violated {bug.invariant.name}; others that were: {dict(others)}")
 
 
-def let_a_stale_shim_commit():
-    commit = Journal.commit
-    return Journal, "commit", lambda self, _, changes: commit(self, self.epoch("shim"), changes)
+@pytest.mark.parametrize("name", BUGS)
+def test_a_planted_bug_is_caught_by_its_invariant(monkeypatch, name):
+    bug = BUGS[name]
+    bug.plant(monkeypatch.setattr)
+    if (seed := find_seed(bug)) != bug.seed:
+        warnings.warn(f"seed {bug.seed} no longer finds {name}; pin seed {seed}", stacklevel=1)
 
 
-def let_a_stale_shim_give_orders():
-    perform = World.perform
-
-    def unfenced(self, client, command, now):
-        for node in self.nodes.values():
-            node.epoch = 0
-        perform(self, client, command, now)
-
-    return World, "perform", unfenced
+def test_a_crash_does_not_count_as_catching_a_bug(monkeypatch):
+    monkeypatch.setattr(Attempts, "open", lambda self: None)  # it lacks an argument
+    with pytest.raises(pytest.fail.Exception, match=r"misplanted: seed \d+ crashed .* TypeError"):
+        find_seed(BUGS["drop_a_release"])
 
 
-def judge_orphans_beyond_the_horizon():
-    reconcile = PlacementGroups.reconcile
-
-    def eager(self, listed):
-        self.horizon = 10**9
-        return reconcile(self, listed)
-
-    return PlacementGroups, "reconcile", eager
-
-
-def never_remove_orphans():
-    reconcile = PlacementGroups.reconcile
-
-    def lax(self, listed):
-        self.horizon = 0
-        return reconcile(self, listed)
-
-    return PlacementGroups, "reconcile", lax
-
-
-def hand_over_half_a_gang():
-    on_event = PlaceholderManager.on_event
-
-    def hasty(self, event, now):
-        if forming := self._forming.get(getattr(event, "id", None)):
-            forming.ready |= {member.placement_group: event for member in forming.order.members}
-        on_event(self, event, now)
-
-    return PlaceholderManager, "on_event", hasty
-
-
-def charge_a_retry_for_an_interruption():
-    again = Jobs._again
-    return (
-        Jobs,
-        "_again",
-        lambda self, unit, cause, failures, delay: again(
-            self, unit, cause, failures + (cause is Outcome.INTERRUPTED), delay
-        ),
-    )
-
-
-def leave_a_job_out_of_the_commit():
-    save = State.save
-    return State, "save", lambda self, r: (isinstance(r, Job) and r.running) or save(self, r)
-
-
-PLANTED = {
-    "drop a release": lambda: never_sending(m.Release),
-    "forget a placeholder": lambda: never_sending(m.RemovePlaceholder),
-    "keep a finished application": lambda: never_sending(m.RemoveApp),
-    "never resend": lambda: (link, "RESEND_AFTER", 1e9),
-    "ignore quotas": lambda: (Quota, "lacks", lambda self, shape: None),
-    "wake nothing when room frees": lambda: (
-        Ledger,
-        "room_on",
-        lambda self, node: self._nodes.changed(node),
-    ),
-    "resume nothing after a restart": lambda: (Attempts, "_order_start", start_only_once()),
-    "forget earlier submissions": lambda: (Journal, "job_for", lambda self, request: None),
-    **{
-        bug.__name__.replace("_", " "): bug
-        for bug in (
-            skip_the_epoch_check,
-            apply_a_repeated_batch,
-            let_a_stale_shim_commit,
-            let_a_stale_shim_give_orders,
-            judge_orphans_beyond_the_horizon,
-            never_remove_orphans,
-            hand_over_half_a_gang,
-            charge_a_retry_for_an_interruption,
-            leave_a_job_out_of_the_commit,
-        )
-    },
-}
-
-
-def start_only_once():
-    order_start = Attempts._order_start
-    return lambda self, task: task.since == self._state.now and order_start(self, task)
-
-
-@pytest.mark.parametrize("bug", PLANTED)
-def test_the_simulator_finds_a_planted_bug(monkeypatch, bug):
-    monkeypatch.setattr(*PLANTED[bug]())
-    found = next((result for seed in range(300) if (result := simulate(seed)).failure), None)
-    assert found, "300 seeds passed"
-    print(found.seed, found.failure)
-    assert not any(slip in found.failure for slip in ("TypeError", "NameError")), (
-        "the bug is misplanted"
-    )
+def test_each_invariant_catches_some_planted_bug():
+    assert {bug.invariant for bug in BUGS.values()} == set(Invariant)
