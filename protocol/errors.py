@@ -2,7 +2,7 @@
 
 
 class RaykornError(Exception):
-    """Shown as it is, without a traceback."""
+    """The command line prints its text, without a traceback, and exits with `exit_status`."""
 
     exit_status = 1
 
@@ -28,11 +28,11 @@ class Unavailable(RaykornError):
 
 
 class JobFailed(RaykornError):
-    """A call's job ended without the call returning or raising."""
+    """An executor's job ended before its call had returned or raised."""
 
 
 def describe(error: BaseException) -> str:
-    """One line for an error that may not be ours."""
+    """The text of one of our errors, or the type and text of any other."""
     if isinstance(error, RaykornError):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -1,4 +1,4 @@
-"""A job after validation, and the names of its parts."""
+"""A job as it is stored after validation, and the ids of jobs, tasks and attempts."""
 
 import re
 
@@ -13,44 +13,53 @@ FINAL = (SUCCEEDED, FAILED, CANCELLED)
 
 
 class Group(Struct, frozen=True, omit_defaults=True):
-    """Like tasks. The journal stores this and `Spec`, so a new field needs a default."""
+    """Identical tasks of one job.
 
-    command: list[str]
-    resources: Resources
-    name: str = ""
-    count: int = 1
-    env: dict[str, str] = {}
-    selector: dict[str, str] = {}
-    limit_memory: bool = False  # the memory was asked for, and is no mere default
-    leader: bool = False  # its success is the job's, and ends the other groups
+    The journal stores this and `Spec` by field name, and leaves out values that equal the default.
+    So a new field needs a default, and neither a name nor a default may ever change.
+    """
+
+    command: list[str]  # the program and its arguments
+    resources: Resources  # what each task asks for
+    name: str = ""  # the group's name; in a `Spec`, the job's
+    count: int = 1  # how many tasks
+    env: dict[str, str] = {}  # environment variables to set
+    selector: dict[str, str] = {}  # labels that a task's node must have
+    limit_memory: bool = False  # the user asked for the memory, so it is enforced
+    leader: bool = False  # when it succeeds, the other groups are stopped and the job succeeds
 
 
 class Spec(Group, frozen=True):
-    """What to run. A job is its own one group, or sums up its `groups`."""
+    """What to run. `JobFile.spec` fills each field from the option of the same name.
 
-    groups: list[Group] = []
-    queue: str = ""
-    gang: bool = False
-    bundles: int = 0  # a Ray program gets this many times its resources
-    same: str = ""  # a node label, of which a gang's nodes must have one value
-    prefer_same: str = ""
-    priority: int = 0
-    grace: float = 30.0
-    time_limit: float | None = None
-    retries: int = 0
-    after: list[str] = []
-    tags: dict[str, str] = {}
-    cwd: str = ""
-    submitted_from: str = ""  # the folder to use where it exists, if there is no `cwd`
-    working_dir: str = ""  # the digest of an upload
-    call: str = ""  # likewise: a pickled call, which runs in place of the command
+    A job without `groups` is itself its only group. With them, `count` is their total, and
+    `command`, `resources` and `limit_memory` are the first group's.
+    """
+
+    groups: list[Group] = []  # tasks are numbered through these in order
+    queue: str = ""  # the queue that was asked for; placement rules may choose another
+    gang: bool = False  # all tasks start together, or none
+    bundles: int = 0  # above zero for a Ray program, which gets this many times `resources`
+    same: str = ""  # a node label whose value must be the same on all of a gang's nodes
+    prefer_same: str = ""  # like `same`, but only if capacity allows
+    priority: int = 0  # higher goes first
+    grace: float = 30.0  # seconds from SIGTERM to SIGKILL
+    time_limit: float | None = None  # seconds that each attempt may run
+    retries: int = 0  # how many times a failed task runs again
+    after: list[str] = []  # the ids of jobs that must succeed first
+    tags: dict[str, str] = {}  # for the tag placement rule
+    cwd: str = ""  # the folder to run in, on the node
+    submitted_from: str = ""  # the submitter's folder; the default `cwd` on nodes that have it
+    working_dir: str = ""  # the digest of an uploaded folder, to run in a copy of
+    call: str = ""  # the digest of an uploaded Python call, which runs in place of the command
     caller: str = ""  # the submitter's W3C trace context
 
     def group(self, index: int) -> Group:
+        """The group of the task with this index."""
         return self.locate(index)[0] if self.groups else self
 
     def locate(self, index: int) -> tuple[Group, int]:
-        """A task's group, and its index within that."""
+        """A task's group, and its index within that group."""
         for group in self.groups:
             if index < group.count:
                 return group, index
@@ -67,23 +76,23 @@ def task_id(job: str, index: int) -> str:
 
 
 def attempt_key(job: str, index: int, attempt: int) -> str:
-    """The one name of an attempt: its ask, its allocation, its process and its logs."""
+    """The key of an attempt, which also names its ask, allocation, process and logs."""
     return f"{job}.{index}.{attempt}"
 
 
 def bundle_key(attempt: str, number: int) -> str:
-    """A Ray program has an ask for each bundle. The first bears the attempt's own key."""
+    """A Ray program has an ask for each bundle. The first has the attempt's own key."""
     return f"{attempt}+{number}" if number else attempt
 
 
 def attempt_of(key: str) -> str:
+    """The key of the attempt that a bundle's ask belongs to."""
     return key.partition("+")[0]
 
 
 def parse_id(text: str) -> tuple[int, int | None]:
-    """The job's number and, for a task, its index. `7` will do for `job-7`."""
-    if not (
-        match := re.fullmatch(r"(?:job-)?([0-9]{1,18})(?:\.([0-9]{1,18}))?", str(text).strip())
-    ):
+    """The job's number and, for a task, its index. `7` is short for `job-7`."""
+    match = re.fullmatch(r"(?:job-)?([0-9]{1,18})(?:\.([0-9]{1,18}))?", str(text).strip())
+    if not match:
         raise NotFound(f"no job {quote(text)}; ids look like job-7, or job-7.0 for a task")
     return int(match[1]), int(match[2]) if match[2] else None

@@ -1,4 +1,4 @@
-"""The keys of ray-config.yaml."""
+"""The keys of ray-config.yaml, and their validation. docs/operations.md describes each."""
 
 import ipaddress
 import os
@@ -22,79 +22,82 @@ MAX_AMOUNT = 10**14  # Ray's own limit
 _WORD = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 
 
-def _word(text: str) -> str:
+def _check_word(text: str) -> str:
     if not re.fullmatch(_WORD, text):
         raise ValueError(f"{quote(text)} must be 1 to 63 letters or digits, with - _ . between")
     return text
 
 
-def _label_name(text: str) -> str:
+def _check_label_name(text: str) -> str:
     prefix, _, name = text.rpartition("/")
     if prefix in ("ray.io", "raykorn") or not re.fullmatch(r"[a-z0-9.-]{0,253}", prefix):
         raise ValueError(f"{quote(prefix + '/')} cannot begin a label")
-    _word(name)
+    _check_word(name)
     return text
 
 
-def _address(host: str) -> str:
+def _parse_host(host: str) -> str:
     try:
         return str(ipaddress.ip_address("127.0.0.1" if host == "localhost" else host))
     except ValueError:
         raise ValueError(f"{quote(host)} is not an IP address; 0.0.0.0 stands for all") from None
 
 
-Word = Annotated[str, AfterValidator(_word)]
+Word = Annotated[str, AfterValidator(_check_word)]
 
 
 class NodeEntry(Model):
+    """A node of a local cluster."""
+
     name: Word
     resources: dict[Text, Text] = {}
-    labels: dict[Annotated[str, AfterValidator(_label_name)], Word] = {}
+    labels: dict[Annotated[str, AfterValidator(_check_label_name)], Word] = {}
 
     @field_validator("resources")
     @classmethod
-    def _readable(cls, resources: dict[str, str]) -> dict[str, str]:
-        _capacity(resources)
+    def _check_resources(cls, resources: dict[str, str]) -> dict[str, str]:
+        _parse_capacity(resources)
         return resources
 
     @property
     def capacity(self) -> Resources:
-        return _capacity(self.resources)
+        return _parse_capacity(self.resources)
 
 
-def _capacity(resources: dict[str, str]) -> Resources:
+def _parse_capacity(resources: dict[str, str]) -> Resources:
     capacity = {}
-    for typed, text in resources.items():
-        if (name := canonical(typed)) in capacity:
-            raise ValueError(f"{quote(typed)} names a resource that is already set")
+    for key, text in resources.items():
+        name = canonical(key)
+        if name in capacity:
+            raise ValueError(f"{quote(key)} names a resource that is already set")
         if not re.fullmatch(r"[\w./-]+", name) or name in ("object_store_memory", "bundle"):
-            raise ValueError(f"{quote(typed)} cannot name a resource")
+            raise ValueError(f"{quote(key)} cannot name a resource")
         try:
             amount = capacity[name] = parse_amount(name, text)
         except ValueError as error:
-            raise ValueError(f"{typed}: {error}") from None
+            raise ValueError(f"{key}: {error}") from None
         if amount > (MAX_COUNT * MILLI if name in DIVISIBLE else MAX_AMOUNT):
-            raise ValueError(f"{typed}: {quote(text)} is more than a node can have")
+            raise ValueError(f"{key}: {quote(text)} is more than a node can have")
         if name in DIVISIBLE and amount % MILLI:
             raise ValueError(
-                f"{typed}: a node has a whole number of {'CPUs' if name == CPU else 'GPUs'}"
+                f"{key}: a node has a whole number of {'CPUs' if name == CPU else 'GPUs'}"
             )
         if name == MEMORY and amount < 2**20:
-            raise ValueError(f"{typed}: {amount} bytes is too little; add a unit, as in 8Gi")
+            raise ValueError(f"{key}: {amount} bytes is too little; add a unit, as in 8Gi")
     return capacity
 
 
 class RaySection(Model):
-    address: Text = "local"
-    nodes: list[NodeEntry] = []
+    address: Text = "local"  # "local" starts a cluster; "auto" or host:port joins a running one
+    nodes: list[NodeEntry] = []  # of a local cluster
 
     @field_validator("address")
     @classmethod
-    def _joinable(cls, address: str) -> str:
+    def _check_address(cls, address: str) -> str:
         if address.startswith(("ray://", "http://", "https://")):
             raise ValueError("give the head's own host:port, usually port 6379, and not a URL")
-        place = re.fullmatch(r"([\w.-]{1,253}|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", address, re.ASCII)
-        if address not in ("local", "auto") and not (place and 0 < int(place[2]) < 2**16):
+        match = re.fullmatch(r"([\w.-]{1,253}|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", address, re.ASCII)
+        if address not in ("local", "auto") and not (match and 0 < int(match[2]) < 2**16):
             raise ValueError(f"{quote(address)} is not local, auto or host:port")
         return address
 
@@ -105,39 +108,41 @@ class Tls(Model):
 
 
 class Listener(Model):
-    host: Annotated[str, AfterValidator(_address)] = "127.0.0.1"
+    """Where the HTTP API or the gRPC server listens."""
+
+    host: Annotated[str, AfterValidator(_parse_host)] = "127.0.0.1"
     port: int | None = Field(None, ge=0, le=65535)
     tls: Tls | None = None
-    allow_plaintext: bool = False
+    allow_plaintext: bool = False  # allows a host other than loopback without TLS
 
 
 class KubernetesSection(Model):
     kubeconfig: Text = ""
     context: Text = ""
-    scheduler_name: Text = "yunikorn"
+    scheduler_name: Text = "yunikorn"  # the schedulerName of the pods that we schedule
     namespace: Text = Field("yunikorn", pattern=r"^[a-z0-9-]{1,63}$")  # of the Lease and ConfigMaps
-    lease: Seconds = Field(15.0, ge=3)
+    lease: Seconds = Field(15.0, ge=3)  # the duration of the leader's Lease
 
 
 class Defaults(Model):
-    memory: Bytes = 128 * 2**20
+    memory: Bytes = 128 * 2**20  # charged to a task that asks for no memory
 
 
 class Retention(Model):
-    jobs: int = Field(10_000, ge=1, le=10**9)
-    logs: Seconds = Field(14 * 86400.0, gt=0)
-    log_size: Bytes = Field(64 * 2**20, ge=2**10)
+    jobs: int = Field(10_000, ge=1, le=10**9)  # how many finished jobs are kept
+    logs: Seconds = Field(14 * 86400.0, gt=0)  # how long logs are kept
+    log_size: Bytes = Field(64 * 2**20, ge=2**10)  # the cap on each stream of each attempt
 
 
 class Supervision(Model):
-    hang_timeout: Seconds = Field(20.0, ge=2)
+    hang_timeout: Seconds = Field(20.0, ge=2)  # an actor that is silent this long is replaced
 
 
 class LaunchConfig(Model):
     backend: Literal["ray", "kubernetes", "simulated"] = "ray"
     ray: RaySection = Field(default_factory=RaySection)
-    queues: Text = ""
-    partition: Text = "default"
+    queues: Text = ""  # the path of a queues.yaml
+    partition: Text = "default"  # which of that file's partitions to use
     api: Listener = Field(default_factory=Listener)
     grpc: Listener = Field(default_factory=Listener)
     kubernetes: KubernetesSection = Field(default_factory=KubernetesSection)
@@ -148,7 +153,8 @@ class LaunchConfig(Model):
 
 def read_launch_config(path: Path) -> tuple[LaunchConfig, list[str]]:
     """The configuration, with its paths made absolute, and its warnings."""
-    report = Report(document := Document(read_text(path), str(path)))
+    document = Document(read_text(path), str(path))
+    report = Report(document)
     if isinstance(document.data, dict) and "partitions" in document.data:
         report.error(
             ("partitions",), "this is a queues.yaml; name it under `queues:` in a ray-config.yaml"
@@ -183,8 +189,9 @@ def _check_listener(report: Report, section: str, listener: Listener, folder: Pa
     if files := listener.tls:
         cert, key = (folder / os.path.expanduser(name) for name in (files.cert, files.key))
         files.cert, files.key = str(cert), str(key)
-        if found := tls.fault(cert, key):
-            report.error((section, "tls", found[0]), found[1])
+        if problem := tls.find_problem(cert, key):
+            setting, cause = problem
+            report.error((section, "tls", setting), cause)
     elif not (listener.allow_plaintext or ipaddress.ip_address(listener.host).is_loopback):
         report.error(
             (section, "host"),

@@ -13,8 +13,8 @@ MEMORY = "memory"
 GPU = "nvidia.com/gpu"
 
 MILLI = 1000
-DIVISIBLE = (CPU, GPU)
-LARGEST = 2**63 - 1
+DIVISIBLE = (CPU, GPU)  # the resources that are counted in thousandths
+LARGEST = 2**63 - 1  # the largest amount, as YuniKorn's are 64-bit integers
 
 # What people type for the names that queues.yaml uses.
 ALIASES = {"cpu": CPU, "cpus": CPU, "vcores": CPU, "mem": MEMORY, "gpu": GPU, "gpus": GPU}
@@ -75,6 +75,7 @@ def in_units(resources: Mapping[str, int]) -> dict[str, float]:
 
 
 def from_units(resources: Mapping[str, float]) -> Resources:
+    """The inverse of `in_units`."""
     return {
         name: round(amount * MILLI if name in DIVISIBLE else amount)
         for name, amount in resources.items()

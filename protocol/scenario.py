@@ -12,11 +12,11 @@ from raykorn.protocol.yamlfile import Document, read_text
 MAX_ASKS = 1_000_000
 
 
-def _amounts(quantities: dict[str, Any]) -> dict[str, int]:
+def _parse_amounts(quantities: dict[str, Any]) -> dict[str, int]:
     return {name: parse_quota(name, str(text)) for name, text in quantities.items()}
 
 
-Amounts = Annotated[dict[Text, Any], AfterValidator(_amounts)]
+Amounts = Annotated[dict[Text, Any], AfterValidator(_parse_amounts)]
 Counts = dict[Text, int]
 
 
@@ -34,6 +34,8 @@ class ResizeNode(Model):
 
 
 class ById(Model):
+    """A step that needs only the id of a node or an application."""
+
     op: Literal["drain_node", "undrain_node", "remove_node", "remove_app"]
     id: Text
 
@@ -134,10 +136,10 @@ class Scenario(Model):
 
 
 def read_scenario(path: Path) -> Scenario:
-    """JSON is read as the YAML that it is, which gives errors their lines."""
+    """JSON is read as YAML, which it is a subset of, so that errors have line numbers."""
     text = read_text(path)
     if path.suffix.lower() == ".json":
-        text = text.replace("\t", " ")
+        text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
     report = Report(Document(text, str(path)))
     scenario = report.validate(Scenario)
     report.conclude()

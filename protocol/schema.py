@@ -1,4 +1,4 @@
-"""Validates a document against a pydantic model, and words the problems for people."""
+"""Validates a document against a pydantic model, and describes each problem plainly."""
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping
@@ -16,44 +16,47 @@ from pydantic import (
 )
 
 from raykorn.protocol.errors import BadInput, quote
-from raykorn.protocol.resources import CPU, GPU, MEMORY
+from raykorn.protocol.resources import MEMORY
 from raykorn.protocol.units import parse_amount, parse_duration
 from raykorn.protocol.yamlfile import Document, Place
 
 MAX_PROBLEMS_SHOWN = 100
 
 
+# The base of every file's and request's model. It has no docstring, which schemas would publish.
 class Model(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
     @classmethod
     def _empty_means_default(cls, data: Any) -> Any:
+        """A key with no value counts as absent. An unknown key is kept, so that it is reported."""
         if not isinstance(data, dict):
             return {} if data is None else data
         return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
 
 
-def _passable(text: str) -> str:
+def check_text(text: str) -> str:
+    """Refuse text that could not be passed to a process, or stored."""
     if "\0" in text:
         raise ValueError("must not contain a NUL character")
     text.encode()  # refuses the lone surrogates that JSON can carry
     return text
 
 
-_TYPED = WithJsonSchema({"type": ["string", "number"]})
+# What a published schema allows for a value that we read as text.
+TEXT_OR_NUMBER = WithJsonSchema({"type": ["string", "number"]})
+ANY_SCALAR = WithJsonSchema({"type": ["string", "number", "boolean"]})
 
-Text = Annotated[str, AfterValidator(_passable)]
-Scalar = Annotated[Text, WithJsonSchema({"type": ["string", "number", "boolean"]})]
-Seconds = Annotated[float, BeforeValidator(parse_duration), _TYPED]
-Cpus = Annotated[int, BeforeValidator(lambda value: parse_amount(CPU, value)), _TYPED]
-Gpus = Annotated[int, BeforeValidator(lambda value: parse_amount(GPU, value)), _TYPED]
-Bytes = Annotated[int, BeforeValidator(lambda value: parse_amount(MEMORY, value)), _TYPED]
+Text = Annotated[str, AfterValidator(check_text)]
+Seconds = Annotated[float, BeforeValidator(parse_duration), TEXT_OR_NUMBER]
+Bytes = Annotated[int, BeforeValidator(lambda value: parse_amount(MEMORY, value)), TEXT_OR_NUMBER]
 
 M = TypeVar("M", bound=Model)
 
 
 def dotted(place: Place) -> str:
+    """For example `groups[0].cpu`."""
     steps = (f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in place)
     return "".join(steps).removeprefix(".")
 
@@ -63,13 +66,13 @@ class Report:
 
     def __init__(self, document: Document, label: Callable[[Place], str] = dotted) -> None:
         self.document = document
-        self._label = label
+        self._label = label  # how a message names a place in the document
         self._errors: dict[Place, list[str]] = {}
         self._warnings: dict[Place, list[str]] = {}
-        self._unreadable: set[Place] = set()
+        self._invalid: set[Place] = set()  # the places whose values the model refused
 
     def error(self, place: Place, cause: str) -> None:
-        if place not in self._unreadable:  # what follows from a first error is noise
+        if place not in self._invalid:  # a further error there would only follow from the first
             self._errors.setdefault(place, []).append(cause)
 
     def warn(self, place: Place, cause: str) -> None:
@@ -83,7 +86,7 @@ class Report:
         except ValidationError as failure:
             for place, cause in problems(failure, model):
                 self.error(place, cause)
-                self._unreadable.add(place)
+                self._invalid.add(place)
                 _discard(data, place)
         with suppress(ValidationError):
             return model.model_validate(data)
@@ -102,10 +105,9 @@ class Report:
         places = sorted(found, key=self.document.line)
         lines = []
         for place in places[:MAX_PROBLEMS_SHOWN]:
-            where = filter(
-                None, [f"{self.document.source}:{self.document.line(place)}", self._label(place)]
-            )
-            prefix = ": ".join(where)
+            prefix = f"{self.document.source}:{self.document.line(place)}"
+            if label := self._label(place):
+                prefix += f": {label}"
             lines += [f"{prefix}: {cause}" for cause in found[place][:MAX_PROBLEMS_SHOWN]]
         if len(places) > MAX_PROBLEMS_SHOWN:
             lines.append(f"{self.document.source}: and {len(places) - MAX_PROBLEMS_SHOWN} more")
@@ -114,11 +116,12 @@ class Report:
 
 def problems(failure: ValidationError, model: type[Model]) -> list[tuple[Place, str]]:
     """Each of pydantic's errors as a place and a plain cause."""
-    known = _keys(model)
+    known_keys = _known_keys(model)
     found = []
     for number, error in enumerate(failure.errors(include_url=False)):
         place = tuple(step for step in error["loc"] if step != "[key]")
-        found.append((place, _cause(error, known if number < MAX_PROBLEMS_SHOWN else ())))
+        # Finding a similar key is slow, so it is skipped for errors that will not be shown.
+        found.append((place, _cause(error, known_keys if number < MAX_PROBLEMS_SHOWN else ())))
     return found
 
 
@@ -128,11 +131,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"; did you mean {close[0]}?" if close else ""
 
 
-def _cause(error: Mapping[str, Any], known: Iterable[str]) -> str:
+def _cause(error: Mapping[str, Any], known_keys: Iterable[str]) -> str:
     kind, given = error["type"], error["input"]
     if kind == "extra_forbidden":
         key = str(error["loc"][-1])
-        return "unknown key" + ("" if key in known else suggest(key, known))
+        return "unknown key" + ("" if key in known_keys else suggest(key, known_keys))
     if kind == "missing":
         return "is required"
     if kind == "string_pattern_mismatch":
@@ -150,13 +153,14 @@ def _cause(error: Mapping[str, Any], known: Iterable[str]) -> str:
     return f"{expected}, not {quote(given)}" if isinstance(given, str | int | float) else expected
 
 
-def _keys(model: type[Model]) -> set[str]:
+def _known_keys(model: type[Model]) -> set[str]:
     schema = model.model_json_schema()
     parts = [schema, *schema.get("$defs", {}).values()]
     return {key for part in parts for key in part.get("properties", ())}
 
 
 def _discard(data: Any, place: Place) -> None:
+    """Remove the value at this place, if it is in a mapping."""
     with suppress(LookupError, TypeError):
         for step in place[:-1]:
             data = data[step]

@@ -1,4 +1,4 @@
-"""A listener's certificate: checking it early, and trusting exactly it."""
+"""Checks a listener's certificate before it is served, and pins a client to it."""
 
 import re
 import ssl
@@ -11,7 +11,7 @@ _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[\w+/=\s]+-----END CERTIF
 
 
 def own_certificate(path: Path) -> str:
-    """The file's first, without its chain or a key that shares the file."""
+    """The first certificate in a file, without the chain or the key that may follow it."""
     found = _CERTIFICATE.search(path.read_text("ascii", errors="replace"))
     if not found:
         raise BadInput(f"{path} holds no PEM certificate")
@@ -19,7 +19,7 @@ def own_certificate(path: Path) -> str:
 
 
 def pinned_to(certificate: str) -> ssl.SSLContext:
-    """For a client that knows the very certificate, and so needs neither its CA nor its names."""
+    """A client's context that trusts this certificate, whatever its CA and its host names."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
@@ -27,8 +27,8 @@ def pinned_to(certificate: str) -> ssl.SSLContext:
     return context
 
 
-def fault(cert: Path, key: Path) -> tuple[str, str] | None:
-    """Which of `cert` and `key` cannot be served, and why."""
+def find_problem(cert: Path, key: Path) -> tuple[str, str] | None:
+    """If the pair cannot be served: the setting at fault, "cert" or "key", and why."""
     for name, path in (("cert", cert), ("key", key)):
         try:
             path.open("rb").close()
@@ -43,7 +43,7 @@ def fault(cert: Path, key: Path) -> tuple[str, str] | None:
     server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         server.load_cert_chain(cert, key, password="")
-        _shake_hands(client, server)
+        _handshake(client, server)
     except ssl.SSLCertVerificationError as error:
         return "cert", f"clients would refuse {cert}: {error.verify_message}"
     except ssl.SSLError as error:
@@ -51,18 +51,20 @@ def fault(cert: Path, key: Path) -> tuple[str, str] | None:
             return "key", f"{key} holds no PEM private key"
         if error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
             return "key", f"{key} is not the key of {cert}"
-        return "cert", f"cannot serve {cert} with {key}: {in_words(error)}"
+        return "cert", f"cannot serve {cert} with {key}: {describe_ssl_error(error)}"
     return None
 
 
-def in_words(error: ssl.SSLError) -> str:
+def describe_ssl_error(error: ssl.SSLError) -> str:
     return (error.reason or "it is damaged").lower().replace("_", " ")
 
 
-def _shake_hands(client: ssl.SSLContext, server: ssl.SSLContext) -> None:
-    """In memory. It finds what loading does not, such as a certificate that has expired."""
-    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
-    ends = client.wrap_bio(back, there), server.wrap_bio(there, back, server_side=True)
-    for end in ends * 3:
-        with suppress(ssl.SSLWantReadError):
-            end.do_handshake()
+def _handshake(client: ssl.SSLContext, server: ssl.SSLContext) -> None:
+    """A handshake in memory finds what loading does not, such as an expired certificate."""
+    to_server, to_client = ssl.MemoryBIO(), ssl.MemoryBIO()
+    client_end = client.wrap_bio(incoming=to_client, outgoing=to_server)
+    server_end = server.wrap_bio(incoming=to_server, outgoing=to_client, server_side=True)
+    for _round_trip in range(3):
+        for end in (client_end, server_end):
+            with suppress(ssl.SSLWantReadError):
+                end.do_handshake()

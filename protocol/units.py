@@ -1,31 +1,33 @@
 """Quantities and durations: as people type them, and as YuniKorn's file spells them."""
 
+import math
 import re
 from fractions import Fraction
 
 from raykorn.protocol.errors import BadInput, quote
 from raykorn.protocol.resources import CPU, DIVISIBLE, GPU, LARGEST, MEMORY, MILLI
 
+# The factor of each suffix, in lower case: k is 1000, and ki is 1024.
 _SCALES = {"": 1}
 for _power, _letter in enumerate("kmgtpe", start=1):
     _SCALES[_letter] = 1000**_power
     _SCALES[_letter + "i"] = 1024**_power
 
 _NUMBER = r"[0-9]{1,24}(?:\.[0-9]{0,24})?|\.[0-9]{1,24}"
-_TYPED = re.compile(rf"((?:{_NUMBER})(?:[eE][+-]?[0-9]{{1,2}})?)\s*([A-Za-z]{{0,3}})")
-_STRICT = re.compile(r"([0-9]{1,24})\s*(m|k|[MGTPE]|[KMGTPE]i)?")
+_USER_AMOUNT = re.compile(rf"((?:{_NUMBER})(?:[eE][+-]?[0-9]{{1,2}})?)\s*([A-Za-z]{{0,3}})")
+_QUOTA = re.compile(r"([0-9]{1,24})\s*(m|k|[MGTPE]|[KMGTPE]i)?")
 
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _SECONDS |= {"d": 86400, "w": 7 * 86400}
-_TERM = re.compile(rf"({_NUMBER})\s*({'|'.join(_SECONDS)})\s*")
-LONGEST = 100 * 365 * 86400
+_DURATION_PART = re.compile(rf"({_NUMBER})\s*({'|'.join(_SECONDS)})\s*")
+LONGEST = 100 * 365 * 86400  # the longest duration, in seconds
 
 
 def parse_amount(name: str, value: object) -> int:
     """Read `0.5`, `500m`, `4G`, `4GB` or `4GiB` as an amount of the named resource."""
     example = {CPU: "2, 0.5 or 500m", MEMORY: "512Mi, 4G or 4GiB", GPU: "1 or 0.5"}.get(name, "3")
     unreadable = BadInput(f"{quote(value)} is not an amount; write, for example, {example}")
-    if not (match := _TYPED.fullmatch(str(value).strip())):
+    if not (match := _USER_AMOUNT.fullmatch(str(value).strip())):
         raise unreadable
     amount, suffix = Fraction(match[1]), match[2]
     if name in DIVISIBLE:
@@ -39,7 +41,7 @@ def parse_amount(name: str, value: object) -> int:
     else:
         raise unreadable
     if name == MEMORY:
-        amount = Fraction(-(-amount // 1))
+        amount = Fraction(math.ceil(amount))  # a fraction of a byte is rounded up
     if amount.denominator != 1:
         step = "a thousandth" if name in DIVISIBLE else "one"
         raise BadInput(f"{quote(value)} is too fine; the smallest step is {step}")
@@ -47,8 +49,8 @@ def parse_amount(name: str, value: object) -> int:
 
 
 def parse_quota(name: str, text: str) -> int:
-    """Read a quantity of queues.yaml, which allows less than `parse_amount`."""
-    match = _STRICT.fullmatch(text.strip())
+    """Read a quantity of queues.yaml, where YuniKorn allows fewer forms than `parse_amount`."""
+    match = _QUOTA.fullmatch(text.strip())
     if not match or (match[2] == "m" and name != CPU):
         hint = "1500m for 1.5" if name == CPU else "k, M, G, T, Ki, Mi, Gi or Ti"
         raise BadInput(f"{quote(text)} is not a whole number with an optional suffix ({hint})")
@@ -69,15 +71,16 @@ def parse_duration(value: object) -> float:
     text = str(value).strip().lower()
     if re.fullmatch(_NUMBER, text):
         text += "s"
-    if not text or len(text) > 100 or _TERM.sub("", text):
+    if not text or len(text) > 100 or _DURATION_PART.sub("", text):
         raise BadInput(f"{quote(value)} is not a duration; write, for example, 90s or 1h30m")
-    seconds = sum(float(number) * _SECONDS[unit] for number, unit in _TERM.findall(text))
+    seconds = sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(text))
     if seconds > LONGEST:
         raise BadInput(f"{quote(value)} is more than 100 years")
     return seconds
 
 
 def show_duration(seconds: float) -> str:
+    """In at most two units, as in `4ms`, `3s` or `1h30m`."""
     if seconds < 1:
         return f"{seconds * 1000:.3g}ms" if seconds < 0.9995 else "1s"
     if seconds < 60:

@@ -1,6 +1,6 @@
 """Limits on what users upload: a working directory as a zip file, or a pickled call."""
 
-MAX_UPLOAD = 256 * 2**20
-MAX_UNPACKED = 2**30
-MAX_FILES = 50_000
+MAX_UPLOAD = 256 * 2**20  # bytes, as sent
+MAX_UNPACKED = 2**30  # bytes in a working directory, once unzipped
+MAX_FILES = 50_000  # files and folders in a working directory
 DIGEST = r"^[0-9a-f]{64}$"  # an upload's name is its SHA-256

@@ -1,6 +1,6 @@
 """Reads the YAML that users write, within limits, and remembers each value's line.
 
-Scalars stay text, so the schema decides what `no`, `010` and `1:30` mean, not YAML.
+Scalars stay text, so that the schema rather than YAML decides what `no`, `010` and `1:30` mean.
 """
 
 import codecs
@@ -18,7 +18,7 @@ MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 140
 MAX_VALUES = 200_000  # counted with aliases expanded, and one for each 20 characters of long text
 
-Place = tuple[str | int, ...]
+Place = tuple[str | int, ...]  # the keys and indexes that lead from the root to a value
 
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -26,9 +26,9 @@ _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 @dataclass(slots=True)
 class _Node:
     value: "str | list[_Node] | dict[str, _Node] | None"
-    line: int
-    size: int = 1
-    depth: int = 0
+    line: int  # from 1; for a value in a mapping, the line of its key
+    size: int = 1  # what it counts toward MAX_VALUES, with all that it contains
+    depth: int = 0  # the levels of nesting inside it
 
     def plain(self) -> Any:
         if isinstance(self.value, list):
@@ -49,7 +49,7 @@ class Document:
         self.data = self._root.plain()
 
     def line(self, place: Iterable[str | int]) -> int:
-        """The line of a value, or of the nearest thing around it that exists."""
+        """The line of a value, or if it is missing, of the nearest value that would contain it."""
         node = self._root
         with suppress(LookupError, TypeError):
             for step in place:
@@ -59,7 +59,7 @@ class Document:
 
 
 def read_text(path: Path) -> str:
-    """A file's text, in whichever Unicode form it was saved."""
+    """A file's text, from UTF-8 or from UTF-16 with a byte order mark."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -67,9 +67,9 @@ def read_text(path: Path) -> str:
         raise BadInput(f"{path}: cannot read it: {error.strerror}") from None
     if len(raw) > MAX_BYTES:
         raise _too_large(str(path))
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return raw.decode("utf-16" if wide else "utf-8-sig")
+        return raw.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}:{line}: this is not UTF-8 text; save the file as UTF-8") from None
@@ -80,10 +80,12 @@ def _too_large(source: str) -> BadInput:
 
 
 class _Builder:
+    """Builds nodes from the parser's events, and stops as soon as a limit is exceeded."""
+
     def __init__(self, source: str) -> None:
         self._source = source
         self._anchors: dict[str, _Node] = {}
-        self._values = 0
+        self._values = 0  # counted so far, toward MAX_VALUES
         self._events: Iterator[Any] = iter(())
 
     def build(self, text: str) -> _Node:
@@ -100,9 +102,7 @@ class _Builder:
         except yaml.MarkedYAMLError as error:
             raise self._syntax_error(error, text) from None
         except (yaml.YAMLError, UnicodeError):
-            odd = next((i for i, c in enumerate(text) if not (c.isprintable() or c.isspace())), 0)
-            line = text.count("\n", 0, odd) + 1
-            raise self._error(line, f"the character {quote(text[odd])} is not allowed") from None
+            raise self._character_error(text) from None
         return root
 
     def _node(self, event: Any, depth: int) -> _Node:
@@ -131,6 +131,7 @@ class _Builder:
         return node
 
     def _mapping(self, children: list[_Node]) -> dict[str, _Node]:
+        """`children` are keys and values in turn. A mapping's own keys override merged ones."""
         own: dict[str, _Node] = {}
         merged: dict[str, _Node] = {}
         for key, value in zip(children[::2], children[1::2], strict=True):
@@ -155,16 +156,24 @@ class _Builder:
         if depth > MAX_DEPTH:
             raise self._error(line, f"nested more than {MAX_DEPTH} levels deep")
 
+    def _character_error(self, text: str) -> BadInput:
+        unprintable = (i for i, c in enumerate(text) if not (c.isprintable() or c.isspace()))
+        index = next(unprintable, 0)
+        line = text.count("\n", 0, index) + 1
+        return self._error(line, f"the character {quote(text[index])} is not allowed")
+
     def _syntax_error(self, error: yaml.MarkedYAMLError, text: str) -> BadInput:
+        """Name the common mistakes plainly, since the parser's own words do not."""
         lines = text.splitlines() or [""]
         line = min(error.problem_mark.line if error.problem_mark else 0, len(lines) - 1)
         cause = f"not valid YAML: {error.problem}"
-        if "\t" in lines[line][: len(lines[line]) - len(lines[line].lstrip())]:
+        indentation = lines[line].removesuffix(lines[line].lstrip())
+        if "\t" in indentation:
             cause = "a tab in the indentation; YAML needs spaces"
         elif lines[line].startswith("```"):
             cause = "a Markdown code fence; remove the lines with ```"
-        elif odd := [n for n in range(max(line - 1, 0), line + 1) if "\xa0" in lines[n]]:
-            line, cause = odd[0], "a no-break space, as a web page leaves; type a plain one"
+        elif nearby := [n for n in range(max(line - 1, 0), line + 1) if "\xa0" in lines[n]]:
+            line, cause = nearby[0], "a no-break space, perhaps from a web page; type a plain one"
         elif "alias" in (error.context or ""):
             cause = "a * on its own must be quoted: '*'"
         return self._error(line + 1, cause)

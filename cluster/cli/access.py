@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
 
+import msgspec
 import typer
 
 from raykorn.cluster.cli.output import AsJson, note, print_json, table
 from raykorn.cluster.client.api import Api, own_token
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import RaykornError
+from raykorn.protocol.views import TokenView
 
 token = typer.Typer()
 
@@ -27,47 +29,49 @@ class Role(StrEnum):
 
 
 @token.callback(invoke_without_command=True)
-def own(context: typer.Context, as_json: AsJson = False) -> None:
+def print_own_token(context: typer.Context, as_json: AsJson = False) -> None:
     """Print your bearer token; or create, list and revoke those of others."""
-    if context.invoked_subcommand is None:
-        secret = own_token(StateDir())
-        print_json({"token": secret}) if as_json else print(secret)
+    if context.invoked_subcommand is not None:
+        return
+    secret = own_token(StateDir())
+    if as_json:
+        print_json({"token": secret})
+    else:
+        print(secret)
 
 
 @token.command()
 def create(
-    user: Annotated[str | None, typer.Argument(metavar="USER", help="Whom it stands for.")] = None,
-    named: Annotated[str | None, typer.Option("--user", metavar="USER", hidden=True)] = None,
+    user: Annotated[str | None, typer.Argument(metavar="USER", help="Whose token it is.")] = None,
+    user_flag: Annotated[str | None, typer.Option("--user", metavar="USER", hidden=True)] = None,
     group: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="For ACLs and limits.")
     ] = None,
     role: Annotated[Role, typer.Option(help="A reader can change nothing.")] = Role.USER,
     as_json: AsJson = False,
 ) -> None:
-    """Make a token, and print it. It cannot be shown again."""
+    """Create a token, and print it. It cannot be shown again."""
     api = Api.find()
-    user = user or named or api.call("GET", "/whoami")["user"]
-    made = api.call("POST", "/tokens", {"user": user, "groups": group or [], "role": role})
-    print_json(made) if as_json else print(made["token"])
+    user = user or user_flag or api.call("GET", "/whoami")["user"]
+    created = api.call("POST", "/tokens", {"user": user, "groups": group or [], "role": role})
+    if as_json:
+        print_json(created)
+    else:
+        print(msgspec.convert(created, TokenView).token)
 
 
 @token.command("list")
-def listed(as_json: AsJson = False) -> None:
+def list_tokens(as_json: AsJson = False) -> None:
     """List the tokens, without their secrets."""
     tokens = Api.find().call("GET", "/tokens")
-    rows = (
-        (
-            t["id"],
-            t["user"],
-            ",".join(t["groups"]),
-            t["role"],
-            time.strftime("%F %R", time.localtime(t["created"])),
-        )
-        for t in tokens
-    )
-    print_json(tokens) if as_json else typer.echo(
-        table(("ID", "USER", "GROUPS", "ROLE", "MADE"), rows)
-    )
+    if as_json:
+        print_json(tokens)
+        return
+    rows = []
+    for view in msgspec.convert(tokens, list[TokenView]):
+        created = time.strftime("%F %R", time.localtime(view.created))
+        rows.append((view.id, view.user, ",".join(view.groups), view.role, created))
+    typer.echo(table(("ID", "USER", "GROUPS", "ROLE", "MADE"), rows))
 
 
 @token.command()
@@ -75,17 +79,23 @@ def revoke(
     id: Annotated[str, typer.Argument(metavar="ID", help="As `token list` gives it.")],
     as_json: AsJson = False,
 ) -> None:
-    """Make a token worthless at once. Its user's jobs go on."""
+    """Revoke a token at once. Its user's jobs keep running."""
     result = Api.find().call("DELETE", f"/tokens/{quote(id, safe='') or '-'}")
-    print_json(result) if as_json else print(f"token {id} is revoked")
+    if as_json:
+        print_json(result)
+    else:
+        print(f"token {id} is revoked")
 
 
 def console(as_json: AsJson = False) -> None:
     """Print a link that signs you in to the web console. It holds your token."""
     api = Api.find()
-    api.call("GET", "/whoami")
+    api.call("GET", "/whoami")  # fails here, rather than in the browser, if the token is not valid
     url = f"{api.url.rstrip('/')}/#token={own_token(StateDir())}"
-    print_json({"url": url}) if as_json else print(url)
+    if as_json:
+        print_json({"url": url})
+    else:
+        print(url)
 
 
 def jaeger() -> None:
@@ -94,16 +104,13 @@ def jaeger() -> None:
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("wb") as output:
-        chosen = plan(Path(folder))
-        with subprocess.Popen(chosen.command, stdout=output, stderr=output) as process:
+        setup = plan(Path(folder))
+        with subprocess.Popen(setup.command, stdout=output, stderr=output) as process:
             try:
-                wait_until_ready(chosen, process, log)
-                note(f"Jaeger is at http://{chosen.ui}. Before `up` or `chaos`, run:")
-                print(
-                    "export",
-                    shlex.join(f"{k}={v}" for k, v in chosen.environment.items()),
-                    flush=True,
-                )
+                wait_until_ready(setup, process, log)
+                note(f"Jaeger is at http://{setup.ui}. Before `up` or `chaos`, run:")
+                variables = (f"{name}={value}" for name, value in setup.environment.items())
+                print("export", shlex.join(variables), flush=True)
                 raise RaykornError(f"Jaeger ended with status {process.wait()}")
             finally:
                 process.kill()

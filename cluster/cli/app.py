@@ -1,13 +1,11 @@
 """The commands, as `--help` lists them."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from raykorn.cluster.cli import access, chaos, config, jobs, operate, whatif
-from raykorn.cluster.cli.submit import schema, submit_or_run
-from raykorn.cluster.cli.usage import usage
+from raykorn.cluster.cli import access, chaos, config, jobs, operate, submit, usage, whatif
 
 app = typer.Typer(
     name="raykorn",
@@ -30,7 +28,7 @@ def _print_version(wanted: bool) -> None:
 
 
 @app.callback()
-def _options(
+def _global_options(
     version: Annotated[
         bool,
         typer.Option(
@@ -41,23 +39,19 @@ def _options(
     pass
 
 
-def _add(panel: str, *commands: Callable[..., None], **options: Any) -> None:
+def _add(panel: str, *commands: Callable[..., None]) -> None:
     for command in commands:
-        app.command(rich_help_panel=panel, **options)(command)
+        app.command(rich_help_panel=panel)(command)
 
 
-for name, help in {
-    "submit": "Queue a job, and print its id.",
-    "run": "Queue a job and stream its output. Exits with its status; Ctrl-C cancels it.",
-}.items():
-    # The command's own options are not ours, even where the -- is left out.
-    settings = {"allow_interspersed_args": False}
-    _add("Jobs", submit_or_run, name=name, help=help, context_settings=settings)
-_add("Jobs", jobs.jobs, jobs.job, jobs.why, jobs.logs, jobs.wait, jobs.cancel, jobs.trace, schema)
-_add("Cluster", operate.up, operate.down, operate.status, operate.queues, operate.nodes, usage)
-_add("Cluster", operate.drain, help="Place no new tasks on these nodes. Running ones go on.")
-_add("Cluster", operate.drain, name="undrain", help="Place tasks on these nodes again.")
-_add("Cluster", access.console, access.jaeger)
+# Flags after the job's program belong to that program, even where the -- is left out.
+_STOP_AT_COMMAND = {"allow_interspersed_args": False}
+app.command(rich_help_panel="Jobs", context_settings=_STOP_AT_COMMAND)(submit.submit)
+app.command(rich_help_panel="Jobs", context_settings=_STOP_AT_COMMAND)(submit.run)
+_add("Jobs", jobs.jobs, jobs.job, jobs.why, jobs.logs, jobs.wait, jobs.cancel, jobs.trace)
+_add("Jobs", submit.schema)
+_add("Cluster", operate.up, operate.down, operate.status, operate.queues, operate.nodes)
+_add("Cluster", usage.usage, operate.drain, operate.undrain, access.console, access.jaeger)
 app.add_typer(access.token, name="token", rich_help_panel="Cluster")
 app.add_typer(config.app, name="config", rich_help_panel="Cluster")
 _add("Checks", operate.audit, chaos.chaos, config.replay)

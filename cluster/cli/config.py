@@ -37,21 +37,27 @@ def check(file: File, as_json: AsJson = False) -> None:
 
 @app.command()
 def apply(file: File, as_json: AsJson = False) -> None:
-    """Load a file into the running scheduler, whole or not at all. It outlasts restarts."""
+    """Load a file into the running scheduler, whole or not at all. Restarts keep it."""
     from raykorn.protocol.yamlfile import read_text
 
     upload = {"text": read_text(file), "source": plain(file)}
     result = Api.find().call("PUT", "/config", upload)
     for warning in result["warnings"]:
         warn(warning)
-    print_json(result) if as_json else print("\n".join(result["changes"]) or "Nothing changed.")
+    if as_json:
+        print_json(result)
+    else:
+        print("\n".join(result["changes"]) or "Nothing changed.")
 
 
 @app.command()
 def show(as_json: AsJson = False) -> None:
     """Print the file that is in force."""
     result = Api.find().call("GET", "/config")
-    print_json(result) if as_json else print(result["text"].rstrip("\n"))
+    if as_json:
+        print_json(result)
+    else:
+        print(result["text"].rstrip("\n"))
 
 
 def replay(
@@ -64,17 +70,15 @@ def replay(
 
     scenarios = {str(file): read_scenario(file) for file in files}
     results = {source: replay(scenario, source) for source, scenario in scenarios.items()}
-    failed = sum(map(bool, results.values()))
+    failed = sum(1 for unmet in results.values() if unmet)
     if as_json:
         print_json(
             [{"file": f, "passed": not unmet, "unmet": unmet} for f, unmet in results.items()]
         )
     else:
         for source, unmet in results.items():
-            print(
-                plain(f"{'FAIL' if unmet else 'ok  '}  {source}"),
-                *(f"      {plain(u)}" for u in unmet),
-                sep="\n",
-            )
+            print(plain(f"{'FAIL' if unmet else 'ok  '}  {source}"))
+            for expectation in unmet:
+                print(f"      {plain(expectation)}")
         print(f"{len(results) - failed} of {len(results)} scenarios hold")
     raise typer.Exit(1 if failed else 0)

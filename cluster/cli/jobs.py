@@ -1,4 +1,4 @@
-"""Commands that look at jobs, wait for them and cancel them."""
+"""Commands that inspect jobs, wait for them and cancel them."""
 
 import os
 import time
@@ -8,17 +8,19 @@ import msgspec
 import typer
 
 from raykorn.cluster.cli import render
-from raykorn.cluster.cli.logs import Printer
+from raykorn.cluster.cli.logs import LogPrinter
 from raykorn.cluster.cli.output import AsJson, note, print_json
 from raykorn.cluster.cli.waterfall import waterfalls
-from raykorn.cluster.client.api import Api, Json, is_task
+from raykorn.cluster.client.api import Api, bounded_wait, is_task
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.jobs import FINAL, SUCCEEDED
 from raykorn.protocol.messages import ACTORS
 from raykorn.protocol.units import parse_duration
+from raykorn.protocol.views import JobView, StatusView, TaskView, WhyView
+from raykorn.tracing.spans import Span
 
-TIMED_OUT = 124
+TIMED_OUT = 124  # the exit status that timeout(1) uses
 
 Id = Annotated[str, typer.Argument(metavar="ID", help="A job, such as job-7, or a task: job-7.0.")]
 Ids = Annotated[list[str], typer.Argument(metavar="ID...", help="Jobs or tasks.")]
@@ -33,39 +35,49 @@ def jobs(
     if as_json:
         print_json(listed)
     elif listed:
-        typer.echo(render.jobs(listed))
+        typer.echo(render.jobs(msgspec.convert(listed, list[JobView])))
     else:
         note("no jobs" if finished else "no unfinished jobs; --all lists the finished ones")
 
 
 def job(id: Id, as_json: AsJson = False) -> None:
     """Show a job and its tasks."""
-    id = (api := Api.find()).resolve(id)
+    api = Api.find()
+    id = api.resolve(id)
     if as_json:
         print_json(api.whole_job(id))
         return
-    typer.echo(render.job(shown := api.job(id)))
-    if not is_task(id) and (more := shown["count"] - len(shown["tasks"])):
-        note(f"and {more:,} more tasks; --json lists all")
+    view = api.job_view(id)
+    typer.echo(render.job(view))
+    not_shown = view.count - len(view.tasks)
+    if not_shown and not is_task(id):
+        note(f"and {not_shown:,} more tasks; --json lists all")
 
 
 def why(id: Id, as_json: AsJson = False) -> None:
     """Show everything that keeps a job waiting, with amounts and holders."""
     api = Api.find()
     answer = api.call("GET", f"/jobs/{api.resolve(id)}/why")
-    print_json(answer) if as_json else typer.echo(render.why(answer))
+    if as_json:
+        print_json(answer)
+    else:
+        typer.echo(render.why(msgspec.convert(answer, WhyView)))
 
 
 def logs(
     id: Id,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until it ends.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Follow until it ends.")] = False,
     attempt: Annotated[
         int | None, typer.Option(min=1, help="An earlier attempt, rather than the latest.")
     ] = None,
 ) -> None:
     """Print what a job's tasks wrote: their output on stdout, their errors on stderr."""
-    printer = Printer(api := Api.find(), api.resolve(id), attempt)
-    printer.follow() if follow else printer.print_once()
+    api = Api.find()
+    printer = LogPrinter(api, api.resolve(id), attempt)
+    if follow:
+        printer.follow()
+    else:
+        printer.print_once()
 
 
 def wait(
@@ -82,32 +94,34 @@ def wait(
         raise BadInput(f"--timeout: {error}") from None
     api = Api.find()
 
-    def look(id: str, timeout: float = 0) -> Json:
-        job = api.job(id, limit=0, wait=round(min(max(timeout, 0), 30), 3))
-        return job["tasks"][0] if is_task(id) else job
+    def poll(id: str, seconds_left: float = 0) -> JobView | TaskView:
+        job = api.job_view(id, limit=0, wait=bounded_wait(seconds_left))
+        return job.tasks[0] if is_task(id) else job
 
-    seen = {
-        id: look(id) for id in map(api.resolve, ids)
-    }  # a mistyped id is reported before any waiting
-    for id in seen:
-        while seen[id]["state"] not in FINAL:
-            seen[id] = look(id, left := deadline - time.monotonic())
-            if left <= 0:
+    # Fetch them all first, so that a mistyped id is reported before any waiting.
+    awaited = {id: poll(id) for id in map(api.resolve, ids)}
+    for id in awaited:
+        while awaited[id].state not in FINAL:
+            seconds_left = deadline - time.monotonic()
+            awaited[id] = poll(id, seconds_left)
+            if seconds_left <= 0:
                 break
     if as_json:
-        print_json([api.whole_job(id) for id in seen])
-    for one in seen.values():
-        if one["state"] != SUCCEEDED:
-            state = one["state"] if one["state"] in FINAL else f"is still {one['state']}"
-            note(f"{one['id']} {state}: {one['reason']}".removesuffix(": "))
-    states = {one["state"] for one in seen.values()}
-    raise typer.Exit(TIMED_OUT if states - set(FINAL) else 0 if states == {SUCCEEDED} else 1)
+        print_json([api.whole_job(id) for id in awaited])
+    unsuccessful = [view for view in awaited.values() if view.state != SUCCEEDED]
+    for view in unsuccessful:
+        state = view.state if view.state in FINAL else f"is still {view.state}"
+        note(f"{view.id} {state}: {view.reason}".removesuffix(": "))
+    if any(view.state not in FINAL for view in unsuccessful):
+        raise typer.Exit(TIMED_OUT)
+    raise typer.Exit(1 if unsuccessful else 0)
 
 
 def cancel(ids: Ids, as_json: AsJson = False) -> None:
     """Cancel jobs or tasks: SIGTERM now, and SIGKILL after their grace."""
     api = Api.find()
-    for id in (ids := list(map(api.resolve, ids))):  # a mistyped id cancels nothing
+    ids = [api.resolve(id) for id in ids]
+    for id in ids:  # check them all first, so that one mistyped id cancels nothing
         api.job(id, limit=0)
     results = [{"id": id, "cancelled": api.cancel(id)} for id in ids]
     if as_json:
@@ -124,21 +138,21 @@ def trace(
     as_json: AsJson = False,
 ) -> None:
     """Show a task's path through the four actors, or an actor's latest starts and stops."""
-    state, jaeger = StateDir(), None
+    state, jaeger_url = StateDir(), None
     serving = os.environ.get("RAYKORN_URL") or (state.is_locked() and state.api_url.exists())
-    if id in ACTORS and not serving and state.journal.exists():  # as after an `up` that failed
+    if id in ACTORS and not serving and state.journal.exists():
+        # With no API, as after an `up` that failed, the state folder still has the actor's spans.
         from raykorn.cluster.launch.actor_traces import left_in
 
         spans = msgspec.to_builtins(left_in(state, id))
     else:
         api = Api.find()
-        spans = api.call(
-            "GET", f"/actors/{id}/trace" if id in ACTORS else f"/jobs/{api.resolve(id)}/trace"
-        )
-        jaeger = api.call("GET", "/status")["jaeger_url"]
+        subject = f"/actors/{id}" if id in ACTORS else f"/jobs/{api.resolve(id)}"
+        spans = api.call("GET", f"{subject}/trace")
+        jaeger_url = msgspec.convert(api.status(), StatusView).jaeger_url
     if as_json:
         print_json(spans)
     elif spans:
-        typer.echo(waterfalls(spans, jaeger))
+        typer.echo(waterfalls(msgspec.convert(spans, list[Span]), jaeger_url))
     if not spans:
         note(f"{id} has no spans: it has not begun, was not sampled, or is older than the store")

@@ -1,3 +1,5 @@
+"""The entry point of `raykorn`. It turns errors into messages and exit statuses."""
+
 import io
 import os
 import sys
@@ -6,7 +8,7 @@ import sys
 def main() -> None:
     try:
         _run()
-    except KeyboardInterrupt:  # even while the commands are still being imported
+    except KeyboardInterrupt:  # `_run` does the imports, so this covers Ctrl-C during them too
         sys.exit(130)
 
 
@@ -17,12 +19,13 @@ def _run() -> None:
 
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")  # whatever the locale, a name cannot crash a list
+            # A character that the locale lacks, say in a job's name, must not crash a command.
+            stream.reconfigure(errors="replace")
     try:
         app()
     except RaykornError as error:
         note(str(error), "error")
         sys.exit(error.exit_status)
-    except OSError as error:  # a full disk, a folder that we may not read
+    except OSError as error:  # such as a full disk, or a folder that we may not read
         note(f"{error.filename or 'output'}: {error.strerror or error}", "error")
         os._exit(1)  # a normal exit would try the failed write again

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
 
+import msgspec
 import typer
 
 from raykorn.cluster.cli import render
@@ -13,6 +14,7 @@ from raykorn.cluster.cli.output import AsJson, note, plain, print_json, progress
 from raykorn.cluster.client.api import Api, Json
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput
+from raykorn.protocol.views import NodeView, QueueView, StatusView
 
 NodeNames = Annotated[list[str], typer.Argument(metavar="NODE...")]
 
@@ -23,7 +25,7 @@ def up(
         typer.Option("--config", "-c", metavar="FILE", help="A ray-config.yaml."),
     ] = None,
     foreground: Annotated[
-        bool, typer.Option("--foreground", help="Stay until Ctrl-C or SIGTERM, then stop.")
+        bool, typer.Option("--foreground", help="Run until Ctrl-C or SIGTERM, then stop.")
     ] = False,
     jaeger: Annotated[
         bool,
@@ -34,21 +36,20 @@ def up(
     """Start the scheduler. With no file: this machine as one node, with open queues."""
     from raykorn.cluster.launch import control
 
-    with ExitStack() as starting:
+    with ExitStack() as spinner:
+        show_step = spinner.enter_context(progress())
 
-        def ready(status: Json) -> None:
-            starting.close()
+        def on_ready(status: Json) -> None:
+            spinner.close()
             if as_json:
                 print_json(status)
             else:
                 print(f"Raykorn is up at {status['api_url']}; `raykorn console` opens it")
                 if status["jaeger_url"]:
                     print(f"Its traces go to Jaeger at {status['jaeger_url']}")
-            typer.echo(nl=False)  # flushes
+            typer.echo(nl=False)  # flush, as with --foreground the command does not exit yet
 
-        control.up(
-            StateDir(), config, foreground, starting.enter_context(progress()), warn, ready, jaeger
-        )
+        control.up(StateDir(), config, foreground, show_step, warn, on_ready, jaeger)
 
 
 def down(
@@ -63,7 +64,12 @@ def down(
 
     if drain and keep_tasks:
         raise BadInput("choose one of --drain and --keep-tasks")
-    mode = Mode.DRAIN if drain else Mode.KEEP_TASKS if keep_tasks else Mode.STOP
+    if drain:
+        mode = Mode.DRAIN
+    elif keep_tasks:
+        mode = Mode.KEEP_TASKS
+    else:
+        mode = Mode.STOP
     state, url = StateDir(), os.environ.get("RAYKORN_URL", "").rstrip("/")
     own_url = state.api_url.read_text() if state.api_url.exists() else ""
     if url and url != own_url and (own_url or not has_remains(state)):
@@ -72,47 +78,67 @@ def down(
         )
     try:
         with progress() as step:
-            ran = down(state, mode, step, warn)
+            was_running = down(state, mode, step, warn)
     except KeyboardInterrupt:
         note("the stop goes on; run `raykorn down` to wait for it, or to cut a drain short")
         raise
-    kept = keep_tasks and has_remains(state)
+    tasks_kept = keep_tasks and has_remains(state)
     if as_json:
-        print_json({"was_running": ran, "tasks_kept": kept})
-    elif kept:
+        print_json({"was_running": was_running, "tasks_kept": tasks_kept})
+    elif tasks_kept:
         print("The scheduler is down. Ray and the tasks go on, until `up` or `down`.")
     else:
-        print("Raykorn is down." if ran else "Raykorn was not running.")
+        print("Raykorn is down." if was_running else "Raykorn was not running.")
 
 
 def status(as_json: AsJson = False) -> None:
     """Show the four actors, and where the API and Ray listen."""
-    found = Api.find().call("GET", "/status")
+    reply = Api.find().status()
     if as_json:
-        print_json(found)
+        print_json(reply)
         return
-    typer.echo(render.actors(found))
-    print(f"\nAPI    {found['api_url']}{' (stopping)' * found['stopping']}")
-    print(f"Ray    {found['ray_address']}\nState  {plain(found['state_dir'])}")
-    if found["jaeger_url"]:
-        print(f"Jaeger {plain(found['jaeger_url'])}")
+    view = msgspec.convert(reply, StatusView)
+    typer.echo(render.actors(view))
+    print()
+    print(f"API    {view.api_url}{' (stopping)' if view.stopping else ''}")
+    print(f"Ray    {view.ray_address}")
+    print(f"State  {plain(view.state_dir)}")
+    if view.jaeger_url:
+        print(f"Jaeger {plain(view.jaeger_url)}")
 
 
 def queues(as_json: AsJson = False) -> None:
-    """Show each queue's use against its guarantee and maximum."""
-    listed = Api.find().every("/queues")
-    print_json(listed) if as_json else typer.echo(render.queues(listed))
+    """Show each queue's usage against its guarantee and maximum."""
+    listed = Api.find().queues()
+    if as_json:
+        print_json(listed)
+    else:
+        typer.echo(render.queues(msgspec.convert(listed, list[QueueView])))
 
 
 def nodes(as_json: AsJson = False) -> None:
-    """Show each node's use against its capacity."""
-    listed = Api.find().every("/nodes")
-    print_json(listed) if as_json else typer.echo(render.nodes(listed))
+    """Show each node's usage against its capacity."""
+    listed = Api.find().nodes()
+    if as_json:
+        print_json(listed)
+    else:
+        typer.echo(render.nodes(msgspec.convert(listed, list[NodeView])))
 
 
-def drain(context: typer.Context, names: NodeNames, as_json: AsJson = False) -> None:
+def drain(names: NodeNames, as_json: AsJson = False) -> None:
+    """Place no new tasks on these nodes. Running tasks continue."""
+    _set_drained(names, True, as_json)
+
+
+def undrain(names: NodeNames, as_json: AsJson = False) -> None:
+    """Place tasks on these nodes again."""
+    _set_drained(names, False, as_json)
+
+
+def _set_drained(names: list[str], drained: bool, as_json: bool) -> None:
     api = Api.find()
-    results = [api.call("POST", f"/nodes/{quote(n, safe='')}/{context.info_name}") for n in names]
+    action = "drain" if drained else "undrain"
+    results = [api.call("POST", f"/nodes/{quote(name, safe='')}/{action}") for name in names]
     if as_json:
         print_json(results)
         return
@@ -125,11 +151,10 @@ def audit(as_json: AsJson = False) -> None:
     result = Api.find().call("GET", "/audit")
     if as_json:
         print_json(result)
+    elif result["differences"]:
+        print("\n".join(map(plain, result["differences"])))
     else:
-        print(
-            "\n".join(map(plain, result["differences"]))
-            or "The core, the shim and the backend agree."
-        )
+        print("The core, the shim and the backend agree.")
     if not result["clean"]:
         note(f"{len(result['differences'])} found")
         raise typer.Exit(1)

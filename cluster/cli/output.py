@@ -13,7 +13,9 @@ from raykorn.protocol.resources import from_units, show
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
-_COLOURS = {
+MAX_WRAPPED_ROWS = 500  # wrapping is slow, so a longer table just overflows the screen
+
+_STATE_COLOURS = {
     "running": "cyan",
     "succeeded": "green",
     "failed": "red",
@@ -23,7 +25,7 @@ _COLOURS = {
 
 
 def plain(text: object) -> str:
-    """Users' text stays text: a job's name cannot move the cursor or forge a row."""
+    """Escape control characters, so that a job's name cannot move the cursor or forge a row."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
@@ -32,7 +34,9 @@ def print_json(value: object) -> None:
 
 
 def note(text: str, label: str = "") -> None:
-    prefix = typer.style(f"{label}: ", fg="red" if label == "error" else "yellow") if label else ""
+    """Print to standard error, with the label before each line."""
+    colour = "red" if label == "error" else "yellow"
+    prefix = typer.style(f"{label}: ", fg=colour) if label else ""
     for line in text.split("\n"):
         typer.echo(prefix + plain(line), err=True)
 
@@ -42,45 +46,46 @@ def warn(text: str) -> None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Columns that no row fills are left out."""
+    """Aligned columns. A column that is empty in every row is left out."""
     cells = [[plain("" if cell is None else cell) for cell in row] for row in rows]
-    used = [n for n in range(len(header)) if not cells or any(row[n] for row in cells)]
-    widths = {n: max(len(row[n]) for row in [header, *cells]) for n in used}
-    if sum(widths.values()) + 2 * (len(used) - 1) > screen_width() and len(cells) <= 500:
-        return _folded([header[n] for n in used], [[row[n] for n in used] for row in cells])
+    kept = [n for n in range(len(header)) if not cells or any(row[n] for row in cells)]
+    titles = [header[n] for n in kept]
+    cells = [[row[n] for n in kept] for row in cells]
+    widths = [max(map(len, column)) for column in zip(titles, *cells, strict=True)]
+    total_width = sum(widths) + 2 * (len(widths) - 1)
+    if total_width > screen_width() and len(cells) <= MAX_WRAPPED_ROWS:
+        return _wrapped_table(titles, cells)
 
     def line(row: Sequence[str]) -> str:
         parts = []
-        for n in used:
-            cell = row[n] or "-" * (n != used[-1])
-            shown = (
-                typer.style(cell, fg=_COLOURS[cell])
-                if header[n] == "STATE" and cell in _COLOURS
-                else cell
-            )
-            parts.append(shown + " " * (widths[n] - len(cell)))
+        for n, cell in enumerate(row):
+            if not cell and n < len(row) - 1:
+                cell = "-"
+            padding = " " * (widths[n] - len(cell))
+            if titles[n] == "STATE" and cell in _STATE_COLOURS:
+                cell = typer.style(cell, fg=_STATE_COLOURS[cell])
+            parts.append(cell + padding)
         return "  ".join(parts).rstrip()
 
-    return "\n".join([typer.style(line(header), bold=True), *map(line, cells)])
+    return "\n".join([typer.style(line(titles), bold=True), *map(line, cells)])
 
 
 def screen_width() -> int:
-    """Output that goes to a file or a pipe is never folded."""
+    """Unlimited for a file or a pipe, so that their lines are never wrapped."""
     return shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
 
 
-def _folded(header: list[str], rows: list[list[str]]) -> str:
+def _wrapped_table(header: list[str], rows: list[list[str]]) -> str:
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
     grid = Table(box=None, padding=(0, 1, 0, 0), pad_edge=False)
     for name, *cells in zip(header, *rows, strict=True):
-        grid.add_column(
-            name, overflow="fold", no_wrap=not any(" " in cell or "," in cell for cell in cells)
-        )
+        can_wrap = any(" " in cell or "," in cell for cell in cells)
+        grid.add_column(name, overflow="fold", no_wrap=not can_wrap)
     for row in rows:
-        grid.add_row(*(Text(cell, _COLOURS.get(cell, "")) for cell in row))
+        grid.add_row(*(Text(cell, _STATE_COLOURS.get(cell, "")) for cell in row))
     console = Console()
     with console.capture() as capture:
         console.print(grid)
@@ -88,6 +93,7 @@ def _folded(header: list[str], rows: list[list[str]]) -> str:
 
 
 def amounts(units: Mapping[str, float]) -> str:
+    """Resources as the API reports them, as text such as `2 CPU, 4Gi memory`."""
     return show(from_units(units))
 
 
@@ -97,7 +103,7 @@ def shorten(text: str, width: int) -> str:
 
 @contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal, and a line for each step elsewhere."""
+    """Yields a function that shows a step: beside a spinner on a terminal, or else as a line."""
     if sys.stderr.isatty():
         from rich.console import Console
 
@@ -109,6 +115,7 @@ def progress() -> Iterator[Callable[[str], None]]:
     def step(text: str) -> None:
         nonlocal last
         if text != last:
-            note(f"{(last := text)}...")
+            last = text
+            note(f"{text}...")
 
     yield step

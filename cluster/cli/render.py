@@ -1,182 +1,196 @@
-"""The API's answers as text."""
+"""The API's replies as text for a terminal."""
 
 import shlex
 import time
 
 from raykorn.cluster.cli.output import amounts, plain, shorten, table
-from raykorn.cluster.client.api import Json
+from raykorn.protocol.jobs import PENDING, RUNNING
 from raykorn.protocol.resources import from_units, show_amount, show_name
 from raykorn.protocol.units import show_duration
+from raykorn.protocol.views import (
+    Estimate,
+    JobView,
+    NodeView,
+    Obstacle,
+    QueueView,
+    StatusView,
+    TaskView,
+    WhyView,
+)
 
 HOLDERS_SHOWN = 5
-_HOLDERS_DO = {
-    **dict.fromkeys(("ahead", "rivals", "reserved", "booked"), "wants"),
+
+# What an obstacle's holders do with their resources, by its kind. The default is "holds".
+_HOLDER_VERBS = {
+    "ahead": "wants",
+    "rivals": "wants",
+    "reserved": "wants",
+    "booked": "wants",
     "preemption": "would give up",
     "victims": "is giving up",
 }
-_NAME_THEIR_NODE = ("starting", "victims")
+# The text of these kinds of obstacle already names the node.
+_KINDS_NAMING_THEIR_NODE = ("starting", "victims")
 
 
-def actors(status: Json) -> str:
+def actors(status: StatusView) -> str:
+    header = ("ACTOR", "STATE", "PID", "EPOCH", "STEP", "RESTARTS", "LAST FAILURE")
     rows = [
-        (
-            a["name"],
-            a["state"],
-            a["pid"],
-            a["epoch"],
-            a["step"],
-            a["restarts"] or "",
-            a["last_error"],
-        )
-        for a in status["actors"]
+        (a.name, a.state, a.pid, a.epoch, a.step, a.restarts or "", a.last_error)
+        for a in status.actors
     ]
-    return table(("ACTOR", "STATE", "PID", "EPOCH", "STEP", "RESTARTS", "LAST FAILURE"), rows)
+    return table(header, rows)
 
 
-def jobs(listed: list[Json]) -> str:
-    several = len({job["user"] for job in listed}) > 1
+def jobs(listed: list[JobView]) -> str:
+    show_users = len({job.user for job in listed}) > 1
 
-    def row(job: Json) -> tuple[object, ...]:
-        counts = job["counts"]
-        done = job["count"] - counts["pending"] - counts["running"]
-        name = shorten(job["name"] or shlex.join(job["command"]), 28)
-        tally = (counts["running"], f"{done}/{job['count']}", _age(job["submitted"], None))
+    def row(job: JobView) -> tuple[object, ...]:
+        done = job.count - job.counts[PENDING] - job.counts[RUNNING]
         return (
-            job["id"],
-            name,
-            job["user"] * several,
-            job["queue"],
-            job["state"],
-            *tally,
-            job["reason"],
+            job.id,
+            shorten(job.name or shlex.join(job.command), 28),
+            job.user if show_users else "",
+            job.queue,
+            job.state,
+            job.counts[RUNNING],
+            f"{done}/{job.count}",
+            _elapsed(job.submitted, None),
+            job.reason,
         )
 
-    return table(
-        ("JOB", "NAME", "USER", "QUEUE", "STATE", "RUNNING", "DONE", "AGE", "REASON"),
-        map(row, listed),
-    )
-
-
-def job(job: Json) -> str:
-    kind = "gang of " if job["gang"] else "Ray program with " if job["bundles"] else ""
-    needs = f"{kind}{job['count'] * (job['bundles'] or 1)} x {amounts(job['resources'])}"
-    what = {"Command": shlex.join(job["command"]), "Needs": needs}
-    if job["groups"]:
-        what = {
-            f"[{g['name']}]": f"{g['count']} x {amounts(g['resources'])}: "
-            + shlex.join(g["command"])
-            for g in job["groups"]
-        }
-    facts = {
-        "Job": job["id"] + (f" ({job['name']})" if job["name"] else ""),
-        "State": job["state"] + (f": {job['reason']}" if job["reason"] else ""),
-        "Queue": f"{job['queue']}, priority {job['priority']}, user {job['user']}",
-        **what,
-        "Submitted": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(job["submitted"])),
-    }
-    rows = [
-        (
-            *(task["id"], task["pod"], task["group"], task["state"], task["attempt"]),
-            ",".join(dict.fromkeys(task["bundles"])) or task["node"],
-            ",".join(map(str, task["gpus"])),
-            _age(task["started"], task["finished"]),
-            *(task["exit_code"], task["reason"]),
-        )
-        for task in job["tasks"]
-    ]
-    tasks = table(
-        ("TASK", "POD", "GROUP", "STATE", "ATTEMPT", "NODE", "GPUS", "TIME", "EXIT", "REASON"), rows
-    )
-    return "\n".join([*(f"{name:10} {plain(text)}" for name, text in facts.items()), "", tasks])
-
-
-def why(answer: Json) -> str:
-    head = f"{answer['id']} is {answer['state']}"
-    if not answer["obstacles"]:
-        ending = ", and nothing of it waits" if answer["state"] == "running" else ""
-        return plain(f"{head}: {answer['summary']}" if answer["summary"] else head + ending)
-    lines = [f"{head}{', and more of its tasks wait' * (answer['state'] == 'running')}:"]
-    for obstacle in answer["obstacles"]:
-        where = shorten(", ".join(obstacle["nodes"]), 40)
-        named = where and obstacle["kind"] not in _NAME_THEIR_NODE
-        lines.append(plain(f"  * {obstacle['text']}{f' ({where})' * bool(named)}"))
-        holders = obstacle["holders"][: HOLDERS_SHOWN * (obstacle["kind"] != "dependency")]
-        verb = _HOLDERS_DO.get(obstacle["kind"], "holds")
-        lines += [
-            plain(
-                f"      {h['job'] or 'foreign work'} {verb} {amounts(h['resources']) or 'a place'}"
-            )
-            for h in holders
-        ]
-        if holders and (more := len(obstacle["holders"]) - len(holders) + obstacle["more_holders"]):
-            lines.append(f"      and {more:,} more")
-    if answer["estimate"]:
-        lines.append(estimate(answer["estimate"]))
-    return "\n".join(lines)
-
-
-def estimate(given: Json) -> str:
-    if (start := given["start"]) is None:
-        return plain(f"Its start cannot be estimated: {given['note']}.")
-    if (left := start - time.time()) < 1:
-        return "Estimated start: now."
-    clock = time.strftime(
-        "%H:%M:%S" if left < 12 * 3600 else "%Y-%m-%d %H:%M", time.localtime(start)
-    )
-    terms = "room is held for it" if given["booked"] else "if no later job goes ahead"
-    return f"Estimated start: by {clock}, in {show_duration(round(left))}; {terms}."
-
-
-def queues(listed: list[Json]) -> str:
-    rows = [
-        (
-            queue["name"],
-            "draining" if queue["draining"] else "",
-            *(amounts(queue[column]) for column in ("used", "guaranteed", "max", "pending")),
-            str(queue["running_jobs"]) + (f"/{queue['max_jobs']}" if queue["max_jobs"] else ""),
-            queue["waiting_jobs"],
-        )
-        for queue in listed
-    ]
-    return table(
-        ("QUEUE", "STATE", "USED", "GUARANTEED", "MAX", "PENDING", "RUNNING", "WAITING"), rows
-    )
-
-
-def nodes(listed: list[Json]) -> str:
-    names = list(dict.fromkeys(name for node in listed for name in node["capacity"]))
-
-    def row(node: Json) -> tuple[object, ...]:
-        used, capacity = from_units(node["used"]), from_units(node["capacity"])
-        usage = [
-            f"{show_amount(n, used.get(n, 0))}/{show_amount(n, capacity[n])}"
-            if n in capacity
-            else ""
-            for n in names
-        ]
-        labels = ",".join(f"{name}={value}" for name, value in node["labels"].items())
-        state = "drained" if node["drained"] else "ready"
-        return (
-            node["name"],
-            state,
-            node["tasks"],
-            *usage,
-            amounts(node["foreign"]),
-            node["reserved_for"],
-            labels,
-        )
-
-    header = (
-        "NODE",
-        "STATE",
-        "TASKS",
-        *(show_name(n).upper() for n in names),
-        "FOREIGN",
-        "RESERVED FOR",
-        "LABELS",
-    )
+    header = ("JOB", "NAME", "USER", "QUEUE", "STATE", "RUNNING", "DONE", "AGE", "REASON")
     return table(header, map(row, listed))
 
 
-def _age(start: float | None, end: float | None) -> str:
-    return "" if start is None else show_duration(max(round((end or time.time()) - start, 2), 0))
+def job(job: JobView) -> str:
+    facts = {
+        "Job": f"{job.id} ({job.name})" if job.name else job.id,
+        "State": f"{job.state}: {job.reason}" if job.reason else job.state,
+        "Queue": f"{job.queue}, priority {job.priority}, user {job.user}",
+        **_commands_and_needs(job),
+        "Submitted": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(job.submitted)),
+    }
+    lines = [f"{name:10} {plain(text)}" for name, text in facts.items()]
+    header = ("TASK", "POD", "GROUP", "STATE", "ATTEMPT", "NODE", "GPUS", "TIME", "EXIT", "REASON")
+    return "\n".join([*lines, "", table(header, map(_task_row, job.tasks))])
+
+
+def _commands_and_needs(job: JobView) -> dict[str, str]:
+    if job.groups:
+        return {
+            f"[{g.name}]": f"{g.count} x {amounts(g.resources)}: {shlex.join(g.command)}"
+            for g in job.groups
+        }
+    needs = f"{job.count * (job.bundles or 1)} x {amounts(job.resources)}"
+    if job.gang:
+        needs = f"gang of {needs}"
+    elif job.bundles:
+        needs = f"Ray program with {needs}"
+    return {"Command": shlex.join(job.command), "Needs": needs}
+
+
+def _task_row(task: TaskView) -> tuple[object, ...]:
+    return (
+        task.id,
+        task.pod,
+        task.group,
+        task.state,
+        task.attempt,
+        ",".join(dict.fromkeys(task.bundles)) or task.node,
+        ",".join(map(str, task.gpus)),
+        _elapsed(task.started, task.finished),
+        task.exit_code,
+        task.reason,
+    )
+
+
+def why(answer: WhyView) -> str:
+    heading = f"{answer.id} is {answer.state}"
+    is_running = answer.state == RUNNING
+    if not answer.obstacles:
+        if answer.summary:
+            return plain(f"{heading}: {answer.summary}")
+        return plain(f"{heading}, and none of its tasks wait" if is_running else heading)
+    lines = [f"{heading}, and more of its tasks wait:" if is_running else f"{heading}:"]
+    for obstacle in answer.obstacles:
+        lines += map(plain, _obstacle_lines(obstacle))
+    if answer.estimate:
+        lines.append(estimate(answer.estimate))
+    return "\n".join(lines)
+
+
+def _obstacle_lines(obstacle: Obstacle) -> list[str]:
+    lines = [f"  * {obstacle.text}"]
+    nodes = shorten(", ".join(obstacle.nodes), 40)
+    if nodes and obstacle.kind not in _KINDS_NAMING_THEIR_NODE:
+        lines[0] += f" ({nodes})"
+    if obstacle.kind == "dependency" or not obstacle.holders:  # a dependency's text names its jobs
+        return lines
+    verb = _HOLDER_VERBS.get(obstacle.kind, "holds")
+    shown = obstacle.holders[:HOLDERS_SHOWN]
+    for holder in shown:
+        held = amounts(holder.resources) or "a place"
+        lines.append(f"      {holder.job or 'foreign work'} {verb} {held}")
+    if not_shown := len(obstacle.holders) - len(shown) + obstacle.more_holders:
+        lines.append(f"      and {not_shown:,} more")
+    return lines
+
+
+def estimate(estimate: Estimate) -> str:
+    if estimate.start is None:
+        return plain(f"Its start cannot be estimated: {estimate.note}.")
+    seconds_left = estimate.start - time.time()
+    if seconds_left < 1:
+        return "Estimated start: now."
+    time_format = "%H:%M:%S" if seconds_left < 12 * 3600 else "%Y-%m-%d %H:%M"
+    start = time.strftime(time_format, time.localtime(estimate.start))
+    condition = "capacity is reserved for it" if estimate.booked else "if no later job goes ahead"
+    return f"Estimated start: by {start}, in {show_duration(round(seconds_left))}; {condition}."
+
+
+def queues(listed: list[QueueView]) -> str:
+    def row(queue: QueueView) -> tuple[object, ...]:
+        return (
+            queue.name,
+            "draining" if queue.draining else "",
+            amounts(queue.used),
+            amounts(queue.guaranteed),
+            amounts(queue.max),
+            amounts(queue.pending),
+            f"{queue.running_jobs}/{queue.max_jobs}" if queue.max_jobs else queue.running_jobs,
+            queue.waiting_jobs,
+        )
+
+    header = ("QUEUE", "STATE", "USED", "GUARANTEED", "MAX", "PENDING", "RUNNING", "WAITING")
+    return table(header, map(row, listed))
+
+
+def nodes(listed: list[NodeView]) -> str:
+    resources = list(dict.fromkeys(name for node in listed for name in node.capacity))
+
+    def row(node: NodeView) -> tuple[object, ...]:
+        used, capacity = from_units(node.used), from_units(node.capacity)
+        usage = {
+            name: f"{show_amount(name, used.get(name, 0))}/{show_amount(name, amount)}"
+            for name, amount in capacity.items()
+        }
+        return (
+            node.name,
+            "drained" if node.drained else "ready",
+            node.tasks,
+            *(usage.get(name, "") for name in resources),
+            amounts(node.foreign),
+            node.reserved_for,
+            ",".join(f"{name}={value}" for name, value in node.labels.items()),
+        )
+
+    titles = [show_name(name).upper() for name in resources]
+    header = ("NODE", "STATE", "TASKS", *titles, "FOREIGN", "RESERVED FOR", "LABELS")
+    return table(header, map(row, listed))
+
+
+def _elapsed(start: float | None, end: float | None) -> str:
+    if start is None:
+        return ""
+    return show_duration(max(round((end or time.time()) - start, 2), 0))

@@ -1,190 +1,182 @@
-"""`submit` and `run`."""
+"""`submit`, `run` and `schema`."""
 
 import json
 import os
-import re
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
+import msgspec
 import typer
 
 from raykorn.cluster.cli import render
-from raykorn.cluster.cli.logs import Printer
+from raykorn.cluster.cli.job_flags import (
+    FlagValue,
+    given_options,
+    in_terms_of_flags,
+    with_job_flags,
+)
+from raykorn.cluster.cli.logs import LogPrinter
 from raykorn.cluster.cli.output import AsJson, note, plain, print_json, warn
-from raykorn.cluster.client.api import Api, Json, here
-from raykorn.protocol.errors import BadInput, RaykornError, Unavailable, quote
+from raykorn.cluster.client.api import MAX_WAIT, Api, Json, Receipt, current_folder
+from raykorn.protocol.errors import BadInput, RaykornError, Unavailable
+from raykorn.protocol.jobs import SUCCEEDED
+from raykorn.protocol.options import COMMAND
+from raykorn.protocol.views import DryRun, JobView
 
-OUR_FAILURE = 125
+# The status of `run` when Raykorn itself fails, as in `docker run`. Our usual statuses could be
+# mistaken for the task's own.
+RUN_FAILED = 125
+
+CommandArgument = Annotated[
+    list[str] | None,
+    typer.Argument(metavar=COMMAND.metavar, help=COMMAND.help, show_default=False),
+]
+FileFlag = Annotated[
+    Path | None,
+    typer.Option(
+        "--file",
+        "-f",
+        metavar="FILE",
+        help="A job file. Options override it.",
+        rich_help_panel="Job",
+        show_default=False,
+    ),
+]
+DryRunFlag = Annotated[
+    bool,
+    typer.Option(
+        "--dry-run",
+        help="Only say which queue it would go to, and when it would start.",
+        rich_help_panel="Job",
+        show_default=False,
+    ),
+]
 
 
-def _option(help: str, metavar: str | None = None, *names: str, panel: str = "Job") -> Any:
-    return typer.Option(
-        *names, help=help, metavar=metavar, show_default=False, rich_help_panel=panel
-    )
-
-
-def _resource(help: str, metavar: str, *names: str) -> Any:
-    return _option(help, metavar, *names, panel="Resources of each task")
-
-
-Text = str | None
-Texts = list[str] | None
-
-
-def submit_or_run(
-    context: typer.Context,
-    command: Annotated[
-        Texts,
-        typer.Argument(
-            metavar="-- COMMAND...",
-            help="A program and its arguments; no shell is involved.",
-            show_default=False,
-        ),
-    ] = None,
-    file: Annotated[
-        Path | None, _option("A job file. Options override it.", "FILE", "--file", "-f")
-    ] = None,
-    name: Annotated[Text, _option("A name to show in lists.", "NAME")] = None,
-    queue: Annotated[
-        Text, _option("Such as root.ml. Placement rules have the last word.", "QUEUE")
-    ] = None,
-    count: Annotated[Text, _option("How many tasks run the command (1).", "N")] = None,
-    gang: Annotated[
-        bool, _option("Start all the tasks together, or none.", None, "--gang")
-    ] = False,
-    same: Annotated[Text, _option("A gang's nodes have one value of this label.", "LABEL")] = None,
-    prefer_same: Annotated[Text, _option("Likewise, but only if there is room.", "LABEL")] = None,
-    priority: Annotated[Text, _option("Higher goes first (0).", "N")] = None,
-    after: Annotated[Texts, _option("Wait until this job has succeeded.", "JOB")] = None,
-    retries: Annotated[Text, _option("How often a failed task runs again (0).", "N")] = None,
-    time_limit: Annotated[Text, _option("Stop an attempt after 90s, 1h30m...", "TIME")] = None,
-    grace: Annotated[Text, _option("From SIGTERM to SIGKILL (30s).", "TIME")] = None,
-    env: Annotated[Texts, _option("Set a variable; K alone passes on yours.", "K=V")] = None,
-    cwd: Annotated[Text, _option("A folder on the node (this one, if it is there).", "DIR")] = None,
-    working_dir: Annotated[
-        Text, _option("Upload this folder, and run in a copy of it.", "DIR")
-    ] = None,
-    ray: Annotated[
-        bool, _option("A Ray program: keep its tasks and actors to its grant.", None, "--ray")
-    ] = False,
-    bundles: Annotated[
-        Text, _option("A Ray program gets N times the resources, on any nodes (1).", "N")
-    ] = None,
-    tag: Annotated[Texts, _option("For the tag placement rule.", "K=V")] = None,
-    cpu: Annotated[Text, _resource("2, 0.5 or 500m (1).", "N")] = None,
-    memory: Annotated[
-        Text, _resource("4G, 4GB or 4GiB. A task that uses more is ended.", "SIZE")
-    ] = None,
-    gpu: Annotated[Text, _resource("Whole GPUs, or a fraction of one.", "N")] = None,
-    resource: Annotated[
-        Texts, _resource("Any other resource that nodes declare.", "NAME=N")
-    ] = None,
-    selector: Annotated[Texts, _resource("Only nodes with this label.", "K=V")] = None,
-    dry_run: Annotated[
-        bool, _option("Only say where it would go, and when it would start.", None, "--dry-run")
-    ] = False,
+@with_job_flags
+def submit(
+    command: CommandArgument = None,
+    file: FileFlag = None,
+    *,
+    dry_run: DryRunFlag = False,
     as_json: AsJson = False,
+    **flags: FlagValue,
 ) -> None:
-    passed = [
-        pair if "=" in pair or pair not in os.environ else f"{pair}={os.environ[pair]}"
-        for pair in env or ()
-    ]
-    given: Json = {
-        "command": command, "name": name, "queue": queue, "count": count, "gang": gang,
-        "priority": priority, "after": after, "retries": retries, "time_limit": time_limit,
-        "grace": grace, "cpu": cpu, "memory": memory, "gpu": gpu,
-        "same": same, "prefer_same": prefer_same, "cwd": cwd,
-        "working_dir": working_dir, "ray": ray, "bundles": bundles,
-    }  # fmt: skip
-    running = context.info_name == "run"
+    """Queue a job, and print its id."""
+    job = _describe_job(command, file, flags)
+    api = Api.find()
+    if dry_run:
+        _print_dry_run(api, job, as_json)
+        return
+    receipt = _submit_job(api, api.with_folders(job))
+    if as_json:
+        print_json(receipt)
+    else:
+        print(receipt["id"])
+
+
+@with_job_flags
+def run(
+    command: CommandArgument = None,
+    file: FileFlag = None,
+    *,
+    dry_run: DryRunFlag = False,
+    as_json: AsJson = False,
+    **flags: FlagValue,
+) -> None:
+    """Queue a job and stream its output. Exits with its status; Ctrl-C cancels it."""
     try:
-        given |= {
-            "env": _pairs("--env", passed),
-            "tags": _pairs("--tag", tag),
-            "resources": _pairs("--resource", resource),
-            "selector": _pairs("--selector", selector),
-        }
-        job = _describe(file, {key: value for key, value in given.items() if value or value == ""})
+        job = _describe_job(command, file, flags)
         api = Api.find()
         if dry_run:
-            with _in_options_terms(job):
-                answer = api.call("POST", "/dry-runs", {"job": job})
-            for warning in answer["warnings"]:
-                warn(warning)
-            text = f"It would go to {plain(answer['queue'])}. {render.estimate(answer['estimate'])}"
-            print_json(answer) if as_json else print(text)
+            _print_dry_run(api, job, as_json)
             return
-        job = api.with_folders(job)
-        if running:
-            raise typer.Exit(_run(api, job, as_json))
-        receipt = _submit(api, job)
+        status = _run_job(api, api.with_folders(job), as_json)
     except RaykornError as error:
-        if running:  # any other status could be the task's own
-            error.exit_status = OUR_FAILURE
+        error.exit_status = RUN_FAILED
         raise
-    print_json(receipt) if as_json else print(receipt["id"])
+    raise typer.Exit(status)
 
 
-def _pairs(option: str, pairs: Texts) -> dict[str, str]:
-    for pair in pairs or ():
-        if "=" not in pair:
-            raise BadInput(f"{option}: {quote(pair)} is not NAME=VALUE")
-    return {name: value for name, _, value in (pair.partition("=") for pair in pairs or ())}
+def schema() -> None:
+    """Print the JSON Schema of job files, for editors and other tools."""
+    from raykorn.protocol.jobfile import json_schema
+
+    print_json(json_schema())
 
 
-def _describe(file: Path | None, options: Json) -> Json:
+def _describe_job(
+    command: list[str] | None, file: Path | None, flags: Mapping[str, FlagValue]
+) -> Json:
+    """The job that the command line describes, with a job file's keys."""
+    options = given_options(flags)
+    if command:
+        options["command"] = command
     if file:
         from raykorn.protocol.jobfile import read_job_file
 
         return read_job_file(file, options)
-    if "command" not in options:
+    if not command:
         raise BadInput("no command; write it after --, as in: raykorn submit -- python train.py")
     return options
 
 
-def _submit(api: Api, job: Json) -> Json:
-    with _in_options_terms(job):
-        receipt = api.submit(job, here())
+def _submit_job(api: Api, job: Json) -> Receipt:
+    with _errors_in_terms_of_flags(job):
+        receipt = api.submit(job, current_folder())
     for warning in receipt["warnings"]:
         warn(warning)
     return receipt
 
 
+def _print_dry_run(api: Api, job: Json, as_json: bool) -> None:
+    with _errors_in_terms_of_flags(job):
+        reply = api.dry_run(job)
+    result = msgspec.convert(reply, DryRun)
+    for warning in result.warnings:
+        warn(warning)
+    if as_json:
+        print_json(reply)
+    else:
+        print(f"It would go to {plain(result.queue)}. {render.estimate(result.estimate)}")
+
+
 @contextmanager
-def _in_options_terms(job: Json) -> Iterator[None]:
+def _errors_in_terms_of_flags(job: Json) -> Iterator[None]:
     try:
-        json.dumps(job, ensure_ascii=False).encode()
+        json.dumps(job, ensure_ascii=False).encode()  # fails for bytes that were not UTF-8
         yield
     except UnicodeError:
         raise BadInput("an argument or a variable is not UTF-8 text") from None
     except BadInput as error:
-        raise BadInput(
-            re.sub(r"(?m)^job\.(\w+)\S*:", _as_option, str(error).removeprefix("job: "))
-        ) from None
+        raise BadInput(in_terms_of_flags(str(error))) from None
 
 
-def _as_option(field: re.Match[str]) -> str:
-    name = {"resources": "resource", "tags": "tag"}.get(field[1], field[1])
-    return "command:" if name == "command" else f"--{name.replace('_', '-')}:"
-
-
-def _run(api: Api, job: Json, as_json: bool) -> int:
-    # Held back while there is a job but no id to cancel it by.
+def _run_job(api: Api, job: Json, as_json: bool) -> int:
+    """Submit the job and follow it to its end. Returns the status to exit with."""
     interrupts = {signal.SIGINT, signal.SIGTERM}
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # it is ignored under nohup
         interrupts.add(signal.SIGHUP)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, interrupts)
+    # Block these signals until the job's id is known, as the job could not be cancelled before.
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, interrupts)
     for number in interrupts:
-        signal.signal(number, _interrupt)
-    id = _submit(api, job)["id"]
-    printer = Printer(api, id)
+        signal.signal(number, _raise_keyboard_interrupt)
+    id = _submit_job(api, job)["id"]
+    printer = LogPrinter(api, id)
+
+    def follow_to_end() -> None:
+        if as_json:
+            _wait_for_end(api, id)
+        else:
+            printer.follow()
+
     try:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        _await(api, id) if as_json else printer.follow()
-    except OSError as error:  # nobody can read its output
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
+        follow_to_end()
+    except OSError as error:  # our output is closed or full, so nobody would see the job's
         api.cancel(id)
         if isinstance(error, BrokenPipeError):
             os._exit(128 + signal.SIGPIPE)
@@ -195,34 +187,30 @@ def _run(api: Api, job: Json, as_json: bool) -> int:
         raise Unavailable(f"{error}; {id} goes on, and `raykorn logs -f {id}` follows it") from None
     except KeyboardInterrupt as interrupt:
         api.cancel(id)
-        note(f"cancelling {id}; interrupt again to leave without waiting")
-        _await(api, id) if as_json else printer.follow()
+        note(f"cancelling {id}; interrupt again to exit without waiting")
+        follow_to_end()
         return 128 + int(interrupt.args[0])
     ended = api.whole_job(id)
     if as_json:
         print_json(ended)
-    return _exit_status(ended)
+    return _exit_status(msgspec.convert(ended, JobView))
 
 
-def _interrupt(number: int, _: object) -> None:
-    raise KeyboardInterrupt(number)
+def _raise_keyboard_interrupt(signal_number: int, _frame: object) -> None:
+    raise KeyboardInterrupt(signal_number)
 
 
-def _await(api: Api, id: str) -> None:
-    while api.job(id, limit=0, wait=30)["finished"] is None:
+def _wait_for_end(api: Api, id: str) -> None:
+    while api.job_view(id, limit=0, wait=MAX_WAIT).finished is None:
         pass
 
 
-def _exit_status(job: Json) -> int:
-    if job["state"] == "succeeded":
+def _exit_status(job: JobView) -> int:
+    """Zero, or the exit code of the first task that ended the way the job did."""
+    if job.state == SUCCEEDED:
         return 0
-    note(f"{job['id']} {job['state']}: {job['reason']}")
-    culprits = (task for task in job["tasks"] if task["state"] == job["state"])
-    return next((task["exit_code"] for task in culprits if task["exit_code"]), OUR_FAILURE)
-
-
-def schema() -> None:
-    """Print the JSON Schema of job files, for editors and other tools."""
-    from raykorn.protocol.jobfile import json_schema
-
-    print_json(json_schema())
+    note(f"{job.id} {job.state}: {job.reason}")
+    for task in job.tasks:
+        if task.state == job.state and task.exit_code:
+            return task.exit_code
+    return RUN_FAILED

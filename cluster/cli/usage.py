@@ -7,6 +7,7 @@ from enum import StrEnum
 from typing import Annotated
 from urllib.parse import urlencode
 
+import msgspec
 import typer
 
 from raykorn.cluster.cli.output import AsJson, note, print_json, table
@@ -14,48 +15,66 @@ from raykorn.cluster.client.api import Api
 from raykorn.protocol.errors import BadInput, quote
 from raykorn.protocol.resources import CPU, GPU, MEMORY, show_name
 from raykorn.protocol.units import parse_duration
+from raykorn.protocol.views import UsageView
 
 
-class By(StrEnum):
+class GroupBy(StrEnum):
     QUEUE = "queue"
     USER = "user"
 
 
 def usage(
-    since: Annotated[str, typer.Option(metavar="WHEN", help="So long ago, or a date.")] = "30d",
-    until: Annotated[str, typer.Option(metavar="WHEN", help="Likewise.")] = "now",
-    by: Annotated[By | None, typer.Option(help="Sum up by this alone.")] = None,
+    since: Annotated[
+        str, typer.Option(metavar="WHEN", help="The start: a date, or a time ago such as 7d.")
+    ] = "30d",
+    until: Annotated[
+        str, typer.Option(metavar="WHEN", help="The end: a date, or a time ago.")
+    ] = "now",
+    by: Annotated[
+        GroupBy | None, typer.Option(help="Total by queue only, or by user only.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the resource-hours of each queue and user over a period."""
     now = time.time()
-    query = {"since": _moment("--since", since, now), "until": _moment("--until", until, now)}
-    rows = Api.find().call("GET", f"/usage?{urlencode(query | ({'by': by} if by else {}))}")
+    query: dict[str, float | str] = {
+        "since": _parse_time("--since", since, now),
+        "until": _parse_time("--until", until, now),
+    }
+    if by:
+        query["by"] = by
+    reply = Api.find().call("GET", f"/usage?{urlencode(query)}")
     if as_json:
-        print_json(rows)
-        return
-    if not rows:
+        print_json(reply)
+    elif reply:
+        typer.echo(_table(msgspec.convert(reply, list[UsageView])))
+    else:
         note("nothing ran in that period")
-        return
-    present = {name for row in rows for name in row["hours"]}
-    names = [
-        name for name in dict.fromkeys([CPU, GPU, MEMORY, *sorted(present)]) if name in present
+
+
+def _table(views: list[UsageView]) -> str:
+    used = {name for view in views for name in view.hours}
+    standard = [name for name in (CPU, GPU, MEMORY) if name in used]
+    resources = standard + sorted(used.difference(standard))
+    titles = [f"{'GiB' if name == MEMORY else show_name(name)}-HOURS" for name in resources]
+    rows = [
+        [view.queue, view.user, *(_show_hours(view.hours.get(name, 0)) for name in resources)]
+        for view in views
     ]
-    titles = ["GiB" if name == MEMORY else show_name(name) for name in names]
-    cells = ([r["queue"], r["user"], *(_hours(r["hours"].get(n, 0)) for n in names)] for r in rows)
-    typer.echo(table(["QUEUE", "USER", *(f"{title}-HOURS" for title in titles)], cells))
+    return table(["QUEUE", "USER", *titles], rows)
 
 
-def _moment(option: str, text: str, now: float) -> float:
+def _parse_time(option: str, text: str, now: float) -> float:
+    """Read `now`, a date or a time ago as Unix seconds."""
     if text == "now":
         return now
     with suppress(ValueError, OverflowError):
         return max(datetime.fromisoformat(text.strip()).timestamp(), 0)
     with suppress(BadInput):
-        if not text.strip().isdecimal():  # a year, or seconds?
+        if not text.strip().isdecimal():  # a bare number could be a year or seconds
             return max(now - parse_duration(text), 0)
     raise BadInput(f"{option}: {quote(text)} is not like 7d, 2026-03-01 or 2026-03-01T09:30")
 
 
-def _hours(hours: float) -> str:
+def _show_hours(hours: float) -> str:
     return f"{hours:,.1f}" if hours >= 10 else f"{hours:.4f}".rstrip("0").rstrip(".")

@@ -1,16 +1,19 @@
-"""Traces as text."""
+"""Traces as text: a line for each span, with a bar that shows when it ran."""
 
 from collections import defaultdict
 
 import typer
 
 from raykorn.cluster.cli.output import plain, screen_width
-from raykorn.cluster.client.api import Json
 from raykorn.protocol.units import show_duration
+from raykorn.tracing.spans import Span
 
-BAR = 32
-LABELS = 43  # the width of a span's name and service
-_DETAILS = {"waited_for": "waited:", "exit_code": "exit code"}
+MAX_BAR_WIDTH = 32
+LABELS_WIDTH = 43  # of a span's name and service together
+
+_ROOT_ATTRIBUTES = ("queue",)
+_CHILD_ATTRIBUTES = ("node", "gpus", "waited_for", "by", "victims", "exit_code")
+_ATTRIBUTE_LABELS = {"waited_for": "waited:", "exit_code": "exit code"}
 _SERVICE_COLOURS = {
     "shim": "green",
     "core": "magenta",
@@ -19,47 +22,51 @@ _SERVICE_COLOURS = {
 }
 
 
-def waterfalls(spans: list[Json], jaeger: str | None = None) -> str:
+def waterfalls(spans: list[Span], jaeger_url: str | None = None) -> str:
+    """One waterfall for each trace that the spans belong to."""
     traces = defaultdict(list)
     for span in spans:
-        traces[span["trace_id"]].append(span)
-    links = {id: plain(f"{jaeger}/trace/{id}") if jaeger else f"trace {id}" for id in traces}
-    return "\n\n".join(_waterfall(spans, links[id]) for id, spans in traces.items())
-
-
-def _waterfall(spans: list[Json], link: str) -> str:
-    begin, end = min(s["start"] for s in spans), max(s["end"] for s in spans)
-    length = max(min(BAR, screen_width() - LABELS - 10), 4)
-    scale = length / max(end - begin, 1e-6)
-    about = spans[0]["attributes"]
-    subject = (
-        about.get("raykorn.task") or f"{about['raykorn.actor']}, epoch {about['raykorn.epoch']}"
+        traces[span.trace_id].append(span)
+    return "\n\n".join(
+        _waterfall(trace, plain(f"{jaeger_url}/trace/{id}") if jaeger_url else f"trace {id}")
+        for id, trace in traces.items()
     )
-    lines = [f"{subject}  {link}  {show_duration(end - begin)}"]
+
+
+def _waterfall(spans: list[Span], link: str) -> str:
+    start, end = min(span.start for span in spans), max(span.end for span in spans)
+    columns = max(min(MAX_BAR_WIDTH, screen_width() - LABELS_WIDTH - 10), 4)
+    columns_per_second = columns / max(end - start, 1e-6)
+    lines = [f"{_subject(spans[0])}  {link}  {show_duration(end - start)}"]
     for span in spans:
-        service = span["service"].removeprefix("raykorn-")
-        left = min(int((span["start"] - begin) * scale), length - 1)
-        width = min(max(round((span["end"] - span["start"]) * scale), 1), length - left)
-        bar = typer.style(
-            "█" * width, fg="red" if span["error"] else _SERVICE_COLOURS.get(service, "white")
-        )
-        name = ("  " if span["parent_id"] else "") + span["name"]
-        took, details = show_duration(span["end"] - span["start"]), _details(span)
-        picture = f"{' ' * left}{bar}{' ' * (length - left - width)}"
-        gap = "  " if LABELS + length + 11 + len(details) <= screen_width() else "\n      "
-        lines.append(f"{name:22} {service:19} {picture} {took:>8}{gap}{details}".rstrip())
+        name = f"  {span.name}" if span.parent_id else span.name
+        service = span.service.removeprefix("raykorn-")
+        left = min(int((span.start - start) * columns_per_second), columns - 1)
+        width = min(max(round((span.end - span.start) * columns_per_second), 1), columns - left)
+        colour = "red" if span.error else _SERVICE_COLOURS.get(service, "white")
+        bar = " " * left + typer.style("█" * width, fg=colour) + " " * (columns - left - width)
+        duration, details = show_duration(span.end - span.start), _details(span)
+        fits_on_line = LABELS_WIDTH + columns + 11 + len(details) <= screen_width()
+        gap = "  " if fits_on_line else "\n      "
+        lines.append(f"{name:22} {service:19} {bar} {duration:>8}{gap}{details}".rstrip())
     return "\n".join(lines)
 
 
-def _details(span: Json) -> str:
-    known = {name.removeprefix("raykorn."): value for name, value in span["attributes"].items()}
-    shown = (
-        ["queue"]
-        if span["parent_id"] is None
-        else ["node", "gpus", "waited_for", "by", "victims", "exit_code"]
-    )
-    shown += ["attempt"] * (known.get("attempt", 1) > 1)
-    details = [f"{_DETAILS.get(name, name)} {known[name]}" for name in shown if name in known]
-    return plain(
-        ", ".join([*["so far"] * ("open" in known), *details, *filter(None, [span["error"]])])
-    )
+def _subject(span: Span) -> str:
+    """The task, or the incarnation of an actor, that a trace is about."""
+    if task := span.attributes.get("raykorn.task"):
+        return str(task)
+    return f"{span.attributes['raykorn.actor']}, epoch {span.attributes['raykorn.epoch']}"
+
+
+def _details(span: Span) -> str:
+    attributes = {name.removeprefix("raykorn."): value for name, value in span.attributes.items()}
+    details = ["so far"] if "open" in attributes else []
+    for name in _ROOT_ATTRIBUTES if span.parent_id is None else _CHILD_ATTRIBUTES:
+        if name in attributes:
+            details.append(f"{_ATTRIBUTE_LABELS.get(name, name)} {attributes[name]}")
+    if int(attributes.get("attempt", 1)) > 1:
+        details.append(f"attempt {attributes['attempt']}")
+    if span.error:
+        details.append(span.error)
+    return plain(", ".join(details))

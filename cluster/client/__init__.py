@@ -1,1 +1,1 @@
-"""`api` speaks HTTP for both the commands and `client`, which is what Python programs use."""
+"""`client.py` is what Python programs use. `api.py` makes its HTTP requests, and the CLI's."""

@@ -1,4 +1,8 @@
-"""Talks to the HTTP API. It imports little, so that commands start quickly."""
+"""Requests to the HTTP API. It imports little, so that commands start quickly.
+
+Most methods return the reply's JSON as it came, because `--json` prints exactly that. Code that
+reads a reply's fields first converts it to its type in `protocol/views.py`.
+"""
 
 import hashlib
 import http.client
@@ -9,27 +13,47 @@ import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self, TypedDict
 from urllib.parse import urlencode, urlsplit
 
-from raykorn.cluster.client.trust import cause_of, context_for
+import msgspec
+
+from raykorn.cluster.client.trust import describe_connection_error, tls_context
 from raykorn.cluster.statedir import StateDir, own_name
 from raykorn.protocol.errors import BadInput, Forbidden, NotFound, Unavailable, quote
 from raykorn.protocol.jobs import job_id, parse_id, task_id
+from raykorn.protocol.views import JobView
 
-PAGE = 1000
+PAGE = 1000  # the most items that the API returns at once
+MAX_WAIT = 30  # the most seconds that we ask the API to hold a request for a job's end
 TIMEOUT = 75.0  # longer than the API waits for anything
+SMALL_UPLOAD = 2**16  # below this many bytes, sending is cheaper than asking whether it is there
+
+_ERRORS_BY_STATUS = {400: BadInput, 413: BadInput, 403: Forbidden, 404: NotFound}
 
 Json = dict[str, Any]
 
 
+class Receipt(TypedDict):
+    """The reply to a submission."""
+
+    id: str
+    queue: str
+    warnings: list[str]
+
+
+class LogRange(NamedTuple):
+    offset: int  # beyond the offset that was asked for, if the size cap dropped the bytes between
+    data: bytes
+
+
 def own_token(state: StateDir) -> str:
+    """The caller's token: RAYKORN_TOKEN, or else the cluster owner's from the state folder."""
     if token := os.environ.get("RAYKORN_TOKEN", "").strip():
         return token
-    # Every task can read the owner's file, and would act as an admin without meaning to.
-    if (job := os.environ.get("RAYKORN_JOB_ID")) and os.environ.get(
-        "RAYKORN_JOB_USER"
-    ) != own_name():
+    # Every task can read the owner's file. Another user's task must not become admin by accident.
+    job = os.environ.get("RAYKORN_JOB_ID")
+    if job and os.environ.get("RAYKORN_JOB_USER") != own_name():
         raise Forbidden(
             f"{job} is not the cluster owner's job, so it does not get their token;"
             " give it yours with `--env RAYKORN_TOKEN`"
@@ -43,15 +67,19 @@ def own_token(state: StateDir) -> str:
 
 
 class Api:
-    def __init__(self, url: str, token: str, pinned: str = "") -> None:
-        """`pinned` is the server's own certificate, if the caller has it."""
-        self.url, self._pinned = url, pinned
-        secure = {"context": context_for(pinned)} if url.lower().startswith("https://") else {}
+    """One connection to the API, for one thread at a time."""
+
+    def __init__(self, url: str, token: str, pinned_certificate: str = "") -> None:
+        """With `pinned_certificate`, the server's own, no other certificate is trusted."""
+        self.url = url
+        self._pinned_certificate = pinned_certificate
+        is_https = url.lower().startswith("https://")
+        tls = {"context": tls_context(pinned_certificate)} if is_https else {}
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
-            kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
-            self._connection = kind[parts.scheme](
-                parts.hostname or "", parts.port, timeout=TIMEOUT, **secure
+            classes = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+            self._connection = classes[parts.scheme](
+                parts.hostname or "", parts.port, timeout=TIMEOUT, **tls
             )
         except (KeyError, ValueError, http.client.InvalidURL):
             raise BadInput(f"RAYKORN_URL: {quote(url)} is not like http://127.0.0.1:9080") from None
@@ -62,29 +90,34 @@ class Api:
 
     @classmethod
     def find(cls) -> "Api":
-        """The scheduler that the environment names, or else the one in the state folder."""
+        """The scheduler that RAYKORN_URL names, or else the one in the state folder."""
         state = StateDir()
-        return (
-            cls(url, own_token(state)) if (url := os.environ.get("RAYKORN_URL")) else cls.at(state)
-        )
+        if url := os.environ.get("RAYKORN_URL"):
+            return cls(url, own_token(state))
+        return cls.at(state)
 
     @classmethod
     def at(cls, state: StateDir, token: str | None = None) -> "Api":
-        # A dead supervisor's port may be someone else's by now, and must not be sent the token.
+        """The scheduler that runs in this state folder."""
+        # Another program may have taken a dead supervisor's port, and must not be sent the token.
         if not state.is_locked():
             raise Unavailable(
                 f"the scheduler is not running in {state.path}; start it with `raykorn up`"
             )
         try:
             url = state.api_url.read_text()
-            return cls(url, token or own_token(state), _pinned(state, url))
+            return cls(url, token or own_token(state), _local_certificate(state, url))
         except OSError:
             raise Unavailable("the scheduler is starting or stopping; try again shortly") from None
 
     def is_at(self, state: StateDir) -> bool:
+        """Whether the state folder's scheduler still has this address and certificate."""
         try:
-            same = state.is_locked() and state.api_url.read_text() == self.url
-            return same and _pinned(state, self.url) == self._pinned
+            return (
+                state.is_locked()
+                and state.api_url.read_text() == self.url
+                and _local_certificate(state, self.url) == self._pinned_certificate
+            )
         except OSError:
             return False
 
@@ -97,77 +130,114 @@ class Api:
     def close(self) -> None:
         self._connection.close()
 
-    def submit(self, job: Json, submitted_from: str = "", call: str = "") -> Json:
+    def submit(self, job: Json, submitted_from: str = "", call: str = "") -> Receipt:
+        """`job` has a job file's keys. `submit` in `cluster/api/routes/jobs.py` receives it."""
         body = {"job": job, "submitted_from": submitted_from, "call": call}
-        receipt: Json = self.call(
-            "POST", "/jobs", body, {"Idempotency-Key": uuid.uuid4().hex, **_trace_context()}
-        )
+        headers = {"Idempotency-Key": uuid.uuid4().hex, **_trace_headers()}
+        receipt: Receipt = self.call("POST", "/jobs", body, headers)
         return receipt
 
+    def dry_run(self, job: Json) -> Json:
+        reply: Json = self.call("POST", "/dry-runs", {"job": job})
+        return reply
+
     def with_folders(self, job: Json) -> Json:
-        """The job with its `cwd` absolute, and its `working_dir` uploaded."""
-        if isinstance(folder := job.get("cwd"), str) and folder:
-            return job | {"cwd": os.path.abspath(os.path.expanduser(folder))}
-        if isinstance(folder := job.get("working_dir"), str) and folder:
+        """The job with its `cwd` made absolute, or its `working_dir` uploaded."""
+        cwd, working_dir = job.get("cwd"), job.get("working_dir")
+        if cwd and isinstance(cwd, str):
+            return job | {"cwd": os.path.abspath(os.path.expanduser(cwd))}
+        if working_dir and isinstance(working_dir, str):
             from raykorn.cluster.client.packing import pack
 
-            return job | {"working_dir": self.upload(pack(Path(folder).expanduser()))}
+            return job | {"working_dir": self.upload(pack(Path(working_dir).expanduser()))}
         return job
 
     def upload(self, data: bytes) -> str:
-        """Returns its digest."""
-        path = f"/uploads/{(digest := hashlib.sha256(data).hexdigest())}"
-        if len(data) < 2**16 or not self.call("GET", path)["present"]:
-            self._request("PUT", path, data, {"Content-Type": "application/octet-stream"})
+        """Returns the digest by which a job refers to the upload."""
+        digest = hashlib.sha256(data).hexdigest()
+        if len(data) < SMALL_UPLOAD or not self.has_upload(digest):
+            headers = {"Content-Type": "application/octet-stream"}
+            self._request("PUT", f"/uploads/{digest}", data, headers)
         return digest
 
+    def has_upload(self, digest: str) -> bool:
+        """Asking counts as a use of the upload, and so delays its deletion."""
+        return bool(self.call("GET", f"/uploads/{digest}")["present"])
+
     def resolve(self, name: str) -> str:
-        """An id as it is, or that of a Kubernetes application or `namespace/pod`."""
+        """The id for a job's or task's id, a Kubernetes application or a `namespace/pod`."""
         try:
             return canonical_id(name)
         except NotFound:
-            return str(
-                self.call("GET", f"/ids?{urlencode({'name': name}, errors='replace')}")["id"]
-            )
+            query = urlencode({"name": name}, errors="replace")
+            return str(self.call("GET", f"/ids?{query}")["id"])
 
-    def job(self, id: str, **query: float) -> Json:
-        """One page of the job's tasks, or the one task that `id` names."""
-        job: Json = self.call("GET", f"/jobs/{canonical_id(id)}?{urlencode(query)}")
+    def job(self, id: str, *, offset: int = 0, limit: int = PAGE, wait: float = 0) -> Json:
+        """The job with one page of its tasks, or with the one task that `id` names.
+
+        The reply is held for up to `wait` seconds, until the job or task has ended.
+        """
+        query = urlencode({"offset": offset, "limit": limit, "wait": wait})
+        job: Json = self.call("GET", f"/jobs/{canonical_id(id)}?{query}")
         return job
 
+    def job_view(self, id: str, *, offset: int = 0, limit: int = PAGE, wait: float = 0) -> JobView:
+        """`job`, as its type."""
+        return msgspec.convert(self.job(id, offset=offset, limit=limit, wait=wait), JobView)
+
     def whole_job(self, id: str) -> Json:
+        """The job with all its tasks, or with the one task that `id` names."""
         job = self.job(id)
         while not is_task(id) and len(job["tasks"]) < job["count"]:
             job["tasks"] += self.job(id, offset=len(job["tasks"]))["tasks"]
         return job
 
+    def whole_job_view(self, id: str) -> JobView:
+        """`whole_job`, as its type."""
+        return msgspec.convert(self.whole_job(id), JobView)
+
     def jobs(self, finished: bool, with_tasks: bool) -> Iterator[Json]:
-        query = {"all": int(finished), "tasks": PAGE * with_tasks, "limit": PAGE, "after": 0}
+        """The unfinished jobs, or all. `with_tasks` adds the first page of each one's tasks."""
+        tasks = PAGE if with_tasks else 0
+        query = {"all": int(finished), "tasks": tasks, "limit": PAGE, "after": 0}
         while True:
-            yield from (page := self.call("GET", f"/jobs?{urlencode(query)}"))
+            page = self.call("GET", f"/jobs?{urlencode(query)}")
+            yield from page
             if len(page) < PAGE:
                 return
             query["after"] = parse_id(page[-1]["id"])[0]
 
-    def every(self, path: str) -> list[Json]:
-        """All pages of the queues or the nodes."""
-        found: list[Json] = []
-        while len(page := self.call("GET", f"{path}?offset={len(found)}")) == PAGE:
-            found += page
-        return found + list(page)
+    def states(self, ids: list[str]) -> dict[str, str | None]:
+        """The state of each job, or None for one that is no longer kept."""
+        states: dict[str, str | None] = {}
+        for first in range(0, len(ids), PAGE):
+            states |= self.call("POST", "/states", {"ids": ids[first : first + PAGE]})
+        return states
 
     def cancel(self, id: str) -> bool:
+        """Returns whether there was anything to cancel."""
         return bool(self.call("POST", f"/jobs/{canonical_id(id)}/cancel")["cancelled"])
 
-    def log(self, task: str, attempt: int, stream: str, offset: int) -> tuple[int, bytes]:
-        """The next bytes that are kept, and their offset: beyond ours if some were dropped."""
+    def log(self, task: str, attempt: int, stream: str, offset: int) -> LogRange:
+        """The next bytes of a log that are kept, from `offset` on."""
         query = urlencode({"attempt": attempt, "stream": stream, "offset": offset})
         response, data = self._request("GET", f"/jobs/{task}/log?{query}", None, {})
-        return int(response.getheader("Log-Offset", offset)), data
+        return LogRange(int(response.getheader("Log-Offset", offset)), data)
+
+    def status(self) -> Json:
+        status: Json = self.call("GET", "/status")
+        return status
+
+    def queues(self) -> list[Json]:
+        return self._all_pages("/queues")
+
+    def nodes(self) -> list[Json]:
+        return self._all_pages("/nodes")
 
     def call(
         self, method: str, path: str, body: object = None, headers: dict[str, str] | None = None
     ) -> Any:
+        """Send JSON to a route below `/v1`, and return the JSON of its reply."""
         data = None if body is None else json.dumps(body).encode()
         _, reply = self._request(method, path, data, headers or {})
         try:
@@ -175,14 +245,22 @@ class Api:
         except ValueError:
             raise Unavailable(f"what answers at {self.url} is not Raykorn") from None
 
+    def _all_pages(self, path: str) -> list[Json]:
+        items: list[Json] = []
+        while True:
+            page = self.call("GET", f"{path}?offset={len(items)}")
+            items += page
+            if len(page) != PAGE:
+                return items
+
     def _request(
-        self, method: str, path: str, body: bytes | None, extra: dict[str, str]
+        self, method: str, path: str, body: bytes | None, extra_headers: dict[str, str]
     ) -> tuple[http.client.HTTPResponse, bytes]:
-        # Every request may be repeated: a submission carries a key that makes it count once.
+        # Any request is safe to retry: a submission's idempotency key makes it count only once.
         for retries_left in (2, 1, 0):
             try:
                 self._connection.request(
-                    method, f"{self._prefix}/v1{path}", body, self._headers | extra
+                    method, f"{self._prefix}/v1{path}", body, self._headers | extra_headers
                 )
                 response = self._connection.getresponse()
                 reply: bytes = response.read()
@@ -190,11 +268,11 @@ class Api:
             except (OSError, http.client.HTTPException) as error:
                 self._connection.close()
                 if not retries_left or isinstance(error, TimeoutError):
-                    cause = cause_of(error, self.url, self._pinned)
+                    cause = describe_connection_error(error, self.url, self._pinned_certificate)
                     raise Unavailable(
                         f"cannot reach the scheduler at {self.url}: {cause}"
                     ) from None
-            except BaseException:  # Ctrl-C leaves the connection in mid-request
+            except BaseException:  # after Ctrl-C the connection is in the middle of a request
                 self._connection.close()
                 raise
         if response.status < 300:
@@ -203,36 +281,38 @@ class Api:
             message = json.loads(reply)["error"]
         except (ValueError, LookupError, TypeError):
             raise Unavailable(f"{self.url} answered {response.status} {response.reason}") from None
-        raise {400: BadInput, 413: BadInput, 403: Forbidden, 404: NotFound}.get(
-            response.status, Unavailable
-        )(message)
+        raise _ERRORS_BY_STATUS.get(response.status, Unavailable)(message)
 
 
-def _pinned(state: StateDir, url: str) -> str:
+def _local_certificate(state: StateDir, url: str) -> str:
     return state.api_cert.read_text() if url.startswith("https:") else ""
 
 
-def _trace_context() -> dict[str, str]:
-    """The caller's present span if it uses OpenTelemetry, or else the one that it runs under."""
-    headers = {"traceparent": os.environ.get("TRACEPARENT", "")}
+def _trace_headers() -> dict[str, str]:
+    """The caller's current span if it uses OpenTelemetry, or else the one in TRACEPARENT."""
+    traceparent = os.environ.get("TRACEPARENT", "")
     if tracing := sys.modules.get("opentelemetry.trace"):
         span = tracing.get_current_span().get_span_context()
         if span.is_valid:
-            headers["traceparent"] = (
-                f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
-            )
-    return headers if re.fullmatch(r"[0-9a-f-]+", headers["traceparent"]) else {}
+            traceparent = f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"
+    return {"traceparent": traceparent} if re.fullmatch(r"[0-9a-f-]+", traceparent) else {}
 
 
-def here() -> str:
-    """The submitter's folder, unless it is gone or its name is no text."""
+def current_folder() -> str:
+    """The submitter's folder, or nothing if it was deleted or its name is not UTF-8."""
     try:
         return os.getcwd().encode().decode()
     except (OSError, UnicodeError):
         return ""
 
 
+def bounded_wait(seconds_left: float) -> float:
+    """The `wait` for one request of a caller who has this many seconds left."""
+    return round(min(max(seconds_left, 0), MAX_WAIT), 3)
+
+
 def canonical_id(id: str) -> str:
+    """`job-7` for `7`, and `job-7.0` for `7.0`."""
     number, index = parse_id(id)
     return job_id(number) if index is None else task_id(job_id(number), index)
 

@@ -12,34 +12,39 @@ from typing import Any, ParamSpec, TypeVar
 
 import cloudpickle
 
-from raykorn.cluster.client.api import PAGE, Api, Json, here
+from raykorn.cluster.client.api import Api, Json, current_folder
 from raykorn.protocol.errors import BadInput, JobFailed, RaykornError, Unavailable
 from raykorn.protocol.jobs import CANCELLED, FINAL, PENDING
 from raykorn.protocol.uploads import MAX_UPLOAD
+from raykorn.protocol.views import TaskView
 
-OUTAGE = 300.0  # how long futures outlast a scheduler that is down
+OUTAGE_TIMEOUT = 300.0  # after the scheduler has been down for this many seconds, futures fail
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 class RemoteTraceback(Exception):
-    """The cause of an exception that a call raised: where it did so."""
+    """The traceback of an exception that a call raised, attached as that exception's cause."""
 
 
 class JobFuture(Future[T]):
+    """A future whose `job` is the id of the job that runs its call."""
+
     def __init__(self, job: str) -> None:
         super().__init__()
         self.job = job
 
 
 class JobExecutor(Executor):
+    """Submits a job for each call. One thread polls the jobs, and completes their futures."""
+
     def __init__(self, api: Callable[[], AbstractContextManager[Api]], options: Json) -> None:
-        self._api = api
-        self._options = options
-        self._futures: dict[str, JobFuture[Any]] = {}
+        self._api = api  # lends a connection
+        self._options = options  # of every job, as the API takes them
+        self._futures: dict[str, JobFuture[Any]] = {}  # those not yet completed, by job id
         self._lock = threading.RLock()
-        self._watcher: threading.Thread | None = None
+        self._watcher: threading.Thread | None = None  # runs only while there are futures
         self._closed = False
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> JobFuture[T]:
@@ -51,11 +56,12 @@ class JobExecutor(Executor):
             raise BadInput(f"a call with its arguments has at most {MAX_UPLOAD // 2**20} MiB")
         name = str(getattr(fn, "__qualname__", type(fn).__name__))[:200]
         with self._api() as api:
-            if folder := self._options.get("working_dir"):
-                api.call("GET", f"/uploads/{folder}")  # a use, which keeps it
+            if digest := self._options.get("working_dir"):
+                api.has_upload(digest)  # keeps the upload from being deleted as unused
             job = {"command": [f"{name}()"], **self._options}
-            future: JobFuture[T] = JobFuture(api.submit(job, here(), api.upload(call))["id"])
-        future.add_done_callback(lambda _: self._cancel_job(future))
+            receipt = api.submit(job, current_folder(), call=api.upload(call))
+        future: JobFuture[T] = JobFuture(receipt["id"])
+        future.add_done_callback(lambda _: self._cancel_job_if_cancelled(future))
         with self._lock:
             self._futures[future.job] = future
             if self._watcher is None:
@@ -67,93 +73,107 @@ class JobExecutor(Executor):
         with self._lock:
             self._closed = True
             futures, watcher = list(self._futures.values()), self._watcher
-        for future in futures if cancel_futures else ():
-            future.cancel()
+        if cancel_futures:
+            for future in futures:
+                future.cancel()
         if wait and watcher:
             watcher.join()
 
-    def _cancel_job(self, future: JobFuture[Any]) -> None:
+    def _cancel_job_if_cancelled(self, future: JobFuture[Any]) -> None:
         if future.cancelled():
             with suppress(Unavailable), self._api() as api:
                 api.cancel(future.job)
 
     def _watch(self) -> None:
-        pause, working = 0.01, time.monotonic()
-        while futures := self._unsettled():
+        pause, last_reply = 0.01, time.monotonic()
+        while futures := self._futures_to_poll():
             try:
-                pause = 0.01 if self._look(futures) else min(1.5 * pause, 0.25)
-                working = time.monotonic()
+                pause = 0.01 if self._poll(futures) else min(1.5 * pause, 0.25)
+                last_reply = time.monotonic()
             except RaykornError as error:
-                if not isinstance(error, Unavailable) or time.monotonic() - working > OUTAGE:
+                outage = time.monotonic() - last_reply
+                if not isinstance(error, Unavailable) or outage > OUTAGE_TIMEOUT:
                     for future in futures:
-                        self._settle(future, None, error)
-            time.sleep(pause + len(futures) / 5000)
+                        self._complete(future, None, error)
+            time.sleep(pause + len(futures) / 5000)  # the larger the poll, the less often
 
-    def _unsettled(self) -> list[JobFuture[Any]]:
+    def _futures_to_poll(self) -> list[JobFuture[Any]]:
+        """If there are none the watcher ends, and the next `submit` starts another."""
         with self._lock:
             if not self._futures:
                 self._watcher = None
             return list(self._futures.values())
 
-    def _look(self, futures: list[JobFuture[Any]]) -> bool:
-        """Returns whether any has ended."""
-        states: dict[str, str | None] = {}
+    def _poll(self, futures: list[JobFuture[Any]]) -> bool:
+        """Bring each future up to date with its job. Returns whether any is done."""
         with self._api() as api:
-            for first in range(0, len(futures), PAGE):
-                ids = [future.job for future in futures[first : first + PAGE]]
-                states |= api.call("POST", "/states", {"ids": ids})
+            states = api.states([future.job for future in futures])
             for future in futures:
                 state = states[future.job]
                 if future.cancelled() and state not in (None, *FINAL):
-                    api.cancel(future.job)  # the first try may have met no scheduler
+                    api.cancel(future.job)  # the scheduler may have been down at the first try
                 if future.cancelled() or (state == CANCELLED and future.cancel()):
-                    self._settle(future, None, None)
+                    self._complete(future, None, None)
                 elif state is None:
-                    self._settle(future, None, JobFailed(f"{future.job} is no longer kept"))
+                    self._complete(future, None, JobFailed(f"{future.job} is no longer kept"))
                 elif state in FINAL:
-                    self._settle(future, *_outcome(api, future.job))
+                    self._complete(future, *_outcome(api, future.job))
                 elif state != PENDING:
-                    self._begin(future)
+                    self._mark_running(future)
         return any(future.done() for future in futures)
 
-    def _begin(self, future: JobFuture[Any]) -> bool:
-        """False if it was cancelled first. Its waiters are then told, once."""
+    def _mark_running(self, future: JobFuture[Any]) -> bool:
+        """Returns False if the future was cancelled first. Its waiters are then notified once."""
         if future.job not in self._futures:
             return False
         if not (future.running() or future.set_running_or_notify_cancel()):
-            self._drop(future)
+            self._forget(future)
             return False
         return True
 
-    def _settle(self, future: JobFuture[Any], value: object, error: BaseException | None) -> None:
-        if self._begin(future):
-            self._drop(future)
-            future.set_result(value) if error is None else future.set_exception(error)
+    def _complete(self, future: JobFuture[Any], value: object, error: BaseException | None) -> None:
+        if self._mark_running(future):
+            self._forget(future)
+            if error is None:
+                future.set_result(value)
+            else:
+                future.set_exception(error)
 
-    def _drop(self, future: JobFuture[Any]) -> None:
+    def _forget(self, future: JobFuture[Any]) -> None:
         with self._lock:
             del self._futures[future.job]
 
 
 def _outcome(api: Api, id: str) -> tuple[object, BaseException | None]:
-    job = api.job(id)
-    (task,), data = job["tasks"], bytearray()
-    if job["state"] == CANCELLED:
-        return None, CancelledError(f"{id}: {job['reason']}")
-    while (
-        task["runs"] and (found := api.log(task["id"], task["runs"][-1][0], "result", len(data)))[1]
-    ):
-        if found[0] != len(data):
-            return None, JobFailed(f"the result of {id} is larger than retention.log_size")
-        data += found[1]
-    if not data or task["exit_code"] not in (0, 1):
-        return None, JobFailed(
-            f"{id} {job['state']} with no result: {job['reason']}".removesuffix(": ")
-        )
+    """The value that an ended job's call returned, or else the exception for its future."""
+    job = api.job_view(id)
+    (task,) = job.tasks
+    if job.state == CANCELLED:
+        return None, CancelledError(f"{id}: {job.reason}")
+    data = _read_result(api, task)
+    if data is None:
+        return None, JobFailed(f"the result of {id} is larger than retention.log_size")
+    if not data or task.exit_code not in (0, 1):  # a call that raised exits with 1
+        return None, JobFailed(f"{id} {job.state} with no result: {job.reason}".removesuffix(": "))
     try:
         value, error, traceback = pickle.loads(data)
-    except Exception as unreadable:
-        return None, unreadable
+    except Exception as unpickling_error:
+        return None, unpickling_error
     if error is not None:
         error.__cause__ = RemoteTraceback(f"in {id}\n{traceback}")
     return value, error
+
+
+def _read_result(api: Api, task: TaskView) -> bytearray | None:
+    """The last attempt's pickled result, or None if the size cap dropped a part of it."""
+    data = bytearray()
+    if not task.runs:
+        return data
+    attempt, _node = task.runs[-1]
+    while True:
+        chunk = api.log(task.id, attempt, "result", len(data))
+        if not chunk.data:
+            return data
+        if chunk.offset != len(data):
+            return None
+        data += chunk.data

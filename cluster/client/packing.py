@@ -1,4 +1,4 @@
-"""Packs a working directory. The same files make the same bytes, and so are uploaded once."""
+"""Zips a working directory. The same files give the same bytes, so they are uploaded once."""
 
 import io
 import os
@@ -12,9 +12,10 @@ from raykorn.protocol.errors import BadInput
 from raykorn.protocol.resources import MEMORY, show_amount
 from raykorn.protocol.uploads import MAX_FILES, MAX_UNPACKED, MAX_UPLOAD
 
-IGNORE_FILES = (".gitignore", ".raykornignore")  # the later has the last word
-NEVER = (".git", "__pycache__")
+IGNORE_FILES = (".gitignore", ".raykornignore")  # the second overrides the first
+ALWAYS_IGNORED = (".git", "__pycache__")
 
+# Each ignore file's folder and patterns, from the outermost folder to the innermost.
 Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
@@ -25,14 +26,16 @@ def pack(folder: Path) -> bytes:
         for path in _walk(folder, [], set()):
             sizes[path] = path.stat().st_size
             if len(sizes) > MAX_FILES:
-                raise _too_much(folder, sizes, f"{MAX_FILES:,} files")
+                raise _too_large(folder, sizes, f"{MAX_FILES:,} files")
         if sum(sizes.values()) > MAX_UNPACKED:
-            raise _too_much(folder, sizes, show_amount(MEMORY, MAX_UNPACKED))
+            raise _too_large(folder, sizes, show_amount(MEMORY, MAX_UNPACKED))
         with zipfile.ZipFile(archive, "w") as files:
             for path in sizes:
                 _add(files, path, str(path.relative_to(folder)))
                 if archive.tell() > MAX_UPLOAD:
-                    raise _too_much(folder, sizes, f"{show_amount(MEMORY, MAX_UPLOAD)} when packed")
+                    raise _too_large(
+                        folder, sizes, f"{show_amount(MEMORY, MAX_UPLOAD)} when packed"
+                    )
     except OSError as error:
         raise BadInput(f"working directory: {error.filename}: {error.strerror}") from None
     except UnicodeError:
@@ -40,22 +43,27 @@ def pack(folder: Path) -> bytes:
     return archive.getvalue()
 
 
-def _walk(folder: Path, rules: Rules, above: set[Path]) -> Iterator[Path]:
-    """Files and folders. A link counts as what it points to."""
-    paths = [folder / name for name in sorted(os.listdir(folder)) if name not in NEVER]
-    rules = [*rules, *((folder, _read(folder / n)) for n in IGNORE_FILES if folder / n in paths)]
-    above = above | {folder.resolve()}
+def _walk(folder: Path, rules: Rules, ancestors: set[Path]) -> Iterator[Path]:
+    """The files and folders to pack. Links are followed, unless they lead to an ancestor."""
+    paths = [folder / name for name in sorted(os.listdir(folder)) if name not in ALWAYS_IGNORED]
+    ignore_files = [folder / name for name in IGNORE_FILES if folder / name in paths]
+    rules = rules + [(folder, _read_ignore_file(file)) for file in ignore_files]
+    ancestors = ancestors | {folder.resolve()}
     for path in paths:
         if _is_ignored(path, rules):
             continue
         if path.is_file():
             yield path
-        elif path.is_dir() and path.resolve() not in above and not (path / "pyvenv.cfg").exists():
+        elif path.is_dir() and path.resolve() not in ancestors and not _is_virtualenv(path):
             yield path
-            yield from _walk(path, rules, above)
+            yield from _walk(path, rules, ancestors)
 
 
-def _read(path: Path) -> GitIgnoreSpec:
+def _is_virtualenv(folder: Path) -> bool:
+    return (folder / "pyvenv.cfg").exists()
+
+
+def _read_ignore_file(path: Path) -> GitIgnoreSpec:
     try:
         return GitIgnoreSpec.from_lines(path.read_text("utf-8-sig", "replace").splitlines())
     except ValueError as error:
@@ -63,20 +71,24 @@ def _read(path: Path) -> GitIgnoreSpec:
 
 
 def _is_ignored(path: Path, rules: Rules) -> bool:
-    slash = "/" * path.is_dir()
-    verdicts = (
-        spec.check_file(f"{path.relative_to(at)}{slash}").include for at, spec in rules[::-1]
-    )
-    return next((verdict for verdict in verdicts if verdict is not None), False)
+    """As in git, the innermost ignore file that has a matching pattern decides."""
+    slash = "/" if path.is_dir() else ""
+    for folder, patterns in reversed(rules):
+        ignored = patterns.check_file(f"{path.relative_to(folder)}{slash}").include
+        if ignored is not None:
+            return ignored
+    return False
 
 
 def _add(files: zipfile.ZipFile, path: Path, name: str) -> None:
-    entry = zipfile.ZipInfo(name + "/" * path.is_dir())
+    """The entry has no modification time, and of the mode only whether it is executable."""
+    entry = zipfile.ZipInfo(f"{name}/" if path.is_dir() else name)
     entry.external_attr = (0o755 if path.stat().st_mode & 0o100 else 0o644) << 16
-    files.writestr(entry, path.read_bytes() if path.is_file() else b"", zipfile.ZIP_DEFLATED, 1)
+    content = path.read_bytes() if path.is_file() else b""
+    files.writestr(entry, content, zipfile.ZIP_DEFLATED, compresslevel=1)
 
 
-def _too_much(folder: Path, sizes: dict[Path, int], limit: str) -> BadInput:
+def _too_large(folder: Path, sizes: dict[Path, int], limit: str) -> BadInput:
     largest = max(sizes, key=sizes.__getitem__)
     return BadInput(
         f"working directory: {folder} has more than the limit of {limit}; the largest file is"

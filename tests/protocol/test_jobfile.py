@@ -16,7 +16,7 @@ def read(tmp_path, text, **overrides):
     return JobFile.model_validate(read_job_file(path, overrides)).spec(default_memory=7)
 
 
-def test_a_group_inherits_what_it_does_not_say(tmp_path):
+def test_a_group_inherits_what_it_does_not_set(tmp_path):
     text = """{command: [a], gpu: 1, env: {A: 1, B: 1}, groups: [
         {name: driver, gpu: 0, memory: 1Gi},
         {name: worker, count: 3, command: [b], env: {B: 2}}]}"""
@@ -39,11 +39,11 @@ def test_a_group_inherits_what_it_does_not_say(tmp_path):
         ("command: [x]\ngang: false\ngroups: [{name: a, leader: true}]", "only a gang"),
         ("command: [x]\ngroups: [{name: a, count: 4000}, {name: b, count: 97}]", "at most 4096"),
         ("command: [x]\nbundles: 2", "set ray too"),
-        ("command: [x]\nray: true\ngang: true", "a Ray program is no gang"),
+        ("command: [x]\nray: true\ngang: true", "a Ray program cannot be a gang"),
         ("command: [x]\ncwd: .\nworking_dir: .", "choose one"),
     ],
 )
-def test_a_job_that_makes_no_sense_is_refused_with_its_cause(tmp_path, text, cause):
+def test_a_job_with_conflicting_options_is_refused_with_its_cause(tmp_path, text, cause):
     with pytest.raises(BadInput) as refusal:
         read(tmp_path, text)
     assert cause in str(refusal.value)
@@ -55,7 +55,7 @@ def test_a_folder_given_beside_the_file_replaces_the_files(tmp_path):
     assert (spec.cwd, spec.working_dir) == ("/data", "")
 
 
-def test_the_published_schema_is_current_and_judges_as_we_do():
+def test_the_published_schema_is_current_and_agrees_with_our_validation():
     schema = json.loads((ROOT / "docs" / "job.schema.json").read_text())
     assert schema == json_schema(), "run: raykorn schema > docs/job.schema.json"
     jsonschema.Draft202012Validator.check_schema(schema)

@@ -30,7 +30,7 @@ def test_amounts_are_read_as_people_type_them(name, text, amount):
         (MEMORY, "512m", "for millions write 512M"), (MEMORY, "9Ei", "too large"),
     ],
 )  # fmt: skip
-def test_a_doubtful_amount_is_refused(name, text, cause):
+def test_an_invalid_amount_is_refused(name, text, cause):
     with pytest.raises(BadInput, match=cause):
         parse_amount(name, text)
 
@@ -44,7 +44,7 @@ def test_durations_are_read(text, seconds):
 
 
 @pytest.mark.parametrize("text", ["", "1h30", "-5s", "soon", "1:30", "inf", "999999999d"])
-def test_a_doubtful_duration_is_refused(text):
+def test_an_invalid_duration_is_refused(text):
     with pytest.raises(BadInput):
         parse_duration(text)
 

@@ -3,10 +3,10 @@ import pytest
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.yamlfile import MAX_BYTES, Document, read_text
 
-BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
+ALIAS_BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
     f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12)
 )
-TOWER = "a0: &a0 []\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 400))
+DEEP_ALIASES = "a0: &a0 []\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in range(1, 400))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -42,8 +42,8 @@ def test_anchors_and_merges_work():
         ("a: 1\nb: \0", "x:2: the character"),
         ("a: &a [*a]", "has no anchor before it"),
         ("? [a]\n: 1", "a key must be plain text"),
-        (BOMB, "with aliases expanded"),
-        (TOWER, "nested more than"),
+        (ALIAS_BOMB, "with aliases expanded"),
+        (DEEP_ALIASES, "nested more than"),
         ("[" * 500_000, "x:1: .*nest"),
         ("#" * (MAX_BYTES + 1), "larger than the limit"),
     ],

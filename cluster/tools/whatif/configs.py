@@ -9,10 +9,11 @@ from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.queues.load import RECOMMENDED, load_queues
 from raykorn.protocol.yamlfile import read_text
 
-_IN_ORDER = {"raykorn.order": "default"}
+# Each policy is a set of properties for the root queue, which every queue inherits.
+_DEFAULT_ORDER = {"raykorn.order": "default"}
 POLICIES = {
-    "fifo": _IN_ORDER | {"raykorn.reservation": "strict"},
-    "easy": _IN_ORDER | {"raykorn.reservation": "backfill"},
+    "fifo": _DEFAULT_ORDER | {"raykorn.reservation": "strict"},
+    "easy": _DEFAULT_ORDER | {"raykorn.reservation": "backfill"},
     "smallest-first": {
         "raykorn.reservation": "backfill",
         "raykorn.order": "smallest-first",
@@ -21,21 +22,24 @@ POLICIES = {
 }
 
 
-def configs(files: list[Path], policies: list[str]) -> tuple[dict[str, PartitionConfig], list[str]]:
-    """By name, and the files' warnings."""
+def load_configs(
+    files: list[Path], policies: list[str]
+) -> tuple[dict[str, PartitionConfig], list[str]]:
+    """The configurations by the names to show for them, and the files' warnings."""
     for policy in policies:
         if policy not in POLICIES:
             raise BadInput(f"--policy: {quote(policy)} is not one of {', '.join(POLICIES)}")
-    found, warnings = {}, []
+    configs, warnings = {}, []
     for file in files or [RECOMMENDED]:
         queues = load_queues(read_text(file), str(file))
         warnings += queues.warnings
         config = queues.partitions.get("default") or next(iter(queues.partitions.values()))
         root, *rest = config.queues
         if not policies:
-            found[str(file) if files else "recommended"] = config
+            configs[str(file) if files else "recommended"] = config
         for policy in policies:
+            # A policy adds to a user's file, but replaces the recommended policies.
             properties = (root.properties if files else {}) | POLICIES[policy]
             name = f"{file} + {policy}" if files else policy
-            found[name] = replace(config, queues=[replace(root, properties=properties), *rest])
-    return found, warnings
+            configs[name] = replace(config, queues=[replace(root, properties=properties), *rest])
+    return configs, warnings

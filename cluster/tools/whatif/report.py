@@ -1,4 +1,4 @@
-"""One page of HTML, with its plots inline, that loads nothing."""
+"""The report of `simulate --report`: one self-contained HTML page, with inline SVG plots."""
 
 import math
 from bisect import bisect_right
@@ -12,13 +12,13 @@ from raykorn.cluster.tools.whatif.summary import COLUMNS, Summary, period, rows
 from raykorn.protocol.resources import CPU, GPU, Resources, show_name
 from raykorn.protocol.units import show_duration
 
-POINTS = 120
-WIDTH, HEIGHT, LEFT, TOP = 900, 220, 50, 10
+POINTS = 120  # in each line of a plot
+WIDTH, HEIGHT, LEFT, TOP = 900, 220, 50, 10  # a plot's area, and its margins
 COLOURS = ("#2563eb", "#e8590c", "#099268", "#9c36b5", "#c2255c", "#5c940d", "#495057")
-Interval = tuple[float, float, float]  # from, until, amount
+Interval = tuple[float, float, float]  # a start, an end, and an amount held between them
 
 
-def page(
+def html_report(
     source: str, results: dict[str, Result], summaries: list[Summary], capacity: Resources
 ) -> str:
     runs = {name: result.finished for name, result in results.items()}
@@ -26,14 +26,17 @@ def page(
 
     def over_time(intervals: Callable[[Outcome], Iterable[Interval]]) -> dict[str, list[float]]:
         return {
-            name: _means((one for outcome in finished for one in intervals(outcome)), first, last)
+            name: _time_series(
+                (one for outcome in finished for one in intervals(outcome)), first, last
+            )
             for name, finished in runs.items()
         }
 
-    def use(name: str) -> dict[str, list[float]]:
+    def percent_in_use(resource: str) -> dict[str, list[float]]:
         return over_time(
-            lambda o: (
-                (s.start, s.end, 100 * s.resources.get(name, 0) / capacity[name]) for s in o.spans
+            lambda outcome: (
+                (start, end, 100 * resources.get(resource, 0) / capacity[resource])
+                for start, end, resources in outcome.allocations
             )
         )
 
@@ -51,7 +54,7 @@ def page(
         ),
         _plot("Jobs waiting", waiting, elapsed, max(map(max, waiting.values()))),
         *(
-            _plot(f"{show_name(n)} in use, %", use(n), elapsed, 100)
+            _plot(f"{show_name(n)} in use, %", percent_in_use(n), elapsed, 100)
             for n in (CPU, GPU)
             if capacity.get(n)
         ),
@@ -82,27 +85,32 @@ def _table(summaries: list[Summary]) -> str:
 
 
 def _started_within(finished: list[Outcome], longest: float) -> list[float]:
+    """The percentage of jobs that waited at most each time, on a log scale up to `longest`."""
     waits = sorted(outcome.wait for outcome in finished)
     times = (longest ** (point / (POINTS - 1)) for point in range(POINTS))
     return [100 * bisect_right(waits, time) / len(waits) for time in times]
 
 
-def _means(intervals: Iterable[Interval], first: float, last: float) -> list[float]:
-    """The mean of their sum in each slice of the period."""
-    rises, width = [0.0] * (POINTS + 2), (last - first) / POINTS or 1
+def _time_series(intervals: Iterable[Interval], first: float, last: float) -> list[float]:
+    """The mean of the total amount held, in each of `POINTS` equal buckets of the period."""
+    bucket_width = (last - first) / POINTS or 1
+    changes = [0.0] * (POINTS + 2)  # how each bucket's mean differs from the one before
     for start, end, amount in intervals:
-        for moment, rise in ((start, amount), (end, -amount)):
-            slice, late = divmod(max(moment - first, 0) / width, 1)
-            rises[int(slice)] += rise * (1 - late)
-            rises[int(slice) + 1] += rise * late
-    return list(accumulate(rises))[:POINTS]
+        for time, change in ((start, amount), (end, -amount)):
+            # A change within a bucket counts there only for the part of the bucket after it.
+            bucket, fraction = divmod(max(time - first, 0) / bucket_width, 1)
+            changes[int(bucket)] += change * (1 - fraction)
+            changes[int(bucket) + 1] += change * fraction
+    return list(accumulate(changes))[:POINTS]
 
 
 def _plot(
-    title: str, series: dict[str, list[float]], label: Callable[[float], str], most: float
+    title: str, series: dict[str, list[float]], x_label: Callable[[float], str], maximum: float
 ) -> str:
-    step = 10 ** math.ceil(math.log10(max(most, 4) / 4))
-    top = 4 * next(s for s in (step / 5, step / 4, step / 2, step) if 4 * s >= max(most, 4))
+    """`x_label` gives the text for a fraction of the x axis."""
+    # The y axis has four steps of a round size, which together cover the maximum.
+    step = 10 ** math.ceil(math.log10(max(maximum, 4) / 4))
+    top = 4 * next(s for s in (step / 5, step / 4, step / 2, step) if 4 * s >= max(maximum, 4))
     marks, legend = [], []
     for part in (0, 0.25, 0.5, 0.75, 1):
         x, y = LEFT + WIDTH * part, TOP + HEIGHT * (1 - part)
@@ -110,7 +118,7 @@ def _plot(
         marks += [
             f'<line x1="{LEFT}" x2="{LEFT + WIDTH}" y1="{y}" y2="{y}"/>',
             f'<text x="{LEFT - 8}" y="{y + 4}" text-anchor="end">{top * part:,g}</text>',
-            f'<text x="{x}" y="{TOP + HEIGHT + 18}" text-anchor="{anchor}">{label(part)}</text>',
+            f'<text x="{x}" y="{TOP + HEIGHT + 18}" text-anchor="{anchor}">{x_label(part)}</text>',
         ]
     for (name, values), colour in zip(series.items(), cycle(COLOURS)):
         points = (

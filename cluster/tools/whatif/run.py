@@ -1,4 +1,4 @@
-"""Plays the shim and the nodes: jobs arrive, run for their recorded time, and end."""
+"""Stands in for the shim and the nodes: jobs arrive, run for their recorded time, and end."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.resources import Resources
 
 
-class Span(NamedTuple):
+class Allocation(NamedTuple):
     """One attempt's time on a node."""
 
     start: float
@@ -26,58 +26,67 @@ class Span(NamedTuple):
 
 @dataclass(eq=False)
 class Outcome:
+    """What happened to one job."""
+
     job: Job
-    queue: str = ""
-    starts: dict[int, float] = field(default_factory=dict)  # of each task that ran to its end
-    spans: list[Span] = field(default_factory=list)
-    preemptions: int = 0
+    queue: str = ""  # the queue that the core placed it in
+    # By task index: the start of the attempt that ran to its end.
+    starts: dict[int, float] = field(default_factory=dict)
+    allocations: list[Allocation] = field(default_factory=list)  # evicted attempts' too
+    preemptions: int = 0  # a gang's eviction counts once
 
     @property
     def wait(self) -> float:
-        """The mean of its tasks'. A run that was cut short counts as waiting."""
+        """The mean wait of its tasks. An attempt that was evicted counts as waiting."""
         return sum(self.starts.values()) / len(self.starts) - self.job.submitted
 
     @property
-    def run(self) -> float:
-        return sum(task.run for task in self.job.tasks) / len(self.job.tasks)
+    def runtime(self) -> float:
+        """The mean run time of its tasks."""
+        return sum(task.runtime for task in self.job.tasks) / len(self.job.tasks)
 
 
 class Result(NamedTuple):
     finished: list[Outcome]
-    skipped: Counter[str]
+    skipped: Counter[str]  # how many jobs could not run, by cause
 
 
 class Attempt(NamedTuple):
-    outcome: Outcome
-    task: int
-    started: float = inf
+    outcome: Outcome  # of its job
+    task: int  # its task's index
+    started: float = inf  # infinite while it waits
 
 
-class Run:
+class Simulation:
+    """One workload under one configuration. The clock jumps from each event to the next."""
+
     def __init__(self, workload: Workload, config: PartitionConfig) -> None:
         self._core = Partition(config, explains=False)
+        # Jobs that are yet to be submitted, with the next one last.
         self._arrivals = sorted(workload.jobs, key=lambda job: job.submitted)[::-1]
         self._now = self._arrivals[-1].submitted
-        self._live: dict[str, Outcome] = {}
-        self._attempts: dict[str, Attempt] = {}
-        self._ends: list[tuple[float, str]] = []
-        self._serial = count()
+        self._live: dict[str, Outcome] = {}  # submitted and unfinished jobs, by id
+        self._attempts: dict[str, Attempt] = {}  # those that wait or run, by key
+        self._ends: list[tuple[float, str]] = []  # a heap of started attempts' end times and keys
+        self._keys = count()
         self._result = Result([], Counter())
         self._send(*workload.nodes, m.SnapshotEnd())
 
-    def play(self, progress: Callable[[int], None]) -> Result:
-        """`progress` hears how many jobs have arrived."""
-        arrivals, ends, whole = self._arrivals, self._ends, len(self._arrivals)
-        while (now := self._next_moment()) < inf:
+    def run(self, progress: Callable[[int], None]) -> Result:
+        """`progress` is called from time to time with the number of jobs submitted so far."""
+        arrivals, ends, job_count = self._arrivals, self._ends, len(self._arrivals)
+        while (now := self._next_event_time()) < inf:
             self._now = now
             while ends and ends[0][0] <= now:
-                if (key := heappop(ends)[1]) in self._attempts:
+                _, key = heappop(ends)
+                if key in self._attempts:  # otherwise it was evicted before its end
                     self._finish(key)
             while arrivals and arrivals[-1].submitted <= now:
                 self._submit(arrivals.pop())
                 if len(arrivals) % 200 == 0:
-                    progress(whole - len(arrivals))
-            self._hear(self._core.schedule(now))
+                    progress(job_count - len(arrivals))
+            self._receive(self._core.schedule(now))
+        # Nothing more will happen, so the jobs that are left can never start.
         explainer = Explainer(state := self._core.state)
         for id in self._live:
             reason = next(
@@ -86,7 +95,7 @@ class Run:
             self._result.skipped[f"no way to start ({reason})"] += 1
         return self._result
 
-    def _next_moment(self) -> float:
+    def _next_event_time(self) -> float:
         due = self._core.deadline()
         arrival = self._arrivals[-1].submitted if self._arrivals else inf
         end = self._ends[0][0] if self._ends else inf
@@ -95,21 +104,30 @@ class Run:
     def _submit(self, job: Job) -> None:
         self._live[job.id] = outcome = Outcome(job)
         self._send(m.AddApp(job.id, job.user, job.groups, job.queue, keep=True))
-        self._hear(self._core.schedule(self._now, may_grant=False))
-        if outcome.queue:
+        self._receive(self._core.schedule(self._now, may_grant=False))
+        if outcome.queue:  # it was accepted
             self._ask(outcome, list(range(len(job.tasks))))
 
     def _ask(self, outcome: Outcome, tasks: list[int]) -> None:
         job, asks = outcome.job, []
         for index in tasks:
-            self._attempts[key := str(next(self._serial))] = Attempt(outcome, index)
-            resources, _, selector = job.tasks[index]
-            asks.append(
-                m.Ask(key, job.id, resources, job.priority, None, selector, max_runtime=job.limit)
+            key, task = str(next(self._keys)), job.tasks[index]
+            self._attempts[key] = Attempt(outcome, index)
+            ask = m.Ask(
+                key,
+                job.id,
+                task.resources,
+                priority=job.priority,
+                selector=task.selector,
+                max_runtime=job.max_runtime,
             )
-        self._send(*[m.AskGang(asks, job.same, job.same_required)] if job.gang else asks)
+            asks.append(ask)
+        if job.gang:
+            self._send(m.AskGang(asks, job.same, job.same_required))
+        else:
+            self._send(*asks)
 
-    def _hear(self, messages: list[m.Message]) -> None:
+    def _receive(self, messages: list[m.Message]) -> None:
         evicted: dict[Outcome, list[int]] = {}
         for message in messages:
             match message:
@@ -132,7 +150,7 @@ class Run:
 
     def _start(self, key: str) -> None:
         attempt = self._attempts[key] = self._attempts[key]._replace(started=self._now)
-        heappush(self._ends, (self._now + attempt.outcome.job.tasks[attempt.task].run, key))
+        heappush(self._ends, (self._now + attempt.outcome.job.tasks[attempt.task].runtime, key))
 
     def _finish(self, key: str) -> None:
         outcome, task, started = self._release(key)
@@ -142,8 +160,9 @@ class Run:
             self._send(m.RemoveApp(outcome.job.id))
 
     def _release(self, key: str) -> Attempt:
-        outcome, task, started = attempt = self._attempts.pop(key)
-        outcome.spans.append(Span(started, self._now, outcome.job.tasks[task].resources))
+        attempt = self._attempts.pop(key)
+        resources = attempt.outcome.job.tasks[attempt.task].resources
+        attempt.outcome.allocations.append(Allocation(attempt.started, self._now, resources))
         self._send(m.Release(key))
         return attempt
 

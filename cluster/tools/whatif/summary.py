@@ -1,4 +1,4 @@
-"""A run in figures."""
+"""The statistics of a simulation: waits, slowdown and utilization."""
 
 from statistics import fmean
 
@@ -9,7 +9,7 @@ from raykorn.cluster.tools.whatif.run import Outcome, Result
 from raykorn.protocol.resources import CPU, GPU, Resources
 from raykorn.protocol.units import show_duration
 
-SHORTEST_RUN = 10.0  # so that very short jobs do not swamp the slowdown
+MIN_RUNTIME = 10.0  # the bound of bounded slowdown, so that very short jobs do not dominate it
 COLUMNS = (
     "JOBS",
     "MEAN WAIT",
@@ -23,7 +23,9 @@ COLUMNS = (
 )
 
 
-class Figures(Struct):
+class Statistics(Struct):
+    """Of a set of finished jobs. Times are in seconds."""
+
     jobs: int
     mean_wait: float
     p95_wait: float
@@ -34,6 +36,7 @@ class Figures(Struct):
     preemptions: int
 
     def cells(self) -> list[str]:
+        """As text, for each of `COLUMNS` but the last."""
         waits = (
             show_duration(wait) if wait else "0s"
             for wait in (self.mean_wait, self.p95_wait, self.max_wait)
@@ -50,57 +53,67 @@ class Figures(Struct):
         ]
 
 
-class Summary(Figures):
-    name: str
-    queues: dict[str, Figures]
-    skipped: dict[str, int]
+class Summary(Statistics):
+    """The statistics of all jobs under one configuration. `--json` prints this."""
+
+    name: str  # of the configuration
+    queues: dict[str, Statistics]  # by leaf queue
+    skipped: dict[str, int]  # how many jobs could not run, by cause
 
 
 def period(outcomes: list[Outcome]) -> tuple[float, float]:
-    return min(o.job.submitted for o in outcomes), max(s.end for o in outcomes for s in o.spans)
+    """From the first submission to the last end."""
+    first = min(outcome.job.submitted for outcome in outcomes)
+    last = max(allocation.end for outcome in outcomes for allocation in outcome.allocations)
+    return first, last
 
 
 def summarize(name: str, result: Result, capacity: Resources) -> Summary:
     first, last = period(result.finished)
-    offered = {resource: amount * (last - first) for resource, amount in capacity.items()}
+    available = {resource: amount * (last - first) for resource, amount in capacity.items()}
     by_queue: dict[str, list[Outcome]] = {}
     for outcome in result.finished:
         by_queue.setdefault(outcome.queue, []).append(outcome)
-    queues = {queue: _figures(by_queue[queue], offered) for queue in sorted(by_queue)}
-    whole = asdict(_figures(result.finished, offered))
-    return Summary(**whole, name=name, queues=queues, skipped=dict(result.skipped))
+    queues = {queue: _statistics(by_queue[queue], available) for queue in sorted(by_queue)}
+    overall = asdict(_statistics(result.finished, available))
+    return Summary(**overall, name=name, queues=queues, skipped=dict(result.skipped))
 
 
 def rows(summaries: list[Summary]) -> list[list[str]]:
-    """Configuration, queue and `COLUMNS`: the whole, and then each queue side by side."""
-    found = [
-        [one.name, "all", *one.cells(), f"{sum(one.skipped.values()) or ''}"] for one in summaries
+    """Each row is a configuration, a queue and `COLUMNS`. The totals come before the queues."""
+    table = [
+        [summary.name, "all", *summary.cells(), f"{sum(summary.skipped.values()) or ''}"]
+        for summary in summaries
     ]
-    if len(queues := sorted({queue for one in summaries for queue in one.queues})) > 1:
-        found += [
-            [s.name, q, *s.queues[q].cells(), ""]
-            for q in queues
-            for s in summaries
-            if q in s.queues
-        ]
-    return found
+    queues = sorted({queue for summary in summaries for queue in summary.queues})
+    if len(queues) > 1:
+        for queue in queues:
+            for summary in summaries:
+                if queue in summary.queues:
+                    table.append([summary.name, queue, *summary.queues[queue].cells(), ""])
+    return table
 
 
-def _figures(outcomes: list[Outcome], offered: dict[str, float]) -> Figures:
-    def use(name: str) -> float | None:
-        held = sum((s.end - s.start) * s.resources.get(name, 0) for o in outcomes for s in o.spans)
-        return held / offered[name] if offered.get(name) else None
+def _bounded_slowdown(outcome: Outcome) -> float:
+    return max(1, (outcome.wait + outcome.runtime) / max(outcome.runtime, MIN_RUNTIME))
+
+
+def _statistics(outcomes: list[Outcome], available: dict[str, float]) -> Statistics:
+    """`available` is the cluster's capacity of each resource, times the simulated period."""
+    allocations = [allocation for outcome in outcomes for allocation in outcome.allocations]
+
+    def utilization(name: str) -> float | None:
+        held = sum((a.end - a.start) * a.resources.get(name, 0) for a in allocations)
+        return held / available[name] if available.get(name) else None
 
     waits = sorted(max(outcome.wait, 0) for outcome in outcomes)
-    return Figures(
+    return Statistics(
         jobs=len(outcomes),
         mean_wait=fmean(waits),
         p95_wait=waits[len(waits) * 95 // 100],
         max_wait=waits[-1],
-        mean_bounded_slowdown=fmean(
-            max(1, (o.wait + o.run) / max(o.run, SHORTEST_RUN)) for o in outcomes
-        ),
-        utilization=use(CPU) or 0.0,
-        gpu_utilization=use(GPU),
+        mean_bounded_slowdown=fmean(map(_bounded_slowdown, outcomes)),
+        utilization=utilization(CPU) or 0.0,
+        gpu_utilization=utilization(GPU),
         preemptions=sum(outcome.preemptions for outcome in outcomes),
     )

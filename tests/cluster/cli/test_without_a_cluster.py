@@ -6,23 +6,35 @@ from pathlib import Path
 
 import pytest
 
+from raykorn.protocol.queues.load import RECOMMENDED
+from tests.cluster.cli.in_process import Cli
+
 SCENARIO = Path(__file__).parents[2] / "conformance" / "scenarios" / "max-leaf.json"
 UP = ("up", "--config", "ray-config.yaml")
 
 
+@pytest.fixture
+def cli(tmp_path):
+    return Cli(tmp_path)
+
+
+def modules_loaded_by(module):
+    script = f"import sys, {module}; print(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split())
+
+
 @pytest.mark.parametrize("command", ["status", "jobs", "queues", "audit", "submit true", "wait 1"])
-def test_a_stopped_scheduler_is_one_message_and_status_3(cluster, command):
-    assert "not running" in cluster.refuses(*command.split(), status=3)
+def test_a_stopped_scheduler_is_one_message_and_status_3(cli, command):
+    assert "not running" in cli.refuses(*command.split(), status=3)
 
 
-def test_an_unreachable_url_is_named(cluster):
+def test_an_unreachable_url_is_named(cli):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{reserved.getsockname()[1]}"
-        cluster.env |= {"RAYKORN_URL": url, "RAYKORN_TOKEN": "t"}
-        assert f"cannot reach the scheduler at {url}" in cluster.refuses("jobs", status=3)
-        assert "RAYKORN_URL names another cluster" in cluster.refuses("down")
-        del cluster.env["RAYKORN_URL"]
+        cli.env |= {"RAYKORN_URL": url, "RAYKORN_TOKEN": "t"}
+        assert f"cannot reach the scheduler at {url}" in cli.refuses("jobs", status=3)
+        assert "RAYKORN_URL names another cluster" in cli.refuses("down")
 
 
 def test_a_port_in_use_is_reported_before_anything_starts(cluster):
@@ -46,25 +58,20 @@ def test_a_damaged_journal_stops_up_and_is_left_alone(cluster):
     assert cluster.state.journal.read_text() == "not a database, but precious"
 
 
-def test_config_check_and_replay_need_no_scheduler(cluster):
-    assert "is valid" in cluster.run("config", "check", "queues.yaml").stdout
-    cluster.run("config", "check", "ray-config.yaml", status=2)
-    assert "1 of 1 scenarios hold" in cluster.run("replay", SCENARIO).stdout
+def test_config_check_and_replay_need_no_scheduler(cli):
+    assert "is valid" in cli.run("config", "check", RECOMMENDED).stdout
+    cli.run("config", "check", Path(__file__).parents[3] / "ray-config.yaml", status=2)
+    assert "1 of 1 scenarios hold" in cli.run("replay", SCENARIO).stdout
     scenario = json.loads(SCENARIO.read_text())
     scenario["steps"][3]["allocations"]["a"] = 6
-    (cluster.folder / "wrong.json").write_text(json.dumps(scenario, indent="\t"))
-    assert "is 5, expected 6" in cluster.run("replay", "wrong.json", status=1).stdout
+    (cli.folder / "wrong.json").write_text(json.dumps(scenario, indent="\t"))
+    assert "is 5, expected 6" in cli.run("replay", "wrong.json", status=1).stdout
 
 
-def test_client_commands_import_nothing_slow():
-    script = "import sys, raykorn.cluster.cli.app; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
-    assert not {"ray", "pydantic", "fastapi", "opentelemetry"} & set(loaded)
+@pytest.mark.parametrize("module", ["raykorn.cluster.cli.app", "raykorn.cluster.client.client"])
+def test_client_commands_and_the_python_client_import_nothing_slow(module):
+    assert not {"ray", "pydantic", "fastapi", "opentelemetry", "yaml"} & modules_loaded_by(module)
 
 
 def test_reading_an_actors_trace_from_the_state_folder_needs_no_ray():
-    script = "import sys, raykorn.cluster.launch.actor_traces; print(*sys.modules)"
-    assert (
-        "ray"
-        not in subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split()
-    )
+    assert "ray" not in modules_loaded_by("raykorn.cluster.launch.actor_traces")
