@@ -1,4 +1,4 @@
-"""1,000 jobs in a burst run in policy order, and 10,000 that wait hold nothing.
+"""1,000 jobs in a burst run in policy order, and 10,000 waiting jobs hold no resources.
 
 It needs `raykorn up --config ray-config.yaml`. An argument replaces the 10,000.
 """
@@ -12,7 +12,7 @@ import psutil
 from raykorn.cluster import Client
 
 JOBS = int(sys.argv[1]) if sys.argv[1:] else 10_000
-ALONE = {"queue": "root.default", "cpu": 2}  # the queue's maximum, so they run one at a time
+ONE_AT_A_TIME = {"queue": "root.default", "cpu": 2}  # each takes the queue's whole maximum
 COUNT_GROUPS = """import ray
 print(sum(g["state"] != "REMOVED" for g in ray.util.placement_group_table().values()) - 1)"""
 
@@ -26,17 +26,17 @@ def footprint() -> str:
 
 
 def submit(priority: int, command: str = "true") -> str:
-    return client.submit(command.split(), priority=priority, env={"BURST": "1"}, **ALONE)
+    return client.submit(command.split(), priority=priority, env={"BURST": "1"}, **ONE_AT_A_TIME)
 
 
 with Client() as client, ThreadPoolExecutor(32) as threads:
-    gate, began = submit(9, "sleep 3600"), time.monotonic()
+    blocker, began = submit(9, "sleep 3600"), time.monotonic()
     ids = list(threads.map(submit, [n % 5 for n in range(1000)] + [-1] * (JOBS - 1000)))
     print(f"{len(ids):,} jobs submitted in {time.monotonic() - began:.0f}s")
     print(f"while they wait behind one job: {footprint()}")
 
     list(threads.map(client.cancel, ids[1000:]))
-    client.cancel(gate)
+    client.cancel(blocker)
     jobs = sorted(map(client.wait, ids[:1000]), key=lambda job: job.started)
     by_policy = sorted(jobs, key=lambda job: (-job.priority, int(job.id.removeprefix("job-"))))
     succeeded = sum(job.state == "succeeded" for job in jobs)

@@ -1,4 +1,4 @@
-"""Estimates pi for a few seconds, at an easy pace. On SIGTERM it says how far it got."""
+"""Estimates pi for a few seconds, using little CPU. On SIGTERM it says how far it got."""
 
 import os
 import random

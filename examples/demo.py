@@ -22,7 +22,7 @@ COLOURS = {"succeeded": "green", "running": "cyan", "pending": "bright_black", "
 console = Console(highlight=False)
 
 
-def typed(command: str) -> str:
+def run_and_show(command: str) -> str:
     """Run a command as a user would, and show both."""
     console.print(Text(f"$ raykorn {command}", "bold"))
     arguments = [sys.executable if word == "python" else word for word in shlex.split(command)]
@@ -31,7 +31,7 @@ def typed(command: str) -> str:
     return output.strip()
 
 
-def ask(*arguments: str):
+def query(*arguments: str):
     return json.loads(subprocess.check_output([RAYKORN, *arguments, "--json"]))
 
 
@@ -39,17 +39,19 @@ def say(text: str) -> None:
     console.print(Text(f"\n{text}", "yellow"))
 
 
-def picture(queues: list[dict], jobs: list[dict]) -> Group:
+def render(queues: list[dict], jobs: list[dict]) -> Group:
     teams = Table("queue", "CPUs in use", "guaranteed", "max", "GPUs", box=None)
     for queue in queues:
         if queue["guaranteed"]:
-            used, sure, most = (
+            used, guaranteed, maximum = (
                 int(queue[k].get("vcore", 0)) for k in ("used", "guaranteed", "max")
             )
-            bar = Text.assemble(("██" * min(used, sure), "green"), ("▓▓" * (used - sure), "yellow"))
-            bar.append("··" * (most - used) + f" {used}")
+            bar = Text.assemble(
+                ("██" * min(used, guaranteed), "green"), ("▓▓" * (used - guaranteed), "yellow")
+            )
+            bar.append("··" * (maximum - used) + f" {used}")
             gpus = queue["used"].get("nvidia.com/gpu", 0)
-            teams.add_row(queue["name"], bar, str(sure), str(most), f"{gpus:g}")
+            teams.add_row(queue["name"], bar, str(guaranteed), str(maximum), f"{gpus:g}")
     work = Table("job", "state", "tasks", "waits because", box=None)
     for job in jobs:
         marks = {"succeeded": "✓", "running": "▶", "pending": "·", "failed": "✗"}
@@ -60,40 +62,40 @@ def picture(queues: list[dict], jobs: list[dict]) -> Group:
 
 
 def watch(live: Live) -> None:
-    """Until every job has ended. Without a terminal, print a frame whenever the use changes."""
+    """Redraw until every job has ended. Without a terminal, print whenever usage changes."""
     last = None
     while True:
-        jobs, queues = ask("jobs", "--all"), ask("queues")
-        live.update(frame := picture(queues, jobs), refresh=True)
+        jobs, queues = query("jobs", "--all"), query("queues")
+        live.update(frame := render(queues, jobs), refresh=True)
         if all(job["finished"] for job in jobs):
             return
-        if (use := [queue["used"] for queue in queues]) != last and not console.is_terminal:
+        if (usage := [queue["used"] for queue in queues]) != last and not console.is_terminal:
             console.print(frame)
-        last = use
+        last = usage
 
 
 def compete() -> None:
     say("Analytics comes first, and borrows idle CPUs up to its maximum of six.")
     crunch = "-- python examples/crunch.py"
-    jobs = [typed(f"submit --name report --queue root.analytics --count 10 {crunch} 8")]
+    jobs = [run_and_show(f"submit --name report --queue root.analytics --count 10 {crunch} 8")]
     say("ML is guaranteed four, and takes them back. Its gang starts whole, or not at all.")
-    jobs.append(typed(f"submit --name sweep --queue root.ml --count 4 {crunch} 4"))
+    jobs.append(run_and_show(f"submit --name sweep --queue root.ml --count 4 {crunch} 4"))
     gang = "--gang --count 4 --gpu 1 -- python examples/allreduce.py"
-    jobs.append(typed(f"submit --name train --queue root.ml {gang}"))
+    jobs.append(run_and_show(f"submit --name train --queue root.ml {gang}"))
     console.print()
     with Live(console=console, auto_refresh=False) as live:
         watch(live)
-    typed(f"wait {' '.join(jobs)}")
+    run_and_show(f"wait {' '.join(jobs)}")
     say("What the gang printed, and one member's path through the four actors.")
-    typed(f"logs {jobs[-1]}")
-    typed(f"trace {jobs[-1]}.0")
-    typed("audit")
+    run_and_show(f"logs {jobs[-1]}")
+    run_and_show(f"trace {jobs[-1]}.0")
+    run_and_show("audit")
 
 
 def processes_of(folder: str) -> list[psutil.Process]:
     """Whatever was started by this demo inherits its state folder."""
-    everyone = psutil.process_iter(["environ"])
-    ours = (p for p in everyone if (p.info["environ"] or {}).get("RAYKORN_STATE_DIR") == folder)
+    processes = psutil.process_iter(["environ"])
+    ours = (p for p in processes if (p.info["environ"] or {}).get("RAYKORN_STATE_DIR") == folder)
     return [process for process in ours if process.pid != os.getpid()]
 
 
@@ -105,15 +107,15 @@ def main() -> int:
         os.environ.pop("RAYKORN_TOKEN", None)
         status = 0
         try:
-            typed("up --config ray-config.yaml")
-            typed("nodes")
+            run_and_show("up --config ray-config.yaml")
+            run_and_show("nodes")
             compete()
         except (KeyboardInterrupt, subprocess.CalledProcessError):
             status = 1
         finally:
             before = processes_of(folder)
             console.print()
-            typed("down")
+            run_and_show("down")
         left = processes_of(folder)
         console.print(f"Processes before down: {len(before)}. Left now: {len(left)}.")
         return status or int(bool(left))

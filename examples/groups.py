@@ -1,4 +1,4 @@
-"""A driver that hears from each of its workers, which would serve for ever. See groups.yaml."""
+"""A driver gets a message from each worker. Workers never exit by themselves. See groups.yaml."""
 
 import os
 import signal

@@ -17,7 +17,8 @@ from pathlib import Path
 
 import psutil
 
-# `ray start` cannot keep to loopback, so the launcher's one function for that is run by path.
+# `ray start` cannot bind only to loopback, so nodes are started by the launcher's own function.
+# It is loaded by its path, because the nodes' Python cannot import Raykorn.
 START = """import json, runpy, sys
 runpy.run_path(sys.argv[1])["start_node"](json.loads(sys.argv[2]), print)"""
 
@@ -52,7 +53,7 @@ class PlainRay:
         self._temporary.cleanup()
 
     def add(self, name: str, cpus: int, **options: object) -> None:
-        """The first is the head."""
+        """Start a node. The first one is the head."""
         (home := self.folder / name).mkdir()
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         options |= {"gcs_address": self.address} if self.address else {"no_monitor": True}

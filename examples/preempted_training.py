@@ -1,4 +1,4 @@
-"""A PyTorch gang of four borrows room, is preempted, and resumes from its checkpoint.
+"""A PyTorch gang of four borrows capacity, is preempted, and resumes from its checkpoint.
 
 It needs `raykorn up --config ray-config.yaml`, and PyTorch.
 """

@@ -1,4 +1,4 @@
-# Two teams share eight CPUs. Each is sure of four, and may borrow up to its maximum.
+# Two teams share eight CPUs. Each is guaranteed four, and may borrow up to its maximum.
 partitions:
   - name: default
     queues:

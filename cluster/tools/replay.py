@@ -1,4 +1,4 @@
-"""Runs a scenario on the real core with a virtual clock, playing an honest resource manager."""
+"""Runs a scenario on the real core with a virtual clock, acting as its resource manager."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -23,33 +23,37 @@ class Allocation(NamedTuple):
 
 
 def replay(scenario: s.Scenario, source: str) -> list[str]:
-    """Each expectation that was not met."""
+    """Returns each expectation that was not met."""
     queues = load_queues(scenario.config, f"{source}: config")
-    return play(scenario, InProcess(queues.partition(PARTITION)), source)
+    return play(scenario, InProcessDriver(queues.partition(PARTITION)), source)
 
 
-def play(scenario: s.Scenario, manager: "Manager", source: str) -> list[str]:
+def play(scenario: s.Scenario, driver: "ScenarioDriver", source: str) -> list[str]:
+    """`replay`, on whichever core the driver reaches."""
     failures = []
     for number, step in enumerate(scenario.steps, start=1):
         try:
-            found = manager.check(step) if isinstance(step, s.Expect) else manager.take(step)
+            found = driver.check(step) if isinstance(step, s.Expect) else driver.apply(step)
         except BadInput as error:
             raise BadInput(f"{source}: step {number}: {error}") from None
         failures += [f"step {number}: {failure}" for failure in found]
     return failures
 
 
-class Manager(ABC):
-    """Knows the core only by its messages, as a shim does."""
+class ScenarioDriver(ABC):
+    """Carries out a scenario's steps. Like a shim, it knows the core only by its messages.
+
+    A subclass supplies the transport.
+    """
 
     def __init__(self) -> None:
-        self._nodes: dict[str, m.SetNode] = {}
-        self._queues: dict[str, str] = {}
-        self._states: dict[str, str] = {}
-        self._asks: dict[str, m.Ask] = {}
-        self._live: dict[str, Allocation] = {}
-        self._preempted: Counter[str] = Counter()
-        self._reload_ok: bool | None = None
+        self._nodes: dict[str, m.SetNode] = {}  # as last sent, by name
+        self._queues: dict[str, str] = {}  # the queue of each accepted application
+        self._states: dict[str, str] = {}  # the last reported state of each application
+        self._asks: dict[str, m.Ask] = {}  # every ask that was sent, by key
+        self._live: dict[str, Allocation] = {}  # the allocations that have not ended, by key
+        self._preempted: Counter[str] = Counter()  # preemptions in and below each queue
+        self._reload_ok: bool | None = None  # whether the last reload was accepted
 
     @abstractmethod
     def _send(self, message: m.Message) -> None: ...
@@ -59,10 +63,10 @@ class Manager(ABC):
 
     @abstractmethod
     def _settle(self, seconds: float) -> list[str]:
-        """Let this much time pass, and `_hear` all that the core says."""
+        """Let time pass, and `_receive` the core's messages. Returns any broken invariants."""
 
-    def take(self, step: s.Step) -> list[str]:
-        """Carry out a step, and let the core come to rest. Returns any invariant that broke."""
+    def apply(self, step: s.Step) -> list[str]:
+        """Carry out a step, and run the core until it is idle. Returns any broken invariants."""
         match step:
             case s.AddNode():
                 self._set_node(m.SetNode(step.id, step.resources, drained=step.drained))
@@ -71,8 +75,9 @@ class Manager(ABC):
             case s.ById(op="drain_node" | "undrain_node"):
                 self._set_node(replace(self._node(step.id), drained=step.op == "drain_node"))
             case s.ById(op="remove_node"):
-                self._send(m.RemoveNode(self._nodes.pop(self._node(step.id).name).name))
-            case s.ById():
+                del self._nodes[self._node(step.id).name]
+                self._send(m.RemoveNode(step.id))
+            case s.ById(op="remove_app"):
                 self._live = {k: a for k, a in self._live.items() if a.ask.app != step.id}
                 self._send(m.RemoveApp(step.id))
             case s.AddApp():
@@ -91,9 +96,10 @@ class Manager(ABC):
         return self._settle(step.seconds if isinstance(step, s.Wait) else 0)
 
     def check(self, step: s.Expect) -> list[str]:
+        """Returns each expectation of the step that is not met."""
         live = self._live.values()
         on_node = Counter(a.node for a in live)
-        present: dict[str, Any] = {
+        observed: dict[str, Any] = {
             "accepted": {app: app in self._queues for app in step.accepted},
             "queue": self._queues,
             "state": self._states,
@@ -107,7 +113,7 @@ class Manager(ABC):
             "reload_ok": self._reload_ok,
         }
         failures = []
-        for field, actual in present.items():
+        for field, actual in observed.items():
             if isinstance(expected := getattr(step, field), dict):
                 default = 0 if isinstance(actual, Counter) else None
                 pairs = [(f"{field}[{k}]", v, actual.get(k, default)) for k, v in expected.items()]
@@ -118,7 +124,7 @@ class Manager(ABC):
             ]
         return failures
 
-    def _hear(self, message: m.Message) -> None:
+    def _receive(self, message: m.Message) -> None:
         match message:
             case m.Accepted():
                 self._queues[message.app] = message.queue
@@ -174,6 +180,7 @@ class Manager(ABC):
             self._send(ask)
 
     def _with_prefix(self, prefix: str) -> list[str]:
+        """The keys of the live allocations that are named PREFIX-N, in order of N."""
         keys = [key for key in self._live if key.rpartition("-")[0] == prefix]
         return sorted(keys, key=lambda key: int(key.rpartition("-")[2]))
 
@@ -182,7 +189,9 @@ class Manager(ABC):
         self._send(m.Release(key))
 
 
-class InProcess(Manager):
+class InProcessDriver(ScenarioDriver):
+    """Calls a core in this process, on a virtual clock."""
+
     def __init__(self, config: PartitionConfig) -> None:
         super().__init__()
         self._core = Partition(config)
@@ -197,7 +206,7 @@ class InProcess(Manager):
         while (when := self._core.deadline()) is not None and when <= until:
             self._now = max(self._now, when)
             for message in self._core.schedule(self._now):
-                self._hear(message)
+                self._receive(message)
         self._now = until
         return violations(self._core)
 

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Response
 from raykorn.protocol.errors import NotFound, quote
 
 FILES = {path.name: path for path in (Path(__file__).parent / "static").iterdir()}
-TYPES = {
+MEDIA_TYPES = {
     ".html": "text/html",
     ".css": "text/css",
     ".js": "text/javascript",
@@ -34,4 +34,4 @@ async def index() -> Response:
 async def file(name: str) -> Response:
     if (path := FILES.get(name)) is None:
         raise NotFound(f"the console has no file {quote(name)}")
-    return Response(path.read_bytes(), 200, HEADERS, TYPES.get(path.suffix))
+    return Response(path.read_bytes(), 200, HEADERS, MEDIA_TYPES.get(path.suffix))

@@ -1,8 +1,9 @@
-// The token stays in this tab. A link brings it in its fragment, which no server sees.
+// Requests to the API. The token is kept in this tab's session storage. A sign-in link carries it
+// in the URL's fragment, which browsers do not send to servers.
 
-const PATIENCE = 10_000; // longer than the API waits for a core that hangs
+const TIMEOUT_MS = 10_000; // longer than the API waits for a hung core
 
-export class Refusal extends Error {
+export class ApiError extends Error {
   constructor(status, message) {
     super(message);
     this.status = status;
@@ -14,13 +15,13 @@ export const signOut = () => sessionStorage.removeItem("token");
 export const hasToken = () => Boolean(sessionStorage.getItem("token"));
 
 export async function request(path, query = {}, method = "GET") {
-  const given = Object.entries(query).filter(([, value]) => value || value === 0);
-  const response = await fetch(`v1/${path}?${new URLSearchParams(given)}`, {
+  const parameters = Object.entries(query).filter(([, value]) => value || value === 0);
+  const response = await fetch(`v1/${path}?${new URLSearchParams(parameters)}`, {
     method,
-    signal: AbortSignal.timeout(PATIENCE),
+    signal: AbortSignal.timeout(TIMEOUT_MS),
     headers: { Authorization: `Bearer ${sessionStorage.getItem("token")}` },
   });
-  if (!response.ok) throw new Refusal(response.status, (await response.json()).error);
+  if (!response.ok) throw new ApiError(response.status, (await response.json()).error);
   return response;
 }
 

@@ -1,7 +1,7 @@
-// Routing, signing in, and drawing the present page again and again.
+// Routing, signing in, and redrawing the current page at intervals.
 
 import actors from "./actors.js";
-import { Refusal, get, hasToken, signIn, signOut } from "./api.js";
+import { ApiError, get, hasToken, signIn, signOut } from "./api.js";
 import { h, patch } from "./dom.js";
 import job from "./job.js";
 import jobs from "./jobs.js";
@@ -9,11 +9,14 @@ import nodes from "./nodes.js";
 import overview from "./overview.js";
 
 const PAGES = { "": ["Overview", overview], jobs: ["Jobs", jobs], nodes: ["Nodes", nodes], actors: ["Actors", actors] };
-const REFRESH = 1500;
+const REFRESH_MS = 1500;
 
 const [header, main] = ["header", "main"].map((name) => document.querySelector(name));
-let timer, latest, shownPath;
+let timer; // for the next redraw
+let latestRoute; // of the newest call of draw(); older calls discard what they fetched
+let shownPath; // of the page that is on screen
 
+// The URL's fragment, such as #/jobs/job-7?task=2, as a page, an id and a query.
 function currentRoute() {
   const [path, search] = location.hash.slice(1).split("?");
   const [, page = "", id] = path.split("/");
@@ -21,12 +24,13 @@ function currentRoute() {
   const route = {
     path, id, query,
     page: Object.hasOwn(PAGES, page) ? page : "",
+    // The link to this page with some parameters changed. An empty value removes one.
     with(changes) {
       const kept = Object.entries({ ...currentRoute().query, ...changes }).filter(([, value]) => value !== "");
       return `#${path || "/"}?${new URLSearchParams(kept)}`;
     },
     replace: (changes) => location.replace(route.with(changes)),
-    act: (promise) => promise.catch((error) => alert(error.message)).then(draw),
+    redrawAfter: (promise) => promise.catch((error) => alert(error.message)).then(draw),
   };
   return route;
 }
@@ -38,26 +42,30 @@ async function draw() {
     history.replaceState(null, "", "#/");
   }
   if (!hasToken()) return askForToken("");
-  const route = (latest = currentRoute());
+  const route = (latestRoute = currentRoute());
   let status, content, problem;
   try {
     status = await get("status");
-    if (route === latest) drawHeader(route, status);
+    if (route === latestRoute) drawHeader(route, status);
     content = await (route.id ? job : PAGES[route.page][1])(route, status);
   } catch (error) {
     if (error.status === 401) return askForToken("That token is not valid.");
-    const late = ["TimeoutError", "AbortError"].includes(error.name);
-    if (!(error instanceof Refusal || late || error.message.match(/fetch|load/i))) console.error(error);
-    problem = error instanceof Refusal ? error.message : `The scheduler ${late ? "did not answer in time" : "cannot be reached"}.`;
+    const timedOut = ["TimeoutError", "AbortError"].includes(error.name);
+    if (!(error instanceof ApiError || timedOut || error.message.match(/fetch|load/i))) console.error(error);
+    problem = error instanceof ApiError ? error.message : `The scheduler ${timedOut ? "did not answer in time" : "cannot be reached"}.`;
   }
-  if (route !== latest) return; // a newer page is on its way
+  if (route !== latestRoute) return; // a newer draw has started
   if (!status) drawHeader(route, null);
   if (route.path !== shownPath) main.replaceChildren(h("div"), h("div.page"));
   shownPath = route.path;
-  // On a failure, what was last shown stays, under the reason.
+  // After a failure the last content stays on screen, below the error.
   patch(main.firstChild, [problem && h("p.problem", { role: "alert" }, problem)]);
   if (content) patch(main.lastChild, [content]);
-  timer = setTimeout(() => document.hidden || draw(), REFRESH);
+  timer = setTimeout(drawIfVisible, REFRESH_MS);
+}
+
+function drawIfVisible() {
+  if (!document.hidden) draw();
 }
 
 function drawHeader(route, status) {
@@ -75,7 +83,7 @@ function drawHeader(route, status) {
 function askForToken(problem) {
   clearTimeout(timer);
   signOut();
-  latest = shownPath = null;
+  latestRoute = shownPath = null;
   const onsubmit = (event) => {
     event.preventDefault();
     signIn(event.target.token.value);
@@ -92,5 +100,7 @@ function askForToken(problem) {
 }
 
 addEventListener("hashchange", draw);
-document.addEventListener("visibilitychange", () => document.hidden || !hasToken() || draw());
+document.addEventListener("visibilitychange", () => {
+  if (hasToken()) drawIfVisible();
+});
 draw();

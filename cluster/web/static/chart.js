@@ -1,21 +1,22 @@
-// Use over time, as areas stacked by queue under the cluster's capacity.
+// Usage over time, as areas stacked by queue, with a line for the cluster's capacity.
 
 import { h } from "./dom.js";
 import { amount, colour } from "./format.js";
 import { empty, legend } from "./widgets.js";
 
-const WIDTH = 1000, HEIGHT = 200, MOST_QUEUES = 12;
+const WIDTH = 1000, HEIGHT = 200, MAX_QUEUES = 12;
 
 export function chart(samples, resource) {
   if (samples.length < 2) return empty("The first samples are being taken.");
   const first = samples[0].time, last = samples.at(-1).time;
   const sum = (sample, queues) => queues.reduce((total, queue) => total + (sample.used[queue]?.[resource] ?? 0), 0);
   const all = [...new Set(samples.flatMap((sample) => Object.keys(sample.used)))].sort();
-  const weight = new Map(all.map((queue) => [queue, samples.reduce((total, s) => total + sum(s, [queue]), 0)]));
-  const largest = all.filter((queue) => weight.get(queue)).sort((a, b) => weight.get(b) - weight.get(a));
-  const queues = largest.slice(0, MOST_QUEUES).sort();
+  const totals = new Map(all.map((queue) => [queue, samples.reduce((total, s) => total + sum(s, [queue]), 0)]));
+  const largest = all.filter((queue) => totals.get(queue)).sort((a, b) => totals.get(b) - totals.get(a));
+  const queues = largest.slice(0, MAX_QUEUES).sort();
   const top = Math.max(...samples.map((s) => Math.max(s.capacity[resource] ?? 0, sum(s, all)))) || 1;
 
+  // An SVG path that steps from each sample's value to the next.
   const line = (value) =>
     samples.map((s, index) => {
       const x = ((WIDTH * (s.time - first)) / (last - first)).toFixed(1), y = (HEIGHT * (1 - value(s) / top)).toFixed(1);

@@ -3,6 +3,7 @@
 const SVG = new Set(["svg", "g", "path", "line", "text"]);
 const HANDLERS = ["onclick", "oninput", "onsubmit"];
 
+// h("a.id", { href }, "text") makes <a class="id" href=...>text</a>. Empty children are left out.
 export function h(name, properties = {}, ...children) {
   const [tag, ...classes] = name.split(".");
   const element = SVG.has(tag)
@@ -18,7 +19,7 @@ export function h(name, properties = {}, ...children) {
   return element;
 }
 
-// Changes only what differs, so that focus, selection and scrolling outlast a refresh.
+// Changes only what differs, so that focus, selection and scrolling survive a refresh.
 export function patch(parent, children) {
   children = children.flat(Infinity).filter(Boolean);
   while (parent.childNodes.length > children.length) parent.lastChild.remove();
@@ -32,7 +33,7 @@ export function patch(parent, children) {
 }
 
 function update(old, fresh) {
-  const atItsEnd = old.matches("pre") && old.scrollTop + old.clientHeight >= old.scrollHeight - 4;
+  const scrolledToEnd = old.matches("pre") && old.scrollTop + old.clientHeight >= old.scrollHeight - 4;
   for (const { name } of [...old.attributes]) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of fresh.attributes) {
     if (name === "style") old.style.cssText = value;
@@ -42,5 +43,5 @@ function update(old, fresh) {
   const value = fresh.value;
   patch(old, [...fresh.childNodes]);
   if (old.matches("input, select") && old !== document.activeElement) old.value = value;
-  if (atItsEnd) old.scrollTop = old.scrollHeight;
+  if (scrolledToEnd) old.scrollTop = old.scrollHeight;
 }

@@ -1,3 +1,5 @@
+// Amounts, durations and log text as the console shows them.
+
 export const CPU = "vcore", GPU = "nvidia.com/gpu", MEMORY = "memory";
 
 const NAMES = { [CPU]: "CPU", [GPU]: "GPU" };
@@ -14,11 +16,12 @@ export function amount(name, value = 0) {
 }
 
 export function amounts(resources) {
-  const one = ([name, value]) => `${amount(name, value)} ${name === MEMORY ? "" : resourceName(name)}`;
-  return Object.entries(resources).map((entry) => one(entry).trim()).join(", ");
+  const show = ([name, value]) => `${amount(name, value)} ${name === MEMORY ? "" : resourceName(name)}`;
+  return Object.entries(resources).map((entry) => show(entry).trim()).join(", ");
 }
 
-export function inOrder(resources) {
+// The resources' names: CPU, GPU and memory first, and then the others by name.
+export function resourceNames(resources) {
   const usual = [CPU, GPU, MEMORY].filter((name) => name in resources);
   return [...new Set([...usual, ...Object.keys(resources).sort()])];
 }
@@ -31,9 +34,10 @@ export function duration(seconds) {
   return hours < 24 ? `${hours} h ${minutes % 60} min` : `${Math.floor(hours / 24)} d ${hours % 24} h`;
 }
 
-export const between = (start, end) => (start ? duration((end ?? Date.now() / 1000) - start) : "");
+export const elapsed = (start, end) => (start ? duration((end ?? Date.now() / 1000) - start) : "");
 
-// As a terminal would leave it: no escapes or control characters, and a progress bar's last state.
+// The text as a terminal would leave it: without escape sequences or control characters, and with
+// only the last state of a line that a progress bar rewrote.
 export function withoutEscapes(text) {
   return text
     .replace(/\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)|[ -~])/g, "")
@@ -44,8 +48,8 @@ export function withoutEscapes(text) {
 }
 
 // Each queue keeps the colour that it first got, on every page.
-const seen = new Map();
+const colourIndexes = new Map();
 export function colour(queue) {
-  if (!seen.has(queue)) seen.set(queue, seen.size % COLOURS);
-  return `var(--series-${seen.get(queue)})`;
+  if (!colourIndexes.has(queue)) colourIndexes.set(queue, colourIndexes.size % COLOURS);
+  return `var(--series-${colourIndexes.get(queue)})`;
 }

@@ -1,6 +1,8 @@
+// The Jobs page: the list of jobs, with filters.
+
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { amounts, between, leafName, number } from "./format.js";
+import { amounts, elapsed, leafName, number } from "./format.js";
 import { card, choices, empty, jobLink, pill, swatch, table } from "./widgets.js";
 
 const PAGE = 50;
@@ -47,7 +49,7 @@ function row(job) {
     job.user,
     needs(job),
     `${number(done)} of ${number(job.count)}`,
-    between(job.submitted),
+    elapsed(job.submitted),
     h("span.reason", {}, job.reason),
   ];
 }

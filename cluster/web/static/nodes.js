@@ -1,6 +1,8 @@
+// The Nodes page: a tile for each node, with its usage by queue.
+
 import { request } from "./api.js";
 import { h } from "./dom.js";
-import { amount, inOrder, number, resourceName } from "./format.js";
+import { amount, resourceNames, number, resourceName } from "./format.js";
 import { card, empty, jobLink, legend, pager, percent, pill, stackedBar } from "./widgets.js";
 
 const PAGE = 120;
@@ -25,7 +27,7 @@ function tile(node) {
     h("span.device", { title: `GPU ${index}: ${percent(share, 1)} taken`, style: `--share: ${percent(share, 1)}` }, index);
   return h("article.node", {},
     h("div.figures", {}, h("h3", {}, node.name), node.drained ? pill("drained") : h("span.muted", {}, `${node.tasks} task${node.tasks === 1 ? "" : "s"}`)),
-    inOrder(node.capacity).map(line),
+    resourceNames(node.capacity).map(line),
     node.gpus.length > 0 && h("div.devices", {}, node.gpus.slice(0, 64).map(device)),
     node.reserved_for && h("p.muted", {}, "Reserved for ", jobLink(node.reserved_for)),
     h("div", {}, Object.entries(node.labels).slice(0, 6).map(([name, value]) => h("span.chip", {}, `${name}=${value}`))));

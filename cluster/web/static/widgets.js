@@ -1,3 +1,5 @@
+// The parts that several pages share.
+
 import { h } from "./dom.js";
 import { amount, colour, duration, leafName, number } from "./format.js";
 
@@ -17,10 +19,10 @@ export function table(columns, rows) {
   return h("div.scroll", {}, h("table", {}, head, h("tbody", {}, body)));
 }
 
-// Links that each set one parameter of the present page.
-export function choices(route, key, options, chosen, reset = {}) {
+// Links that each set one parameter of the current page.
+export function choices(route, key, options, selected, reset = {}) {
   const link = ([value, label]) =>
-    h("a", { href: route.with({ ...reset, [key]: value }), "aria-current": value === chosen && "true" }, label);
+    h("a", { href: route.with({ ...reset, [key]: value }), "aria-current": value === selected && "true" }, label);
   return h("nav.choices", {}, options.map(link));
 }
 
@@ -31,12 +33,12 @@ export function pager(route, key, offset, size, total) {
   return h("div.pager", {}, range, step("Previous", Math.max(offset - size, 0), offset > 0), step("Next", offset + size, offset + size < total));
 }
 
-// One bar for a whole, in the colours of the queues that hold its parts.
+// A bar whose full width is `whole`, with a segment in each queue's colour for what it holds.
 export function stackedBar(name, parts, whole, foreign = 0) {
   const part = (title, value, background) =>
     value > 0 && h("i", { title: `${title}: ${amount(name, value)}`, style: `width: ${percent(value, whole)}; background: ${background}` });
-  const ours = Object.entries(parts).map(([queue, held]) => part(queue, held[name], colour(queue)));
-  return h("div.bar", {}, ours, part("foreign work", foreign, "var(--faint)"));
+  const segments = Object.entries(parts).map(([queue, held]) => part(queue, held[name], colour(queue)));
+  return h("div.bar", {}, segments, part("foreign work", foreign, "var(--faint)"));
 }
 
 export function legend(queues) {
