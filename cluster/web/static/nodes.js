@@ -2,7 +2,7 @@
 
 import { request } from "./api.js";
 import { h } from "./dom.js";
-import { amount, resourceNames, number, resourceName } from "./format.js";
+import { amount, number, resourceName, resourceNames } from "./format.js";
 import { card, empty, jobLink, legend, pager, percent, pill, stackedBar } from "./widgets.js";
 
 const PAGE = 120;

@@ -3,7 +3,7 @@
 import { get } from "./api.js";
 import { chart } from "./chart.js";
 import { h } from "./dom.js";
-import { CPU, amount, colour, resourceNames, number, resourceName } from "./format.js";
+import { CPU, amount, colour, number, resourceName, resourceNames } from "./format.js";
 import { card, choices, percent, pill, stackedBar, swatch, table } from "./widgets.js";
 
 const MAX_SAMPLES = { hour: 720, day: 1440 };
