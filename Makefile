@@ -3,7 +3,7 @@ SEEDS ?= 20000
 ISOLATED ?= unshare -rn sh -c 'ip link set lo up && exec "$$@"' --
 BIN := .venv/bin
 
-.PHONY: install demo jaeger test test-quick lint bench simulator soak proto clean
+.PHONY: install demo jaeger test test-long test-quick bytecode lint bench simulator soak proto clean
 
 install: .venv/installed  ## Build .venv with the pinned versions
 
@@ -20,11 +20,21 @@ demo: install  ## Two teams and a gang compete on a local cluster
 jaeger: install  ## The Jaeger on PATH, on loopback
 	@$(BIN)/raykorn jaeger
 
-test: install  ## Every test
-	$(BIN)/pytest -n 3
+# Two workers, as each may run a Ray cluster.
+test: bytecode  ## Every kind of check, in a few minutes
+	$(BIN)/pytest -n 2 -m 'not long'
 
-test-quick: install  ## The tests that start no Ray cluster
-	$(BIN)/pytest -n 2 -m 'not ray'
+test-long: bytecode  ## The rest: the full matrices, the burst, torch and older versions
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[examples]'
+	$(BIN)/pytest -n 2 -m 'long and not two_clusters'
+	$(BIN)/pytest -m two_clusters
+
+test-quick: bytecode  ## Those of `make test` that start no Ray cluster
+	$(BIN)/pytest -n 2 -m 'not ray and not long'
+
+# The tests start Python hundreds of times. With PYTHONDONTWRITEBYTECODE, each would compile anew.
+bytecode: install
+	@$(BIN)/python -m compileall -q protocol tracing actors cluster
 
 lint: install build/names  ## ruff, strict mypy and the import rules
 	$(BIN)/ruff check .

@@ -14,8 +14,8 @@ PATHS = ["/queues", "/counts", "/jobs?all=1&order=newest&limit=51", "/jobs/9000/
 
 def main() -> None:
     with scratch_cluster("backend: simulated") as raykorn, ThreadPoolExecutor(32) as threads:
-        door = raykorn("up", "-c", "ray-config.yaml")["api_url"], raykorn("token")["token"]
-        client, api = Client(*door), Api(*door)
+        url, token = raykorn.up()["api_url"], raykorn("token")["token"]
+        client, api = Client(url, token), Api(url, token)
         list(threads.map(client.submit, [["sleep", "900"]] * 10_000))
         for path in PATHS:
             times = []

@@ -24,9 +24,9 @@ def measure(title: str, **env: str) -> None:
 
 def main() -> None:
     measure("every task traced")
-    with socket.socket() as nobody:  # bound, and not listening
-        nobody.bind(("127.0.0.1", 0))
-        endpoint = "http://{}:{}".format(*nobody.getsockname())
+    with socket.socket() as closed_port:  # bound, and not listening
+        closed_port.bind(("127.0.0.1", 0))
+        endpoint = "http://{}:{}".format(*closed_port.getsockname())
         measure("the same, to a collector that is down", OTEL_EXPORTER_OTLP_ENDPOINT=endpoint)
     measure("1% traced", OTEL_TRACES_SAMPLER="traceidratio", OTEL_TRACES_SAMPLER_ARG="0.01")
 

@@ -16,14 +16,14 @@ from figures import compare
 from scratch import scratch_cluster
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tests.cluster.kubernetes.bed import node, pod
-from tests.cluster.kubernetes.plane import Plane
+from tests.cluster.kubernetes.control_plane import ControlPlane
+from tests.cluster.kubernetes.manifests import node, pod
 
 NODES, PODS, ROUNDS = 500, 5000, 3
 
 
-def added(plane: Plane, path: str, selector: str) -> tuple[float, float]:
-    """When the first and the last of them appeared. A watch that is dropped is resumed."""
+def added(plane: ControlPlane, path: str, selector: str) -> tuple[float, float]:
+    """When the first and the last matching object appeared. A dropped watch is resumed."""
     query, times = f"{path}?fieldSelector={selector}", []
     version = plane.call("GET", query)["metadata"]["resourceVersion"]
     while len(times) < PODS:
@@ -43,7 +43,9 @@ def added(plane: Plane, path: str, selector: str) -> tuple[float, float]:
 
 def rate(scheduler: str) -> float:
     with ExitStack() as stack:
-        plane = stack.enter_context(Plane(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
+        plane = stack.enter_context(
+            ControlPlane(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        )
         plane.start()
         pool = stack.enter_context(ThreadPoolExecutor(4))
         list(pool.map(plane.create, (node(f"n{n}", 32) for n in range(NODES))))
@@ -51,7 +53,7 @@ def rate(scheduler: str) -> float:
         binds = pool.submit(added, plane, "/api/v1/pods", "spec.nodeName!=")
         events = pool.submit(added, plane, "/api/v1/events", "reason=Scheduled")
         if scheduler == "yunikorn":
-            kubeconfig = plane.kubeconfig("raykorn", {"token": plane.raykorns_token()})
+            kubeconfig = plane.kubeconfig("raykorn", {"token": plane.service_account_token()})
             config = f"backend: kubernetes\nkubernetes: {{kubeconfig: {kubeconfig}}}"
             stack.enter_context(scratch_cluster(config)).up()
         else:

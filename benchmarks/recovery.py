@@ -8,7 +8,7 @@ import psutil
 from figures import spread
 from scratch import scratch_cluster, simulated
 
-JOBS, EACH, KILLS = 100, 1000, 3
+JOBS, TASKS_PER_JOB, KILLS = 100, 1000, 3
 SPARE = "{name: spare, resources: {cpu: 0, memory: 1Gi, probe: 1}}"
 
 
@@ -23,14 +23,14 @@ def main() -> None:
             )
 
         def probe() -> float:
-            """When a job that has room started."""
+            """Run a job that fits on the spare node, and return when it started."""
             job = client.wait(client.submit(["true"], cpu=0, resources={"probe": 1}), 120)
             assert job.state == "succeeded"
             return job.started
 
         for number in range(JOBS):
-            client.submit(["sleep", "99999"], count=EACH, queue=f"root.q{number % 10}")
-        while sum(job.counts["running"] for job in client.jobs()) < JOBS * EACH // 2:
+            client.submit(["sleep", "99999"], count=TASKS_PER_JOB, queue=f"root.q{number % 10}")
+        while sum(job.counts["running"] for job in client.jobs()) < JOBS * TASKS_PER_JOB // 2:
             time.sleep(1)
         seconds = []
         for _ in range(KILLS):

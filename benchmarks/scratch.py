@@ -35,7 +35,7 @@ class Raykorn:
 
 @contextmanager
 def scratch_cluster(config: str, more_env: dict[str, str] | None = None) -> Iterator[Raykorn]:
-    """It is not up yet."""
+    """A cluster in a temporary folder, which is not up yet."""
     with tempfile.TemporaryDirectory(prefix="raykorn-bench-") as folder:
         Path(folder, "ray-config.yaml").write_text(f"{config}\napi: {{port: 0}}\n")
         raykorn = Raykorn(Path(folder), more_env or {})
@@ -46,5 +46,6 @@ def scratch_cluster(config: str, more_env: dict[str, str] | None = None) -> Iter
 
 
 def simulated(nodes: int, cpus: int, *more: str) -> str:
+    """The configuration of a simulated cluster of like nodes, and any more that are given."""
     alike = (f"{{name: n{n}, resources: {{cpu: {cpus}, memory: 64Gi}}}}" for n in range(nodes))
     return f"backend: simulated\nray: {{nodes: [{', '.join([*alike, *more])}]}}"

@@ -12,15 +12,15 @@ STAMP = "date +%s.%N >{}"
 
 
 def stamped(path: Path) -> float:
+    """The time that the STAMP command writes to this file."""
     while not (path.exists() and path.read_text().endswith("\n")):
         time.sleep(0.02)
     return float(path.read_text())
 
 
 def main(kind: str, home: Path) -> None:
-    (home / "ray_bootstrap_config.yaml").write_text(
-        "provider: {type: local}"
-    )  # or it seeks a cloud
+    # Without this file, Ray's head probes for a cloud.
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
     os.environ.update(
         HOME=str(home), RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
     )

@@ -2,7 +2,7 @@
 
 import subprocess
 
-from tests.cluster.live import need
+from tests.support import need
 
 NEW_KEY = "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes"
 
@@ -20,7 +20,7 @@ def make_ca(folder, name="ca"):
 
 
 def issue(folder, name, days=1):
-    """NAME.pem and NAME.key, from ca.pem, for `localhost` and not for 127.0.0.1."""
+    """Write NAME.pem and NAME.key. ca.pem signs them, for `localhost` but not for 127.0.0.1."""
     (folder / "names").write_text("subjectAltName=DNS:localhost\nauthorityKeyIdentifier=keyid")
     openssl(folder, f"req {NEW_KEY} -subj /CN={name} -keyout {name}.key -out request")
     signer = "-CA ca.pem -CAkey ca.key -CAcreateserial"

@@ -3,27 +3,32 @@
 import shlex
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from tests.cluster.live import Cluster, need, need_module
+from tests.cluster.live import Cluster
+from tests.support import need, need_module
 
 pytestmark = pytest.mark.ray
 
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.fixture(scope="module")
-def isolated(tmp_path_factory):
-    """In a network of their own, as PyTorch's store listens on every interface."""
+@contextmanager
+def own_network(folder):
+    """Yields a function that runs a command line in a network namespace with loopback alone.
+
+    PyTorch's store listens on every interface, so the examples must have no other.
+    """
     for program in ("unshare", "nsenter", "ip"):
         need(program)
     hold = ["unshare", "-rn", "sh", "-c", "ip link set lo up && echo && cat"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with (
         subprocess.Popen(hold, **pipes) as holder,
-        Cluster(tmp_path_factory.mktemp("ex")) as cluster,
+        Cluster(folder) as cluster,
     ):
         if not holder.stdout.readline():
             pytest.skip("this machine allows no network namespace")
@@ -40,13 +45,26 @@ def isolated(tmp_path_factory):
         yield run
 
 
-@pytest.fixture(scope="module")
-def run(isolated):
-    """With a cluster up. The examples that bring their own go first, so as not to run beside it."""
-    isolated("raykorn up --config ray-config.yaml")
-    yield isolated
-    isolated("raykorn audit")
-    isolated("raykorn down")
+@pytest.fixture
+def isolated(tmp_path):
+    """For the examples that start their own cluster."""
+    with own_network(tmp_path) as run:
+        yield run
+
+
+@pytest.fixture(scope="session")
+def with_example_queues(tmp_path_factory):
+    with own_network(tmp_path_factory.mktemp("examples")) as run:
+        run("raykorn up --config ray-config.yaml")
+        yield run
+        run("raykorn audit")
+        run("raykorn down")
+
+
+@pytest.fixture
+def run(with_example_queues):
+    """For the examples that need the cluster of ray-config.yaml."""
+    return with_example_queues
 
 
 def usage_of(example):
@@ -54,6 +72,7 @@ def usage_of(example):
     return next(line.strip("# ") for line in lines if "raykorn run" in line)
 
 
+@pytest.mark.long
 def test_a_running_cluster_is_joined_and_left_as_it_was(isolated):
     output = isolated("python examples/join.py")
     assert all(f"/{node}/raykorn-node-" in output for node in ("left", "right"))
@@ -61,6 +80,7 @@ def test_a_running_cluster_is_joined_and_left_as_it_was(isolated):
     assert output.endswith("3 nodes still run, with 0 folders of ours\n")
 
 
+@pytest.mark.long
 def test_native_tasks_and_ours_never_hold_more_than_the_node_has(isolated):
     assert isolated("python examples/native_task.py") == "12 native, 7 ours, 3 of 3 CPUs at most\n"
 
@@ -69,6 +89,7 @@ def test_a_ray_script_granted_two_cpus_runs_two_tasks_at_once(run):
     assert "100 tasks, at most 2 at once" in run(usage_of("ray_program.py"))
 
 
+@pytest.mark.long
 def test_data_tune_and_train_stay_within_the_grant(run):
     need_module("pyarrow")
     lines = [line for line in run(usage_of("ray_libraries.py")).splitlines() if " runs, " in line]
@@ -78,6 +99,7 @@ def test_data_tune_and_train_stay_within_the_grant(run):
     assert (groups[:8], "," in groups) == ("raykorn-", False)
 
 
+@pytest.mark.long
 def test_a_torch_gang_is_preempted_and_resumes_from_its_checkpoint(run):
     need_module("torch")
     first, second, total, end = run("python examples/preempted_training.py").splitlines()
@@ -97,7 +119,8 @@ def test_functions_run_as_jobs(run):
     ]
 
 
-@pytest.mark.timeout(1200)  # 1,000 jobs in single file: the usual limit would be a test of speed
+@pytest.mark.long
+@pytest.mark.timeout(1200)  # 1,000 jobs run one by one, so the usual timeout would test speed
 def test_a_burst_runs_in_order_and_waiting_jobs_hold_nothing(run):
     assert run("python examples/burst.py 1200").splitlines()[1:] == [
         "while they wait behind one job: 1 placement group, 1 process",

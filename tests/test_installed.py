@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.live import need
+from tests.support import need
 
 pytestmark = pytest.mark.ray
 
@@ -21,7 +21,7 @@ def call(*command, cwd=None):
     subprocess.run([*map(str, command)], cwd=cwd, check=True, capture_output=True)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_installed_copy_runs_a_job_beside_modules_with_our_names(cluster, tmp_path, source):
     copy, target = tmp_path / "copy", tmp_path / "venv"
     for folder in FOLDERS:
@@ -43,17 +43,8 @@ def test_an_installed_copy_runs_a_job_beside_modules_with_our_names(cluster, tmp
     venv.create(target)
     (packages,) = target.glob("lib/python*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    call(
-        target / "bin/python",
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--no-build-isolation",
-        "--ignore-installed",
-        requirement,
-        cwd=target,
-    )
+    options = ("--no-deps", "--no-build-isolation", "--ignore-installed")
+    call(target / "bin/python", "-m", "pip", "install", *options, requirement, cwd=target)
     shutil.rmtree(copy)
     installed = {
         path.relative_to(packages / "raykorn") for path in (packages / "raykorn").rglob("*.py")

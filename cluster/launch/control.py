@@ -1,4 +1,8 @@
-"""`up` and `down`, from the caller's side."""
+"""`up` and `down`, from the caller's side.
+
+`up` spawns the supervisor, which inherits the state folder's lock and reports in lines of JSON.
+`down` signals the supervisor, waits for that lock, and then ends whatever is left.
+"""
 
 import json
 import os
@@ -18,12 +22,14 @@ from raykorn.cluster.launch import processes
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput, RaykornError
 
-SILENCE = 30.0  # a supervisor that answers nothing for this long, with no task left, is killed
+EXIT_TIMEOUT = 30.0  # `down` kills a supervisor that has no task left and takes longer to exit
 
 Report = Callable[[str], None]
 
 
 class Mode(StrEnum):
+    """What `down` does with the running tasks."""
+
     STOP = "stop"
     DRAIN = "drain"
     KEEP_TASKS = "keep tasks"
@@ -38,7 +44,7 @@ INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Stopped(RaykornError):
-    """The start was called off."""
+    """The start was interrupted by a signal or by `down`."""
 
 
 def up(
@@ -58,13 +64,13 @@ def up(
         where = f" at {state.api_url.read_text()}" if state.api_url.exists() else ""
         raise BadInput(f"already running or stopping{where}, with the state folder {state.path}")
     state.api_url.unlink(missing_ok=True)  # a killed supervisor's port may be anyone's by now
-    flags = ["foreground"] * foreground + ["jaeger"] * jaeger
+    flags = [name for name, is_set in (("foreground", foreground), ("jaeger", jaeger)) if is_set]
     interrupts: list[int] = []
-    # Held back until both processes have their handlers, so that none can fall between.
+    # Signals are blocked until both processes have their handlers, so that none is missed.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*INTERRUPTS, *STOP_SIGNALS.values()})
     handlers = {number: signal.getsignal(number) for number in INTERRUPTS}
     try:
-        inherited = has_remains(state)
+        is_adopting = has_remains(state)
         with _spawn(state, config, flags, lock) as supervisor:
 
             def interrupt(number: int, _: object) -> None:
@@ -77,20 +83,21 @@ def up(
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             was_ready, error = False, ""
             for line in supervisor.stdout or ():
-                news = json.loads(line)
-                error = news.get("error", error)
-                for kind, report in (("progress", progress), ("warning", warn)):
-                    if kind in news:
-                        report(news[kind])
-                if "ready" in news and not interrupts:
+                report = json.loads(line)
+                error = report.get("error", error)
+                if "progress" in report:
+                    progress(report["progress"])
+                if "warning" in report:
+                    warn(report["warning"])
+                if "ready" in report and not interrupts:
                     was_ready = True
-                    ready(news["ready"])
+                    ready(report["ready"])
                     if not foreground and not interrupts:
-                        supervisor.returncode = 0  # it is on its own now: do not wait for it
+                        supervisor.returncode = 0  # so that Popen does not wait for its exit
                         return
-        if not was_ready and not inherited:
-            processes.sweep(state)  # in case that it was killed
-        _conclude(state, supervisor.returncode, error, was_ready, interrupts)
+        if not was_ready and not is_adopting:
+            processes.sweep(state)  # a supervisor that was killed has not cleaned up
+        _raise_on_failure(state, supervisor.returncode, error, was_ready, interrupts)
     finally:
         os.close(lock)
         for number, handler in handlers.items():
@@ -117,7 +124,7 @@ def _spawn(
         )
 
 
-def _conclude(
+def _raise_on_failure(
     state: StateDir, status: int, error: str, was_ready: bool, interrupts: list[int]
 ) -> None:
     if error:
@@ -135,34 +142,34 @@ def down(state: StateDir, mode: Mode, progress: Report, warn: Report = lambda te
     """Stop whatever state the cluster is in. Returns whether anything ran."""
     found = False
     lock = None
-    told: set[psutil.Process] = set()
-    quiet_since = time.monotonic()
+    signalled: set[psutil.Process] = set()
+    idle_since = time.monotonic()
     while state.path.is_dir() and (lock := state.try_lock()) is None:
         found = True
         supervisors = [process for process, _ in processes.owned(state, processes.SUPERVISOR)]
-        processes.send(set(supervisors) - told, STOP_SIGNALS[mode])
-        processes.send(set(supervisors) - told, signal.SIGCONT)
-        told |= set(supervisors)
+        processes.send(set(supervisors) - signalled, STOP_SIGNALS[mode])
+        processes.send(set(supervisors) - signalled, signal.SIGCONT)
+        signalled |= set(supervisors)
         tasks = _running_tasks(state)
         if tasks and mode is not Mode.KEEP_TASKS:
-            quiet_since = time.monotonic()
+            idle_since = time.monotonic()
             verb = "Waiting for" if mode is Mode.DRAIN else "Stopping"
-            progress(f"{verb} {tasks} running task{'s' * (tasks > 1)}")
+            progress(f"{verb} {tasks} running {'task' if tasks == 1 else 'tasks'}")
         else:
             progress("Stopping the scheduler")
-        if mode is not Mode.DRAIN and time.monotonic() - quiet_since > SILENCE:
+        if mode is not Mode.DRAIN and time.monotonic() - idle_since > EXIT_TIMEOUT:
             processes.send(supervisors, signal.SIGKILL)
         if processes.wait_gone(supervisors, 0.5):
             time.sleep(0.05)
     try:
-        return _clear(state, mode, progress, warn) or found
+        return _clean_up(state, mode, progress, warn) or found
     finally:
         if lock is not None:
             os.close(lock)
 
 
 def _running_tasks(state: StateDir) -> int:
-    """Those on other machines show only in what the supervisor keeps noting."""
+    """Tasks on other machines are known only from the count that the supervisor keeps writing."""
     here = len({role for _, role in processes.owned(state, processes.TASK)})
     with suppress(OSError, ValueError):
         if state.busy.stat().st_mtime > time.time() - 2:
@@ -170,8 +177,8 @@ def _running_tasks(state: StateDir) -> int:
     return here
 
 
-def _clear(state: StateDir, mode: Mode, progress: Report, warn: Report) -> bool:
-    """What a supervisor that is gone has left."""
+def _clean_up(state: StateDir, mode: Mode, progress: Report, warn: Report) -> bool:
+    """End what the supervisor left behind. Returns whether there was anything."""
     found = has_remains(state)
     with suppress(NotADirectoryError):
         state.api_url.unlink(missing_ok=True)
@@ -183,13 +190,14 @@ def _clear(state: StateDir, mode: Mode, progress: Report, warn: Report) -> bool:
     while mode is Mode.DRAIN and (tasks := processes.owned(state, processes.TASK)):
         progress("Waiting for the running tasks")
         processes.wait_gone([process for process, _ in tasks], 1)
-    if left := processes.sweep(state, progress):
-        pids = ", ".join(str(process.pid) for process, _ in left)
+    if survivors := processes.sweep(state, progress):
+        pids = ", ".join(str(process.pid) for process, _ in survivors)
         raise RaykornError(f"these processes would not die: {pids}")
     return found
 
 
 def _leave(state: StateDir, mode: Mode, warn: Report) -> None:
+    """Remove our tasks and placement groups from a joined cluster, in a process of its own."""
     done = subprocess.run(
         [sys.executable, "-P", "-m", "raykorn.cluster.launch.leave", state.path, mode],
         capture_output=True,

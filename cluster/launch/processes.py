@@ -1,4 +1,8 @@
-"""Finds a cluster's processes by the mark in their environment, never by a recorded pid alone."""
+"""Finds and ends a cluster's processes.
+
+Each carries RAYKORN_OWNER in its environment, as `<state folder's id>/<role>`. They are found by
+that, and never by a recorded pid alone, which another process may have been given since.
+"""
 
 import os
 import shutil
@@ -15,37 +19,42 @@ from raykorn.cluster.node.runner.folder import CODE, UPLOADS, WORK, recorded
 from raykorn.cluster.node.runner.procfs import OWNER, environment, kill_recorded
 from raykorn.cluster.statedir import StateDir
 
+# Roles. Those that end with a slash are prefixes, as in `ray/head` and `runner/a`.
 SUPERVISOR, ACTOR, JAEGER = "supervisor", "actor", "jaeger"
 RAY, RUNNER, TASK = "ray/", "runner/", "task/"
 TEMP = Path("/tmp")  # not $TMPDIR: Ray's socket paths must be short
 
 
 class Owned(NamedTuple):
-    process: psutil.Process  # its signals check that the pid has not been reused
-    role: str
+    """One of a cluster's processes."""
+
+    process: psutil.Process  # before each signal, psutil checks that the pid was not reused
+    role: str  # what the process is to the cluster, from its environment
 
 
 def mark(state: StateDir, role: str) -> dict[str, str]:
-    # Without the second, a process that sets its title overwrites its environment.
+    """The variables that make a new process, and its children, part of the cluster."""
+    # Without SPT_NOENV, a process that sets its title overwrites its environment.
     return {OWNER: f"{state.owner}/{role}", "SPT_NOENV": "1"}
 
 
 def owned(state: StateDir, role: str = "") -> list[Owned]:
-    """The live processes whose role begins as given, apart from the caller."""
-    found = []
+    """The live processes whose role has this prefix, apart from the caller."""
+    found, prefix = [], f"{state.owner}/{role}"
     for pid in psutil.pids():
-        if pid != os.getpid() and environment(pid).get(OWNER, "").startswith(
-            f"{state.owner}/{role}"
-        ):
-            with suppress(psutil.Error):
-                process = psutil.Process(pid)
-                owner, _, its_role = process.environ().get(OWNER, "").partition("/")
-                if owner == state.owner:
-                    found.append(Owned(process, its_role))
+        if pid == os.getpid() or not environment(pid).get(OWNER, "").startswith(prefix):
+            continue
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            # Read again, in case the pid was reused before psutil identified the process.
+            owner, _, its_role = process.environ().get(OWNER, "").partition("/")
+            if owner == state.owner:
+                found.append(Owned(process, its_role))
     return found
 
 
 def named(state: StateDir, role: str, name: str) -> psutil.Process | None:
+    """The process with exactly this role and this program name."""
     for process, its_role in owned(state, role):
         with suppress(psutil.Error):
             if its_role == role and process.name() == name:
@@ -67,6 +76,7 @@ def send(processes: Iterable[psutil.Process], number: signal.Signals) -> None:
 
 
 def wait_gone(processes: list[psutil.Process], timeout: float) -> bool:
+    """Returns whether they all exited within the timeout."""
     deadline = time.monotonic() + timeout
     while processes := [process for process in processes if is_alive(process)]:
         if time.monotonic() > deadline:
@@ -76,14 +86,15 @@ def wait_gone(processes: list[psutil.Process], timeout: float) -> bool:
 
 
 def kill_all(state: StateDir, role: str = "", spare: str | None = None) -> list[Owned]:
-    """Returns what would not die."""
+    """SIGKILL the processes with this role prefix, except the role `spare`. Returns survivors."""
     deadline = time.monotonic() + 10
-    while (
-        left := [p for p in owned(state, role) if p.role != spare]
-    ) and time.monotonic() < deadline:
-        send(processes := [process for process, _ in left], signal.SIGKILL)
+    while True:  # a process may fork just before it is killed
+        survivors = [found for found in owned(state, role) if found.role != spare]
+        if not survivors or time.monotonic() >= deadline:
+            return survivors
+        processes = [process for process, _ in survivors]
+        send(processes, signal.SIGKILL)
         wait_gone(processes, 2)
-    return left
 
 
 def temp_prefix(state: StateDir) -> str:
@@ -93,27 +104,38 @@ def temp_prefix(state: StateDir) -> str:
 def sweep(
     state: StateDir, progress: Callable[[str], None] = lambda text: None, spare: str | None = None
 ) -> list[Owned]:
-    """End all that the cluster runs, tasks with their grace. Returns what would not die."""
-    folders = list(state.nodes.glob("*/*"))
-    attempts = [notes for folder in folders for _, notes in recorded(folder) if "end" not in notes]
-    # A task whose runner was killed has nobody else to give it its SIGTERM.
+    """End all of the cluster's processes, and delete their temporary files. Returns survivors."""
+    node_folders = list(state.nodes.glob("*/*"))
+    _stop_tasks(state, node_folders, progress)
+    survivors = kill_all(state, spare=spare)
+    _delete_temporary_files(state, node_folders)
+    return survivors
+
+
+def _stop_tasks(state: StateDir, node_folders: list[Path], progress: Callable[[str], None]) -> None:
+    """Give the tasks SIGTERM and their grace period, and then SIGKILL."""
+    unfinished = [
+        record for folder in node_folders for _, record in recorded(folder) if "end" not in record
+    ]
+    # A runner passes SIGTERM on to its tasks. A task whose runner was killed gets it from here.
     runners = owned(state, RUNNER)
-    tended = tuple(f"{TASK}{role.removeprefix(RUNNER)}/" for _, role in runners)
-    orphans = [task for task in owned(state, TASK) if not task.role.startswith(tended)]
-    if polite := [process for process, _ in runners + orphans]:
-        grace = max((notes.get("grace", 0) for notes in attempts), default=0)
-        if attempts:
+    with_runner = tuple(f"{TASK}{role.removeprefix(RUNNER)}/" for _, role in runners)
+    orphans = [task for task in owned(state, TASK) if not task.role.startswith(with_runner)]
+    if to_terminate := [process for process, _ in runners + orphans]:
+        grace = max((record.get("grace", 0) for record in unfinished), default=0)
+        if unfinished:
             progress("Stopping the tasks")
-        send(polite, signal.SIGTERM)
-        send(polite, signal.SIGCONT)
-        wait_gone(polite, grace + 2)
-    for notes in attempts:
-        kill_recorded(notes)
-    left = kill_all(state, spare=spare)
-    copies = [folder / kind for folder in folders for kind in (CODE, UPLOADS, WORK)]
+        send(to_terminate, signal.SIGTERM)
+        send(to_terminate, signal.SIGCONT)
+        wait_gone(to_terminate, grace + 2)
+    for record in unfinished:
+        kill_recorded(record)
+
+
+def _delete_temporary_files(state: StateDir, node_folders: list[Path]) -> None:
+    copies = [folder / kind for folder in node_folders for kind in (CODE, UPLOADS, WORK)]
     for temp in [*TEMP.glob(f"{temp_prefix(state)}*"), *copies]:
         shutil.rmtree(temp, ignore_errors=True)
-    sockets = [path for folder in folders for path in folder.glob("runner.[sl]ock")]
+    sockets = [path for folder in node_folders for path in folder.glob("runner.[sl]ock")]
     for path in (state.api_url, state.api_cert, state.busy, state.ray, state.ray_token, *sockets):
         path.unlink(missing_ok=True)
-    return left

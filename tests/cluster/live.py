@@ -1,28 +1,32 @@
-"""Drives a real cluster through the `raykorn` command, as a user would."""
+"""Drives a real cluster, in a state folder of its own.
 
+`run`, `json`, `refuses` and `spawn` call the `raykorn` command. Each call starts a Python, so they
+are for tests of the command. The other methods use the HTTP API, which is far cheaper.
+"""
+
+import copy
 import http.client
-import importlib.util
 import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
-import time
-import urllib.request
 from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
-import pytest
 
 from raykorn.cluster.client.api import Api
 from raykorn.cluster.statedir import StateDir
-from raykorn.protocol.errors import Unavailable
+from tests.cluster.ray_observer import RayObserver
+from tests.support import HANG_TIMEOUT, alive, eventually, need, read
+
+__all__ = ["QUEUES", "UP", "Cluster", "RayObserver", "alive", "eventually", "need", "read"]
 
 RAYKORN = str(Path(sys.executable).with_name("raykorn"))
+UP = ("up", "--config", "ray-config.yaml")
 ONE_NODE = "[{name: a, resources: {cpu: 4, memory: 8Gi}}]"
 QUEUES = """\
 partitions:
@@ -41,57 +45,9 @@ partitions:
 """
 
 
-def eventually(condition, timeout=90):
-    deadline = time.monotonic() + timeout
-    while True:
-        try:
-            if result := condition():
-                return result
-        except Unavailable:
-            if time.monotonic() > deadline:
-                raise
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.05)
-
-
-def need(program):
-    if not shutil.which(program):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def fetch(url):
-    """The JSON there, or None if there is none yet."""
-    with (
-        suppress(OSError),
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply,
-    ):
-        return json.load(reply)
-
-
-def need_module(name):
-    if not importlib.util.find_spec(name):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
-
-
-def alive(pid):
-    try:
-        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def read(path):
-    return path.read_text() if path.exists() else ""
-
-
 class Cluster:
     def __init__(self, folder, state=None):
-        self.folder = folder
+        self.folder = folder  # has the configuration, and is where commands and tasks run
         self.state = StateDir(state or folder / "state")
         self.program = RAYKORN
         ours = ("RAYKORN_", "OTEL_")
@@ -111,6 +67,16 @@ class Cluster:
     def configure(self, nodes=ONE_NODE, extra="", port=0):
         text = f"ray: {{nodes: {nodes}}}\nqueues: queues.yaml\napi: {{port: {port}}}\n{extra}"
         (self.folder / "ray-config.yaml").write_text(text)
+
+    def in_folder(self, folder):
+        """The same cluster, with a folder and an environment that the caller may change."""
+        other = copy.copy(self)
+        other.folder, other.env = folder, dict(self.env)
+        for name in ("ray-config.yaml", "queues.yaml"):
+            shutil.copy(self.folder / name, folder)
+        return other
+
+    # Through the command
 
     def spawn(self, *arguments, **options):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
@@ -136,56 +102,123 @@ class Cluster:
         return json.loads(self.run(command, "--json", *arguments).stdout)
 
     def up(self, status=0):
-        return self.run("up", "--config", "ray-config.yaml", status=status)
+        return self.run(*UP, status=status)
 
-    def submit(self, script, *options):
-        return self.run("submit", *options, "--", "sh", "-c", script).stdout.strip()
+    # Through the API
 
-    def hold(self, name, *options):
-        """A running task that notes its pid, and ends when the file `NAME.over` appears."""
-        job = self.submit(
-            f"echo $$ >>{name}; until [ -e {name}.over ]; do sleep 0.1; done", *options
-        )
-        return job, eventually(lambda: read(self.folder / name).split())[0]
-
-    def finish(self, name, *jobs):
-        (self.folder / f"{name}.over").touch()
-        self.run("wait", "--timeout", 120, *jobs)
+    def call(self, method, path, body=None):
+        with Api.at(self.state) as api:
+            return api.call(method, path, body)
 
     def get(self, path):
-        with Api.at(self.state) as api:
-            return api.call("GET", path)
+        return self.call("GET", path)
 
     def http(self, method, path, body=None, token=None, **headers):
         """The status, the headers and the body, as they are."""
         address = urlsplit(self.state.api_url.read_text()).netloc
-        headers["Authorization"] = (
-            f"Bearer {self.state.token.read_text() if token is None else token}"
-        )
-        with closing(http.client.HTTPConnection(address, timeout=90)) as connection:
+        token = self.state.token.read_text() if token is None else token
+        headers["Authorization"] = f"Bearer {token}"
+        with closing(http.client.HTTPConnection(address, timeout=HANG_TIMEOUT)) as connection:
             connection.request(method, path, body, headers)
             response = connection.getresponse()
             return response.status, response.headers, response.read()
+
+    def submit(self, script, *flags, **options):
+        """Submit a shell script with a job file's keys or, through the command, with its flags."""
+        if flags:
+            assert not options, "give flags or keys, but not both"
+            return self.run("submit", *flags, "--", "sh", "-c", script).stdout.strip()
+        return self.submit_command(["sh", "-c", script], **options)
+
+    def submit_command(self, command, **options):
+        job = {"command": [str(word) for word in command], **options}
+        return self.call("POST", "/jobs", {"job": job, "submitted_from": str(self.folder)})["id"]
+
+    def job(self, id):
+        return self.get(f"/jobs/{id}")
+
+    def output(self, task):
+        """What a task's latest attempt has written to its standard output."""
+        status, _, body = self.http("GET", f"/v1/jobs/{task}/log")
+        assert status == 200, body
+        return body.decode()
+
+    def wait(self, *jobs, state="succeeded"):
+        """Wait until the jobs end, which they must do in that state. Returns the last one."""
+        for id in jobs:
+            eventually(lambda id=id: self.get(f"/jobs/{id}?wait=10&limit=0")["finished"])
+            job = self.job(id)
+            assert job["state"] == state, f"{id}: {job['reason']}"
+        return job
+
+    def cancel(self, id):
+        self.call("POST", f"/jobs/{id}/cancel")
+
+    def hold(self, name, *flags, **options):
+        """Start a job whose tasks add their pids to the file NAME, and run until `finish`.
+
+        Returns the job's id and the first pid.
+        """
+        script = f"echo $$ >>{name}; until [ -e {name}.over ]; do sleep 0.1; done"
+        job = self.submit(script, *flags, **options)
+        return job, eventually(lambda: self.words(name))[0]
+
+    def finish(self, name, *jobs):
+        """Let the tasks of `hold` exit, and wait until these jobs have succeeded."""
+        (self.folder / f"{name}.over").touch()
+        self.wait(*jobs)
+
+    def words(self, name):
+        """The words that tasks have written to a file in the folder."""
+        return read(self.folder / name).split()
+
+    def create_token(self, user, **fields):
+        return self.call("POST", "/tokens", {"user": user, **fields})["token"]
+
+    def apply_queues(self, text):
+        self.call("PUT", "/config", {"text": text})
+
+    def audit(self):
+        assert self.get("/audit")["differences"] == []
+
+    def cancel_all(self):
+        for job in self.get("/jobs"):
+            self.cancel(job["id"])
+        eventually(lambda: self.get("/jobs") == [])
+
+    # Its processes
 
     def actor(self, name):
         return next(actor for actor in self.get("/status")["actors"] if actor["name"] == name)
 
     def kill(self, name):
-        """Returns once its successor runs."""
-        os.kill((before := self.actor(name))["pid"], signal.SIGKILL)
+        """Kill an actor, and wait until its successor runs."""
+        before = self.actor(name)
+        os.kill(before["pid"], signal.SIGKILL)
         eventually(lambda: self.replaced(before))
 
     def replaced(self, before):
+        """The actor's successor if it runs, or else False."""
         now = self.actor(before["name"])
         return now["epoch"] > before["epoch"] and now["state"] == "running" and now
 
     def processes(self):
-        """Found without the product's own mark: all inherit the state folder's variable."""
-        found = psutil.process_iter(["environ", "cmdline"])
-        folder = self.env["RAYKORN_STATE_DIR"]
-        return [p for p in found if (p.info["environ"] or {}).get("RAYKORN_STATE_DIR") == folder]
+        """Found by the variable that they all inherit, so as not to trust Raykorn's own marker."""
+        folder, found = self.env["RAYKORN_STATE_DIR"], []
+        for process in psutil.process_iter(["environ"]):
+            if (process.info["environ"] or {}).get("RAYKORN_STATE_DIR") == folder:
+                found.append(process)
+        return found
+
+    def command_lines(self):
+        lines = []
+        for process in self.processes():
+            with suppress(psutil.Error):
+                lines.append(" ".join(process.cmdline()))
+        return lines
 
     def kill_everything(self):
+        """All are stopped before any is killed, so that none can react, as in a power cut."""
         while processes := self.processes():
             for number in (signal.SIGSTOP, signal.SIGKILL):
                 for process in processes:
@@ -193,52 +226,7 @@ class Cluster:
                         process.send_signal(number)
 
     def assert_nothing_is_left(self):
-        assert [process.info["cmdline"] for process in self.processes()] == []
+        assert self.processes() == [], self.command_lines()
         assert not self.state.is_locked()
         assert [path for path in self.state.path.rglob("*") if path.is_socket()] == []
         assert list(Path("/tmp").glob(f"raykorn-{self.state.owner}-*")) == []
-
-
-class RayObserver:
-    """A second driver on a cluster's Ray, which evaluates expressions for a test."""
-
-    def __init__(self, cluster=None, address=None, env=None):
-        if cluster:
-            record = json.loads(cluster.state.ray.read_text())
-            address = record["address"]
-            env = {
-                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-                "RAY_USAGE_STATS_ENABLED": "0",
-                "RAY_AUTH_MODE": "token",
-                "RAY_AUTH_TOKEN_PATH": str(cluster.state.ray_token),
-                "RAY_TMPDIR": record["temp"],
-            }
-        namespace = f"raykorn-{cluster.state.owner}" if cluster else "tests"
-        script = f"""
-import json, sys, ray
-ray.init({address!r}, namespace={namespace!r}, log_to_driver=False)
-for line in sys.stdin:
-    print("=", json.dumps(eval(line)), flush=True)
-"""
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", script], env=os.environ | env, text=True, **pipes
-        )
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self._process.kill()
-        self._process.communicate()
-
-    def __call__(self, expression):
-        print(expression, file=self._process.stdin, flush=True)
-        return json.loads(next(line for line in self._process.stdout if line.startswith("= "))[2:])
-
-    def groups(self):
-        table = self("[[g['name'], g['state']] for g in ray.util.placement_group_table().values()]")
-        return [name for name, state in table if state != "REMOVED"]
-
-    def actors(self):
-        return self("ray.util.list_named_actors(all_namespaces=True)")

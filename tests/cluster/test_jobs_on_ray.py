@@ -1,13 +1,11 @@
-"""Real jobs through the four actors, on one two-node cluster that these tests share."""
+"""Real jobs through the four actors, on the shared two-node cluster."""
 
-import http.client
 import ipaddress
 import json
 import os
 import signal
 import stat
 import sys
-from contextlib import closing
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -15,8 +13,11 @@ from pathlib import Path
 import psutil
 import pytest
 
+from raykorn.cluster.launch import processes
 from raykorn.protocol.messages import ACTORS
-from tests.cluster.live import QUEUES, RayObserver, alive, eventually, read
+from tests.cluster.live import QUEUES
+from tests.cluster.ray_observer import RayObserver
+from tests.support import HANG_TIMEOUT, alive, eventually, read
 
 pytestmark = pytest.mark.ray
 
@@ -58,22 +59,22 @@ print(json.dumps([sys.argv[1:], dict(os.environ), os.getcwd(), [*signal.pthread_
         "RAYKORN_OWNER",
         "TRACEPARENT",
     }
-    task = cluster.json("job", env["RAYKORN_JOB_ID"])["tasks"][0]
+    task = cluster.job(env["RAYKORN_JOB_ID"])["tasks"][0]
     assert env["TRACEPARENT"].split("-")[1] == task["trace_id"]
 
 
 def test_six_tasks_in_a_queue_of_two_never_run_more_than_two_at_once(cluster):
-    # Each waits for a companion, so that two at once is also reached.
+    # Each task waits for a second one, so the maximum is always reached.
     script = """echo 1 >>six
         until [ $(grep -c '^1' six) -gt $((RAYKORN_TASK_INDEX | 1)) ]; do sleep 0.05; done
         sleep 0.3; echo -1 >>six"""
-    cluster.run("wait", cluster.submit(script, "--queue", "two", "--count", 6))
-    changes = [int(change) for change in read(cluster.folder / "six").split()]
+    cluster.wait(cluster.submit(script, queue="two", count=6))
+    changes = [int(change) for change in cluster.words("six")]
     assert (len(changes), max(accumulate(changes))) == (12, 2)
 
 
 def test_priority_then_age_decides_within_a_queue(cluster):
-    blocker, _ = cluster.hold("blocker", "--queue", "two", "--cpu", 2)
+    blocker, _ = cluster.hold("blocker", queue="two", cpu=2)
     jobs = [
         cluster.submit(f"echo {name} >>order", "--queue", "two", "--cpu", 2, "--priority", priority)
         for name, priority in (("old", 0), ("young", 0), ("urgent", 5))
@@ -81,13 +82,13 @@ def test_priority_then_age_decides_within_a_queue(cluster):
     assert "queue root.two is at 2 of 2 CPU" in cluster.run("jobs").stdout
     cluster.run("wait", "--timeout", "0.1", jobs[0], status=124)
     cluster.finish("blocker", blocker, *jobs)
-    assert read(cluster.folder / "order").split() == ["urgent", "old", "young"]
+    assert cluster.words("order") == ["urgent", "old", "young"]
 
 
-def test_gpus_go_by_device_and_show_in_rays_own_books(cluster):
+def test_gpus_go_by_device_and_ray_counts_them_as_used(cluster):
     script = "echo $CUDA_VISIBLE_DEVICES >>gpus; until [ -e gpus.over ]; do sleep 0.1; done"
-    job = cluster.submit(script, "--gpu", 1, "--count", 2)
-    eventually(lambda: sorted(read(cluster.folder / "gpus").split()) == ["0", "1"])
+    job = cluster.submit(script, gpu=1, count=2)
+    eventually(lambda: sorted(cluster.words("gpus")) == ["0", "1"])
     with RayObserver(cluster) as ray:
         eventually(
             lambda: ray("[ray.available_resources().get(n, 0) for n in ('CPU', 'GPU')]") == [4, 0]
@@ -109,7 +110,8 @@ def test_a_gangs_members_meet_and_its_trace_crosses_all_four_actors(cluster, col
     assert {task["node"] for task in job["tasks"]} == {"a", "b"}
     services = {f"raykorn-{name}" for name in ACTORS}
     task = job["tasks"][3]
-    eventually(lambda: "release" in [span["name"] for span in cluster.json("trace", task["id"])])
+    trace = f"/jobs/{task['id']}/trace"
+    eventually(lambda: "release" in [span["name"] for span in cluster.get(trace)])
     root, *rest = spans = cluster.json("trace", task["id"])
     assert {span["service"] for span in spans} == services
     assert {(span["trace_id"], span["parent_id"]) for span in rest} == {
@@ -124,15 +126,26 @@ def test_a_gangs_members_meet_and_its_trace_crosses_all_four_actors(cluster, col
     )
 
 
-def test_cancel_sends_sigterm_then_after_the_grace_sigkill(cluster):
-    script = "trap 'echo term >>stubborn' TERM; echo $$ >>stubborn; while :; do sleep 0.1; done"
-    job = cluster.submit(script, "--grace", "1s")
-    pid = eventually(lambda: read(cluster.folder / "stubborn").split())[0]
+def test_cancel_sends_one_sigterm_and_lets_the_task_use_its_grace(cluster):
+    script = """trap 'echo term >>notes' TERM; echo $$ >>notes
+                until [ -e notes.over ]; do sleep 0.1; done"""
+    job = cluster.submit(script, grace="1h")
+    (pid,) = eventually(lambda: cluster.words("notes"))
     cluster.run("cancel", job)
+    eventually(lambda: "term" in cluster.words("notes"))
+    assert alive(pid)
+    (cluster.folder / "notes.over").touch()
+    cluster.wait(job, state="cancelled")
+    assert cluster.words("notes") == [pid, "term"]
+
+
+def test_a_task_that_ignores_sigterm_is_killed_after_its_grace(cluster):
+    job = cluster.submit("trap '' TERM; echo $$ >>pid; sleep 600", "--grace", "1s")
+    (pid,) = eventually(lambda: cluster.words("pid"))
+    cluster.cancel(job)
     cluster.run("wait", job, status=1)
     task = cluster.json("job", job)["tasks"][0]
     assert (task["state"], task["exit_code"], alive(pid)) == ("cancelled", 137, False)
-    assert read(cluster.folder / "stubborn").split() == [pid, "term"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
@@ -144,7 +157,7 @@ def test_ctrl_c_or_a_closed_terminal_cancels_a_run(cluster, number):
     job = run.stdout.readline().strip()
     run.send_signal(number)
     run.communicate()
-    assert (run.returncode, cluster.json("job", job)["state"]) == (128 + number, "cancelled")
+    assert (run.returncode, cluster.job(job)["state"]) == (128 + number, "cancelled")
 
 
 def test_a_chatty_task_does_not_starve_another_and_a_closed_pipe_cancels(cluster):
@@ -160,22 +173,14 @@ def test_a_chatty_task_does_not_starve_another_and_a_closed_pipe_cancels(cluster
 def test_a_team_borrows_the_cluster_and_gives_back_just_enough(cluster):
     script = """trap 'echo term >>borrowed; exit 0' TERM; echo start >>borrowed
                 until [ -e borrowed.over ]; do sleep 0.1; done"""
-    borrower = cluster.submit(script, "--count", 6)
+    borrower = cluster.submit(script, count=6)
     eventually(lambda: read(cluster.folder / "borrowed").count("start") == 6)
-    owner = cluster.submit(
-        "echo $$ >>owner; until [ -e borrowed.over ]; do sleep 0.1; done",
-        "--queue",
-        "owner",
-        "--count",
-        2,
-    )
-    eventually(lambda: len(read(cluster.folder / "owner").split()) == 2)
+    until_over = "echo $$ >>owner; until [ -e borrowed.over ]; do sleep 0.1; done"
+    owner = cluster.submit(until_over, queue="owner", count=2)
+    eventually(lambda: len(cluster.words("owner")) == 2)
     cluster.finish("borrowed", borrower, owner)
     assert read(cluster.folder / "borrowed").count("term") == 2
-    assert (
-        sorted(task["attempt"] for task in cluster.json("job", borrower)["tasks"])
-        == [1] * 4 + [2] * 2
-    )
+    assert sorted(task["attempt"] for task in cluster.job(borrower)["tasks"]) == [1] * 4 + [2] * 2
     assert f"by {owner}." in cluster.run("trace", borrower).stdout
 
 
@@ -217,12 +222,13 @@ def test_config_apply_is_all_or_nothing_and_says_what_changed(cluster):
     assert "root.extra" not in cluster.run("queues").stdout
     new.write_text(QUEUES + "          - {name: extra}\n")
     assert cluster.run("config", "apply", new).stdout == "root.extra: added\n"
-    cluster.run("run", "--queue", "extra", "true")
+    cluster.wait(cluster.submit("true", queue="extra"))
 
 
 def test_a_drained_node_takes_no_new_task(cluster):
     cluster.run("drain", "a")
-    assert {task["node"] for task in cluster.json("run", "--count", 4, "true")["tasks"]} == {"b"}
+    job = cluster.wait(cluster.submit("true", count=4))
+    assert {task["node"] for task in job["tasks"]} == {"b"}
     cluster.run("undrain", "a")
     assert [node["drained"] for node in cluster.json("nodes")] == [False, False]
     assert "no node 'z'" in cluster.refuses("drain", "z")
@@ -231,9 +237,8 @@ def test_a_drained_node_takes_no_new_task(cluster):
 def test_audit_names_a_leak(cluster):
     name = f"raykorn-{cluster.get('/status')['cluster']}-shim-999999"
     with RayObserver(cluster) as ray:
-        ray(
-            f"ray.util.placement_group([{{'CPU': 1}}], name={name!r}, lifetime='detached').wait(30)"
-        )
+        group = f"ray.util.placement_group([{{'CPU': 1}}], name={name!r}, lifetime='detached')"
+        ray(f"{group}.wait({HANG_TIMEOUT})")
         assert "reservation 999999: the backend has it" in cluster.run("audit", status=1).stdout
         ray(f"ray.util.remove_placement_group(ray.util.get_placement_group({name!r}))")
 
@@ -243,13 +248,8 @@ def test_the_api_needs_its_token_and_no_malformed_request_gets_500(cluster):
     assert stat.S_IMODE(cluster.state.token.stat().st_mode) == 0o600
 
     def request(method, path, body=None, token=token, **headers):
-        connection = http.client.HTTPConnection(
-            cluster.state.api_url.read_text().removeprefix("http://")
-        )
-        connection.request(method, path, body, {"Authorization": f"Bearer {token}", **headers})
-        response = connection.getresponse()
-        with closing(connection):
-            return response.status, json.loads(response.read())
+        status, _, answer = cluster.http(method, path, body, token, **headers)
+        return status, json.loads(answer)
 
     assert request("GET", "/v1/jobs", token="wrong")[0] == 401
     assert request("GET", "/healthz", token="") == (200, {"healthy": True})
@@ -291,7 +291,18 @@ def test_four_actors_have_four_processes_and_a_killed_one_comes_back(cluster):
     for name in ACTORS:
         before = cluster.actor(name)
         os.kill(before["pid"], signal.SIGKILL)
-        cluster.run("run", "--gang", "--count", 2, "true")
+        cluster.wait(cluster.submit("true", gang=True, count=2))
         eventually(lambda before=before: cluster.replaced(before))
     cluster.finish("survivor", job)
-    assert read(cluster.folder / "survivor").split() == [pid]
+    assert cluster.words("survivor") == [pid]
+
+
+def test_a_gang_that_loses_a_node_starts_again_whole_and_uses_no_retry(cluster):
+    job, _ = cluster.hold("pids", gang=True, count=2, cpu=3)  # a member on each node
+    eventually(lambda: len(cluster.words("pids")) == 2)
+    first = cluster.words("pids")
+    processes.named(cluster.state, "ray/node/b/", "raylet").kill()
+    eventually(lambda: len(cluster.words("pids")) == 4)
+    assert not any(map(alive, first))
+    cluster.finish("pids", job)
+    cluster.run("audit")

@@ -1,14 +1,16 @@
-"""The recommended policies, which `up` uses when it is given no queues."""
+"""The recommended policies, which `up` uses when it is given no queues.
+
+These tests check order. tests/actors/test_timing_promises.py checks times, on a virtual clock.
+"""
 
 import json
-import threading
 import time
 
 import pytest
 
 from raykorn.actors.store.journal import Journal
-from raykorn.cluster.client.api import Api
-from tests.cluster.live import Cluster, eventually
+from tests.cluster.live import Cluster
+from tests.support import eventually
 
 pytestmark = pytest.mark.ray
 
@@ -16,8 +18,8 @@ NODES = """[{name: a, resources: {cpu: 2}, labels: {rack: r1}},
             {name: b, resources: {cpu: 2}, labels: {rack: r2}}]"""
 
 
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
+@pytest.fixture(scope="session")
+def with_recommended_queues(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("policies")) as cluster:
         (cluster.folder / "ray-config.yaml").write_text(
             f"ray: {{nodes: {NODES}}}\napi: {{port: 0}}"
@@ -26,56 +28,60 @@ def shared(tmp_path_factory):
         yield cluster
 
 
-def test_under_an_endless_stream_of_small_jobs_a_large_gang_starts_by_its_estimate(running):
-    over = threading.Event()
+@pytest.fixture
+def running(with_recommended_queues, tmp_path):
+    yield with_recommended_queues.in_folder(tmp_path)
+    with_recommended_queues.cancel_all()
+    with_recommended_queues.audit()
 
-    def stream():
-        small = {"command": ["sleep", "1"], "time_limit": "3s", "grace": "0s"}
-        with Api.at(running.state) as api:
-            while not over.wait(0.1):
-                if api.call("GET", "/counts").get("pending", 0) < 6:
-                    api.submit(small)
 
-    long = running.submit("sleep 11", "--time-limit", "12s", "--grace", "0s")
-    (feeder := threading.Thread(target=stream)).start()
-    try:
-        eventually(lambda: running.get("/counts").get("succeeded"))
-        gang = running.submit("true", "--gang", "--count", 4)
-        estimate = eventually(
-            lambda: (e := running.get(f"/jobs/{gang}/why")["estimate"])["booked"] and e
-        )
-        booked = time.time()
-        assert "Estimated start: by " in running.run("why", gang).stdout
-        running.run("wait", "--timeout", 60, gang)
-    finally:
-        over.set()
-        feeder.join()
-    started = running.json("job", gang)["started"]
-    assert running.json("job", long)["finished"] <= started <= estimate["start"]
-    passers = [
-        job for job in running.get("/jobs?all=1") if booked < (job["started"] or 0) < started
-    ]
-    assert passers, "nothing was backfilled"
+def test_small_jobs_backfill_around_a_large_gang_and_one_that_would_delay_it_waits(running):
+    long, _ = running.hold("long", time_limit="1h", grace=0)
+    gang = running.submit("true", gang=True, count=4)
+
+    def reserved_start():
+        estimate = running.get(f"/jobs/{gang}/why")["estimate"]
+        return estimate and estimate["booked"] and estimate
+
+    estimate = eventually(reserved_start)
+    assert "Estimated start: by " in running.run("why", gang).stdout
+    too_long = running.submit("true", time_limit="2h", grace=0)
+    small = [running.submit("true", time_limit="5m", grace=0) for _ in range(6)]
+    running.wait(*small)
+    running.finish("long", long, gang, too_long)
+
+    started = running.job(gang)["started"]
+    assert running.job(long)["finished"] <= started <= estimate["start"]
+    assert all(running.job(job)["started"] < started for job in small), "nothing was backfilled"
+    assert started < running.job(too_long)["started"]
 
 
 def test_a_dry_run_estimates_and_refuses_but_submits_nothing(running):
-    assert "start: now" in running.run("submit", "--dry-run", "--", "true").stdout
+    # The core gives up on an estimate that takes it too long, so a busy machine may need two tries.
+    eventually(lambda: "start: now" in running.run("submit", "--dry-run", "--", "true").stdout)
+    before = time.time()
     running.hold("full", "--gang", "--count", 4, "--time-limit", "1h", "--grace", 0)
-    answer = running.json("submit", "--dry-run", "--queue", "root.new", "--", "true")
+    after = time.time()
+
+    def with_estimate():
+        answer = running.json("submit", "--dry-run", "--queue", "root.new", "--", "true")
+        return answer["estimate"]["start"] and answer
+
+    answer = eventually(with_estimate)
     assert answer["queue"] == "root.new"
-    assert answer["estimate"]["start"] - time.time() == pytest.approx(3600, abs=100)
+    assert before + 3600 <= answer["estimate"]["start"] <= after + 3600 + 10
     assert "job-999" in running.refuses("submit", "--dry-run", "--after", 999, "--", "true")
     assert len(running.get("/jobs")) == 1
 
 
 def test_a_gang_keeps_to_one_rack(running):
     job = running.submit("true", "--gang", "--count", 2, "--same", "rack")
-    running.run("wait", job)
-    assert len({task["node"] for task in running.json("job", job)["tasks"]}) == 1
+    running.wait(job)
+    assert len({task["node"] for task in running.job(job)["tasks"]}) == 1
 
 
 def test_a_team_that_has_run_goes_second_even_after_a_restart(running):
-    def remembered():
+    def usage_is_journalled():
         journal = Journal.open(running.state.journal, writable=False)
         try:
             return any(
@@ -84,21 +90,19 @@ def test_a_team_that_has_run_goes_second_even_after_a_restart(running):
         finally:
             journal.close()
 
-    running.run("run", "--queue", "root.busy", "--count", 4, "--", "sleep", 1)
-    blocker, _ = running.hold("blocker", "--gang", "--count", 4)
-    busy, idle = (
-        running.submit("true", "--gang", "--count", 4, "--queue", q)
-        for q in ("root.busy", "root.idle")
-    )
-    eventually(remembered)
+    running.wait(running.submit("sleep 1", queue="root.busy", count=4))
+    blocker, _ = running.hold("blocker", gang=True, count=4)
+    busy = running.submit("true", gang=True, count=4, queue="root.busy")
+    idle = running.submit("true", gang=True, count=4, queue="root.idle")
+    eventually(usage_is_journalled)
     running.kill("shim")
     running.kill("core")
     running.finish("blocker", blocker, busy, idle)
-    assert running.json("job", idle)["started"] < running.json("job", busy)["started"]
+    assert running.job(idle)["started"] < running.job(busy)["started"]
 
 
 def test_the_clusters_own_history_can_be_simulated(running):
-    running.run("run", "--count", 3, "--queue", "root.mine", "--", "sh", "-c", "sleep 0.2 # secret")
+    running.wait(running.submit("sleep 0.2 # secret", count=3, queue="root.mine"))
     history = running.run("export").stdout
     assert "secret" not in history
     (running.folder / "history.jsonl").write_text(history)

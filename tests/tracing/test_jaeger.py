@@ -14,7 +14,8 @@ from raykorn.cluster.launch import jaeger
 from raykorn.cluster.launch.failpoints import set_failpoint
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.messages import ACTORS
-from tests.cluster.live import Cluster, eventually, fetch, free_port, need, read
+from tests.cluster.live import UP, Cluster
+from tests.support import eventually, fetch, free_port, need, read
 
 OWN_SPAN = """
 import os
@@ -28,13 +29,18 @@ provider.get_tracer("task").start_span("epoch 1", parent).end()
 """
 
 
-@pytest.fixture(scope="module")
-def traced(tmp_path_factory):
+@pytest.fixture(scope="session")
+def with_jaeger(tmp_path_factory):
     need("jaeger-all-in-one")
     with Cluster(tmp_path_factory.mktemp("traced")) as cluster:
-        cluster.run("up", "--config", "ray-config.yaml", "--jaeger")
+        cluster.run(*UP, "--jaeger")
         cluster.jaeger = cluster.get("/status")["jaeger_url"]
         yield cluster
+
+
+@pytest.fixture
+def traced(with_jaeger, tmp_path):
+    return with_jaeger.in_folder(tmp_path)
 
 
 def spans_in(trace):
@@ -49,8 +55,8 @@ def spans_in(trace):
     ]
 
 
-def named(cluster, task):
-    id = cluster.json("job", task)["tasks"][0]["trace_id"]
+def spans_by_name(cluster, task):
+    id = cluster.job(task)["tasks"][0]["trace_id"]
     found = fetch(f"{cluster.jaeger}/api/traces/{id}")
     return {span["operationName"]: span for span in spans_in(found["data"][0])} if found else {}
 
@@ -62,32 +68,31 @@ def search(url, service, operation, **tags):
 
 
 def arrived(cluster, task, *names):
-    return eventually(lambda: (spans := named(cluster, task)).keys() >= set(names) and spans)
+    """The task's spans by name, once Jaeger has all of these."""
+
+    def all_there():
+        spans = spans_by_name(cluster, task)
+        return spans.keys() >= set(names) and spans
+
+    return eventually(all_there)
 
 
 @pytest.mark.ray
 @pytest.mark.parametrize("killed", [None, "shim", "core"])
 def test_a_gang_members_trace_has_all_four_services_and_no_missing_parent(traced, killed):
-    job, _ = traced.hold(f"gang-{killed}", "--gang", "--count", 2, "--queue", "root.two")
+    job, _ = traced.hold("gang", gang=True, count=2, queue="root.two")
     if killed:
         traced.kill(killed)
-    traced.finish(f"gang-{killed}", job)
+    traced.finish("gang", job)
     spans = arrived(
         traced, f"{job}.1", "submit", "run", "release", "placeholder", "dispatch release"
     )
     assert {span["service"] for span in spans.values()} == {f"raykorn-{name}" for name in ACTORS}
     assert {span["parent"] for span in spans.values()} == {None, spans["submit"]["spanID"]}
     user = traced.get("/whoami")["user"]
-    assert (
-        len(
-            eventually(
-                lambda: search(
-                    traced.jaeger, "shim", "run", job=job, queue="root.two", user=user, node="a"
-                )[1:]
-            )
-        )
-        == 1
-    )
+    tags = {"job": job, "queue": "root.two", "user": user, "node": "a"}
+    eventually(lambda: len(search(traced.jaeger, "shim", "run", **tags)) >= 2)
+    assert len(search(traced.jaeger, "shim", "run", **tags)) == 2
     assert (
         f"{traced.jaeger}/trace/{spans['run']['traceID']}" in traced.run("trace", f"{job}.1").stdout
     )
@@ -97,7 +102,6 @@ def test_a_gang_members_trace_has_all_four_services_and_no_missing_parent(traced
 def test_a_caller_is_linked_a_tasks_own_span_nests_and_a_failure_shows(traced):
     traced.env["TRACEPARENT"] = f"00-{'a' * 32}-{'b' * 16}-01"
     job = traced.run("submit", "--", sys.executable, "-c", OWN_SPAN + "exit(3)").stdout.strip()
-    del traced.env["TRACEPARENT"]
     spans = arrived(traced, job, "submit", "run", "epoch 1")
     assert spans["submit"]["tags"]["raykorn.linked_traces"] == "a" * 32
     assert spans["epoch 1"]["parent"] == spans["run"]["spanID"]
@@ -112,11 +116,8 @@ def test_a_start_that_does_not_finish_is_a_trace_of_its_steps(traced, action, er
     epoch = str(traced.actor("shim")["epoch"] + 1)
     set_failpoint(traced.state.failpoints, "shim", Failpoint("recovery", action))
     traced.kill("shim")
-    (start,) = eventually(
-        lambda: search(
-            traced.jaeger, "shim" if action == "fail" else "supervisor", "start shim", epoch=epoch
-        )
-    )
+    service = "shim" if action == "fail" else "supervisor"  # a killed actor cannot report it
+    (start,) = eventually(lambda: search(traced.jaeger, service, "start shim", epoch=epoch))
     spans = {span["operationName"]: span for span in start}
     assert spans.keys() >= {"start shim", "tracing", "journal", "backend"}
     assert error in str(spans["start shim"]["tags"])
@@ -127,17 +128,15 @@ def test_a_start_that_does_not_finish_is_a_trace_of_its_steps(traced, action, er
 
 
 @pytest.mark.ray
-def test_jaeger_is_kept_with_the_tasks_and_so_are_their_roots_and_their_endpoint(traced):
+def test_jaeger_and_its_traces_and_address_survive_down_with_keep_tasks(traced):
     job, _ = traced.hold("kept")
     arrived(traced, job, "submit")
     traced.run("down", "--keep-tasks")
-    traced.run("up", "--config", "ray-config.yaml", "--jaeger")
+    traced.run(*UP, "--jaeger")
     assert traced.get("/status")["jaeger_url"] == traced.jaeger
     traced.finish("kept", job)
     arrived(traced, job, "submit", "allocate", "run")
-    arrived(
-        traced, traced.run("submit", "--", sys.executable, "-c", OWN_SPAN).stdout.strip(), "epoch 1"
-    )
+    arrived(traced, traced.submit_command([sys.executable, "-c", OWN_SPAN]), "epoch 1")
 
 
 def test_jaeger_runs_on_loopback_until_it_is_told_to_stop(tmp_path):
@@ -162,7 +161,7 @@ def test_jaeger_runs_on_loopback_until_it_is_told_to_stop(tmp_path):
         "  --query.http-server.host-port string\n  --collector.otlp.grpc.host-port string\n",
     ],
 )
-def test_a_newer_jaeger_is_sent_otlp_and_none_is_explained(tmp_path, monkeypatch, help):
+def test_a_newer_jaeger_is_sent_otlp_and_a_missing_one_is_explained(tmp_path, monkeypatch, help):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(BadInput, match="Download one"):
         jaeger.plan(tmp_path)
@@ -170,9 +169,9 @@ def test_a_newer_jaeger_is_sent_otlp_and_none_is_explained(tmp_path, monkeypatch
     (tmp_path / "jaeger").chmod(0o755)
     plan = jaeger.plan(tmp_path)
     assert plan.environment["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] == f"http://{plan.collector}"
-    told = " ".join(plan.command) + read(tmp_path / "jaeger.json")
+    settings = " ".join(plan.command) + read(tmp_path / "jaeger.json")
     assert all(
-        address.startswith("127.0.0.1:") and address in told
+        address.startswith("127.0.0.1:") and address in settings
         for address in (plan.ui, plan.collector)
     )
 
@@ -182,7 +181,7 @@ def test_a_collector_that_is_down_holds_up_neither_work_nor_down(cluster):
     cluster.configure(extra="backend: simulated")
     cluster.env["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://127.0.0.1:{free_port()}"
     cluster.up()
-    cluster.run("wait", cluster.submit("true", "--count", 500, "--cpu", "10m", "--memory", "1Mi"))
+    cluster.wait(cluster.submit("true", count=500, cpu="10m", memory="1Mi"))
     cluster.run("down")
     log = read(cluster.state.logs / "supervisor.log")
     assert (log.count("failed={}"), "could not release nothing" in log) == (4, True)

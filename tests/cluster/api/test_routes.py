@@ -16,11 +16,13 @@ import pytest
 import yaml
 
 from raykorn.cluster.api.routes import cluster, events, jobs, tokens, yunikorn
-from tests.cluster.live import QUEUES, eventually, fetch, free_port, need
+from tests.cluster.live import QUEUES
+from tests.support import HANG_TIMEOUT, eventually, fetch, free_port, need
 
 pytestmark = pytest.mark.ray
 
 DEFAULT = "/ws/v1/partition/default"
+APP_COMPLETED = 208  # YuniKorn's code for that event
 
 
 def get(cluster, path, **options):
@@ -29,23 +31,19 @@ def get(cluster, path, **options):
     return json.loads(body)
 
 
-def token(cluster, *arguments):
+def token_from_cli(cluster, *arguments):
     return cluster.run("token", "create", *arguments).stdout.strip()
 
 
 def submit(cluster, token, key="", **job):
     body = json.dumps({"job": {"command": ["sleep", "600"], **job}})
-    return json.loads(cluster.http("POST", "/v1/jobs", body, token, **{"Idempotency-Key": key})[2])[
-        "id"
-    ]
+    _, _, answer = cluster.http("POST", "/v1/jobs", body, token, **{"Idempotency-Key": key})
+    return json.loads(answer)["id"]
 
 
-def test_a_job_is_its_owners_its_queues_admins_and_the_clusters_admins(running):
-    ines, omar, lead = (
-        token(running, "ines"),
-        token(running, "omar"),
-        token(running, "mei", "--group", "leads"),
-    )
+def test_only_its_owner_its_queues_admins_and_the_clusters_admins_may_touch_a_job(running):
+    ines, omar = running.create_token("ines"), running.create_token("omar")
+    lead = token_from_cli(running, "mei", "--group", "leads")
     job = submit(running, ines, "same key", queue="root.two")
     assert submit(running, omar, "same key") != job
     for method, tail in [
@@ -66,12 +64,12 @@ def test_a_job_is_its_owners_its_queues_admins_and_the_clusters_admins(running):
     assert "cancelled by mei" in get(running, f"/v1/jobs/{job}?wait=60", token=ines)["reason"]
 
 
-def test_anothers_program_shows_in_no_reason_and_no_search(running):
-    ines, omar = token(running, "ines"), token(running, "omar")
+def test_another_users_command_shows_in_no_reason_and_no_search(running):
+    ines, omar = running.create_token("ines"), running.create_token("omar")
     failed = submit(running, ines, command=["/secret/plan"])
     retrying = submit(running, ines, command=["/secret/plan"], retries=9)
     named = submit(running, ines, name="no secret")
-    running.run("wait", failed, status=1)
+    running.wait(failed, state="failed")
     eventually(lambda: "/secret" in get(running, f"/v1/jobs/{retrying}")["reason"])
     assert "/secret" not in str(get(running, "/v1/jobs?all=1&tasks=1", token=omar))
 
@@ -84,7 +82,7 @@ def test_anothers_program_shows_in_no_reason_and_no_search(running):
 
 
 def test_a_token_is_stored_as_a_digest_and_can_be_revoked(running):
-    made = json.loads(token(running, "--json", "viewer", "--role", "reader"))
+    made = json.loads(token_from_cli(running, "--json", "viewer", "--role", "reader"))
     assert (
         made["token"] not in running.state.tokens.read_text() + running.run("token", "list").stdout
     )
@@ -98,10 +96,10 @@ def test_a_token_is_stored_as_a_digest_and_can_be_revoked(running):
     assert "no token" in running.refuses("token", "revoke", made["id"])
 
 
-def test_a_task_has_no_token_and_only_the_owners_falls_back_to_the_owners(running, monkeypatch):
+def test_a_task_inherits_no_token_and_only_the_cluster_owners_tasks_get_the_owners(running):
     owners = running.state.token.read_text()
     assert running.run("run", running.program, "token").stdout.strip() == owners
-    monkeypatch.setitem(running.env, "RAYKORN_TOKEN", ines := token(running, "ines"))
+    ines = running.env["RAYKORN_TOKEN"] = running.create_token("ines")
     assert "RAYKORN_TOKEN" not in running.run("run", "env").stdout
     refusal = running.run("run", running.program, "jobs", status=2).stderr
     assert "is not the cluster owner's job" in refusal
@@ -154,9 +152,12 @@ def test_no_malformed_request_gets_500(running):
     routes = [
         r for module in (cluster, events, jobs, tokens, yunikorn) for r in module.router.routes
     ]
+
+    def word(*_):
+        return quote(random.choice(words), safe="", errors="surrogateescape")
+
     seen = set()
     for route in [route for route in routes if route.name not in ("stream", "audit")] * 25:
-        word = lambda *_: quote(random.choice(words), safe="", errors="surrogateescape")  # noqa: E731
         names = [p.name for p in route.dependant.query_params if p.name != "wait"]
         query = "&".join(f"{name}={word()}" for name in names if random.random() < 0.4)
         odd = {random.choice(keys): random.choice(values)}
@@ -188,7 +189,7 @@ def test_pages_follow_each_other_and_filters_narrow_them(running):
 
 def test_replies_are_as_the_openapi_document_says(running):
     document = get(running, "/v1/openapi.json")
-    job, _ = running.hold("described", "--queue", "root.two", "--count", 3)
+    job, _ = running.hold("described", queue="root.two", count=3)
     checked = 0
     for path, operations in document["paths"].items():
         content = operations.get("get", {}).get("responses", {}).get("200", {}).get("content", {})
@@ -200,8 +201,8 @@ def test_replies_are_as_the_openapi_document_says(running):
 
 
 def test_why_jobs_and_the_trace_give_the_same_reason(running):
-    holder, _ = running.hold("first", "--queue", "root.two", "--cpu", 2)
-    job = running.submit("true", "--queue", "root.two")
+    holder, _ = running.hold("first", queue="root.two", cpu=2)
+    job = running.submit("true", queue="root.two")
     after = running.submit("true", "--after", job)
     reason = "queue root.two is at 2 of 2 CPU, and this needs 1"
     assert f"* {reason}\n      {holder} holds 2 CPU" in running.run("why", job).stdout
@@ -209,7 +210,8 @@ def test_why_jobs_and_the_trace_give_the_same_reason(running):
     assert [o["kind"] for o in running.json("why", after)["obstacles"]] == ["dependency"]
     assert f"so far, waited: {reason}" in running.run("trace", job).stdout
     assert f"so far, waited: {job} had to succeed first" in running.run("trace", after).stdout
-    running.run("cancel", dropped := running.submit("true", "--queue", "root.two"))
+    dropped = running.submit("true", queue="root.two")
+    running.cancel(dropped)
     eventually(lambda: f"waited: {reason}" in running.run("trace", dropped).stdout)
     running.finish("first", job)
     assert f"waited: {reason}" in running.run("trace", job).stdout
@@ -222,9 +224,9 @@ def test_a_running_job_says_why_its_other_tasks_wait(running):
     eventually(lambda: "more tasks wait: backing off" in running.run("jobs").stdout)
 
 
-def test_a_hung_core_holds_up_no_diagnosis_and_why_invents_nothing(running):
-    holder, _ = running.hold("hung", "--queue", "root.two", "--cpu", 2)
-    job, core = running.submit("true", "--queue", "root.two"), running.actor("core")
+def test_why_health_and_metrics_answer_while_the_core_hangs_and_why_invents_nothing(running):
+    holder, _ = running.hold("hung", queue="root.two", cpu=2)
+    job, core = running.submit("true", queue="root.two"), running.actor("core")
     os.kill(core["pid"], signal.SIGSTOP)
     try:
         with ThreadPoolExecutor() as pool:
@@ -241,7 +243,7 @@ def test_a_hung_core_holds_up_no_diagnosis_and_why_invents_nothing(running):
 
 
 def test_yunikorns_routes_answer_with_its_json(running):
-    job, _ = running.hold("listed", "--queue", "root.two", "--selector", "rack=r1")
+    job, _ = running.hold("listed", queue="root.two", selector={"rack": "r1"})
     user = get(running, "/v1/whoami")["user"]
     assert get(running, "/ws/v1/clusters")[0]["partition"] == "default"
     assert get(running, "/ws/v1/partitions")[0]["capacity"]["usedCapacity"]["vcore"] == 1000
@@ -291,12 +293,17 @@ def test_the_configuration_is_given_and_validated(running):
 
 def test_the_stream_brings_events_as_they_happen_and_the_batch_has_the_same(running):
     address = urlsplit(running.state.api_url.read_text()).netloc
-    with closing(http.client.HTTPConnection(address, timeout=90)) as connection:
+    with closing(http.client.HTTPConnection(address, timeout=HANG_TIMEOUT)) as connection:
         bearer = {"Authorization": f"Bearer {running.state.token.read_text()}"}
         connection.request("GET", "/ws/v1/events/stream?count=2", headers=bearer)
         lines = map(json.loads, connection.getresponse())
-        head, job, streamed = next(lines), running.submit("true"), [next(lines)]
-        while (streamed[-1]["objectID"], streamed[-1].get("eventChangeDetail")) != (job, 208):
+        head = next(lines)
+        job = running.submit("true")
+        streamed = [next(lines)]
+        while (streamed[-1]["objectID"], streamed[-1].get("eventChangeDetail")) != (
+            job,
+            APP_COMPLETED,
+        ):
             streamed.append(next(lines))
     batch = get(running, "/ws/v1/events/batch")
     start = batch["EventRecords"].index(streamed[0])
@@ -305,39 +312,51 @@ def test_the_stream_brings_events_as_they_happen_and_the_batch_has_the_same(runn
 
 
 def test_a_stream_ends_when_its_token_is_revoked(running):
-    made = json.loads(token(running, "--json", "watcher", "--role", "reader"))
+    made = running.call("POST", "/tokens", {"user": "watcher", "role": "reader"})
     address = urlsplit(running.state.api_url.read_text()).netloc
-    with closing(http.client.HTTPConnection(address, timeout=30)) as connection:
+    with closing(http.client.HTTPConnection(address, timeout=HANG_TIMEOUT)) as connection:
         bearer = {"Authorization": f"Bearer {made['token']}"}
         connection.request("GET", "/ws/v1/events/stream", headers=bearer)
         assert b"InstanceUUID" in (stream := connection.getresponse()).readline()
-        running.run("token", "revoke", made["id"])
+        running.call("DELETE", f"/tokens/{made['id']}")
         job = running.submit("true")
         assert f'"{job}"' not in stream.read().decode()
 
 
 def test_prometheus_scrapes_the_metrics(running, tmp_path):
     need("prometheus")
-    running.hold("scraped", "--queue", "root.two", "--count", 3)
+    running.hold("scraped", queue="root.two", count=3)
     scrape = {
         "job_name": "raykorn",
         "scrape_interval": "1s",
         "metrics_path": "/ws/v1/metrics",
-        "authorization": {"credentials": token(running, "prometheus", "--role", "reader")},
+        "authorization": {"credentials": running.create_token("prometheus", role="reader")},
         "static_configs": [{"targets": [urlsplit(running.state.api_url.read_text()).netloc]}],
     }
     (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [scrape]}))
     address = f"127.0.0.1:{free_port()}"
 
     def value(query):
-        reply = fetch(f"http://{address}/api/v1/query?query={quote(query)}")
+        reply = fetch(f"http://{address}/api/v1/query?query={quote(query)}&time={moment}")
         return reply and [float(found["value"][1]) for found in reply["data"]["result"]]
 
+    def pin_a_good_scrape():
+        """A scrape may time out on a busy machine, so all queries read one that did not."""
+        nonlocal moment
+        reply = fetch(f"http://{address}/api/v1/query?query={quote(used + '[5m]')}")
+        series = reply["data"]["result"] if reply else []
+        times = [time for one in series for time, amount in one["values"] if amount == "2000"]
+        moment = max(times, default=None)
+        return moment
+
+    used = 'yunikorn_queue_resource{queue="root.two",resource="vcore",state="allocated"}'
+    moment = None
     command = ["prometheus", f"--web.listen-address={address}"]
+    command.append("--scrape.discovery-reload-interval=100ms")  # or it starts after 5 s
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as prometheus:
         try:
-            used = 'yunikorn_queue_resource{queue="root.two",resource="vcore",state="allocated"}'
-            eventually(lambda: value(used) == [2000])
+            eventually(pin_a_good_scrape)
+            assert value(used) == [2000]
             assert value(used.replace("allocated", "pending")) == [1000]
             assert value("sum(raykorn_actor_up)") == [4]
             assert value('yunikorn_scheduler_node{state="active"}') == [2]

@@ -3,54 +3,56 @@
 import json
 import subprocess
 import sys
-import time
-from collections import ChainMap
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import grpc
+import msgspec
 import pytest
 
 from raykorn.actors.core.si.resource_manager import UNREAD
-from raykorn.cluster.tools.replay import play
+from raykorn.cluster.tools.replay import play, replay
 from raykorn.protocol import si
 from raykorn.protocol.scenario import Wait, read_scenario
-from tests.cluster.api.si_client import OWN, Client, OverGrpc, resource
-from tests.cluster.live import Cluster, eventually
+from tests.cluster.api.si_client import OWN, Client, resource
+from tests.cluster.api.si_scenarios import OnVirtualClock, OverGrpc
+from tests.cluster.live import Cluster
 from tests.conformance.test_conformance import HERE
+from tests.support import eventually
 
-
-def waits(scenario):
-    return [step.seconds for step in scenario.steps if isinstance(step, Wait)]
-
-
-SHORTEST_TIMER, LONGEST_WAIT = 1, 5
-SCENARIOS = [
-    scenario
-    for scenario in map(read_scenario, sorted(HERE.glob("*/*.json")))
-    if max(waits(scenario), default=0) <= LONGEST_WAIT
-]
+SCENARIOS = [read_scenario(path) for path in sorted(HERE.glob("*/*.json"))]
+LONGEST_REAL_WAIT = 5
+STALL = 25  # seconds; less than the default timers, of which the shortest is 30
 ONE = {"vcore": 1000}
+
+
+def can_play_in_real_time(scenario):
+    """Whether its waits are short, and it still holds if the machine stalls after any step."""
+    steps = scenario.steps
+    if any(isinstance(step, Wait) and step.seconds > LONGEST_REAL_WAIT for step in steps):
+        return False
+    stall = Wait(op="wait", seconds=STALL)
+    stalled = ([*steps[:n], stall, *steps[n:]] for n in range(1, len(steps)))
+    return not any(replay(msgspec.structs.replace(scenario, steps=s), "") for s in stalled)
 
 
 def config(name):
     return json.dumps({"partitions": [OWN, OWN | {"name": name}]})
 
 
-def bring(client, partition, cpus, asks):
-    """A node, an application and its asks, each with its node if it runs already."""
+def set_up(client, partition, cpus, asks):
+    """Send a node, an application and its asks. An ask names its node if it already runs."""
     here = {"partitionName": partition, "applicationID": "app"}
     node = {"nodeID": "n", "action": 1, "schedulableResource": resource({"vcore": cpus * 1000})}
     client.send(si.NODE, nodes=[node | {"attributes": {"si/node-partition": partition}}])
     client.send(si.APPLICATION, new=[here | {"queueName": "root.default", "ugi": {"user": "u"}}])
-    heard = client.catch_up(si.NODE) + client.catch_up(si.APPLICATION)
+    responses = client.catch_up(si.NODE) + client.catch_up(si.APPLICATION)
     each = here | {"resourcePerAlloc": resource(ONE)}
     client.send(
         si.ALLOCATION,
         allocations=[each | {"allocationKey": k, "nodeID": n} for k, n in asks.items()],
     )
-    return [field for field, _ in heard]
+    return [field for field, _ in responses]
 
 
 def allocated(cluster, partition):
@@ -64,56 +66,58 @@ def code_of(call):
     return caught.value.code()
 
 
-@pytest.fixture(scope="module")
-def host(tmp_path_factory):
-    """With a task of its own, which no guest may disturb."""
+@pytest.fixture(scope="session")
+def with_own_partition(tmp_path_factory):
+    """The built-in shim runs a task there, which no other resource manager may disturb."""
     with Cluster(tmp_path_factory.mktemp("host")) as cluster:
         (cluster.folder / "queues.yaml").write_text(json.dumps({"partitions": [OWN]}))
         cluster.configure(extra="partition: own")
         cluster.up()
         job, _ = cluster.hold("own")
         yield cluster
-        assert cluster.get("/audit")["differences"] == []
+        cluster.audit()
         cluster.finish("own", job)
 
 
-@pytest.mark.ray
-def test_the_conformance_scenarios_hold(host):
-    def outcome(scenario, id):
-        """Steps are meant to take no time. If a timer could overtake them, a failure is void."""
-        with Client(host, id) as client:
-            manager = OverGrpc(host, client, scenario.config)
-            began = time.monotonic()
-            failures = play(scenario, manager, "")
-        lag = time.monotonic() - began - sum(waits(scenario))
-        void = failures and waits(scenario) and lag > SHORTEST_TIMER
-        return {} if void else {scenario.name: failures}
+@pytest.fixture
+def host(with_own_partition):
+    return with_own_partition
 
-    def run(scenarios, id):
-        return [outcome(scenario, id) for scenario in scenarios]
 
-    with ThreadPoolExecutor(6) as pool:  # so that their waits overlap
-        shares = [pool.submit(run, SCENARIOS[n::6], f"rm{n}") for n in range(6)]
-    found = ChainMap(*(one for share in shares for one in share.result()))
-    for scenario in SCENARIOS:
-        if scenario.name not in found:
-            found |= eventually(partial(outcome, scenario, "alone"))
-    assert dict(found) == {scenario.name: [] for scenario in SCENARIOS}
+def test_the_conformance_scenarios_hold_through_the_interface_on_a_virtual_clock():
+    found = {s.name: play(s, OnVirtualClock(s.config), "") for s in SCENARIOS}
+    assert found == {scenario.name: [] for scenario in SCENARIOS}
     assert len(SCENARIOS) > 40
 
 
 @pytest.mark.ray
+def test_the_conformance_scenarios_that_tolerate_delays_hold_over_grpc(host):
+    scenarios = list(filter(can_play_in_real_time, SCENARIOS))
+
+    def play_all(share, id):
+        failures = {}
+        for scenario in share:
+            with Client(host, id) as client:
+                manager = OverGrpc(host, client, scenario.config)
+                failures[scenario.name] = play(scenario, manager, "")
+        return failures
+
+    with ThreadPoolExecutor(6) as pool:  # so that their waits overlap
+        shares = [pool.submit(play_all, scenarios[n::6], f"rm{n}") for n in range(6)]
+    found = {name: failures for share in shares for name, failures in share.result().items()}
+    assert found == {scenario.name: [] for scenario in scenarios}
+    assert len(scenarios) > 40
+
+
+@pytest.mark.ray
 def test_a_partition_has_one_owner_and_every_call_needs_a_token(host):
-    tokens = {
-        role: host.run("token", "create", role, "--role", role).stdout.strip()
-        for role in ("reader", "user")
-    }
+    tokens = {role: host.create_token(role, role=role) for role in ("reader", "user")}
     with Client(host, "first") as first, Client(host, "second") as second:
         first.register(config("taken"))
-        assert bring(first, "taken", 1, {}) == ["accepted"] * 2
+        assert set_up(first, "taken", 1, {}) == ["accepted"] * 2
         assert code_of(lambda: second.register(config("taken"))) == grpc.StatusCode.INVALID_ARGUMENT
         second.register(config("free"))
-        assert bring(second, "taken", 1, {}) + bring(second, "own", 1, {}) == ["rejected"] * 4
+        assert set_up(second, "taken", 1, {}) + set_up(second, "own", 1, {}) == ["rejected"] * 4
     for token, code in (
         ("wrong", "UNAUTHENTICATED"),
         *((t, "PERMISSION_DENIED") for t in tokens.values()),
@@ -129,9 +133,9 @@ def test_a_slow_reader_holds_back_its_own_grants_and_loses_none(host):
     keys = [f"{number:0200}" for number in range(10 * UNREAD)]
     with Client(host, "slow") as client:
         client.register(config("slow"))
-        bring(client, "slow", len(keys), dict.fromkeys(keys, ""))
+        set_up(client, "slow", len(keys), dict.fromkeys(keys, ""))
         eventually(lambda: allocated(host, "slow") > UNREAD)
-        host.run("run", "--", "true")
+        host.wait(host.submit("true"))
         assert allocated(host, "slow") < len(keys)
         granted = []
         while len(granted) < len(keys):
@@ -143,14 +147,14 @@ def test_a_slow_reader_holds_back_its_own_grants_and_loses_none(host):
 def test_a_core_restart_closes_the_streams_and_registering_again_recovers(host):
     with Client(host, "back") as client:
         client.register(config("back"))
-        bring(client, "back", 2, {"a": ""})
+        set_up(client, "back", 2, {"a": ""})
         assert next(client.responses[si.ALLOCATION]).new[0].nodeID == "n"
         host.kill("core")
         for responses in client.responses.values():
             assert code_of(lambda r=responses: list(r)) == grpc.StatusCode.UNAVAILABLE
     with Client(host, "back") as client:
         client.register(config("back"))
-        bring(client, "back", 2, {"a": "n", "b": "", "c": ""})
+        set_up(client, "back", 2, {"a": "n", "b": "", "c": ""})
         eventually(lambda: allocated(host, "back") == 2)
         assert [one.allocationKey for _, one in client.catch_up(si.ALLOCATION)] == ["a", "b"]
 

@@ -6,14 +6,15 @@ import pytest
 from raykorn.protocol import si
 from tests.certificates import issue, make_ca
 from tests.cluster.live import Cluster
+from tests.support import HANG_TIMEOUT
 
 pytestmark = pytest.mark.ray
 
 TLS = "{port: 0, tls: {cert: keys/head.pem, key: keys/head.key}}"
 
 
-@pytest.fixture(scope="module")
-def secured(tmp_path_factory):
+@pytest.fixture(scope="session")
+def with_tls(tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("tls")) as cluster:
         (keys := cluster.folder / "keys").mkdir()
         make_ca(keys)
@@ -24,6 +25,11 @@ def secured(tmp_path_factory):
         (cluster.folder / "ray-config.yaml").write_text(config)
         cluster.up()
         yield cluster
+
+
+@pytest.fixture
+def secured(with_tls):
+    return with_tls
 
 
 def test_local_commands_trust_their_own_scheduler_and_no_other_of_its_ca(secured):
@@ -65,5 +71,5 @@ def test_grpc_answers_over_tls_only(secured):
         (grpc.insecure_channel(address, direct), grpc.StatusCode.UNAVAILABLE),
     ):
         with channel, pytest.raises(grpc.RpcError) as refusal:
-            channel.unary_unary(f"/{si.SERVICE}/RegisterResourceManager")(b"", timeout=30)
+            channel.unary_unary(f"/{si.SERVICE}/RegisterResourceManager")(b"", timeout=HANG_TIMEOUT)
         assert refusal.value.code() == code

@@ -10,7 +10,7 @@ import pytest
 
 from raykorn.cluster import BadInput, Client, JobFailed, NotFound, Unavailable
 from raykorn.cluster.client.api import Api
-from tests.cluster.live import eventually, read
+from tests.support import HANG_TIMEOUT, eventually, read
 
 pytestmark = pytest.mark.ray
 
@@ -97,7 +97,7 @@ def test_futures_and_their_jobs_are_cancelled_together(client):
         assert client.wait(second.job).state == "cancelled"
         for future in (third, first):
             client.cancel(future.job)
-        assert not wait([first, second, third], timeout=90).not_done
+        assert not wait([first, second, third], timeout=HANG_TIMEOUT).not_done
     assert third.cancelled()
     with pytest.raises(CancelledError):
         first.result()
@@ -125,7 +125,7 @@ def test_each_job_gets_its_own_copy_of_a_working_directory(client, tmp_path):
         assert executor.submit(lambda: __import__("helper").ANSWER).result() == 42
 
 
-def test_an_upload_that_is_not_what_it_claims_is_refused(running):
+def test_an_upload_with_a_wrong_digest_or_format_is_refused(running):
     with Api.at(running.state) as api:
         for folder, cause in (("../token", "not the digest"), (api.upload(b"x"), "not a zip")):
             with pytest.raises(BadInput, match=cause):
@@ -136,7 +136,7 @@ def test_an_upload_that_is_not_what_it_claims_is_refused(running):
 
 def test_a_log_over_its_cap_says_how_much_was_dropped(running):
     id = running.submit("echo first; yes | head -c 20000000; echo last")
-    running.run("wait", id)
+    running.wait(id)
     result = running.run("logs", id)
     dropped = int(result.stderr.split()[1].replace(",", ""))
     assert (result.stdout[:6], result.stdout[-5:]) == ("first\n", "last\n")
@@ -144,9 +144,18 @@ def test_a_log_over_its_cap_says_how_much_was_dropped(running):
 
 
 def test_only_memory_that_was_asked_for_is_enforced(running):
-    hog = [sys.executable, "-c", "import time; x = b'x' * 2 * 10**8; time.sleep(1)"]
-    running.run("run", "--", *hog)
-    result = running.run("run", "--memory", "100Mi", "--", *hog, status=137)
+    script = """import os, time
+x = b"x" * 2 * 10**8
+print("allocated", flush=True)
+while not os.path.exists("hog.over"):
+    time.sleep(0.1)
+"""
+    hog = [sys.executable, "-c", script]
+    unlimited = running.submit_command(hog, selector={"rack": "r1"})
+    eventually(lambda: running.output(f"{unlimited}.0"))
+    # The runner that kills this task has looked at the other one too, which is on the same node.
+    result = running.run("run", "--memory", "100Mi", "--selector", "rack=r1", *hog, status=137)
+    running.finish("hog", unlimited)
     assert "of memory, and had asked for 100Mi" in result.stderr
 
 
@@ -154,8 +163,10 @@ def test_usage_includes_what_still_runs(running):
     def licence_hours(*options):
         return sum(row["hours"].get("licence", 0) for row in running.json("usage", *options))
 
-    running.hold("licensed", "--resource", "licence=1", "--queue", "root.two")
-    first = eventually(licence_hours)
+    earlier = licence_hours()  # of other tests' jobs
+    running.hold("licensed", resources={"licence": 1}, queue="root.two")
+    eventually(lambda: licence_hours() > earlier)
+    first = licence_hours()
     assert licence_hours("--by", "user") > first
     assert "licence-HOURS" in running.run("usage", "--since", "1h").stdout
     assert json.loads(running.run("usage", "--json", "--since", "3d", "--until", "2d").stdout) == []

@@ -1,43 +1,63 @@
+"""One control plane and one scheduler, which all the tests of Kubernetes share."""
+
 import pytest
 
-from tests.cluster.kubernetes.bed import Bed, configure
-from tests.cluster.kubernetes.plane import Plane
+from tests.cluster.kubernetes.control_plane import ControlPlane
+from tests.cluster.kubernetes.harness import Harness, configure
 from tests.cluster.live import Cluster
 
 
-@pytest.fixture(scope="module")
-def plane(tmp_path_factory):
-    with Plane(tmp_path_factory.mktemp("plane")) as plane:
+@pytest.fixture(scope="session")
+def control_plane(tmp_path_factory):
+    with ControlPlane(tmp_path_factory.mktemp("control-plane")) as plane:
         plane.start()
         yield plane
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
+def plane(control_plane):
+    return control_plane
+
+
+@pytest.fixture(scope="session")
 def kubeconfig(plane):
-    return plane.kubeconfig("raykorn", {"token": plane.raykorns_token()})
+    """Straight to the API server. A module may override this fixture."""
+    return plane.kubeconfig("raykorn", {"token": plane.service_account_token()})
 
 
-@pytest.fixture(scope="module")
-def scheduler(plane, kubeconfig, tmp_path_factory):
+@pytest.fixture(scope="session")
+def shared_scheduler(plane, tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("scheduler")) as cluster:
-        configure(cluster, kubeconfig)
-        cluster.up()
         yield cluster
 
 
 @pytest.fixture(scope="module")
-def shared_bed(plane, scheduler):
+def scheduler(shared_scheduler, kubeconfig):
+    """It is restarted only for a module that has another kubeconfig."""
+    cluster = shared_scheduler
+    if str(kubeconfig) not in (cluster.folder / "ray-config.yaml").read_text():
+        cluster.run("down", "--keep-tasks")
+        configure(cluster, kubeconfig)
+        cluster.up()
+    return cluster
+
+
+@pytest.fixture(scope="module")
+def harness(plane, scheduler):
     plane.start_controllers()
-    yield (bed := Bed(plane, scheduler))
-    bed.kubelet.stop()
+    harness = Harness(plane, scheduler)
+    yield harness
+    harness.kubelet.stop()
+    plane.kill("kube-controller-manager")
 
 
 @pytest.fixture
-def bed(shared_bed):
-    shared_bed.enter()
-    yield shared_bed
+def kube(harness):
+    """The harness, in a new namespace. The scheduler is audited after the test."""
+    harness.new_namespace()
+    yield harness
     try:
-        shared_bed.check()
+        harness.check()
     finally:
-        shared_bed.clear()
-    shared_bed.check()
+        harness.clear()
+    harness.check()

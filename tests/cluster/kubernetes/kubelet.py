@@ -1,11 +1,11 @@
-"""Stands in for every node's kubelet, and witnesses that no node is ever overcommitted."""
+"""Stands in for every node's kubelet, and records any node that is overcommitted."""
 
 import http.client
 import threading
 from collections import Counter
 from contextlib import suppress
 
-from tests.cluster.kubernetes.plane import PODS, Refused, url_of
+from tests.cluster.kubernetes.control_plane import PODS, Refused, url_of
 
 ENDS = "test/ends"  # an annotation: the phase that a running pod goes on to
 
@@ -14,7 +14,7 @@ def millicores(quantity):
     return int(quantity[:-1]) if quantity.endswith("m") else int(quantity) * 1000
 
 
-def holds_room(pod):
+def holds_capacity(pod):
     return "nodeName" in pod["spec"] and pod["status"]["phase"] in ("Pending", "Running")
 
 
@@ -40,11 +40,11 @@ class Kubelet:
                     if change == "DELETED":
                         del pods[found["metadata"]["uid"]]
                         continue
-                    self._witness(filter(holds_room, pods.values()))
+                    self._record_usage(filter(holds_capacity, pods.values()))
                     for pod in changed:
-                        self._tend(pod)
+                        self._advance(pod)
 
-    def _witness(self, pods):
+    def _record_usage(self, pods):
         used = Counter()
         for pod in pods:
             self.bound.setdefault(pod["metadata"]["uid"], pod)
@@ -55,23 +55,25 @@ class Kubelet:
             (node, n) for node, n in used.items() if n > self.capacity.get(node, n)
         ]
 
-    def _tend(self, pod):
-        about, phase = pod["metadata"], pod["status"]["phase"]
+    def _advance(self, pod):
+        metadata, phase = pod["metadata"], pod["status"]["phase"]
         if "nodeName" not in pod["spec"]:
             return
-        if "deletionTimestamp" in about and not holds_room(pod):
-            options = {"gracePeriodSeconds": 0, "preconditions": {"uid": about["uid"]}}
+        if "deletionTimestamp" in metadata and not holds_capacity(pod):
+            options = {"gracePeriodSeconds": 0, "preconditions": {"uid": metadata["uid"]}}
             self._try("DELETE", url_of(pod), options)
         ending = (
-            "Failed" if "deletionTimestamp" in about else about.get("annotations", {}).get(ENDS)
+            "Failed"
+            if "deletionTimestamp" in metadata
+            else metadata.get("annotations", {}).get(ENDS)
         )
-        if holds_room(pod) and (new := ending or "Running") != phase:
-            change = {"metadata": {"uid": about["uid"]}, "status": {"phase": new}}
+        if holds_capacity(pod) and (new := ending or "Running") != phase:
+            change = {"metadata": {"uid": metadata["uid"]}, "status": {"phase": new}}
             self._try("PATCH", f"{url_of(pod)}/status", change)
 
     def _try(self, *request):
         try:
             self._plane.text(*request)
-        except Refused as error:  # the pod may have moved on; after anything else, list again
+        except Refused as error:  # the pod may have changed or gone; other errors restart the watch
             if not any(f'"code":{code}' in str(error) for code in (404, 409, 422)):
                 raise

@@ -1,4 +1,4 @@
-"""Passes requests on to the real API server, but for the replies that a test injects."""
+"""Passes requests on to the real API server, except for the replies that a test injects."""
 
 import http.client
 import json
@@ -6,6 +6,8 @@ import re
 import threading
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.support import HANG_TIMEOUT
 
 LOST = "lost"  # the request has its effect, and its reply never comes
 
@@ -18,10 +20,10 @@ class Proxy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.plane = plane
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.injected = []  # (pattern, status or LOST), each used once
-        self.expired = set()  # tokens
+        self.injected = []  # (pattern, reply), each used once: a status, LOST or an Event to await
+        self.expired = set()  # tokens that are answered with 401
         self.requests = []
-        self.deaf = False  # watches of pods drop what they hear, and then say 410
+        self.drops_pod_events = False  # once it is False again, the watch ends with 410 Gone
         self.lock = threading.Lock()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -41,6 +43,8 @@ class Handler(BaseHTTPRequestHandler):
         injected = self.server.take(f"{self.command} {self.path}")
         if self.headers["Authorization"].split()[1] in self.server.expired:
             injected = 401
+        if isinstance(injected, threading.Event):
+            injected.wait(HANG_TIMEOUT)
         if isinstance(injected, int):
             self.begin(injected)
             return
@@ -64,14 +68,20 @@ class Handler(BaseHTTPRequestHandler):
     def copy(self, response):
         has_missed = False
         for line in response:
-            if self.server.deaf and self.path.startswith("/api/v1/pods?") and "watch=" in self.path:
+            if (
+                self.server.drops_pod_events
+                and self.path.startswith("/api/v1/pods?")
+                and "watch=" in self.path
+            ):
                 has_missed = True
             elif has_missed:
                 gone = {"type": "ERROR", "object": {"code": 410, "message": "too old"}}
                 self.wfile.write(json.dumps(gone).encode() + b"\n")
                 return
-            else:  # every deletion is told twice
-                self.wfile.write(line * (1 + line.startswith(b'{"type":"DELETED"')))
+            else:
+                self.wfile.write(line)
+                if line.startswith(b'{"type":"DELETED"'):  # a repeated event must be harmless
+                    self.wfile.write(line)
 
     def log_message(self, *_):
         pass

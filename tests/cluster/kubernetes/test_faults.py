@@ -1,8 +1,9 @@
-"""After each of these `audit` is clean, and no node was ever overcommitted: `bed` checks both."""
+"""Faults on Kubernetes. `kube` checks that the audit is clean and no node was overcommitted."""
 
 import os
 import random
 import signal
+import threading
 from contextlib import suppress
 
 import pytest
@@ -10,154 +11,177 @@ import pytest
 from raykorn.actors.runtime.actor import Failpoint
 from raykorn.cluster.launch.backends import FOR_PODS
 from raykorn.cluster.launch.failpoints import set_failpoint
-from tests.cluster.kubernetes.bed import Y, configure, gang
+from tests.cluster.kubernetes.control_plane import Refused
+from tests.cluster.kubernetes.harness import configure
 from tests.cluster.kubernetes.kubelet import ENDS
-from tests.cluster.kubernetes.plane import Refused
+from tests.cluster.kubernetes.manifests import YUNIKORN, gang
 from tests.cluster.kubernetes.proxy import LOST, Proxy
-from tests.cluster.live import Cluster, eventually
+from tests.cluster.live import UP, Cluster
+from tests.support import eventually
 
 pytestmark = pytest.mark.ray
 
 LEASE = "/apis/coordination.k8s.io/v1/namespaces/yunikorn/leases/raykorn-yunikorn"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def proxy(plane):
     with Proxy(plane) as proxy:
         yield proxy
         proxy.shutdown()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def kubeconfig(plane, proxy):
-    (token := plane.folder / "token").write_text(plane.raykorns_token())
-    return plane.kubeconfig("raykorn", {"tokenFile": str(token)}, proxy.url)
+    token = plane.folder / "token"
+    token.write_text(plane.service_account_token())
+    return plane.kubeconfig("proxied", {"tokenFile": str(token)}, proxy.url)
 
 
-def fills_up(bed, room):
-    """No room has leaked, and none is counted twice."""
-    for number in range(room + 1):
-        bed.add(f"fill-{number:02}", app="fill")
-    assert bed.reason(f"fill-{room:02}")["reason"] == "Unschedulable"
-    eventually(lambda: len(bed.placed("fill-")) == room)
+def assert_capacity(kube, capacity):
+    """Exactly this many pods fit, so no capacity has leaked and none is counted twice."""
+    for number in range(capacity + 1):
+        kube.add(f"fill-{number:02}", app="fill")
+    assert kube.reason(f"fill-{capacity:02}")["reason"] == "Unschedulable"
+    eventually(lambda: len(kube.placed("fill-")) == capacity)
 
 
-def test_pods_deleted_and_made_again_at_random_moments_leak_nothing(bed):
-    bed.add_nodes(3, cpu=2)
+def test_pods_deleted_and_made_again_at_random_moments_leak_nothing(kube):
+    kube.add_nodes(3, cpu=2)
     rng = random.Random(7)
-    for _ in range(400):
+    changes = 0
+    while changes < 400 or len(kube.kubelet.bound) <= 10:  # a slow scheduler gets more chances
+        changes += 1
+        assert changes < 10_000, "hardly any pod was bound"
         name, app = f"p{rng.randrange(10)}", rng.choice(("a", "b", "gang"))
         with suppress(Refused):  # it exists already, or no longer
             if rng.random() < 0.55:
-                bed.add(name, app=app, notes=gang("all", all=2) if app == "gang" else {})
+                kube.add(name, app=app, annotations=gang("all", all=2) if app == "gang" else {})
             else:
-                bed.delete(name)
-    assert len(bed.kubelet.bound) > 10
-    for name in bed.pods("p"):
+                kube.delete(name)
+    for name in kube.pods("p"):
         with suppress(Refused):
-            bed.delete(name)
-    eventually(lambda: not bed.pods())
-    fills_up(bed, 6)
+            kube.delete(name)
+    eventually(lambda: not kube.pods())
+    assert_capacity(kube, 6)
 
 
-def test_a_bind_that_was_meant_for_a_pod_never_hits_its_namesake(bed, proxy):
-    bed.add_nodes(1)
-    proxy.injected += [("/binding", 429)]
-    bed.add("twin")
+def test_a_bind_that_was_meant_for_a_pod_never_hits_its_namesake(kube, proxy):
+    kube.add_nodes(1)
+    replaced = threading.Event()  # the proxy holds the bind's second try until then
+    proxy.injected += [("/binding", 429), ("/binding", replaced)]
+    kube.add("twin")
     eventually(lambda: not proxy.injected)
-    bed.delete("twin")
-    bed.add("twin", cpu=5)
-    eventually(lambda: sum(f"{bed.url('twin')}/binding" in one for one in proxy.requests) == 2)
-    assert bed.reason("twin")["reason"] == "Unschedulable"
+    kube.delete("twin")
+    kube.add("twin", cpu=5)
+    replaced.set()
+    eventually(lambda: sum(f"{kube.url('twin')}/binding" in one for one in proxy.requests) == 2)
+    assert kube.reason("twin")["reason"] == "Unschedulable"
 
 
 @pytest.mark.parametrize("reply", [429, 500, 409, LOST])
-def test_a_bind_or_a_placeholder_gets_through_a_bad_reply(bed, proxy, reply):
-    bed.add_nodes(1, cpu=2)
-    proxy.injected += [("/binding", reply)] + [("POST .*/pods$", reply)] * (reply != 409)
-    bed.add("first", notes=gang("all", all=2))
-    eventually(lambda: bed.placed("first"))
-    assert (proxy.injected, len(bed.placed("tg-")), len(bed.pods())) == ([], 1, 2)
+def test_a_bind_or_a_placeholder_gets_through_a_bad_reply(kube, proxy, reply):
+    kube.add_nodes(1, cpu=2)
+    proxy.injected.append(("/binding", reply))
+    if reply != 409:  # which, for a creation, would mean that the placeholder exists
+        proxy.injected.append(("POST .*/pods$", reply))
+    kube.add("first", annotations=gang("all", all=2))
+    eventually(lambda: kube.placed("first"))
+    assert (proxy.injected, len(kube.placed("tg-")), len(kube.pods())) == ([], 1, 2)
 
 
-def test_what_a_watch_missed_is_found_by_listing_again(bed, proxy):
-    bed.add_nodes(1, cpu=1)
-    bed.add("old")
-    eventually(lambda: bed.placed("old"))
-    proxy.deaf = True
-    bed.delete("old")
-    eventually(lambda: not bed.pods())
-    bed.add("old", app="successor")
-    proxy.deaf = False
-    bed.add("nudge", cpu=9)
-    eventually(lambda: bed.placed("old"))
+def test_what_a_watch_missed_is_found_by_listing_again(kube, proxy):
+    kube.add_nodes(1, cpu=1)
+    kube.add("old")
+    eventually(lambda: kube.placed("old"))
+    proxy.drops_pod_events = True
+    kube.delete("old")
+    eventually(lambda: not kube.pods())
+    kube.add("old", app="successor")
+    proxy.drops_pod_events = False
+    kube.add("nudge", cpu=9)
+    eventually(lambda: kube.placed("old"))
 
 
-def test_a_token_that_has_expired_is_read_again(bed, proxy):
-    bed.add_nodes(1)
-    old = (file := bed.plane.folder / "token").read_text()
-    file.write_text(bed.plane.raykorns_token())
+def test_a_token_that_has_expired_is_read_again(kube, proxy):
+    kube.add_nodes(1)
+    file = kube.plane.folder / "token"
+    old = file.read_text()
+    file.write_text(kube.plane.service_account_token())
     proxy.expired.add(old)
-    bed.add("first", notes=gang("all", all=2))
-    eventually(lambda: bed.placed("first"))
+    kube.add("first", annotations=gang("all", all=2))
+    eventually(lambda: kube.placed("first"))
 
 
-@pytest.mark.parametrize("kind", FOR_PODS, ids=lambda kind: kind.name)
-def test_an_actor_killed_mid_gang_and_again_mid_start_leaves_no_placeholder(bed, kind):
-    cluster = bed.cluster
-    bed.add_nodes(1, cpu=2)
-    bed.add("m0", notes=gang("all", all=4))
-    eventually(lambda: len(bed.pods("tg-")) == 4 and len(bed.placed("tg-")) == 2)
-    held = {found["metadata"]["uid"] for found in bed.pods("tg-").values()}
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(kind, id=kind.name, marks=() if kind.name == "shim" else pytest.mark.long)
+        for kind in FOR_PODS
+    ],
+)
+def test_an_actor_killed_mid_gang_and_again_mid_start_leaves_no_placeholder(kube, kind):
+    cluster = kube.cluster
+    kube.add_nodes(1, cpu=2)
+    kube.add("m0", annotations=gang("all", all=4))
+    eventually(lambda: len(kube.pods("tg-")) == 4 and len(kube.placed("tg-")) == 2)
+    held = {found["metadata"]["uid"] for found in kube.pods("tg-").values()}
     set_failpoint(cluster.state.failpoints, kind.name, Failpoint(kind.steps[-1], "kill"))
-    os.kill((before := cluster.actor(kind.name))["pid"], signal.SIGKILL)
-    bed.add_nodes(1, cpu=2)
+    before = cluster.actor(kind.name)
+    os.kill(before["pid"], signal.SIGKILL)
+    kube.add_nodes(1, cpu=2)
     assert eventually(lambda: cluster.replaced(before))["epoch"] >= before["epoch"] + 2
-    eventually(lambda: bed.placed("m0") and len(bed.placed("tg-")) == 3)
-    assert {found["metadata"]["uid"] for found in bed.pods("tg-").values()} < held
+    eventually(lambda: kube.placed("m0") and len(kube.placed("tg-")) == 3)
+    assert {found["metadata"]["uid"] for found in kube.pods("tg-").values()} < held
 
     for number in (1, 2, 3):
-        bed.add(f"m{number}", notes={f"{Y}task-group-name": "all"})
-    cluster.kill(kind.name)  # while they take their placeholders' room
-    eventually(lambda: len(bed.placed("m")) == 4 and not bed.pods("tg-"))
+        kube.add(f"m{number}", annotations={f"{YUNIKORN}task-group-name": "all"})
+    cluster.kill(kind.name)  # while they take their placeholders' capacity
+    eventually(lambda: len(kube.placed("m")) == 4 and not kube.pods("tg-"))
 
 
-def test_work_goes_on_after_the_api_server_restarts(bed):
-    bed.add_nodes(2, cpu=2)
+def test_work_goes_on_after_the_api_server_restarts(kube):
+    kube.add_nodes(2, cpu=2)
     for number in range(30):
-        bed.add(f"p{number}", notes={ENDS: "Succeeded"})
-    bed.add("first", app="gang", notes=gang("all", all=3) | {ENDS: "Succeeded"})
-    bed.plane.kill("kube-apiserver")
-    bed.plane.start_api_server()
-    eventually(lambda: {found["status"]["phase"] for found in bed.pods().values()} == {"Succeeded"})
-    fills_up(bed, 4)
+        kube.add(f"p{number}", annotations={ENDS: "Succeeded"})
+    kube.add("first", app="gang", annotations=gang("all", all=3) | {ENDS: "Succeeded"})
+    kube.plane.kill("kube-apiserver")
+    kube.plane.start_api_server()
+    eventually(
+        lambda: {found["status"]["phase"] for found in kube.pods().values()} == {"Succeeded"}
+    )
+    assert_capacity(kube, 4)
 
 
-def test_a_standby_binds_nothing_and_then_takes_over_from_the_api_server_alone(bed, tmp_path):
-    bed.add_nodes(1, cpu=3)
-    bed.add("plain", app="plain")
-    bed.add("first", notes=gang("all", all=3))
-    eventually(lambda: len(bed.placed()) == 3 and len(bed.pods()) == 5)
-    before, leader = bed.placed(), bed.cluster
-    holder = bed.plane.call("GET", LEASE)["spec"]["holderIdentity"]
+@pytest.mark.long
+@pytest.mark.two_clusters
+def test_a_standby_binds_nothing_and_then_takes_over_from_the_api_server_alone(kube, tmp_path):
+    kube.add_nodes(1, cpu=3)
+    kube.add("plain", app="plain")
+    kube.add("first", annotations=gang("all", all=3))
+    eventually(lambda: len(kube.placed()) == 3 and len(kube.pods()) == 5)
+    before, leader = kube.placed(), kube.cluster
+    holder = kube.plane.call("GET", LEASE)["spec"]["holderIdentity"]
     with Cluster(tmp_path) as standby:
-        configure(standby, bed.plane.kubeconfig("standby", {"token": bed.plane.raykorns_token()}))
+        configure(
+            standby, kube.plane.kubeconfig("standby", {"token": kube.plane.service_account_token()})
+        )
         standby.up()
         assert "standing by" in standby.run("status").stdout
-        assert (standby.get("/jobs"), bed.placed()) == ([], before)
+        assert (standby.get("/jobs"), kube.placed()) == ([], before)
 
         leader.run("down")
-        bed.cluster = standby
+        kube.cluster = standby
         eventually(lambda: len(standby.get("/jobs")) == 2)
-        assert bed.plane.call("GET", LEASE)["spec"]["holderIdentity"] not in ("", holder)
-        bed.check()
-        assert bed.placed() == before
-        bed.finish("plain")
-        eventually(lambda: bed.placed("first"))
-    bed.cluster = leader
+        assert kube.plane.call("GET", LEASE)["spec"]["holderIdentity"] not in ("", holder)
+        kube.check()
+        assert kube.placed() == before
+        kube.finish("plain")
+        eventually(lambda: kube.placed("first"))
+    kube.cluster = leader
     leader.up()
 
 
-def test_credentials_that_do_not_work_are_named(plane, cluster):
+def test_credentials_that_do_not_work_are_named(cluster):
     configure(cluster, "missing.kubeconfig")
-    assert "missing.kubeconfig" in cluster.refuses("up", "--config", "ray-config.yaml")
+    assert "missing.kubeconfig" in cluster.refuses(*UP)

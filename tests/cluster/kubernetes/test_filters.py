@@ -1,7 +1,7 @@
 """On random cases, we and the real kube-scheduler agree about whether a pod can be placed.
 
-Each case has a namespace and three nodes of its own. Mostly one node has room for the probe, so
-the verdict is about that node.
+Each case has a namespace and three nodes of its own. Mostly one node has capacity for the probe,
+so the verdict is about that node.
 """
 
 import os
@@ -9,9 +9,9 @@ import random
 
 import pytest
 
-from tests.cluster.kubernetes.bed import node, pod, scheduled
-from tests.cluster.kubernetes.plane import PODS
-from tests.cluster.live import eventually
+from tests.cluster.kubernetes.control_plane import PODS
+from tests.cluster.kubernetes.manifests import node, pod, scheduled
+from tests.support import eventually
 
 pytestmark = pytest.mark.ray
 
@@ -26,14 +26,14 @@ class Case:
     def __init__(self, name):
         self.name, self.rng = name, random.Random(f"{name} {SEED}")
         self.pick, self.chance = self.rng.choice, lambda p=0.5: self.rng.random() < p
-        roomy = {0, 1, 2} if self.chance(0.2) else {self.rng.randrange(3)}
-        self.nodes = [node(f"{name}-{n}", 2 if n in roomy else "500m") for n in range(3)]
+        large = {0, 1, 2} if self.chance(0.2) else {self.rng.randrange(3)}
+        self.nodes = [node(f"{name}-{n}", 2 if n in large else "500m") for n in range(3)]
         for one in self.nodes:
-            about = one["metadata"]
-            about["labels"] = {"case": name, "host": about["name"], "size": self.pick("123")}
+            metadata = one["metadata"]
+            metadata["labels"] = {"case": name, "host": metadata["name"], "size": self.pick("123")}
             if self.chance(0.85):
-                about["labels"]["zone"] = self.zone()
-        self.spaces = (name, f"{name}-next")
+                metadata["labels"]["zone"] = self.zone()
+        self.namespaces = (name, f"{name}-next")
         self.others = []
         self.labels = {"colour": self.pick(COLOURS)}
         self.spec = {"nodeSelector": {"case": name}}
@@ -44,11 +44,11 @@ class Case:
     def some(self, make, least=1, most=2):
         return [make() for _ in range(self.rng.randint(least, most))]
 
-    def resident(self, **spec):
+    def existing_pod(self, **spec):
         where = self.pick(self.nodes)["metadata"]["name"]
         spec |= {"nodeName": where, "schedulerName": "nobody"}
         one = pod(f"resident-{len(self.others)}", "1m", {"colour": self.pick(COLOURS)}, **spec)
-        one["metadata"]["namespace"] = self.spaces[self.chance(0.2)]
+        one["metadata"]["namespace"] = self.namespaces[self.chance(0.2)]
         self.others.append(one)
         return one
 
@@ -76,7 +76,7 @@ class Case:
     def pod_terms(self, kind):
         def term():
             ours = {"namespaceSelector": {"matchLabels": {"case": self.name}}}
-            where = self.pick(({}, {}, ours, {"namespaces": [self.pick(self.spaces)]}))
+            where = self.pick(({}, {}, ours, {"namespaces": [self.pick(self.namespaces)]}))
             key = self.pick(("host", "zone"))
             return {"topologyKey": key, "labelSelector": self.selector(), **where}
 
@@ -97,7 +97,8 @@ def cordons(case):
     for one in case.nodes:
         one["spec"]["unschedulable"] = case.chance(0.7)
     toleration = {"key": "node.kubernetes.io/unschedulable", "operator": "Exists"}
-    case.spec["tolerations"] = [toleration | {"effect": case.pick(EFFECTS)}] * case.chance()
+    toleration["effect"] = case.pick(EFFECTS)
+    case.spec["tolerations"] = [toleration] if case.chance() else []
 
 
 def taints(case):
@@ -122,7 +123,7 @@ def node_affinity(case):
 
 
 def host_ports(case):
-    for one in case.some(case.resident, 3, 7):
+    for one in case.some(case.existing_pod, 3, 7):
         one["spec"]["containers"][0]["ports"] = case.ports()
     extra = {"name": "extra", "image": "none", "ports": case.ports()}
     if case.chance(0.7):
@@ -132,12 +133,12 @@ def host_ports(case):
 
 
 def pod_affinity(case):
-    case.some(case.resident, 0, 5)
+    case.some(case.existing_pod, 0, 5)
     case.spec["affinity"] = case.pod_terms("podAffinity")
 
 
 def pod_anti_affinity(case):
-    for one in case.some(case.resident, 1, 4):
+    for one in case.some(case.existing_pod, 1, 4):
         if case.chance(0.4):
             one["spec"]["affinity"] = case.pod_terms("podAntiAffinity")
     if case.chance(0.7):
@@ -145,10 +146,9 @@ def pod_anti_affinity(case):
 
 
 def topology_spread(case):
-    case.some(case.resident, 3, 7)
-    case.pick(case.nodes)["spec"]["taints"] = [{"key": "a", "effect": "NoSchedule"}] * case.chance(
-        0.2
-    )
+    case.some(case.existing_pod, 3, 7)
+    taints = [{"key": "a", "effect": "NoSchedule"}] if case.chance(0.2) else []
+    case.pick(case.nodes)["spec"]["taints"] = taints
     case.spec["topologySpreadConstraints"] = [
         {
             "topologyKey": key,
@@ -158,7 +158,7 @@ def topology_spread(case):
             "minDomains": case.pick((None, None, 2, 3)),
             "nodeAffinityPolicy": case.pick((None, None, "Ignore")),
             "nodeTaintsPolicy": case.pick((None, "Honor")),
-            "matchLabelKeys": ["colour"] * (selector == {} and case.chance()),
+            "matchLabelKeys": ["colour"] if selector == {} and case.chance() else [],
         }
         for key in case.rng.sample(("host", "zone"), case.pick((1, 1, 2)))
     ]
@@ -185,12 +185,15 @@ def volumes(case):
     case.others.append({"apiVersion": "v1", "kind": "PersistentVolumeClaim", **claim})
     case.spec["volumes"] = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
     if case.chance(0.3):
-        case.resident(volumes=case.spec["volumes"])["metadata"]["namespace"] = case.name
+        case.existing_pod(volumes=case.spec["volumes"])["metadata"]["namespace"] = case.name
 
 
 @pytest.fixture(scope="module")
-def rival(plane):
+def kube_scheduler(plane):
     plane.start_kube_scheduler()
+    yield
+    plane.kill("kube-scheduler")
+    plane.delete_pods_and_nodes("gracePeriodSeconds=0")  # no kubelet runs here
 
 
 def verdicts(plane, cases, scheduler):
@@ -198,12 +201,12 @@ def verdicts(plane, cases, scheduler):
     for case in cases:
         plane.create(case.probe(scheduler))
 
-    def all_in():
+    def all_decided():
         probes = plane.items(f"{PODS}?fieldSelector=metadata.name=probe")
         found = {one["metadata"]["namespace"]: scheduled(one).get("status") for one in probes}
         return all(found.values()) and {name: said == "True" for name, said in found.items()}
 
-    found = eventually(all_in)
+    found = eventually(all_decided)
     for case in cases:
         plane.call("DELETE", f"/api/v1/namespaces/{case.name}/pods/probe?gracePeriodSeconds=0")
     return found
@@ -220,20 +223,23 @@ def let_both_catch_up(plane, name):
         eventually(lambda url=url: "nodeName" in plane.call("GET", url)["spec"])
 
 
-FILTERS = [cordons, taints, node_affinity, host_ports, volumes]
-FILTERS += [pod_affinity, pod_anti_affinity, topology_spread]
+# `make test` compares a filter on nodes and one on other pods, and `make test-long` the rest.
+SAMPLE = [node_affinity, pod_anti_affinity]
+OTHERS = [cordons, taints, host_ports, volumes, pod_affinity, topology_spread]
 
 
-@pytest.mark.parametrize("draw", FILTERS)
-@pytest.mark.usefixtures("scheduler", "rival")
+@pytest.mark.parametrize(
+    "draw", [*SAMPLE, *(pytest.param(draw, marks=pytest.mark.long) for draw in OTHERS)]
+)
+@pytest.mark.usefixtures("scheduler", "kube_scheduler")
 def test_we_and_kube_scheduler_agree(plane, draw):
     kind = draw.__name__.replace("_", "-")
     cases = [Case(f"{kind}-{number}") for number in range(CASES)]
     for case in cases:
         draw(case)
-        for space in case.spaces:
-            about = {"name": space, "labels": {"case": case.name}}
-            plane.create({"apiVersion": "v1", "kind": "Namespace", "metadata": about})
+        for namespace in case.namespaces:
+            metadata = {"name": namespace, "labels": {"case": case.name}}
+            plane.create({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
         for manifest in (*case.nodes, *case.others):
             plane.create(manifest)
     let_both_catch_up(plane, kind)

@@ -9,7 +9,9 @@ import sys
 import pytest
 
 from examples.plain_ray import PlainRay
-from tests.cluster.live import Cluster, RayObserver, alive, eventually, read
+from tests.cluster.live import UP, Cluster
+from tests.cluster.ray_observer import RayObserver
+from tests.support import alive, eventually, read
 
 pytestmark = pytest.mark.ray
 
@@ -18,62 +20,60 @@ PRIVATE = "__import__('raykorn.cluster.node.private', fromlist='*')"
 REQUESTED = f"sorted(bundle['CPU'] for bundle, _ in {PRIVATE}.requested_resources())"
 
 
-def joining(plain, folder):
-    cluster = Cluster(folder)
-    cluster.env |= plain.env
-    config = f"ray: {{address: '{plain.address}'}}\nqueues: queues.yaml\napi: {{port: 0}}\n"
-    (folder / "ray-config.yaml").write_text(config)
-    return cluster
-
-
-@pytest.fixture(scope="module")
-def plain():
+@pytest.fixture(scope="session")
+def plain_ray():
     quick = {"RAY_health_check_period_ms": "1000", "RAY_health_check_failure_threshold": "3"}
-    with PlainRay(RAY_enable_autoscaler_v2="1", **quick) as plain:
-        plain.add("head", 0)
-        plain.add("first", 2, num_gpus=1, labels={"pool": "first"})
-        yield plain
+    with PlainRay(RAY_enable_autoscaler_v2="1", **quick) as plain_ray:
+        plain_ray.add("head", 0)
+        plain_ray.add("first", 2, num_gpus=1, labels={"pool": "first"})
+        yield plain_ray
 
 
-@pytest.fixture(scope="module")
-def ray(plain):
-    with RayObserver(address=plain.address, env=plain.env) as observer:
+@pytest.fixture(scope="session")
+def ray(plain_ray):
+    with RayObserver(address=plain_ray.address, env=plain_ray.env) as observer:
         yield observer
 
 
 @pytest.fixture
-def cluster(plain, ray, tmp_path):
-    with joining(plain, tmp_path) as cluster:
+def cluster(plain_ray, ray, tmp_path):
+    """A scheduler that is not up yet, and will join that Ray. It must leave nothing there."""
+    with Cluster(tmp_path) as cluster:
+        cluster.env |= plain_ray.env
+        config = f"ray: {{address: '{plain_ray.address}'}}\nqueues: queues.yaml\napi: {{port: 0}}"
+        (tmp_path / "ray-config.yaml").write_text(config)
         yield cluster
     assert [name for name in ray.groups() + ray.actors() if "raykorn" in str(name)] == []
-    assert [p for p in plain.processes() if "RAYKORN_OWNER" in p.info["environ"]] == []
+    assert [p for p in plain_ray.processes() if "RAYKORN_OWNER" in p.info["environ"]] == []
 
 
 def node(cluster, prefix):
     return next((n for n in cluster.get("/nodes") if n["name"].startswith(prefix)), None)
 
 
-def test_waiting_work_is_shown_to_the_autoscaler_and_nodes_come_drain_and_go(cluster, plain, ray):
+def test_waiting_work_is_shown_to_the_autoscaler_and_nodes_come_drain_and_go(
+    cluster, plain_ray, ray
+):
     ray("__import__('ray.autoscaler.sdk').autoscaler.sdk.request_resources(bundles=[{'CPU': 0.5}])")
     cluster.up()
     script = "echo attempt $RAYKORN_ATTEMPT; until [ -e over ]; do sleep 0.1; done"
-    job = cluster.submit(script, "--queue", "root.two", "--count", 5, "--selector", "pool=new")
+    job = cluster.submit(script, queue="root.two", count=5, selector={"pool": "new"})
     eventually(lambda: ray(REQUESTED) == [0.5, 1, 1])
 
-    plain.add("second", 2, labels={"pool": "new"})
-    eventually(lambda: cluster.run("logs", f"{job}.0").stdout == "attempt 1\n")
+    plain_ray.add("second", 2, labels={"pool": "new"})
+    eventually(lambda: cluster.output(f"{job}.0") == "attempt 1\n")
     eventually(lambda: ray(REQUESTED) == [0.5])
 
     id = ray("next(n['NodeID'] for n in ray.nodes() if n['NodeName'] == 'second')")
-    assert ray(f"{DRAIN}({id!r}, 2, 'the spot is over', 0)[0]")
+    assert ray(f"{DRAIN}({id!r}, 2, 'the spot instance is reclaimed', 0)[0]")
     eventually(lambda: node(cluster, "second")["drained"])
-    plain.kill("second")
+    plain_ray.kill("second")
     eventually(lambda: node(cluster, "second") is None)
-    assert cluster.run("logs", f"{job}.0").stdout == "attempt 1\n"
+    assert cluster.output(f"{job}.0") == "attempt 1\n"
 
-    plain.add("third", 1, labels={"pool": "new"})
+    plain_ray.add("third", 1, labels={"pool": "new"})
     (cluster.folder / "over").touch()
-    cluster.run("wait", job)
+    cluster.wait(job)
     assert cluster.json("audit")["clean"]
 
     # Ray itself says whether the node may be scaled down: it refuses while an actor is there.
@@ -82,16 +82,16 @@ def test_waiting_work_is_shown_to_the_autoscaler_and_nodes_come_drain_and_go(clu
     eventually(lambda: node(cluster, "third") is None)
 
 
-def test_others_work_counts_as_foreign_and_outlasts_down(cluster, plain, ray):
+def test_others_work_counts_as_foreign_and_outlasts_down(cluster, plain_ray, ray):
     ray("bool(ray.get(ray.util.placement_group([{'CPU': 1}], name='theirs').ready()))")
     cluster.up()
-    _, pid = cluster.hold("ours", "--gpu", 1)
+    _, pid = cluster.hold("ours", gpu=1)
     waiting = cluster.submit("true")
-    eventually(lambda: "less than 1 CPU" in cluster.json("job", waiting)["reason"])
+    eventually(lambda: "less than 1 CPU" in cluster.job(waiting)["reason"])
     first = node(cluster, "first")
     assert (first["foreign"], first["used"]["vcore"]) == ({"vcore": 1}, 1)
     cluster.run("down")
-    assert (alive(pid), ray.groups(), list(plain.folder.glob("first/raykorn-*"))) == (
+    assert (alive(pid), ray.groups(), list(plain_ray.folder.glob("first/raykorn-*"))) == (
         False,
         ["theirs"],
         [],
@@ -111,15 +111,16 @@ def test_a_ray_program_and_a_call_need_no_raykorn_on_the_nodes(cluster):
     assert subprocess.check_output([sys.executable, "-c", call], env=cluster.env) == b"42\n"
 
 
+@pytest.mark.long
 def test_tasks_outlive_the_supervisor_and_down_still_finds_them(cluster, ray):
     cluster.up()
     job = cluster.submit("trap 'echo >asked; exit' TERM; echo $$ >pid; while :; do sleep 0.1; done")
-    (pid,) = eventually(lambda: read(cluster.folder / "pid").split())
+    (pid,) = eventually(lambda: cluster.words("pid"))
     cluster.run("down", "--keep-tasks")
     (cluster.folder / "local.yaml").write_text("{queues: queues.yaml, api: {port: 0}}")
     assert "run `raykorn down` first" in cluster.refuses("up", "--config", "local.yaml")
     cluster.up()
-    assert cluster.json("job", job)["tasks"][0]["attempt"] == 1
+    assert cluster.job(job)["tasks"][0]["attempt"] == 1
     os.kill(cluster.get("/status")["supervisor_pid"], signal.SIGKILL)
     eventually(lambda: not cluster.state.is_locked())
     assert (alive(pid), len(ray.groups())) == (True, 1)
@@ -127,9 +128,9 @@ def test_tasks_outlive_the_supervisor_and_down_still_finds_them(cluster, ray):
     assert (alive(pid), (cluster.folder / "asked").exists(), ray.groups()) == (False, True, [])
 
 
-def test_a_cluster_that_cannot_be_joined_is_refused_by_name(cluster, plain, ray):
+def test_a_cluster_that_cannot_be_joined_is_refused_by_name(cluster, plain_ray, ray):
     def refusal(status=2):
-        return cluster.refuses("up", "--config", "ray-config.yaml", status=status)
+        return cluster.refuses(*UP, status=status)
 
     store = (
         "ray.experimental.internal_kv._internal_kv_{}('CLUSTER_METADATA', {} namespace='cluster')"
@@ -145,6 +146,8 @@ def test_a_cluster_that_cannot_be_joined_is_refused_by_name(cluster, plain, ray)
     assert "refused our token" in refusal()
     with socket.create_server(("127.0.0.1", 0)) as other:
         config = cluster.folder / "ray-config.yaml"
-        config.write_text(read(config).replace(plain.address, "{}:{}".format(*other.getsockname())))
+        config.write_text(
+            read(config).replace(plain_ray.address, "{}:{}".format(*other.getsockname()))
+        )
         assert "this machine is no node" in refusal()
     assert "cannot reach Ray" in refusal(status=1)

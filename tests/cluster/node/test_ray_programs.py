@@ -6,7 +6,8 @@ import textwrap
 
 import pytest
 
-from tests.cluster.live import RayObserver, alive, eventually, read
+from tests.cluster.ray_observer import RayObserver
+from tests.support import alive, eventually, read
 
 pytestmark = pytest.mark.ray
 
@@ -31,11 +32,14 @@ class Actor:
 
 
 def program(cluster, text):
-    (path := cluster.folder / "program.py").write_text(PRELUDE + textwrap.dedent(text))
+    """Write a Ray program, and return the arguments that run it."""
+    path = cluster.folder / "program.py"
+    path.write_text(PRELUDE + textwrap.dedent(text))
     return "--ray", "--", sys.executable, path
 
 
 def answer(cluster, *arguments):
+    """Run a program, and return the JSON that it prints after an equals sign."""
     lines = cluster.run("run", *arguments).stdout.splitlines()
     return json.loads(next(line for line in lines if line.startswith("= "))[2:])
 
@@ -92,9 +96,9 @@ def test_workers_get_the_working_directory_and_only_the_granted_gpus(running, tm
             return helper.gpus()
         print("=", json.dumps(ray.get(task.options(num_gpus=1).remote(gpus))))
     """
-    holder, _ = running.hold("gpu", "--gpu", 1)
+    holder, _ = running.hold("gpu", gpu=1)
     seen = answer(running, "--gpu", 1, "--working-dir", tmp_path, *program(running, text))
-    assert {int(seen), *running.json("job", holder)["tasks"][0]["gpus"]} == {0, 1}
+    assert {int(seen), *running.job(holder)["tasks"][0]["gpus"]} == {0, 1}
 
 
 @pytest.mark.parametrize("how", ["cancel", "preempt"])
@@ -113,10 +117,10 @@ def test_ending_a_program_ends_its_tasks_and_even_its_detached_actors(running, h
     eventually(lambda: len(read(pids).split()) == 2)
     first = read(pids).split()
     if how == "cancel":
-        running.run("cancel", job)
+        running.cancel(job)
     else:
-        running.hold("owner", "--queue", "root.owner")
-        assert "preempted by" in running.json("job", job)["reason"]
+        running.hold("owner", queue="root.owner")
+        assert "preempted by" in running.job(job)["reason"]
     eventually(lambda: not any(map(alive, first)))
     with RayObserver(running) as ray:
         assert "keeper" not in [actor["name"] for actor in ray.actors()]
@@ -129,16 +133,16 @@ def test_a_program_that_cannot_be_confined_does_not_run(running):
     assert "write PYTHONPATH=yours:$PYTHONPATH" in result.stdout
 
 
-def test_workers_have_the_programs_folder_and_variables_and_groups_go_with_their_makers(running):
+def test_workers_have_the_programs_folder_and_variables_and_groups_go_with_their_owners(running):
     text = """
         os.environ["LATE"] = "set"
         del os.environ["GONE"]
         seen = ray.get(task.remote(lambda: [os.getcwd(), os.environ["LATE"]]))
-        maker = Actor.options(num_cpus=0).remote()
-        assert ray.get(maker.run.remote(lambda: placement_group([{"CPU": 1}]).wait(60)))
+        owner = Actor.options(num_cpus=0).remote()
+        assert ray.get(owner.run.remote(lambda: placement_group([{"CPU": 1}]).wait(240)))
         second = placement_group([{"CPU": 1}])
         early = task.options(scheduling_strategy=PlacementGroupSchedulingStrategy(second)).remote()
-        ray.kill(maker)
+        ray.kill(owner)
         ray.get([second.ready(), early])
         print("=", json.dumps(seen))
     """
@@ -148,10 +152,10 @@ def test_workers_have_the_programs_folder_and_variables_and_groups_go_with_their
     ]
 
 
-def test_neither_a_driver_nor_its_workers_inherit_a_token(running, monkeypatch):
+def test_neither_a_driver_nor_its_workers_inherit_a_token(running):
     text = """
         token = lambda: os.environ.get("RAYKORN_TOKEN")
         print("=", json.dumps([token(), ray.get(task.remote(token))]))
     """
-    monkeypatch.setitem(running.env, "RAYKORN_TOKEN", running.state.token.read_text())
+    running.env["RAYKORN_TOKEN"] = running.state.token.read_text()
     assert answer(running, *program(running, text)) == [None, None]

@@ -5,7 +5,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.cluster.live import eventually, need
+from tests.cluster.live import QUEUES
+from tests.support import HANG_TIMEOUT, eventually, need
 
 pytestmark = pytest.mark.ray
 
@@ -16,15 +17,16 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 @pytest.fixture(scope="module")
 def browser():
     need("chromium")
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=HANG_TIMEOUT * 1000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
 
 
 @pytest.fixture
 def page(browser, running):
-    """It may raise nothing, and may ask nobody but the scheduler."""
+    """A signed-in page. It must raise no error, and send requests only to the scheduler."""
     with browser.new_context() as context:
+        context.set_default_timeout(HANG_TIMEOUT * 1000)
         page, problems, urls = context.new_page(), [], []
         page.on("pageerror", lambda error: problems.append(error))
         page.on("console", lambda m: m.type == "error" and problems.append(m.text))
@@ -37,9 +39,11 @@ def page(browser, running):
 
 def test_from_the_queue_tree_to_a_waiting_job_which_is_cancelled(page, running):
     assert "token" not in eventually(lambda: page.url.endswith("#/") and page.url)
-    holder, _ = running.hold("holder", "--queue", "root.two", "--cpu", 2)
-    job = running.submit("true", "--queue", "root.two", "--name", "needle")
-    row = page.locator("tr", has=page.get_by_role("link", name="two"))
+    # The page also lists finished jobs, so this needs a queue that no other test has used.
+    running.apply_queues(QUEUES + "          - {name: unused, resources: {max: {vcore: 2}}}\n")
+    holder, _ = running.hold("holder", queue="root.unused", cpu=2)
+    job = running.submit("true", queue="root.unused", name="needle")
+    row = page.locator("tr", has=page.get_by_role("link", name="unused"))
     expect(row.locator(".figures").first).to_have_text("2 +1max 2")
     expect(page.locator(".chart svg")).to_be_visible()
 
@@ -51,19 +55,19 @@ def test_from_the_queue_tree_to_a_waiting_job_which_is_cancelled(page, running):
 
     page.get_by_role("link", name=job).click()
     quota = page.locator("[data-kind=quota]")
-    expect(quota).to_contain_text("queue root.two is at 2 of 2 CPU")
+    expect(quota).to_contain_text("queue root.unused is at 2 of 2 CPU")
     expect(quota.get_by_role("link")).to_have_text(holder)
     expect(page.locator(".waterfall")).to_contain_text("so far")
     page.on("dialog", lambda dialog: dialog.accept())
     page.get_by_role("button", name="Cancel job").click()
     expect(page.locator("h1 .pill")).to_have_text("cancelled")
-    assert running.json("job", job)["state"] == "cancelled"
+    assert running.job(job)["state"] == "cancelled"
 
 
 def test_names_and_logs_stay_text_and_the_log_is_live(page, running):
     script = r'printf "\033[31mred\033[0m \033]0;title\007%s\n10%%\r100%%\n" "$TEXT"'
     script += "; until [ -e go ]; do sleep 0.1; done; echo later"
-    job = running.submit(script, "--name", MARKUP, "--env", f"TEXT={MARKUP}")
+    job = running.submit(script, name=MARKUP, env={"TEXT": MARKUP})
     page.get_by_role("link", name="Jobs", exact=True).click()
     expect(page.locator(".name").first).to_have_text(MARKUP)
     page.get_by_role("link", name=job, exact=True).click()
@@ -79,20 +83,21 @@ def test_names_and_logs_stay_text_and_the_log_is_live(page, running):
 
 def test_the_node_map_and_the_actors_follow_the_cluster(page, running):
     page.get_by_role("link", name="Nodes").click()
-    running.hold("gpu", "--gpu", 0.5)
+    running.hold("gpu", gpu=0.5)
     expect(page.locator(".node", has_text="rack=r1")).to_contain_text("0.5 of 2")
+    epoch = running.actor("core")["epoch"]
     page.get_by_role("link", name="Actors").click()
     page.get_by_role("link", name="core", exact=True).click()
-    expect(page.locator("h2", has_text="start core, epoch 1")).to_be_visible()
+    expect(page.locator("h2", has_text=f"start core, epoch {epoch}")).to_be_visible()
     running.kill("core")
     expect(page.locator("tr", has_text="core")).to_contain_text("its process died")
-    expect(page.locator("h2", has_text="start core, epoch 2")).to_be_visible()
+    expect(page.locator("h2", has_text=f"start core, epoch {epoch + 1}")).to_be_visible()
 
 
 def test_a_phone_needs_no_sideways_scrolling(page, running):
     page.set_viewport_size({"width": 360, "height": 740})
-    running.hold("phone", "--queue", "root.two", "--cpu", 2)
-    job = running.submit("true", "--queue", "root.two")
+    running.hold("phone", queue="root.two", cpu=2)
+    job = running.submit("true", queue="root.two")
     too_wide = """[...document.querySelectorAll("html, .scroll")]
         .filter((part) => part.scrollWidth > part.clientWidth + 1).map((part) => part.innerText)"""
     pages = {"/": ".tree", "/jobs": ".jobs", f"/jobs/{job}": ".waterfall", "/nodes": ".nodes"}
@@ -110,14 +115,12 @@ def test_a_request_that_is_never_answered_is_given_up(page):
     expect(page.get_by_role("alert")).to_have_text("The scheduler did not answer in time.")
 
 
-def test_a_wrong_token_and_anothers_job_are_explained(page, running):
+def test_a_wrong_token_and_another_users_job_are_explained(page, running):
     job = running.submit("true")
     page.get_by_role("button", name="Sign out").click()
-    for token in ("wrong", running.run("token", "create", "omar").stdout):
+    for token, text in (("wrong", "not valid"), (running.create_token("omar"), "Use over time")):
         page.get_by_label("Token").fill(token)
         page.get_by_role("button", name="Sign in").click()
-        expect(
-            page.get_by_text("not valid" if token == "wrong" else "Use over time")
-        ).to_be_visible()
+        expect(page.get_by_text(text)).to_be_visible()
     page.evaluate("id => location.hash = `/jobs/${id}`", job)
     expect(page.get_by_role("alert")).to_contain_text(f"{job} belongs to")

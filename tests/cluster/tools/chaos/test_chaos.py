@@ -16,9 +16,18 @@ SHARING_A_CLUSTER = [
     ("shim", "dispatcher"),
     ("core", "placeholder-manager"),
     ("agent", "supervisor"),
-    ("runner", "node", "everything"),  # apart, as only these may disturb a task
+    ("runner", "node", "everything"),  # on their own, as only these may end a task
 ]
-PLANS = {
+ONE_OF_EACH_KIND = [
+    Kill(("shim",), "recovery"),
+    Kill(("core", "dispatcher")),
+    Kill(("placeholder-manager",), "stop"),
+    Kill(("agent",)),
+    Kill(("supervisor",)),
+    Kill(("runner",), "fork"),
+    Kill(("node",)),
+]
+MATRIX = {
     **{
         ", ".join(targets): [Kill((target,), at) for target in targets for at in MOMENTS[target]]
         for targets in SHARING_A_CLUSTER
@@ -33,15 +42,22 @@ PLANS = {
 
 @pytest.mark.ray
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("name", PLANS)
-def test_nothing_is_lost_or_leaked_by_a_kill_at_any_moment(tmp_path, name):
-    outcome = Chaos(tmp_path, 0, lambda *_: None).run(PLANS[name], lambda *kill: print(*kill))
+@pytest.mark.parametrize(
+    "kills",
+    [
+        pytest.param(ONE_OF_EACH_KIND, id="one of each kind"),
+        *(pytest.param(kills, id=name, marks=pytest.mark.long) for name, kills in MATRIX.items()),
+    ],
+)
+def test_nothing_is_lost_or_leaked_by_a_kill_at_any_moment(tmp_path, kills):
+    outcome = Chaos(tmp_path, 0, lambda *_: None).run(kills, lambda *kill: print(*kill))
     assert outcome.faults == []
-    assert len(outcome.kills) == len(PLANS[name]) < outcome.jobs
-    assert list((tmp_path / "state" / "traps").glob("*")) == [], "a trap did not spring"
+    assert len(outcome.kills) == len(kills) < outcome.jobs
+    assert list((tmp_path / "state" / "traps").glob("*")) == [], "a failpoint was not triggered"
 
 
 @pytest.mark.ray
+@pytest.mark.long
 def test_the_command_gives_its_verdict(cluster):
     result = cluster.run("chaos", "--actor", "shim", "--at", "recovery", "--json")
     assert json.loads(result.stdout)["passed"]
@@ -77,5 +93,5 @@ def test_the_verdict_can_fail(diary, losses, fault):
     submitted = [Submitted(id, "serial", 1) for id in ("job-1", "job-2")]
     jobs = {job.id: {"state": "succeeded"} for job in submitted}
     found = faults(submitted, jobs, read_diary(diary), losses)
-    assert [fault in text for text in found] == [True] * bool(fault)
+    assert [fault in text for text in found] == ([True] if fault else [])
     assert "is lost" in faults(submitted, {}, [], [])[0]

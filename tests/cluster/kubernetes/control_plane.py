@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.cluster.live import eventually, free_port, need
+from tests.support import eventually, free_port, need
 
 ROOT = Path(__file__).parents[3]
 CLUSTER_WIDE = {"Namespace", "Node", "PersistentVolume", "PriorityClass"}
@@ -24,7 +24,7 @@ class Refused(Exception):
 
 
 def path_of(manifest, namespace="default"):
-    """The collection that it belongs in."""
+    """The API path of the collection that the manifest belongs in."""
     version, kind = manifest["apiVersion"], manifest["kind"]
     namespace = manifest["metadata"].get("namespace", namespace)
     within = "" if kind in CLUSTER_WIDE else f"/namespaces/{namespace}"
@@ -33,11 +33,11 @@ def path_of(manifest, namespace="default"):
 
 
 def url_of(found):
-    about = found["metadata"]
-    return f"/api/v1/namespaces/{about['namespace']}/pods/{about['name']}"
+    metadata = found["metadata"]
+    return f"/api/v1/namespaces/{metadata['namespace']}/pods/{metadata['name']}"
 
 
-class Plane:
+class ControlPlane:
     def __init__(self, folder):
         for program in ("etcd", "kube-apiserver", "kube-controller-manager", "openssl"):
             need(program)
@@ -98,9 +98,7 @@ class Plane:
 
     def start_kube_scheduler(self):
         need("kube-scheduler")
-        own = self.kubeconfig(
-            "kube-scheduler", {"token": self.token[::-1]}
-        )  # under RBAC, as we are
+        own = self.kubeconfig("kube-scheduler", {"token": self.token[::-1]})  # also under RBAC
         settings = {
             "apiVersion": "kubescheduler.config.k8s.io/v1",
             "kind": "KubeSchedulerConfiguration",
@@ -129,8 +127,8 @@ class Plane:
         (path := self.folder / f"{name}.kubeconfig").write_text(json.dumps(settings))
         return path
 
-    def raykorns_token(self):
-        """That of the service account in deploy/rbac.yaml."""
+    def service_account_token(self):
+        """A new token of the service account in deploy/rbac.yaml."""
         path = "/api/v1/namespaces/yunikorn/serviceaccounts/raykorn/token"
         return self.call("POST", path, {"spec": {}})["status"]["token"]
 
@@ -170,8 +168,18 @@ class Plane:
     def apply(self, file, namespace="default"):
         return [self.create(one, namespace) for one in yaml.safe_load_all(file.read_text())]
 
+    def delete_pods_and_nodes(self, query=""):
+        def no_pod_is_left():
+            namespaces = {found["metadata"]["namespace"] for found in self.items(PODS)}
+            for namespace in namespaces:
+                self.call("DELETE", f"/api/v1/namespaces/{namespace}/pods?{query}")
+            return not namespaces
+
+        eventually(no_pod_is_left)
+        self.call("DELETE", "/api/v1/nodes")
+
     def watch(self, path):
-        """All that there is, then each change, until the server ends the stream."""
+        """Yields the whole list, and then each change, until the server ends the stream."""
         listing = self.call("GET", path)
         yield "LISTED", listing["items"]
         with closing(self.connect()) as connection:

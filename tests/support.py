@@ -1,0 +1,77 @@
+"""Small helpers for tests that deal with real processes, files and ports."""
+
+import importlib.util
+import json
+import os
+import shutil
+import socket
+import time
+import urllib.request
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from raykorn.protocol.errors import Unavailable
+
+HANG_TIMEOUT = 120  # seconds; it only detects a hang, so it is far more than any step takes
+
+
+def eventually(condition, timeout=HANG_TIMEOUT):
+    """Poll until the condition returns something true, and return that.
+
+    The pauses grow, so that a long wait takes little CPU from what it waits for.
+    """
+    deadline, pause = time.monotonic() + timeout, 0.01
+    while True:
+        try:
+            if result := condition():
+                return result
+        except Unavailable:
+            if time.monotonic() > deadline:
+                raise
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(pause)
+        pause = min(1.3 * pause, 0.2)
+
+
+def need(program):
+    """Skip the test if the program is not on PATH. In CI, fail it."""
+    if not shutil.which(program):
+        _missing(program)
+
+
+def need_module(name):
+    """Skip the test if the module cannot be imported. In CI, fail it."""
+    if not importlib.util.find_spec(name):
+        _missing(name)
+
+
+def _missing(name):
+    if os.environ.get("CI"):
+        pytest.fail(f"{name} is not installed")
+    pytest.skip(f"{name} is not installed")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def fetch(url):
+    """The JSON at a URL, or None if there is none yet."""
+    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with suppress(OSError), without_proxy.open(url) as reply:
+        return json.load(reply)
+
+
+def alive(pid):
+    try:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def read(path):
+    """A file's text, which is empty if the file does not exist yet."""
+    return path.read_text() if path.exists() else ""
