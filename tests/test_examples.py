@@ -11,7 +11,7 @@ import pytest
 from tests.cluster.live import Cluster
 from tests.support import need, need_module
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.long]  # `make test` has the demo, in test_installed.py
 
 ROOT = Path(__file__).parents[1]
 
@@ -72,7 +72,6 @@ def usage_of(example):
     return next(line.strip("# ") for line in lines if "raykorn run" in line)
 
 
-@pytest.mark.long
 def test_a_running_cluster_is_joined_and_left_as_it_was(isolated):
     output = isolated("python examples/join.py")
     assert all(f"/{node}/raykorn-node-" in output for node in ("left", "right"))
@@ -80,7 +79,6 @@ def test_a_running_cluster_is_joined_and_left_as_it_was(isolated):
     assert output.endswith("3 nodes still run, with 0 folders of ours\n")
 
 
-@pytest.mark.long
 def test_native_tasks_and_ours_never_hold_more_than_the_node_has(isolated):
     assert isolated("python examples/native_task.py") == "12 native, 7 ours, 3 of 3 CPUs at most\n"
 
@@ -89,7 +87,6 @@ def test_a_ray_script_granted_two_cpus_runs_two_tasks_at_once(run):
     assert "100 tasks, at most 2 at once" in run(usage_of("ray_program.py"))
 
 
-@pytest.mark.long
 def test_data_tune_and_train_stay_within_the_grant(run):
     need_module("pyarrow")
     lines = [line for line in run(usage_of("ray_libraries.py")).splitlines() if " runs, " in line]
@@ -99,7 +96,6 @@ def test_data_tune_and_train_stay_within_the_grant(run):
     assert (groups[:8], "," in groups) == ("raykorn-", False)
 
 
-@pytest.mark.long
 def test_a_torch_gang_is_preempted_and_resumes_from_its_checkpoint(run):
     need_module("torch")
     first, second, total, end = run("python examples/preempted_training.py").splitlines()
@@ -119,7 +115,6 @@ def test_functions_run_as_jobs(run):
     ]
 
 
-@pytest.mark.long
 @pytest.mark.timeout(1200)  # 1,000 jobs run one by one, so the usual timeout would test speed
 def test_a_burst_runs_in_order_and_waiting_jobs_hold_nothing(run):
     assert run("python examples/burst.py 1200").splitlines()[1:] == [

@@ -156,8 +156,8 @@ def test_ctrl_c_or_a_closed_terminal_cancels_a_run(cluster, number):
     )
     job = run.stdout.readline().strip()
     run.send_signal(number)
-    run.communicate()
-    assert (run.returncode, cluster.job(job)["state"]) == (128 + number, "cancelled")
+    _, errors = run.communicate()
+    assert (run.returncode, cluster.job(job)["state"]) == (128 + number, "cancelled"), errors
 
 
 def test_a_chatty_task_does_not_starve_another_and_a_closed_pipe_cancels(cluster):

@@ -127,6 +127,7 @@ def test_a_start_that_does_not_finish_is_a_trace_of_its_steps(traced, action, er
     assert error in traced.run("trace", "shim").stdout
 
 
+@pytest.mark.long
 @pytest.mark.ray
 def test_jaeger_and_its_traces_and_address_survive_down_with_keep_tasks(traced):
     job, _ = traced.hold("kept")
@@ -176,6 +177,7 @@ def test_a_newer_jaeger_is_sent_otlp_and_a_missing_one_is_explained(tmp_path, mo
     )
 
 
+@pytest.mark.long
 @pytest.mark.ray
 def test_a_collector_that_is_down_holds_up_neither_work_nor_down(cluster):
     cluster.configure(extra="backend: simulated")

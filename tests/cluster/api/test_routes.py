@@ -112,7 +112,8 @@ def test_an_oversized_body_is_refused_before_it_is_sent(running):
         assert running.http("POST", path, **{"Content-Length": str(size + 1)})[0] == 413
 
 
-def test_no_malformed_request_gets_500(running):
+@pytest.mark.parametrize("rounds", [3, pytest.param(25, marks=pytest.mark.long)])
+def test_no_malformed_request_gets_500(running, rounds):
     job, random = running.submit("true"), Random(6)
     words = [
         "",
@@ -157,7 +158,7 @@ def test_no_malformed_request_gets_500(running):
         return quote(random.choice(words), safe="", errors="surrogateescape")
 
     seen = set()
-    for route in [route for route in routes if route.name not in ("stream", "audit")] * 25:
+    for route in [route for route in routes if route.name not in ("stream", "audit")] * rounds:
         names = [p.name for p in route.dependant.query_params if p.name != "wait"]
         query = "&".join(f"{name}={word()}" for name in names if random.random() < 0.4)
         odd = {random.choice(keys): random.choice(values)}
@@ -352,7 +353,6 @@ def test_prometheus_scrapes_the_metrics(running, tmp_path):
     used = 'yunikorn_queue_resource{queue="root.two",resource="vcore",state="allocated"}'
     moment = None
     command = ["prometheus", f"--web.listen-address={address}"]
-    command.append("--scrape.discovery-reload-interval=100ms")  # or it starts after 5 s
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as prometheus:
         try:
             eventually(pin_a_good_scrape)

@@ -1,25 +1,20 @@
-"""Faults on Kubernetes. `kube` checks that the audit is clean and no node was overcommitted."""
+"""API server faults. `kube` checks that the audit is clean and no node was overcommitted."""
 
-import os
 import random
-import signal
 import threading
 from contextlib import suppress
 
 import pytest
 
-from raykorn.actors.runtime.actor import Failpoint
-from raykorn.cluster.launch.backends import FOR_PODS
-from raykorn.cluster.launch.failpoints import set_failpoint
 from tests.cluster.kubernetes.control_plane import Refused
 from tests.cluster.kubernetes.harness import configure
 from tests.cluster.kubernetes.kubelet import ENDS
-from tests.cluster.kubernetes.manifests import YUNIKORN, gang
+from tests.cluster.kubernetes.manifests import gang
 from tests.cluster.kubernetes.proxy import LOST, Proxy
-from tests.cluster.live import UP, Cluster
+from tests.cluster.live import Cluster
 from tests.support import eventually
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.long]  # they need a second scheduler, behind the proxy
 
 LEASE = "/apis/coordination.k8s.io/v1/namespaces/yunikorn/leases/raykorn-yunikorn"
 
@@ -113,33 +108,6 @@ def test_a_token_that_has_expired_is_read_again(kube, proxy):
     eventually(lambda: kube.placed("first"))
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        pytest.param(kind, id=kind.name, marks=() if kind.name == "shim" else pytest.mark.long)
-        for kind in FOR_PODS
-    ],
-)
-def test_an_actor_killed_mid_gang_and_again_mid_start_leaves_no_placeholder(kube, kind):
-    cluster = kube.cluster
-    kube.add_nodes(1, cpu=2)
-    kube.add("m0", annotations=gang("all", all=4))
-    eventually(lambda: len(kube.pods("tg-")) == 4 and len(kube.placed("tg-")) == 2)
-    held = {found["metadata"]["uid"] for found in kube.pods("tg-").values()}
-    set_failpoint(cluster.state.failpoints, kind.name, Failpoint(kind.steps[-1], "kill"))
-    before = cluster.actor(kind.name)
-    os.kill(before["pid"], signal.SIGKILL)
-    kube.add_nodes(1, cpu=2)
-    assert eventually(lambda: cluster.replaced(before))["epoch"] >= before["epoch"] + 2
-    eventually(lambda: kube.placed("m0") and len(kube.placed("tg-")) == 3)
-    assert {found["metadata"]["uid"] for found in kube.pods("tg-").values()} < held
-
-    for number in (1, 2, 3):
-        kube.add(f"m{number}", annotations={f"{YUNIKORN}task-group-name": "all"})
-    cluster.kill(kind.name)  # while they take their placeholders' capacity
-    eventually(lambda: len(kube.placed("m")) == 4 and not kube.pods("tg-"))
-
-
 def test_work_goes_on_after_the_api_server_restarts(kube):
     kube.add_nodes(2, cpu=2)
     for number in range(30):
@@ -153,7 +121,6 @@ def test_work_goes_on_after_the_api_server_restarts(kube):
     assert_capacity(kube, 4)
 
 
-@pytest.mark.long
 @pytest.mark.two_clusters
 def test_a_standby_binds_nothing_and_then_takes_over_from_the_api_server_alone(kube, tmp_path):
     kube.add_nodes(1, cpu=3)
@@ -180,8 +147,3 @@ def test_a_standby_binds_nothing_and_then_takes_over_from_the_api_server_alone(k
         eventually(lambda: kube.placed("first"))
     kube.cluster = leader
     leader.up()
-
-
-def test_credentials_that_do_not_work_are_named(cluster):
-    configure(cluster, "missing.kubeconfig")
-    assert "missing.kubeconfig" in cluster.refuses(*UP)

@@ -9,7 +9,7 @@ import random
 
 import pytest
 
-from tests.cluster.kubernetes.control_plane import PODS
+from tests.cluster.kubernetes.control_plane import PODS, url_of
 from tests.cluster.kubernetes.manifests import node, pod, scheduled
 from tests.support import eventually
 
@@ -215,17 +215,17 @@ def verdicts(plane, cases, scheduler):
 def let_both_catch_up(plane, name):
     """Each binds a pod to a node that was made after everything else."""
     plane.create(node(name, labels={"last": name}))
+    # Not in `default`, whose queue would outlast the test and take pods that others expect refused.
+    plane.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})
     for scheduler in ("yunikorn", "default-scheduler"):
-        made = plane.create(
-            pod(f"{name}-{scheduler}", schedulerName=scheduler, nodeSelector={"last": name})
-        )
-        url = f"/api/v1/namespaces/default/pods/{made['metadata']['name']}"
+        last = pod(f"last-{scheduler}", schedulerName=scheduler, nodeSelector={"last": name})
+        url = url_of(plane.create(last, name))
         eventually(lambda url=url: "nodeName" in plane.call("GET", url)["spec"])
 
 
-# `make test` compares a filter on nodes and one on other pods, and `make test-long` the rest.
-SAMPLE = [node_affinity, pod_anti_affinity]
-OTHERS = [cordons, taints, host_ports, volumes, pod_affinity, topology_spread]
+# `make test` compares one filter, and `make test-long` the rest.
+SAMPLE = [pod_anti_affinity]
+OTHERS = [cordons, taints, node_affinity, host_ports, volumes, pod_affinity, topology_spread]
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,7 @@ def node(cluster, prefix):
     return next((n for n in cluster.get("/nodes") if n["name"].startswith(prefix)), None)
 
 
+@pytest.mark.long
 def test_waiting_work_is_shown_to_the_autoscaler_and_nodes_come_drain_and_go(
     cluster, plain_ray, ray
 ):
@@ -99,6 +100,7 @@ def test_others_work_counts_as_foreign_and_outlasts_down(cluster, plain_ray, ray
     ray("ray.util.remove_placement_group(ray.util.get_placement_group('theirs'))")
 
 
+@pytest.mark.long
 def test_a_ray_program_and_a_call_need_no_raykorn_on_the_nodes(cluster):
     cluster.up()
     script = (

@@ -9,6 +9,7 @@ import pytest
 
 from raykorn.actors.runtime.actor import Failpoint
 from raykorn.cluster.launch.failpoints import set_failpoint
+from tests.cluster.kubernetes.harness import configure
 from tests.cluster.live import UP
 from tests.support import eventually, need, read
 
@@ -31,6 +32,7 @@ def has_reached(cluster, stage):
     return any(re.search("|".join(patterns), line) for line in cluster.command_lines())
 
 
+@pytest.mark.long
 def test_a_failed_first_start_takes_its_ray_cluster_down_too(cluster):
     set_failpoint(cluster.state.failpoints, "shim", Failpoint("snapshot", "fail"))
     cluster.up(status=1)
@@ -77,6 +79,12 @@ def test_a_start_can_be_ended_from_elsewhere(cluster, how):
     # A process that exits loses its environment, by which it is found, before its lock.
     eventually(lambda: not cluster.processes() and not cluster.state.is_locked())
     cluster.assert_nothing_is_left()
+
+
+@pytest.mark.long
+def test_a_kubeconfig_that_does_not_work_is_named(cluster):
+    configure(cluster, "missing.kubeconfig")
+    assert "missing.kubeconfig" in cluster.refuses(*UP)
 
 
 def test_a_local_cluster_calls_nobody_and_stops_with_its_foreground_command(cluster):

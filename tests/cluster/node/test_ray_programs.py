@@ -64,6 +64,7 @@ def test_no_way_of_placing_work_leaves_the_grant(running):
     assert (seen, cpus) == (["ran", "hi", ""], 2)
 
 
+@pytest.mark.long
 def test_a_programs_own_groups_take_turns_within_the_grant_across_nodes(running):
     text = """
         spread = placement_group([{"CPU": 2}] * 2, "STRICT_SPREAD", name="mine")
@@ -86,6 +87,7 @@ def test_a_programs_own_groups_take_turns_within_the_grant_across_nodes(running)
     assert "does not fit this Raykorn job's 2 x" in error
 
 
+@pytest.mark.long
 def test_workers_get_the_working_directory_and_only_the_granted_gpus(running, tmp_path):
     (tmp_path / "helper.py").write_text(
         "import os; gpus = lambda: os.environ['CUDA_VISIBLE_DEVICES']"
@@ -101,7 +103,7 @@ def test_workers_get_the_working_directory_and_only_the_granted_gpus(running, tm
     assert {int(seen), *running.job(holder)["tasks"][0]["gpus"]} == {0, 1}
 
 
-@pytest.mark.parametrize("how", ["cancel", "preempt"])
+@pytest.mark.parametrize("how", ["cancel", pytest.param("preempt", marks=pytest.mark.long)])
 def test_ending_a_program_ends_its_tasks_and_even_its_detached_actors(running, how):
     pids = running.folder / f"{how}.pids"
     text = f"""
@@ -133,6 +135,7 @@ def test_a_program_that_cannot_be_confined_does_not_run(running):
     assert "write PYTHONPATH=yours:$PYTHONPATH" in result.stdout
 
 
+@pytest.mark.long
 def test_workers_have_the_programs_folder_and_variables_and_groups_go_with_their_owners(running):
     text = """
         os.environ["LATE"] = "set"

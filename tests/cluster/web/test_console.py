@@ -81,6 +81,7 @@ def test_names_and_logs_stay_text_and_the_log_is_live(page, running):
     )
 
 
+@pytest.mark.long
 def test_the_node_map_and_the_actors_follow_the_cluster(page, running):
     page.get_by_role("link", name="Nodes").click()
     running.hold("gpu", gpu=0.5)
@@ -94,6 +95,7 @@ def test_the_node_map_and_the_actors_follow_the_cluster(page, running):
     expect(page.locator("h2", has_text=f"start core, epoch {epoch + 1}")).to_be_visible()
 
 
+@pytest.mark.long
 def test_a_phone_needs_no_sideways_scrolling(page, running):
     page.set_viewport_size({"width": 360, "height": 740})
     running.hold("phone", queue="root.two", cpu=2)
@@ -107,6 +109,7 @@ def test_a_phone_needs_no_sideways_scrolling(page, running):
         assert page.evaluate(too_wide) == []
 
 
+@pytest.mark.long
 def test_a_request_that_is_never_answered_is_given_up(page):
     expect(page.get_by_text("Use over time")).to_be_visible()
     page.route("**/v1/status*", lambda route: None)

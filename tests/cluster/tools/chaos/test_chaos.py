@@ -18,6 +18,7 @@ SHARING_A_CLUSTER = [
     ("agent", "supervisor"),
     ("runner", "node", "everything"),  # on their own, as only these may end a task
 ]
+# `make test` kills a node in test_jobs_on_ray.py, and everything in launch/test_restarts.py.
 ONE_OF_EACH_KIND = [
     Kill(("shim",), "recovery"),
     Kill(("core", "dispatcher")),
@@ -25,7 +26,6 @@ ONE_OF_EACH_KIND = [
     Kill(("agent",)),
     Kill(("supervisor",)),
     Kill(("runner",), "fork"),
-    Kill(("node",)),
 ]
 MATRIX = {
     **{
