@@ -8,7 +8,7 @@ test gets a fresh one.
 
 import pytest
 
-pytest.register_assert_rewrite("tests.support", "tests.cluster.live")
+pytest.register_assert_rewrite("tests.cluster.live")
 
 from tests.cluster.live import Cluster  # noqa: E402
 

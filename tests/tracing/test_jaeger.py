@@ -78,7 +78,7 @@ def arrived(cluster, task, *names):
 
 
 @pytest.mark.ray
-@pytest.mark.parametrize("killed", [None, "shim", "core"])
+@pytest.mark.parametrize("killed", [None, "shim", pytest.param("core", marks=pytest.mark.long)])
 def test_a_gang_members_trace_has_all_four_services_and_no_missing_parent(traced, killed):
     job, _ = traced.hold("gang", gang=True, count=2, queue="root.two")
     if killed:
@@ -110,7 +110,11 @@ def test_a_caller_is_linked_a_tasks_own_span_nests_and_a_failure_shows(traced):
 
 @pytest.mark.ray
 @pytest.mark.parametrize(
-    ("action", "error"), [("fail", "a fault was injected"), ("kill", "its process died")]
+    ("action", "error"),
+    [
+        ("fail", "a fault was injected"),
+        pytest.param("kill", "its process died", marks=pytest.mark.long),
+    ],
 )
 def test_a_start_that_does_not_finish_is_a_trace_of_its_steps(traced, action, error):
     epoch = str(traced.actor("shim")["epoch"] + 1)

@@ -32,7 +32,7 @@ class OverSi(Manager):
     def _queue_of(self, app):
         """The interface does not say which queue an accepted application is in."""
 
-    def _receive(self, responses):
+    def _deliver(self, responses):
         for field, item in responses:
             if message := self._translate(field, item):
                 self._hear(message)
@@ -122,7 +122,7 @@ class OverGrpc(OverSi):
             self._timers_due_by = until + HANG_TIMEOUT / 4
         while quiet_rounds < 2 or time.monotonic() < until:
             responses = [r for stream in si.STREAMS[::-1] for r in self._client.catch_up(stream)]
-            self._receive(responses)
+            self._deliver(responses)
             quiet_rounds = 0 if responses else quiet_rounds + 1
             if quiet_rounds >= 2 and seconds:
                 time.sleep(0.3)  # the scenario itself asks for time to pass
@@ -164,7 +164,7 @@ class OnVirtualClock(OverSi):
         while True:
             self._registry.advance(self._now)
             if responses := list(self._take_responses()):
-                self._receive(responses)
+                self._deliver(responses)
             elif (due := self._registry.deadline()) is not None and due <= until:
                 self._now = max(self._now, due)
             else:

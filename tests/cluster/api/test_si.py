@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
-import msgspec
 import pytest
 
 from raykorn.actors.core.si.resource_manager import UNREAD
@@ -33,7 +32,7 @@ def can_play_in_real_time(scenario):
         return False
     stall = Wait(op="wait", seconds=STALL)
     stalled = ([*steps[:n], stall, *steps[n:]] for n in range(1, len(steps)))
-    return not any(replay(msgspec.structs.replace(scenario, steps=s), "") for s in stalled)
+    return not any(replay(scenario.model_copy(update={"steps": s}), "") for s in stalled)
 
 
 def config(name):

@@ -118,6 +118,7 @@ def test_a_request_that_is_never_answered_is_given_up(page):
     expect(page.get_by_role("alert")).to_have_text("The scheduler did not answer in time.")
 
 
+@pytest.mark.long
 def test_a_wrong_token_and_another_users_job_are_explained(page, running):
     job = running.submit("true")
     page.get_by_role("button", name="Sign out").click()

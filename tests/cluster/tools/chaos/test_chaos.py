@@ -22,7 +22,7 @@ SHARING_A_CLUSTER = [
 ONE_OF_EACH_KIND = [
     Kill(("shim",), "recovery"),
     Kill(("core", "dispatcher")),
-    Kill(("placeholder-manager",), "stop"),
+    Kill(("placeholder-manager",)),
     Kill(("agent",)),
     Kill(("supervisor",)),
     Kill(("runner",), "fork"),
