@@ -1,0 +1,13 @@
+raykorn chaos --seed 1 --actor core --json:
+  .: [is object]
+  .attempts: [is number]
+  .faults: [is array]
+  .jobs: [is number]
+  .kills: [is array]
+  .kills[]: [is object]
+  .kills[].at: [is string]
+  .kills[].resumed_after: [is number]
+  .kills[].targets: [is array]
+  .kills[].targets[]: [is string]
+  .passed: [is boolean]
+  .seed: [is number]

@@ -1,0 +1,4 @@
+partitions:
+  - name: default
+    queues:
+      - {name: root, submitacl: "*", queues: [{name: default}]}
