@@ -22,7 +22,8 @@ import msgspec
 
 from raykorn.actors.runtime.actor import Failpoint, Setup, log_to
 from raykorn.actors.runtime.lifecycle import Background, Interrupted, Lifecycle, in_thread
-from raykorn.actors.store.journal import Filter, Journal, prepare_journal
+from raykorn.actors.store.journal import Filter, Journal
+from raykorn.actors.store.prepare import prepare_journal
 from raykorn.cluster.api.listener import listen, url_of
 from raykorn.cluster.launch import jaeger, processes
 from raykorn.cluster.launch.control import STOP_SIGNALS, Mode
@@ -155,7 +156,7 @@ class Supervisor:
         os.chdir(self._state.logs)  # Ray would put the user's folder on its workers' import path
 
     async def _open_journal(self) -> None:
-        prepare_journal(self._state.journal)
+        self._warn(prepare_journal(self._state.journal))
         self._journal = Journal.open(self._state.journal)
         self._lifecycle.own("journal", self._journal.close)
         self._cluster = self._journal.cluster()

@@ -122,6 +122,3 @@ def span_of(cluster: str, actor: str, record: SpanRecord, now: float) -> Span:
         error=record.error,
         links=links,
     )
-
-
-life_key, PREEMPT, MAKE_ROOM = lifecycle_key, PREEMPTED, PREEMPTING

@@ -97,8 +97,6 @@ class Tracer:
             spans.append(span_for(whole, root, None))
         self._write(spans)
 
-    record_life = record_lifecycle
-
     def close(self, timeout: float = 1.0) -> None:
         """Flush what can be flushed in time. A collector that is down does not hold up a stop."""
         deadline = time.monotonic() + timeout

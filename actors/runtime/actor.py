@@ -117,7 +117,7 @@ class Actor(ActorCalls):
     def _trace_step(self, event: str, step: Step) -> None:
         if event in self._steps and hasattr(self, "tracer"):
             self._steps[event].append(step)
-            self.tracer.record_life(self.name, self.setup.epoch, event, [step], None)
+            self.tracer.record_lifecycle(self.name, self.setup.epoch, event, [step], None)
 
     def _trace_root(self, event: str) -> None:
         if (steps := self._steps.pop(event, None)) is not None:
@@ -125,7 +125,7 @@ class Actor(ActorCalls):
             first_error = next((step.error for step in steps if step.error), "")
             error = describe(failure) if failure else first_error
             root = Step(f"{event} {self.name}", steps[0].start if steps else now, now, error)
-            self.tracer.record_life(self.name, self.setup.epoch, event, [], root)
+            self.tracer.record_lifecycle(self.name, self.setup.epoch, event, [], root)
 
     def fail(self, error: BaseException) -> None:
         log.error("%s failed", self.name, exc_info=error)

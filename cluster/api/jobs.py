@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from raykorn.actors.shim.jobs import orders
+from raykorn.actors.shim.jobs import translate
 from raykorn.actors.shim.views import job_view, own_obstacles, task_view
 from raykorn.actors.store.journal import Filter
 from raykorn.actors.store.records import Job, Stage, Task
@@ -58,7 +58,7 @@ class Jobs:
             Task(0, index, 1, Stage.WAITING, now) for index in range(spec.count if spec.gang else 1)
         ]
         answer, estimate = await service.actors.core().dry_run(
-            orders.application(job), orders.asks(job, tasks)
+            translate.application(job), translate.asks(job, tasks)
         )
         if unfinished := [id for id, other in dependencies.items() if other and not other.finished]:
             estimate = Estimate(None, f"it waits for {', '.join(unfinished)}")

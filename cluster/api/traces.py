@@ -33,7 +33,7 @@ async def of_job(service: Service, jobs: Jobs, id: str) -> list[Span]:
     for index, view, spans in zip(indexes, views, found, strict=True):
         ongoing = _open_span(job, tasks[index], view.reason) if spans and index in tasks else None
         if job.waiting_for and not job.finished:  # it has no tasks yet, so nothing is stored
-            root = task_spans.submission(job, task := task_spans.unborn(job, index))
+            root = task_spans.submission(job, task := task_spans.uncreated_task(job, index))
             spans[:] = [span_of(service.cluster, SHIM, root, time.time())]
             ongoing = task_spans.dependency(job, task, time.time())
         if ongoing:
@@ -59,7 +59,7 @@ async def _read(service: Service, names: list[str]) -> list[list[Span]]:
 
 def _open_span(job: Job, task: Task, reason: str) -> SpanRecord | None:
     if task.stage is Stage.WAITING:
-        return task_spans.phase(
+        return task_spans.span(
             job, task, WAIT, task.since, time.time(), more={"waited_for": reason}
         )
     if task.stage is Stage.DELAYED and task.delayed:

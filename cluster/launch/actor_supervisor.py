@@ -161,7 +161,7 @@ class ActorSupervisor:
             if actor.running_since is None and actor.state != LifecycleState.FAILED:
                 # It died while it started, and so could not trace that start itself.
                 cut_short = Step(f"{START} {name}", began, time.time(), actor.error + where)
-                self._tracer.record_life(name, actor.epoch, START, [], cut_short)
+                self._tracer.record_lifecycle(name, actor.epoch, START, [], cut_short)
             if not self._all_started:
                 raise RaykornError(f"the {name} failed to start{where}: {actor.error}")
             log.warning("the %s of epoch %d ended%s: %s", name, actor.epoch, where, actor.error)

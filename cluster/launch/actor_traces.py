@@ -6,7 +6,7 @@ from pathlib import Path
 from raykorn.actors.runtime.lifecycle import START, STOP
 from raykorn.actors.store.journal import Journal
 from raykorn.cluster.statedir import StateDir
-from raykorn.tracing.spans import Span, life_key, task_of, trace_id
+from raykorn.tracing.spans import Span, lifecycle_key, task_of, trace_id
 from raykorn.tracing.store import read_trace
 
 INCARNATIONS = 3
@@ -15,7 +15,7 @@ INCARNATIONS = 3
 def latest(spans: Path, cluster: str, actor: str, epoch: int) -> list[Span]:
     """Those of its last few incarnations, up to this epoch."""
     epochs = range(max(epoch - 2 * INCARNATIONS, 1), epoch + 1)  # an `up` may skip one
-    names = [task_of(life_key(actor, one, event)) for one in epochs for event in (START, STOP)]
+    names = [task_of(lifecycle_key(actor, one, event)) for one in epochs for event in (START, STOP)]
     found = [trace for name in names if (trace := read_trace(spans, trace_id(cluster, name)))]
     return [span for trace in found[-2 * INCARNATIONS + 1 :] for span in trace]
 

@@ -22,10 +22,12 @@ FOR_PODS: tuple[type[Actor], ...] = (PodShimActor, CoreActor, DispatcherActor, P
 def make_backend(config: LaunchConfig, state: StateDir, cluster: str, queues: str) -> Backend:
     if config.backend == "kubernetes":
         from raykorn.cluster.backends.kubernetes.backend import KubernetesBackend
-        from raykorn.cluster.backends.kubernetes.connection import Place
+        from raykorn.cluster.backends.kubernetes.connection import ConnectionConfig
 
         identity = f"{socket.gethostname()}-{state.owner}"
-        return KubernetesBackend(Place(config.kubernetes, identity, config.partition, queues))
+        return KubernetesBackend(
+            ConnectionConfig(config.kubernetes, identity, config.partition, queues)
+        )
     if config.backend == "simulated":
         from raykorn.cluster.backends.simulated.backend import SimulatedBackend
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import psutil
 
-from raykorn.cluster.node.runner.folder import CODE, UPLOADS, WORK, recorded
+from raykorn.cluster.node.runner.folder import CODE, UPLOADS, WORK, read_records
 from raykorn.cluster.node.runner.procfs import OWNER, environment, kill_recorded
 from raykorn.cluster.statedir import StateDir
 
@@ -115,7 +115,10 @@ def sweep(
 def _stop_tasks(state: StateDir, node_folders: list[Path], progress: Callable[[str], None]) -> None:
     """Give the tasks SIGTERM and their grace period, and then SIGKILL."""
     unfinished = [
-        record for folder in node_folders for _, record in recorded(folder) if "end" not in record
+        record
+        for folder in node_folders
+        for _, record in read_records(folder)
+        if "end" not in record
     ]
     # A runner passes SIGTERM on to its tasks. A task whose runner was killed gets it from here.
     runners = owned(state, RUNNER)

@@ -10,7 +10,8 @@ from raykorn.actors.dispatcher.actor import DispatcherActor
 from raykorn.actors.placeholders.actor import PlaceholderActor
 from raykorn.actors.runtime.actor import Setup
 from raykorn.actors.shim.jobs.actor import ShimActor
-from raykorn.actors.store.journal import Journal, prepare_journal
+from raykorn.actors.store.journal import Journal
+from raykorn.actors.store.prepare import prepare_journal
 from raykorn.actors.store.records import Changes, Settings
 from raykorn.protocol.messages import DISPATCHER
 from tests.actors.core.harness import partition_config

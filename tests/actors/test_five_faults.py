@@ -11,8 +11,8 @@ from itertools import permutations
 
 import pytest
 
-from raykorn.actors.core.applications import Applications
 from raykorn.actors.core.partition import Partition
+from raykorn.actors.core.scheduling.applications import Applications
 from raykorn.actors.runtime.actor import Failpoint
 from raykorn.actors.runtime.lifecycle import Lifecycle
 from raykorn.actors.runtime.link import Link

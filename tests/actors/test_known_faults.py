@@ -67,13 +67,13 @@ def test_failed_gangs_leave_no_records_in_the_core():
 def test_a_node_where_ray_reserves_nothing_is_freed_and_the_task_waits_again():
     """YUNIKORN-2884"""
     rig = Rig(nodes=[("n1", 1)])
-    rig.world.nodes["n1"].free["vcore"] = 0  # taken by someone whom we cannot see
+    rig.backend.nodes["n1"].free["vcore"] = 0  # taken by someone whom we cannot see
     rig.submit()
     rig.wait(1)
     rig.shim.drain("", "n1", True)
     rig.wait(10)
     assert (rig.task(1).stage, rig.task(1).failures) == ("waiting", 0)
-    assert (rig.core.nodes.by_name["n1"].free["vcore"], rig.world.placement_groups) == (1000, {})
+    assert (rig.core.nodes.by_name["n1"].free["vcore"], rig.backend.placement_groups) == (1000, {})
     rig.boot("n2", 1)
     rig.settle()
     assert rig.running == ["job-1.0.2"]
@@ -90,7 +90,7 @@ def test_a_node_that_leaves_and_returns_keeps_no_stale_allocation():
         rig.submit()
 
         def bounce():
-            rig.world.crash("n1", rig.now)
+            rig.backend.crash("n1", rig.now)
             rig.boot("n1", 1)
 
         return rig, [bounce]
@@ -320,19 +320,19 @@ def test_node_reservations_give_way_to_an_ask_that_is_entitled_to_preempt():
 def test_half_a_gangs_placeholders_are_adopted_and_no_member_starts_early(actor):
     """YUNIKORN-1197"""
     rig = Rig(nodes=[("n1", 1), ("n2", 1)])
-    rig.world.nodes["n2"].free["vcore"] = 0
+    rig.backend.nodes["n2"].free["vcore"] = 0
     rig.submit(count=2, gang=True)
     rig.wait(1)
-    placed = rig.world.placement_groups[1]
+    placed = rig.backend.placement_groups[1]
     rig.restart(actor)
     rig.wait(2)
     assert rig.running == []
-    rig.world.nodes["n2"].free["vcore"] = 1000
-    rig.world._try(rig.world.placement_groups[2])
+    rig.backend.nodes["n2"].free["vcore"] = 1000
+    rig.backend.try_to_place(rig.backend.placement_groups[2])
     rig.settle()
     assert rig.running == ["job-1.0.1", "job-1.1.1"]
-    assert list(rig.world.placement_groups) == [1, 2]
-    assert rig.world.placement_groups[1] is placed
+    assert list(rig.backend.placement_groups) == [1, 2]
+    assert rig.backend.placement_groups[1] is placed
 
 
 def test_work_that_ended_during_an_outage_is_not_brought_back():
@@ -355,12 +355,12 @@ def test_work_that_ended_during_an_outage_is_not_brought_back():
 def test_the_deadline_of_pending_placeholders_survives_a_restart(outage):
     """YUNIKORN-1155 and YUNIKORN-3332"""
     rig = Rig(nodes=[("n1", 1), ("n2", 1)])
-    rig.world.nodes["n2"].free["vcore"] = 0
+    rig.backend.nodes["n2"].free["vcore"] = 0
     rig.submit(count=2, gang=True)
     rig.settle()
     rig.kill("placeholder-manager")
     rig.wait(outage)
-    rig.ordered.clear()
+    rig.commands.clear()
     rig.restart("placeholder-manager")
     rig.wait(max(9.5 - outage, 0))
     assert rig.task(1).attempt == (1 if outage < 10 else 2)
@@ -368,7 +368,7 @@ def test_the_deadline_of_pending_placeholders_survives_a_restart(outage):
     assert rig.task(1).attempt == 2
     remade = [
         command.id
-        for command in rig.ordered
+        for command in rig.commands
         if isinstance(command, b.CreatePlacementGroup) and command.id <= 2
     ]
     assert remade == ([1, 2] if outage < 10 else [])

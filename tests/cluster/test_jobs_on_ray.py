@@ -239,7 +239,7 @@ def test_audit_names_a_leak(cluster):
     with RayObserver(cluster) as ray:
         group = f"ray.util.placement_group([{{'CPU': 1}}], name={name!r}, lifetime='detached')"
         ray(f"{group}.wait({HANG_TIMEOUT})")
-        assert "reservation 999999: the backend has it" in cluster.run("audit", status=1).stdout
+        assert "placement group 999999: the backend has it" in cluster.run("audit", status=1).stdout
         ray(f"ray.util.remove_placement_group(ray.util.get_placement_group({name!r}))")
 
 

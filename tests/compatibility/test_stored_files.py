@@ -5,7 +5,8 @@ from contextlib import closing
 
 import pytest
 
-from raykorn.actors.store.journal import Journal, prepare_journal
+from raykorn.actors.store.journal import Journal
+from raykorn.actors.store.prepare import prepare_journal
 from tests.compatibility import stored
 from tests.compatibility.driver import Driver
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from raykorn.protocol import messages as m
-from raykorn.tracing.spans import ALLOCATE, MAKE_ROOM, PREEMPT, Attributes, SpanRecord, task_of
+from raykorn.tracing.spans import ALLOCATE, PREEMPTED, PREEMPTING, Attributes, SpanRecord, task_of
 
 
 def spans_of(decisions: list[m.Message], now: float) -> Iterator[SpanRecord]:
@@ -23,14 +23,15 @@ def spans_of(decisions: list[m.Message], now: float) -> Iterator[SpanRecord]:
                     "node": message.node,
                 }
                 yield SpanRecord(
-                    message.key, MAKE_ROOM, now, None, attributes, links=tuple(evicted)
+                    message.key, PREEMPTING, now, None, attributes, links=tuple(evicted)
                 )
                 by: Attributes = {"by": task_of(message.key), "node": message.node}
                 yield from (
-                    SpanRecord(key, PREEMPT, now, None, by, links=(message.key,)) for key in evicted
+                    SpanRecord(key, PREEMPTED, now, None, by, links=(message.key,))
+                    for key in evicted
                 )
     for cause, evicted in victims.items():  # these were evicted for a lowered maximum
-        yield from (SpanRecord(key, PREEMPT, now, None, {"by": cause}) for key in evicted)
+        yield from (SpanRecord(key, PREEMPTED, now, None, {"by": cause}) for key in evicted)
 
 
 def _allocation(grant: m.Granted, now: float) -> SpanRecord:

@@ -42,7 +42,7 @@ class KubernetesBackend:
             nodes, pods = Informer(session, Node), Informer(session, Pod)
             await nodes.load()
             await pods.load()
-        live = [pod for pod in pods.cache.values() if not pod.is_over]
+        live = [pod for pod in pods.cache.values() if not pod.is_terminated]
         scheduler_name = self.config.settings.scheduler_name
         ours = [pod for pod in live if pod.spec.scheduler_name == scheduler_name]
         return Inventory(

@@ -15,7 +15,7 @@ from raykorn.cluster.backends.kubernetes.writer import Writer
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes.objects import ConfigMap, Pod
-from raykorn.protocol.kubernetes.task_groups import OURS
+from raykorn.protocol.kubernetes.task_groups import PLACEHOLDER_LABEL
 from raykorn.protocol.launch import KubernetesSection
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,9 @@ class BaseConnection:
 class PlaceholderConnection(BaseConnection):
     async def open(self) -> list[k.Event]:
         pods = Informer(
-            self._session, Pod, labelSelector=f"{OURS}={self._config.settings.scheduler_name}"
+            self._session,
+            Pod,
+            labelSelector=f"{PLACEHOLDER_LABEL}={self._config.settings.scheduler_name}",
         )
         await pods.load()
         self._writer.start(self._background)
@@ -126,8 +128,5 @@ class ShimConnection(BaseConnection):
         except BadInput as error:
             log.warning("%s", error)
             if found:
-                self.perform([k.Announce(found[-1], "InvalidConfig", str(error), warns=True)])
+                self.perform([k.RecordEvent(found[-1], "InvalidConfig", str(error), warns=True)])
             return None
-
-
-Place = ConnectionConfig

@@ -60,7 +60,7 @@ class Writer:
             background.spawn(self._work(self._reports))
 
     def put(self, command: k.Command) -> None:
-        only_informs = isinstance(command, k.Announce) or (
+        only_informs = isinstance(command, k.RecordEvent) or (
             isinstance(command, k.SetUnscheduled) and not command.fails
         )
         if not only_informs:
@@ -84,7 +84,7 @@ class Writer:
                         await self._write(
                             "PATCH", f"{pod_url(command.pod.path)}/status", _status_patch(command)
                         )
-                    case k.Announce():
+                    case k.RecordEvent():
                         await self._announce(command)
             except Refused as error:
                 self._on_refusal(command, error)
@@ -111,7 +111,7 @@ class Writer:
             await self._session.request("POST", f"{pod_url(pod.path)}/binding", body)
         except (Refused, Unavailable) as error:
             current = await retry_until_answered(partial(self._read, pod))
-            if current is None or current.metadata.uid != metadata.uid or current.is_over:
+            if current is None or current.metadata.uid != metadata.uid or current.is_terminated:
                 return
             if not current.spec.node_name and tries_left:
                 backoff = 2 ** (BIND_TRIES - 1 - tries_left)
@@ -122,7 +122,7 @@ class Writer:
             if current.spec.node_name != bind.node:
                 return
         note = f"{pod.path} is bound to node {bind.node}"
-        self.put(k.Announce(pod, "Scheduled", note, action="Binding"))
+        self.put(k.RecordEvent(pod, "Scheduled", note, action="Binding"))
 
     async def _read(self, pod: Pod) -> Pod | None:
         try:
@@ -139,7 +139,7 @@ class Writer:
             options = {"preconditions": {"uid": delete.uid}} if delete.uid else {}
             await self._write("DELETE", pod_url(delete.name), options)
 
-    async def _announce(self, event: k.Announce) -> None:
+    async def _announce(self, event: k.RecordEvent) -> None:
         metadata = event.about.metadata
         subject = {"apiVersion": "v1", "kind": type(event.about).__name__, "uid": metadata.uid}
         body = {

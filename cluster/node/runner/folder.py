@@ -61,6 +61,3 @@ def remove_expired(folder: Path, active_jobs: Container[str]) -> None:
                     shutil.rmtree(path)
                 else:
                     path.unlink()
-
-
-recorded = read_records

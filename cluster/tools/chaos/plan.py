@@ -71,6 +71,3 @@ def plan(seed: int, kills: int, targets: list[str], at: str | None) -> list[Kill
         return Kill(chosen, at or random.choice([LOAD, *shared]))
 
     return [choose() for _ in range(kills)]
-
-
-MOMENTS = KILL_POINTS

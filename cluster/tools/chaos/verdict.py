@@ -111,6 +111,3 @@ def _check_order(runs: list[Run], losses: list[float]) -> Iterator[str]:
         # A job that is backing off after the loss of its node may be overtaken.
         if overtook and not (losses and second.attempt > 1):
             yield f"{first.job} ran before {second.job}, which is older"
-
-
-read_diary = read_task_log

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from msgspec import to_builtins
 
 from raykorn.actors.core.machine import Core
+from raykorn.actors.core.policies.backfill.policy import Backfill
 from raykorn.actors.core.queries.invariants import overgrants, violations
 from raykorn.actors.placeholders.machine import PlaceholderManager
 from raykorn.actors.shim.jobs.machine import Shim
@@ -79,7 +80,9 @@ def check_nothing_is_left(
         "the shim's attempts": shim.state.attempts,
         "the shim's timers": len(shim.attempts.timers) + len(pool.timers),
         "the shim's placement groups": pool.groups.wanted,
-        "the core's applications": state.apps or state.requests or state.bookings,
+        "the core's applications": state.apps
+        or state.requests
+        or core.partition.policies[Backfill].reservations,
         "the core's queues": [q for q in state.tree.by_path.values() if q.dynamic or q.draining],
         "the core's timers": core.partition.deadline() is not None,
         "the placeholder manager's timers": len(manager.timers),

@@ -9,7 +9,7 @@ from math import inf
 from typing import NamedTuple
 
 from raykorn.actors.core.partition import Partition
-from raykorn.actors.core.queries.explain.explainer import Explainer
+from raykorn.actors.core.queries.why import Explainer
 from raykorn.cluster.tools.whatif.workload import Job, Workload
 from raykorn.protocol import messages as m
 from raykorn.protocol.queues.config import PartitionConfig
@@ -87,10 +87,11 @@ class Simulation:
                     progress(job_count - len(arrivals))
             self._receive(self._core.schedule(now))
         # Nothing more will happen, so the jobs that are left can never start.
-        explainer = Explainer(state := self._core.state)
+        explainer, backlog, state = Explainer(self._core), self._core.backlog, self._core.state
         for id in self._live:
             reason = next(
-                (explainer.summary(lane.line) for lane in state.apps[id].lanes.values()), ""
+                (explainer.summary(group.ask_class) for group in backlog.groups_of(state.apps[id])),
+                "",
             )
             self._result.skipped[f"no way to start ({reason})"] += 1
         return self._result

@@ -6,7 +6,7 @@ from raykorn.actors.core.partition import Partition
 from raykorn.actors.core.pending.records import Waitlist
 from raykorn.actors.core.policies.backfill.policy import Backfill
 from raykorn.actors.core.queries.invariants import overgrants, violations
-from raykorn.cluster.tools.simulator.workload import OURS
+from raykorn.cluster.tools.simulator.workload import RAYKORN_PROPERTIES
 from raykorn.protocol import messages as m
 from raykorn.protocol.queues.config import Acl, Limit, PartitionConfig, QueueConfig, Rule, Template
 from tests.actors.core.harness import amounts
@@ -44,7 +44,7 @@ def random_config(random, with_policies=False):
             | {"preemption.delay": "1s", "quota.preemption.delay": "2s"}
             | {
                 k: random.choice(v)
-                for k, v in OURS.items()
+                for k, v in RAYKORN_PROPERTIES.items()
                 if with_policies and random.random() < 0.3
             },
             submit_acl=Acl(everyone=True),

@@ -7,7 +7,7 @@ from abc import abstractmethod
 import yaml
 
 from raykorn.actors.core.si.registry import ResourceManagers
-from raykorn.cluster.tools.replay import Manager
+from raykorn.cluster.tools.replay import ScenarioDriver
 from raykorn.protocol import messages as m
 from raykorn.protocol import si
 from raykorn.protocol.errors import BadInput
@@ -18,7 +18,7 @@ from tests.support import HANG_TIMEOUT
 CAUSES = {2: m.Cause.TIMEOUT, 3: m.Cause.PREEMPTED, 4: m.Cause.REPLACED}  # by terminationType
 
 
-class OverSi(Manager):
+class OverSi(ScenarioDriver):
     """Turns a scenario's messages into the interface's requests, and its responses back."""
 
     def __init__(self, partition):
@@ -35,7 +35,7 @@ class OverSi(Manager):
     def _deliver(self, responses):
         for field, item in responses:
             if message := self._translate(field, item):
-                self._hear(message)
+                self._receive(message)
 
     def _send(self, message):
         send, here = self._request, {"partitionName": self._partition}

@@ -237,7 +237,7 @@ def test_why_health_and_metrics_answer_while_the_core_hangs_and_why_invents_noth
         assert running.actor("core") == core  # so none of them waited for its successor
     finally:
         os.kill(core["pid"], signal.SIGCONT)
-    assert next(whys) == f"{holder} is running, and nothing of it waits\n"
+    assert next(whys) == f"{holder} is running, and none of its tasks wait\n"
     assert "* the core cannot be asked" in next(whys)
     assert "did not answer" in health.result()["HealthChecks"][1]["DiagnosisMessage"]
     assert ("raykorn_jobs" in metrics, "yunikorn_" in metrics) == (True, False)

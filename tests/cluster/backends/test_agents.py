@@ -11,8 +11,8 @@ import ray
 from raykorn.cluster.backends.ray import agents
 from raykorn.cluster.backends.ray.agents import AgentClient
 from raykorn.cluster.node.agent import Agent
-from tests.cluster.live import RayObserver
 from tests.cluster.node.local_node import local_node
+from tests.cluster.ray_observer import RayObserver
 
 
 class Handle:

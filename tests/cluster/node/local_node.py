@@ -15,7 +15,7 @@ from raykorn.cluster.node.runner.logs import Log
 from raykorn.cluster.node.shipping import node_code
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.backend import Start
-from tests.cluster.live import eventually, read
+from tests.support import eventually, read
 
 KEY = "job-1.0.1"
 

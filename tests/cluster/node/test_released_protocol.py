@@ -18,8 +18,8 @@ from raykorn.cluster.backends.ray.agents import AgentClient
 from raykorn.cluster.backends.ray.runner_link import Files, RunnerLink
 from raykorn.cluster.node.runner.logs import Log
 from raykorn.protocol import backend as b
-from tests.cluster.live import eventually
 from tests.cluster.node.local_node import local_node
+from tests.support import eventually
 
 RECORDING = json.loads(Path(__file__).with_name("runner-protocol-1.json").read_bytes())
 EXCHANGES = RECORDING["exchanges"]

@@ -10,8 +10,8 @@ import pytest
 from raykorn.cluster.node import agent
 from raykorn.cluster.node.runner.folder import FAILPOINT, PROTOCOL
 from raykorn.cluster.node.runner.logs import Log
-from tests.cluster.live import alive, eventually, read
 from tests.cluster.node.local_node import local_node
+from tests.support import alive, eventually, read
 
 
 @pytest.fixture

@@ -62,8 +62,8 @@ def installed(monkeypatch):
     monkeypatch.setattr(properties, "QueueProperties", WithNewProperties)
     monkeypatch.setitem(PROPERTIES, "raykorn.blackout", Property("blackout", parse_duration))
     monkeypatch.setitem(PROPERTIES, "raykorn.maxrunning", Property("max_running", int))
-    monkeypatch.setitem(random_events.OURS, "raykorn.blackout", ["20s"])
-    monkeypatch.setitem(random_events.OURS, "raykorn.maxrunning", ["2"])
+    monkeypatch.setitem(random_events.RAYKORN_PROPERTIES, "raykorn.blackout", ["20s"])
+    monkeypatch.setitem(random_events.RAYKORN_PROPERTIES, "raykorn.maxrunning", ["2"])
     POLICIES.extend([Blackout, MaxRunning])
     yield
     del POLICIES[-2:]

@@ -5,9 +5,9 @@ from itertools import combinations
 
 import pytest
 
-from raykorn.cluster.tools.chaos.plan import MOMENTS, Kill, plan
+from raykorn.cluster.tools.chaos.plan import KILL_POINTS, Kill, plan
 from raykorn.cluster.tools.chaos.run import Chaos
-from raykorn.cluster.tools.chaos.verdict import faults, read_diary
+from raykorn.cluster.tools.chaos.verdict import faults, read_task_log
 from raykorn.cluster.tools.chaos.workload import Submitted
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.messages import ACTORS
@@ -29,7 +29,9 @@ ONE_OF_EACH_KIND = [
 ]
 MATRIX = {
     **{
-        ", ".join(targets): [Kill((target,), at) for target in targets for at in MOMENTS[target]]
+        ", ".join(targets): [
+            Kill((target,), at) for target in targets for at in KILL_POINTS[target]
+        ]
         for targets in SHARING_A_CLUSTER
     },
     "pairs and all four": [
@@ -74,7 +76,7 @@ GOOD = "start job-1 0 1 10\nend job-1 0 1 11\nstart job-2 0 1 12\nend job-2 0 1 
 
 
 @pytest.mark.parametrize(
-    ("diary", "losses", "fault"),
+    ("task_log", "losses", "fault"),
     [
         (GOOD, [], None),
         (GOOD + "start job-2 0 1 12\n", [], "started 2 times"),
@@ -89,9 +91,9 @@ GOOD = "start job-1 0 1 10\nend job-1 0 1 11\nstart job-2 0 1 12\nend job-2 0 1 
         (GOOD.replace("end job-2", "term job-2"), [], "did not run to its end"),
     ],
 )
-def test_the_verdict_can_fail(diary, losses, fault):
+def test_the_verdict_can_fail(task_log, losses, fault):
     submitted = [Submitted(id, "serial", 1) for id in ("job-1", "job-2")]
     jobs = {job.id: {"state": "succeeded"} for job in submitted}
-    found = faults(submitted, jobs, read_diary(diary), losses)
+    found = faults(submitted, jobs, read_task_log(task_log), losses)
     assert [fault in text for text in found] == ([True] if fault else [])
     assert "is lost" in faults(submitted, {}, [], [])[0]

@@ -111,7 +111,7 @@ def ignore_quotas(patch):
 
 @caught_by(Invariant.WORK_FINISHES, seed=1)
 def wake_nothing_when_capacity_frees(patch):
-    patch(Ledger, "room_on", lambda self, node: self._nodes.changed(node))
+    patch(Ledger, "capacity_freed", lambda self, node: self._nodes.changed(node))
 
 
 @caught_by(Invariant.USAGE_ADDS_UP, seed=0)
