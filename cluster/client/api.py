@@ -12,6 +12,7 @@ import re
 import sys
 import uuid
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypedDict
 from urllib.parse import urlencode, urlsplit
@@ -78,9 +79,10 @@ class Api:
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
             classes = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
-            self._connection = classes[parts.scheme](
-                parts.hostname or "", parts.port, timeout=TIMEOUT, **tls
+            self._new_connection = partial(
+                classes[parts.scheme], parts.hostname or "", parts.port, timeout=TIMEOUT, **tls
             )
+            self._connection = self._new_connection()
         except (KeyError, ValueError, http.client.InvalidURL):
             raise BadInput(f"RAYKORN_URL: {quote(url)} is not like http://127.0.0.1:9080") from None
         if not (token.isascii() and token.isprintable()):
@@ -266,14 +268,14 @@ class Api:
                 reply: bytes = response.read()
                 break
             except (OSError, http.client.HTTPException) as error:
-                self._connection.close()
+                self._replace_connection()
                 if not retries_left or isinstance(error, TimeoutError):
                     cause = describe_connection_error(error, self.url, self._pinned_certificate)
                     raise Unavailable(
                         f"cannot reach the scheduler at {self.url}: {cause}"
                     ) from None
             except BaseException:  # after Ctrl-C the connection is in the middle of a request
-                self._connection.close()
+                self._replace_connection()
                 raise
         if response.status < 300:
             return response, reply
@@ -282,6 +284,11 @@ class Api:
         except (ValueError, LookupError, TypeError):
             raise Unavailable(f"{self.url} answered {response.status} {response.reason}") from None
         raise _ERRORS_BY_STATUS.get(response.status, Unavailable)(message)
+
+    def _replace_connection(self) -> None:
+        # A closed connection keeps the headers of a half-built request, and would send them next.
+        self._connection.close()
+        self._connection = self._new_connection()
 
 
 def _local_certificate(state: StateDir, url: str) -> str:
