@@ -187,6 +187,28 @@ def test_tasks_that_the_release_left_running_are_adopted(installation, todays_wh
         assert [a["restarts"] for a in raykorn.call("GET", "/v1/status")["actors"]] == [0] * 4
 
 
+def test_simulated_tasks_are_adopted_too(installation, todays_wheel, tmp_path):
+    with Cluster(tmp_path) as cluster:
+        (tmp_path / "ray-config.yaml").write_text("backend: simulated\n" + stored.RAY_CONFIG)
+        cluster.program = str(installation.program)
+        raykorn = Driver(tmp_path, cluster.env, installation.program)
+        raykorn.up()
+        kept = raykorn.run("submit", "--", "sleep", 3600).stdout.decode().strip()
+        eventually(lambda: raykorn.job(kept)["tasks"][0]["state"] == "running")
+        (before,) = raykorn.job(kept)["tasks"]
+
+        raykorn.run("down", "--keep-tasks")
+        installation.install(todays_wheel)
+        raykorn.up()
+
+        raykorn.run("run", "--gang", "--count", 2, "--", "true")
+        (after,) = raykorn.job(kept)["tasks"]
+        assert (after["state"], after["runs"]) == ("running", before["runs"])
+        assert raykorn.call("GET", "/v1/audit")["differences"] == []
+        raykorn.run("cancel", kept)
+        assert raykorn.wait(kept)["state"] == "cancelled"
+
+
 def test_the_releases_client_and_command_work_with_todays_server(recording, installation, tmp_path):
     with Cluster(tmp_path) as cluster:
         recording.copy_to(tmp_path)

@@ -25,7 +25,11 @@ _decode_events = msgspec.msgpack.Decoder(list[b.Event]).decode
 
 
 class SimulatedClusterActor:
-    """It survives `down --keep-tasks` and an upgrade, so its methods' names must not change."""
+    """It survives `down --keep-tasks` and an upgrade, so its methods' signatures must not change.
+
+    Call them with keyword arguments. When Ray cannot unpickle an older release's class, it gives
+    the handle methods that take no others.
+    """
 
     def __init__(self, nodes: Nodes) -> None:
         self._cluster = SimulatedCluster(self._emit)
@@ -127,7 +131,7 @@ class SimulatedConnection:
 
     async def open(self) -> list[b.NodeUp]:
         actor = await self._backend.actor()
-        nodes: list[b.NodeUp] = await actor.attach.remote(self._client)
+        nodes: list[b.NodeUp] = await actor.attach.remote(client=self._client)
         self._background.spawn(self._send(actor))
         self._background.spawn(self._follow(actor))
         return nodes
@@ -143,8 +147,8 @@ class SimulatedConnection:
         while await self._has_commands.wait():
             self._has_commands.clear()
             commands, self._commands = self._commands, []
-            await actor.perform.remote(self._client, _encode(commands))
+            await actor.perform.remote(client=self._client, commands=_encode(commands))
 
     async def _follow(self, actor: Any) -> None:
         while True:
-            self._emit(_decode_events(await actor.news.remote(self._client)))
+            self._emit(_decode_events(await actor.news.remote(client=self._client)))
