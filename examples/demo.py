@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,7 @@ from rich.text import Text
 
 HERE = Path(__file__).parent
 RAYKORN = Path(sys.executable).with_name("raykorn")
+REDRAW_EVERY = 0.5  # seconds
 COLOURS = {"succeeded": "green", "running": "cyan", "pending": "bright_black", "failed": "red"}
 
 console = Console(highlight=False)
@@ -72,6 +74,7 @@ def watch(live: Live) -> None:
         if (usage := [queue["used"] for queue in queues]) != last and not console.is_terminal:
             console.print(frame)
         last = usage
+        time.sleep(REDRAW_EVERY)
 
 
 def compete() -> None:
