@@ -157,7 +157,7 @@ class OnVirtualClock(OverSi):
         self._core.update(stream, request.SerializeToString(), self._now)
 
     def _queue_of(self, app):
-        return self._registry.desks()[self._partition].state.apps[app].queue.path
+        return self._registry.partitions()[self._partition].state.apps[app].queue.path
 
     def _settle(self, seconds):
         until = self._now + seconds

@@ -90,8 +90,11 @@ def test_the_conformance_scenarios_hold_through_the_interface_on_a_virtual_clock
 
 
 @pytest.mark.ray
-def test_the_conformance_scenarios_that_tolerate_delays_hold_over_grpc(host):
-    scenarios = list(filter(can_play_in_real_time, SCENARIOS))
+@pytest.mark.parametrize(
+    "every", [pytest.param(6, id="a sample"), pytest.param(1, id="all", marks=pytest.mark.long)]
+)
+def test_the_conformance_scenarios_that_tolerate_delays_hold_over_grpc(host, every):
+    scenarios = list(filter(can_play_in_real_time, SCENARIOS[::every]))
 
     def play_all(share, id):
         failures = {}
@@ -105,7 +108,7 @@ def test_the_conformance_scenarios_that_tolerate_delays_hold_over_grpc(host):
         shares = [pool.submit(play_all, scenarios[n::6], f"rm{n}") for n in range(6)]
     found = {name: failures for share in shares for name, failures in share.result().items()}
     assert found == {scenario.name: [] for scenario in scenarios}
-    assert len(scenarios) > 40
+    assert len(scenarios) > 40 // every
 
 
 @pytest.mark.ray
