@@ -130,7 +130,7 @@ class Ask(Message):
     may_preempt: bool = True
     node: str = ""
     devices: Devices = ()  # the indexes of its GPUs on that node
-    leaving: bool = False  # it has been told to stop
+    stopping: bool = False  # it has been told to stop
     nominated_node: str = ""  # where victims are being evicted for it
     filter: NodeFilter | None = None
     tags: tuple[str, ...] = ()  # what other asks' affinity and spread rules match

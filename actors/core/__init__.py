@@ -5,7 +5,7 @@ Each layer imports only those above it in this list:
     model/        what is held: nodes, queues, applications, and the ledger that charges them
     pending/      the index of waiting asks
     policies/     the rules that admit, block and rank asks, behind one interface
-    scheduling/   admission, the life of an application, and the loop that grants
+    scheduling/   admission, application states, and the loop that grants
     partition.py  one partition's scheduler: messages go in, decisions come out
     history/      events, counts and trace spans about those decisions
     queries/      why, estimates, reports and invariants, which change nothing

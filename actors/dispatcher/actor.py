@@ -29,7 +29,7 @@ class DispatcherActor(Actor, DispatcherCalls):
         self._delivering = False  # true from the `links` step until its release
 
     async def start_links(self) -> None:
-        self.life.own("links", self._close_links)
+        self.lifecycle.own("links", self._close_links)
         self._delivering = True
         self._start_deliveries()
 

@@ -78,25 +78,27 @@ class Actor(ActorCalls):
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self.life = Lifecycle(self._trace_step)
+        self.lifecycle = Lifecycle(self._trace_step)
         # The steps so far of the start and of the stop, until each has its root span.
         self._steps: dict[str, list[Step]] = {START: [], STOP: []}
         self.background = Background(self.fail)
 
     async def start(self) -> None:
         tune_garbage_collector()
-        await self.life.start((step, partial(self._run_step, step)) for step in self.steps)
+        await self.lifecycle.start((step, partial(self._run_step, step)) for step in self.steps)
         self._trace_root(START)
 
     async def stop(self, timeout: float = STOP_TIMEOUT) -> StopReport:
-        return await self.life.stop(timeout)
+        return await self.lifecycle.stop(timeout)
 
     async def health(self, after: float = 0.0) -> Health:
         await asyncio.sleep(after)
-        error = describe(self.life.failure) if self.life.failure else ""
-        return Health(self.life.state, self.life.step or self.remark(), os.getpid(), error)
+        error = describe(self.lifecycle.failure) if self.lifecycle.failure else ""
+        return Health(
+            self.lifecycle.state, self.lifecycle.step or self.status_detail(), os.getpid(), error
+        )
 
-    def remark(self) -> str:
+    def status_detail(self) -> str:
         """A note that `raykorn status` shows while the actor runs."""
         return ""
 
@@ -106,7 +108,7 @@ class Actor(ActorCalls):
             del os.environ[name]
         os.environ.update(self.setup.otel)
         self.tracer = Tracer(self.setup.cluster, self.name, self.setup.spans)
-        self.life.own("tracer", self._close_tracer)
+        self.lifecycle.own("tracer", self._close_tracer)
 
     async def _close_tracer(self) -> None:
         """This is the last release, so it can trace the stop, and a start that was cut short."""
@@ -121,7 +123,7 @@ class Actor(ActorCalls):
 
     def _trace_root(self, event: str) -> None:
         if (steps := self._steps.pop(event, None)) is not None:
-            now, failure = time.time(), self.life.failure
+            now, failure = time.time(), self.lifecycle.failure
             first_error = next((step.error for step in steps if step.error), "")
             error = describe(failure) if failure else first_error
             root = Step(f"{event} {self.name}", steps[0].start if steps else now, now, error)
@@ -129,7 +131,7 @@ class Actor(ActorCalls):
 
     def fail(self, error: BaseException) -> None:
         log.error("%s failed", self.name, exc_info=error)
-        self.life.fail(error)
+        self.lifecycle.fail(error)
 
     async def _run_step(self, step: str) -> None:
         await getattr(self, f"start_{step}")()
@@ -138,7 +140,7 @@ class Actor(ActorCalls):
             await self._trigger(failpoint)
         elif failpoint and failpoint.step == STOP and step == self.steps[0]:
             # Releases run in reverse, so it triggers when only the tracer is left.
-            self.life.own("failpoint", partial(self._trigger, failpoint))
+            self.lifecycle.own("failpoint", partial(self._trigger, failpoint))
 
     async def _trigger(self, failpoint: Failpoint) -> None:
         if failpoint.action == "fail":

@@ -45,11 +45,11 @@ class StateMachineActor(Actor, ReceiverCalls, TurnHost, Generic[M]):
         self._backend = self.setup.backend.connect(
             self.name, self.setup.epoch, self.loop.on_events, self.fail
         )
-        self.life.own("backend", self._backend.close)
+        self.lifecycle.own("backend", self._backend.close)
         return await self._backend.open()
 
     async def start_links(self) -> None:
-        self.life.own("links", self._close_links)
+        self.lifecycle.own("links", self._close_links)
         self.loop.start(self.machine)
 
     async def start_snapshot(self) -> None:
@@ -84,7 +84,7 @@ class StateMachineActor(Actor, ReceiverCalls, TurnHost, Generic[M]):
 
     def require_running(self) -> None:
         """Every start step has finished."""
-        if self.life.state is not LifecycleState.RUNNING:
+        if self.lifecycle.state is not LifecycleState.RUNNING:
             raise self._unavailable()
 
     async def until(self, condition: Callable[[], bool]) -> None:
@@ -96,9 +96,9 @@ class StateMachineActor(Actor, ReceiverCalls, TurnHost, Generic[M]):
             await waiter
 
     def _unavailable(self) -> ActorUnavailable:
-        if self.life.failure:
-            return ActorUnavailable(f"the {self.name} failed: {describe(self.life.failure)}")
-        return ActorUnavailable(f"the {self.name} is {self.life.state}")
+        if self.lifecycle.failure:
+            return ActorUnavailable(f"the {self.name} failed: {describe(self.lifecycle.failure)}")
+        return ActorUnavailable(f"the {self.name} is {self.lifecycle.state}")
 
     # The turn loop's host
 
@@ -106,7 +106,7 @@ class StateMachineActor(Actor, ReceiverCalls, TurnHost, Generic[M]):
         return time.time()
 
     def is_alive(self) -> bool:
-        return self.life.state in (LifecycleState.STARTING, LifecycleState.RUNNING)
+        return self.lifecycle.state in (LifecycleState.STARTING, LifecycleState.RUNNING)
 
     def set_alarm(self, when: float | None) -> None:
         if self._alarm:

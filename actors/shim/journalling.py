@@ -5,8 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from raykorn.actors.runtime.machine_actor import StateMachineActor
-from raykorn.actors.shim.jobs.machine import Shim
-from raykorn.actors.shim.pods.machine import PodShim
+from raykorn.actors.runtime.state_machine import StateMachine
 from raykorn.actors.store.journal import Journal
 from raykorn.actors.store.records import Changes
 from raykorn.protocol.messages import SHIM
@@ -14,7 +13,7 @@ from raykorn.tracing.spans import SpanRecord
 
 PRUNE_EVERY = 60.0
 
-M = TypeVar("M", bound=Shim | PodShim)
+M = TypeVar("M", bound=StateMachine)
 
 
 class JournallingActor(StateMachineActor[M]):
@@ -24,7 +23,7 @@ class JournallingActor(StateMachineActor[M]):
 
     async def start_journal(self) -> None:
         self.journal = Journal.open(self.setup.journal)
-        self.life.own("journal", self.journal.close)
+        self.lifecycle.own("journal", self.journal.close)
 
     async def start_backend(self) -> None:
         # The nodes on Ray, or the first events on Kubernetes. Recovery starts from these.

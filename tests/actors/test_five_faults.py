@@ -156,7 +156,7 @@ def test_stop_releases_all_at_every_instant_of_a_start(tmp_path):
         starts = [asyncio.create_task(actor.start()) for actor in four.actors.values()]
         for _ in range(ticks):
             await asyncio.sleep(0)
-        states = {actor.life.state for actor in four.actors.values()}
+        states = {actor.lifecycle.state for actor in four.actors.values()}
         await asyncio.gather(*(actor.stop() for actor in four.actors.values()))
         await asyncio.gather(*starts, return_exceptions=True)
         assert four.leftovers() == []

@@ -6,6 +6,7 @@ The tests on real Ray check only the order of the same events.
 import pytest
 
 from raykorn.actors.core.queries import estimates
+from raykorn.protocol.messages import CORE
 from tests.actors.core.harness import queue
 from tests.actors.rig import Rig
 
@@ -24,7 +25,8 @@ def submit(rig, command, **fields):
 
 
 def estimate(rig, job):
-    return next(filter(None, estimates.look_ahead(rig.core, f"job-{job}", rig.now)))
+    partition = rig.machines[CORE].partition
+    return next(filter(None, estimates.look_ahead(partition, f"job-{job}", rig.now)))
 
 
 @pytest.mark.parametrize("long_job", ["sleep 11", "sleep 600"], ids=["ends itself", "is stopped"])

@@ -129,7 +129,7 @@ def _as_ask(request: Request) -> m.Ask:
         node=node if request.granted else "",
         nominated_node="" if request.granted else node,
         devices=request.devices,
-        leaving=request.stopping,
+        stopping=request.stopping,
         filter=shape.filter,
         tags=shape.tags,
         max_runtime=request.max_runtime,

@@ -1,4 +1,4 @@
-"""The life of applications and their requests: arrival, states, timers and removal."""
+"""The lifecycle of applications and their requests: arrival, states, timers and removal."""
 
 from itertools import count
 
@@ -184,7 +184,7 @@ class Applications:
         state, node = self._state, self._state.nodes.by_name[ask.node]
         state.ledger.charge(request, node, ask.devices or node.pick_devices(request.shape))
         state.grant(request, since=request.since)
-        if ask.leaving:
+        if ask.stopping:
             state.mark_stopping(request)
 
     def _gang_of(self, app: App) -> PlaceholderGang:

@@ -51,7 +51,7 @@ def _asks_of(job: Job, task: Task) -> list[m.Ask]:
             priority=job.spec.priority,
             since=task.since,
             selector=group.selector,
-            leaving=task.stage is Stage.STOPPING,
+            stopping=task.stage is Stage.STOPPING,
             max_runtime=max_runtime,
         )
         for key in job.keys(task)

@@ -22,7 +22,7 @@ class PodShimActor(JournallingActor[PodShim], ShimCalls):
             self.machine.on_event(event, time.time())
         self.backend_state = []
 
-    def remark(self) -> str:
+    def status_detail(self) -> str:
         return STANDING_BY if self.loop.is_running and not self.machine.leading else ""
 
     async def submit(self, request: str, spec: Spec, user: str, groups: list[str]) -> NoReturn:

@@ -43,7 +43,7 @@ def for_pod(state: State, rules: inter_pod.InterPodRules, managed: ManagedPod) -
         ),
         may_preempt=spec.preemption_policy != "Never",
         node=managed.node,
-        leaving=bool(managed.eviction_reason or pod.metadata.deletion_timestamp),
+        stopping=bool(managed.eviction_reason or pod.metadata.deletion_timestamp),
         tags=rules.tags(pod),
     )
     if not ask.node:

@@ -170,7 +170,7 @@ class PodReconciler:
         if old and wanted.node and (old.node, old.resources) == (wanted.node, wanted.resources):
             if old.tags != wanted.tags:
                 state.core.send(m.SetTags(old.key, wanted.tags))
-            old.tags, old.leaving = wanted.tags, wanted.leaving
+            old.tags, old.stopping = wanted.tags, wanted.stopping
             return
         if old and _asks_for_the_same(old, wanted):
             return
