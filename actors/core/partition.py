@@ -20,6 +20,7 @@ from raykorn.protocol import messages as m
 from raykorn.protocol.queues.config import PartitionConfig
 
 REVIEW_INTERVAL = 0.5  # a review looks at all that waits, so it runs at most this often
+LONGEST_IDLE_WAIT = 31 * 86400.0  # see `next_event_time`; it allows for a monthly policy
 
 
 class Partition:
@@ -36,12 +37,13 @@ class Partition:
         self._wake_at: float | None = None  # the earliest that a policy asked to be woken
         self._review_at: float | None = None  # when the next review is due
         self._last_review = -inf
+        self._last_message_at = -inf
         for policy in self.policies:
             policy.on_configured()
 
     def handle(self, message: m.Message, now: float) -> None:
         state, applications = self.state, self.applications
-        state.now = now
+        state.now = self._last_message_at = now
         self._needs_pass = True
         match message:
             case m.Ask():
@@ -100,6 +102,19 @@ class Partition:
         if self._needs_pass:
             return self.state.now
         return earliest(self._review_at, self._wake_at, self.applications.timers.deadline())
+
+    def next_event_time(self, next_message_at: float) -> float:
+        """When a virtual clock must next stop, for a message or a pass. Infinity means never.
+
+        A policy that follows the calendar asks for passes for ever. So with no message to come,
+        what has not started `LONGEST_IDLE_WAIT` after the last one is taken never to start.
+        """
+        due = self.deadline()
+        if due is None:
+            return next_message_at
+        if next_message_at == inf and due > self._last_message_at + LONGEST_IDLE_WAIT:
+            return inf
+        return min(due, next_message_at)
 
     # A pass
 

@@ -75,11 +75,12 @@ def _run_until_granted(copy: Partition, app: str, now: float) -> Iterator[Estima
                     heappush(ends, (requests[grant.key].ends_by, grant.key))
             if isinstance(decision, m.Evict):
                 heappush(ends, (now, decision.key))
-        next_pass, next_end = copy.deadline(), ends[0][0] if ends else inf
-        now = max(now, next_end if next_pass is None else min(next_pass, next_end))
+        now = max(now, copy.next_event_time(ends[0][0] if ends else inf))
         if now == inf:
-            cause = "tasks that have no time limit" if ends else "more than other tasks' ends"
-            yield Estimate(None, f"it waits for {cause}")
+            if ends:
+                yield Estimate(None, "it waits for tasks that have no time limit")
+            else:
+                yield Estimate(None, "it would still be blocked after every other task had ended")
             return
         while ends and ends[0][0] <= now:
             _, key = heappop(ends)

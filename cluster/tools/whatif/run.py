@@ -97,10 +97,9 @@ class Simulation:
         return self._result
 
     def _next_event_time(self) -> float:
-        due = self._core.deadline()
         arrival = self._arrivals[-1].submitted if self._arrivals else inf
         end = self._ends[0][0] if self._ends else inf
-        return max(self._now, min(arrival, end, inf if due is None else due))
+        return max(self._now, self._core.next_event_time(min(arrival, end)))
 
     def _submit(self, job: Job) -> None:
         self._live[job.id] = outcome = Outcome(job)

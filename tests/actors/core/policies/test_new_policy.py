@@ -9,12 +9,15 @@ from raykorn.actors.core.pending.obstacles.builder import obstacle
 from raykorn.actors.core.policies.interface import Policy
 from raykorn.actors.core.policies.table import POLICIES
 from raykorn.actors.core.queries.demand import wanted
+from raykorn.cluster.tools.whatif.run import Simulation
+from raykorn.cluster.tools.whatif.workload import Job, Task, Workload
 from raykorn.protocol import messages as m
 from raykorn.protocol.queues import properties
 from raykorn.protocol.queues.properties import PROPERTIES, Property, QueueProperties
 from raykorn.protocol.units import parse_duration, show_duration
+from raykorn.protocol.views import Estimate
 from tests.actors.core import random_events
-from tests.actors.core.harness import Harness, partition_config, queue
+from tests.actors.core.harness import Harness, amounts, partition_config, queue
 
 HOUR, DAY = 3600, 86400
 
@@ -96,6 +99,25 @@ def test_why_and_the_estimate_know_of_the_policy():
     assert core.why("a")[0].kind == "blackout"
     assert core.reason("a") == "queue root.q starts nothing in the first 2h of a day"
     assert core.estimate("a").start == 2 * HOUR
+
+
+def test_an_estimate_ends_though_the_policy_wakes_for_ever():
+    core = with_blackout()
+    core.ask("b-1", cpu=2)
+    core.ask("a-1")
+    assert core.estimate("a") == Estimate(None, "it waits for tasks that have no time limit")
+
+
+def test_a_simulation_waits_out_a_blackout_and_ends_though_the_policy_wakes_for_ever():
+    late = 100 * DAY  # a long quiet time is no reason to give up on a job that is still to come
+    jobs = [
+        Job("too large", 0, "u", [Task(amounts(4), 5)], queue="root.q"),
+        Job("fits", late, "u", [Task(amounts(1), 5)], queue="root.q"),
+    ]
+    workload = Workload([m.SetNode("n1", amounts(2), {})], jobs)
+    result = Simulation(workload, partition_config(f"[{queue(blackout='2h')}]")).run(print)
+    assert [outcome.starts for outcome in result.finished] == [{0: late + 2 * HOUR}]
+    assert [cause.partition(" (")[0] for cause in result.skipped.elements()] == ["no way to start"]
 
 
 @pytest.mark.parametrize("reservation", ["node", "backfill"])
