@@ -16,8 +16,8 @@ from figures import compare
 from scratch import scratch_cluster
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tests.cluster.kubernetes.control_plane import ControlPlane
-from tests.cluster.kubernetes.manifests import node, pod
+from tests.cluster.backends.kubernetes.control_plane import ControlPlane
+from tests.cluster.backends.kubernetes.manifests import node, pod
 
 NODES, PODS, ROUNDS = 500, 5000, 3
 

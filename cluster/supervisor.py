@@ -328,7 +328,7 @@ class Supervisor:
 
     async def _dismantle(self) -> None:
         if not self._ray_has_died:
-            await self._backend.dismantle(self._keeps_tasks)
+            await self._backend.tear_down(self._keeps_tasks)
             if not self._keeps_tasks:
                 self._state.joined.unlink(missing_ok=True)
 

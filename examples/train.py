@@ -12,6 +12,7 @@ dist.init_process_group("gloo")
 state = torch.load(checkpoint) if checkpoint.exists() else {"step": 0, "total": torch.zeros(1)}
 if dist.get_rank() == 0:
     print(f"starting at step {state['step']} with {dist.get_world_size()} ranks")
+seconds_per_step = 0.1 if state["step"] else 5  # the first run is slow, so that it can be preempted
 
 for step in range(state["step"], steps):
     value = torch.tensor([dist.get_rank() + 1.0])
@@ -20,7 +21,7 @@ for step in range(state["step"], steps):
     if dist.get_rank() == 0:
         torch.save(state, draft := checkpoint.with_suffix(".new"))
         draft.replace(checkpoint)
-    time.sleep(0.3)
+    time.sleep(seconds_per_step)
 
 if dist.get_rank() == 0:
     print(f"the total after {steps} steps is {state['total'].item():.0f}")

@@ -159,5 +159,5 @@ class Backend(Protocol):
 
     async def inventory(self) -> Inventory: ...
 
-    async def dismantle(self, keep_tasks: bool) -> None:
+    async def tear_down(self, keep_tasks: bool) -> None:
         """Remove what `prepare` made and, unless tasks are kept, every placement group."""

@@ -28,6 +28,8 @@ class ReservingGang:
 
 
 class PlaceholderManager(StateMachine):
+    commands: list[b.Command]
+
     def __init__(self, epoch: int) -> None:
         super().__init__(m.PLACEHOLDERS, epoch, (m.SHIM,))
         self._shim = self.links[m.SHIM]

@@ -8,6 +8,8 @@ from raykorn.protocol.views import AuditSnapshot
 
 
 class PlaceholderPods(StateMachine):
+    commands: list[k.Command]
+
     def __init__(self, epoch: int) -> None:
         super().__init__(m.PLACEHOLDERS, epoch, (m.SHIM,))
         self._existing: dict[str, Pod] = {}  # those that the API server has, by namespace/name

@@ -11,7 +11,7 @@ from raykorn.tracing.spans import SpanRecord
 
 
 class Effects(NamedTuple):
-    """What one turn asks of the world, in the order in which the turn loop carries it out."""
+    """What one turn asks of its host, in the order in which the turn loop carries it out."""
 
     changes: Changes | None  # for the journal
     replies: list[tuple[str, object]]  # for callers that wait, each under its ticket
@@ -25,7 +25,7 @@ class StateMachine(ABC):
 
     def __init__(self, name: str, epoch: int, peers: tuple[str, ...]) -> None:
         self.links = {peer: Link(name, epoch, peer) for peer in peers}  # by the other actor's name
-        self.commands: list[Any] = []  # gathered for the next turn
+        self.commands: list[Any] = []  # gathered for the next turn; a subclass gives their type
         self.spans: list[SpanRecord] = []  # gathered for the next turn
         self.synced = False  # whether it has sent or received one whole snapshot
 

@@ -18,7 +18,7 @@ from raykorn.tracing.spans import SpanRecord
 
 
 class TurnHost(Protocol):
-    """What the loop needs from the world: a Ray actor's, or the simulator's."""
+    """What the loop needs from its host, which is a Ray actor or the simulator."""
 
     def now(self) -> float: ...
 

@@ -248,14 +248,14 @@ class Journal:
     def live_tasks(self) -> list[Task]:
         return self._all(Task, "tasks INDEXED BY live_tasks WHERE live ORDER BY job, idx")
 
-    def pending_tasks(self, job: int, limit: int, in_line: bool = True) -> list[Task]:
+    def pending_tasks(self, job: int, limit: int, include_waiting: bool = True) -> list[Task]:
         """A job's first tasks that have not started.
 
-        Unless `in_line` is set, those that wait for a grant from the core are left out.
+        Unless `include_waiting` is set, those that wait for a grant from the core are left out.
         """
         where = f"""live AND job = ? AND json_extract({_JSON}, '$.started') IS NULL
                     AND json_extract({_JSON}, '$.stage') NOT IN (?, ?)"""
-        left_out = (Stage.ENDED, "" if in_line else Stage.WAITING)
+        left_out = (Stage.ENDED, "" if include_waiting else Stage.WAITING)
         return self._all(
             Task, f"tasks INDEXED BY live_tasks WHERE {where} LIMIT ?", job, *left_out, limit
         )

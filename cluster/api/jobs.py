@@ -17,7 +17,7 @@ from raykorn.cluster.node.runner.logs import Log
 from raykorn.protocol.actor_calls import Receipt
 from raykorn.protocol.errors import BadInput, Forbidden, NotFound, Unavailable
 from raykorn.protocol.jobs import CANCELLED, FAILED, Spec, attempt_key, job_id, parse_id, task_id
-from raykorn.protocol.queues.config import ROOT, lineage
+from raykorn.protocol.queues.config import ROOT, path_and_ancestors
 from raykorn.protocol.views import DryRun, Estimate, JobView, Obstacle, WhyView
 
 LOG_CHUNK = 2**20
@@ -107,7 +107,7 @@ class Jobs:
         if self._has_ended(job, index) or not (subject is view or subject.state == "pending"):
             return WhyView(subject.id, subject.state, subject.reason, [])
         tasks: Sequence[Task | None] = (
-            self._journal.pending_tasks(job.number, TASKS_EXPLAINED, in_line=False)
+            self._journal.pending_tasks(job.number, TASKS_EXPLAINED, include_waiting=False)
             if index is None
             else [self._task(job, index)]
         )
@@ -178,7 +178,7 @@ class Jobs:
         caller = self._caller
         if caller.role == ADMIN or caller.user == job.user:
             return True
-        above, groups = lineage(job.queue), self._groups() or [caller.user]
+        above, groups = path_and_ancestors(job.queue), self._groups() or [caller.user]
         queues = (queue for queue in self._service.partition.queues if queue.path in above)
         return any(queue.admin_acl.admits(caller.user, groups) for queue in queues)
 

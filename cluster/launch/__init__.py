@@ -1,1 +1,1 @@
-"""`up` and `down`: the supervisor, the local Ray cluster, and the clearing of what is left."""
+"""`up` and `down`: Ray, the keeping of the four actors, and the clearing of what is left."""

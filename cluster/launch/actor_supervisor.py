@@ -175,8 +175,8 @@ class ActorSupervisor:
         """Returns how long to wait before the next start."""
         since, actor.running_since = actor.running_since, None
         # One that started well and was then killed from outside has shown no fault of its own.
-        blameless = since is not None and (died or time.monotonic() - since > STABLE_AFTER)
-        actor.failures = 1 if blameless else actor.failures + 1
+        resets_backoff = since is not None and (died or time.monotonic() - since > STABLE_AFTER)
+        actor.failures = 1 if resets_backoff else actor.failures + 1
         if actor.failures < CRASH_LOOP_FAILURES:
             return 0.0
         return min(2.0 ** (actor.failures - CRASH_LOOP_FAILURES), LONGEST_BACKOFF)

@@ -21,14 +21,14 @@ async def leave(state: StateDir, drain: bool) -> None:
     await cluster.check()
     cluster.connect()
     from raykorn.cluster.backends.ray.agents import Agents
-    from raykorn.cluster.backends.ray.backend import dismantle, take_inventory
+    from raykorn.cluster.backends.ray.backend import take_inventory, tear_down
 
     with closing(Journal.open(state.journal, writable=False)) as journal:
         agents = Agents(journal.cluster(), state.owner, None)
         grace = max((job.spec.grace for job in journal.jobs(finished=False)), default=0.0)
     while drain and (await take_inventory(agents)).processes:
         await asyncio.sleep(1)
-    await dismantle(agents, keep_tasks=False, grace=grace)
+    await tear_down(agents, keep_tasks=False, grace=grace)
     state.joined.unlink()
 
 

@@ -11,7 +11,7 @@ from raykorn.actors.core.queries.invariants import violations
 from raykorn.protocol import messages as m
 from raykorn.protocol import scenario as s
 from raykorn.protocol.errors import BadInput, quote
-from raykorn.protocol.queues.config import PartitionConfig, lineage
+from raykorn.protocol.queues.config import PartitionConfig, path_and_ancestors
 from raykorn.protocol.queues.load import load_queues
 
 PARTITION = "default"
@@ -106,7 +106,9 @@ class ScenarioDriver(ABC):
             "allocations": Counter(a.ask.app for a in live if not a.ask.placeholder),
             "placeholders": Counter(a.ask.app for a in live if a.ask.placeholder),
             "prefix_allocations": Counter(key.rpartition("-")[0] for key in self._live),
-            "queue_allocations": Counter(q for a in live for q in lineage(self._queues[a.ask.app])),
+            "queue_allocations": Counter(
+                q for a in live for q in path_and_ancestors(self._queues[a.ask.app])
+            ),
             "node_allocations": on_node,
             "preempted": self._preempted,
             "node_spread": sorted(on_node[name] for name in self._nodes),
@@ -139,7 +141,9 @@ class ScenarioDriver(ABC):
                 self._live.pop(message.key, None)
             case m.Evict():
                 if message.cause is m.Cause.PREEMPTED:
-                    self._preempted.update(lineage(self._queues[self._asks[message.key].app]))
+                    self._preempted.update(
+                        path_and_ancestors(self._queues[self._asks[message.key].app])
+                    )
                 self._release(message.key)
             case m.Reloaded():
                 self._reload_ok = not message.error

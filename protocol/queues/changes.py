@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from raykorn.protocol.queues.config import PartitionConfig, lineage, parent_path
+from raykorn.protocol.queues.config import PartitionConfig, parent_path, path_and_ancestors
 from raykorn.protocol.resources import show
 
 # For each field, the name that a summary gives it.
@@ -35,7 +35,7 @@ def with_draining(
     new: PartitionConfig, old: PartitionConfig, in_use: Iterable[str]
 ) -> PartitionConfig:
     """`new`, and the queues that it drops but jobs still use, so their quotas keep holding."""
-    needed = {path for leaf in set(in_use) for path in lineage(leaf)}
+    needed = {path for leaf in set(in_use) for path in path_and_ancestors(leaf)}
     queues = {queue.path: queue for queue in new.queues}
     for queue in old.queues:
         parent = queues.get(parent_path(queue.path))

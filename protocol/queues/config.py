@@ -103,7 +103,7 @@ def parent_path(path: str) -> str:
     return path.rpartition(".")[0]
 
 
-def lineage(path: str) -> list[str]:
+def path_and_ancestors(path: str) -> list[str]:
     """A queue's path and those of all above it, from the root down."""
     names = path.split(".")
     return [".".join(names[:depth]) for depth in range(1, len(names) + 1)]

@@ -17,7 +17,7 @@ from raykorn.protocol.queues.config import (
     Names,
     QueueConfig,
     Rule,
-    lineage,
+    path_and_ancestors,
 )
 from raykorn.protocol.queues.schema import FilterEntry, RuleEntry
 from raykorn.protocol.queues.values import NAMES, legal_names
@@ -130,7 +130,7 @@ def _unreachable(
         if fixed < len(chain):
             return "" if path in declared_parents else f"queue {path} needs parent: true"
         return "" if path not in declared_parents else f"{path} is a parent, and jobs go in leaves"
-    nearest = [queues[above] for above in lineage(path) if above in queues][-1]
+    nearest = [queues[above] for above in path_and_ancestors(path) if above in queues][-1]
     if nearest.leaf:
         return f"{quote(path)} cannot be created below the leaf {nearest.path}"
     return "" if rule.create else f"{quote(path)} does not exist, and the rule has no create: true"

@@ -133,10 +133,10 @@ class TreeReader:
             read_properties(report, (*place, "properties"), entry.properties),
         )
         # YuniKorn does not compare a template's, so there it can only be a warning.
-        complain = report.error if isinstance(entry, QueueEntry) else report.warn
+        report_problem = report.error if isinstance(entry, QueueEntry) else report.warn
         for name in exceeding(bounds.guaranteed, bounds.max):
             cause = above(name, bounds.guaranteed[name], "the queue's max", bounds.max[name])
-            complain((*guaranteed, name), cause)
+            report_problem((*guaranteed, name), cause)
         return bounds
 
     def _check_against_ancestors(

@@ -23,7 +23,7 @@ _EVICTIONS = {
 
 
 class AppHistory(NamedTuple):
-    """An application's life so far."""
+    """An application's states so far."""
 
     request: m.AddApp  # as it was submitted
     queue: str  # the one that it was placed in; until then, the one that it named

@@ -18,7 +18,7 @@ from raykorn.protocol.resources import MILLI, Resources
 
 
 class UsageListener:
-    """Hears of each lasting change of usage. The backlog is the listener."""
+    """Is notified of each lasting change of usage. The backlog is the listener."""
 
     def usage_changed(self, app: App) -> None:
         """The application holds more or less than before."""
@@ -81,7 +81,7 @@ class Trial:
         self._change(node, request.shape, devices, request.app.usage_sums, +1, with_tags=True)
         return devices
 
-    # On a node alone, for plans that judge quotas by other means
+    # On a node alone, for plans that check quotas by other means
 
     def vacate(self, requests: Iterable[Request]) -> None:
         """As if these allocations had given their resources back to their nodes."""

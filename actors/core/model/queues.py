@@ -19,8 +19,8 @@ from raykorn.protocol.queues.config import (
     PartitionConfig,
     QueueConfig,
     Template,
-    lineage,
     parent_path,
+    path_and_ancestors,
 )
 from raykorn.protocol.queues.properties import QueueProperties, resolve_properties
 from raykorn.protocol.resources import GPU, MILLI, nonzero
@@ -111,7 +111,7 @@ class QueueTree:
 
     def leaf_at(self, path: str) -> Queue:
         """The leaf of that name, created with its missing parents if need be."""
-        for step in lineage(path):
+        for step in path_and_ancestors(path):
             if step not in self.by_path:
                 template = self.by_path[parent_path(step)].template
                 config = QueueConfig(step, leaf=step == path)

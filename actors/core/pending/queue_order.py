@@ -1,4 +1,4 @@
-"""The upper half of the backlog: keeps each parent's children in the order of service."""
+"""The backlog's order of queues: keeps each parent's children in the order of service."""
 
 from collections.abc import Callable, Iterator, Sequence
 

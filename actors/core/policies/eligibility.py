@@ -1,7 +1,7 @@
 """Which allocations an ask may evict. Preemption acts on this, and backfill plans with it.
 
 A preemptor must fit within a guarantee of its own, and a victim's queue must keep its whole
-guarantee in something that the victim holds. So a victim is never owed its capacity back, and two
+guarantee in something that the victim holds. So a victim cannot preempt to regain it, and two
 queues cannot evict each other in turn.
 
 A running gang is evicted as one allocation. A guarantee that is too small for the whole gang does

@@ -45,11 +45,11 @@ def queue_key(pending: PendingQueue, share: float) -> Key:
     return (share, urgency, -pending.pending_size, queue.serial)
 
 
-def app_key(pending: PendingApp, standing: object, overdue: bool = False) -> Key:
-    """Priority, whether it has waited too long, its standing, then two tie-breaks."""
+def app_key(pending: PendingApp, order_key: object, overdue: bool = False) -> Key:
+    """Priority, whether it has waited too long, the policy's own key, then two tie-breaks."""
     app, urgency = pending.app, -(pending.priority or 0)
     first = urgency if app.queue.properties.by_priority else 0
-    return (first, not overdue, standing, urgency, app.serial)
+    return (first, not overdue, order_key, urgency, app.serial)
 
 
 def dominant_share(used: Mapping[str, float], entitlement: Resources) -> float:

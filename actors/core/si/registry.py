@@ -21,7 +21,7 @@ class ResourceManagers:
         own = self.by_id[id].partitions if id in self.by_id else {}
         taken_by_others = self.partitions().keys() - own.keys()
         if all(config.name in taken_by_others for config in configs):
-            raise BadInput("the configuration has no partition that is not someone else's")
+            raise BadInput("another resource manager has each of the configuration's partitions")
         if id not in self.by_id:
             self.by_id[id] = ResourceManager(is_taken=lambda name: name in self.partitions())
         self.by_id[id].reset(configs)

@@ -11,8 +11,8 @@ from raykorn.protocol.errors import quote
 from raykorn.protocol.queues.config import PartitionConfig
 
 # Bounds on the items of one stream that the resource manager has not read.
-UNREAD = 2000  # beyond this, nothing is granted
-FLOODED = 10 * UNREAD  # beyond this, no request is read
+MAX_UNREAD_FOR_GRANTS = 2000  # beyond this, nothing is granted
+MAX_UNREAD_FOR_REQUESTS = 10 * MAX_UNREAD_FOR_GRANTS  # beyond this, no request is read
 PER_READ = 500  # the most items that one call of `take` returns
 
 
@@ -34,7 +34,7 @@ class ResourceManager:
 
     @property
     def is_flooded(self) -> bool:
-        return self._unread > FLOODED
+        return self._unread > MAX_UNREAD_FOR_REQUESTS
 
     def update(self, stream: str, data: bytes, now: float) -> None:
         request = si.message(f"{stream}Request").FromString(data)
@@ -63,11 +63,11 @@ class ResourceManager:
 
     def advance(self, now: float) -> None:
         for partition in self.partitions.values():
-            partition.advance(now, may_grant=self._unread <= UNREAD)
+            partition.advance(now, may_grant=self._unread <= MAX_UNREAD_FOR_GRANTS)
 
     def deadline(self) -> float | None:
         due = (partition.recorded.partition.deadline() for partition in self.partitions.values())
-        return earliest(*due) if self._unread <= UNREAD else None
+        return earliest(*due) if self._unread <= MAX_UNREAD_FOR_GRANTS else None
 
     def _update_nodes(self, request: Any, now: float) -> None:
         for node in request.nodes:

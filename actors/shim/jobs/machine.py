@@ -27,6 +27,8 @@ from raykorn.tracing.spans import task_of
 
 
 class Shim(StateMachine):
+    commands: list[b.Command]
+
     def __init__(
         self,
         epoch: int,

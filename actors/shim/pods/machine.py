@@ -18,6 +18,8 @@ from raykorn.protocol.views import AuditSnapshot
 
 
 class PodShim(StateMachine):
+    commands: list[k.Command]
+
     def __init__(self, epoch: int, journalled: Changes, scheduler_name: str, now: float) -> None:
         super().__init__(m.SHIM, epoch, (m.CORE, m.PLACEHOLDERS))
         self.recorder = Recorder(journalled, self.spans, now)

@@ -51,5 +51,5 @@ class KubernetesBackend:
             processes={pod.path: pod.spec.node_name for pod in live if pod.spec.node_name},
         )
 
-    async def dismantle(self, keep_tasks: bool) -> None:
+    async def tear_down(self, keep_tasks: bool) -> None:
         """Nothing is removed. Pods keep running, and the next `up` adopts gangs' placeholders."""

@@ -47,8 +47,8 @@ class RayBackend:
     async def inventory(self) -> Inventory:
         return await take_inventory(self.agents)
 
-    async def dismantle(self, keep_tasks: bool) -> None:
-        await dismantle(self.agents, keep_tasks)
+    async def tear_down(self, keep_tasks: bool) -> None:
+        await tear_down(self.agents, keep_tasks)
 
 
 async def take_inventory(agents: Agents) -> Inventory:
@@ -68,7 +68,7 @@ async def take_inventory(agents: Agents) -> Inventory:
     return inventory
 
 
-async def dismantle(agents: Agents, keep_tasks: bool, grace: float = 0.0) -> None:
+async def tear_down(agents: Agents, keep_tasks: bool, grace: float = 0.0) -> None:
     """Remove our agents and our demand and, unless tasks are kept, our placement groups.
 
     A local cluster's runners are ended by the launcher. A joined cluster's must be ended here.

@@ -104,14 +104,14 @@ class SimulatedBackend:
         inventory: b.Inventory = await (await self.actor()).inventory.remote()
         return inventory
 
-    async def dismantle(self, keep_tasks: bool) -> None:
+    async def tear_down(self, keep_tasks: bool) -> None:
         if not keep_tasks:
             with suppress(ValueError):  # it was never made
                 await in_thread(lambda: ray.kill(ray.get_actor(self._name)))
 
     @property
     def _name(self) -> str:
-        return f"raykorn-{self.cluster}-world"
+        return f"raykorn-{self.cluster}-world"  # as it was released, so that an upgrade finds it
 
 
 class SimulatedConnection:

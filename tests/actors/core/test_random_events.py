@@ -32,10 +32,10 @@ def service_rank(partition, request):
     def share(queue):
         return dominant_share(queue.used, entitlement(queue, state.nodes.capacity))
 
-    def key_within(parent, urgency, standing, *ties):
+    def key_within(parent, urgency, order_key, *ties):
         if parent.properties.by_priority:
-            return (-urgency, standing, *ties)
-        return (standing, -urgency, *ties)
+            return (-urgency, order_key, *ties)
+        return (order_key, -urgency, *ties)
 
     def pending(queue):
         shapes = (r.full_shape for r in waiting if queue in r.app.queue.chain)
@@ -46,12 +46,12 @@ def service_rank(partition, request):
         key_within(q.parent, priority(q), share(q), -pending(q), q.serial)
         for q in reversed(leaf.chain[:-1])
     ]
-    standing = shares_of_guarantee(app) if leaf.properties.app_order == "fair" else app.serial
+    order_key = shares_of_guarantee(app) if leaf.properties.app_order == "fair" else app.serial
     highest = max(r.priority for r in waiting if r.app is app)
-    return (*path, key_within(leaf, highest, standing, app.serial))
+    return (*path, key_within(leaf, highest, order_key, app.serial))
 
 
-class Judge:
+class DecisionChecker:
     """Checks each ordinary grant and each eviction at the moment that it is made."""
 
     def __init__(self):
@@ -103,27 +103,32 @@ class Judge:
 
 
 @pytest.fixture
-def judge(monkeypatch):
-    judge, grant, evict, nominate = Judge(), granting.grant, Preemption._evict, Nominations.nominate
+def checker(monkeypatch):
+    checker, grant, evict, nominate = (
+        DecisionChecker(),
+        granting.grant,
+        Preemption._evict,
+        Nominations.nominate,
+    )
 
     def checked_grant(state, backlog, request, placement, waited_for):
-        judge.before_grant(request, placement)
+        checker.before_grant(request, placement)
         grant(state, backlog, request, placement, waited_for)
 
     def checked_evict(self, trial, victims, by):
         gangs = set(map(with_its_gang, victims))
         assert {member for gang in gangs for member in gang} == set(victims)
         evict(self, trial, victims, by)
-        judge.after_eviction(trial, gangs, by)
+        checker.after_eviction(trial, gangs, by)
 
     def checked_nominate(self, request, nodes):
-        judge.before_nomination(request, nodes[0])
+        checker.before_nomination(request, nodes[0])
         nominate(self, request, nodes)
 
     monkeypatch.setattr(granting, "grant", checked_grant)
     monkeypatch.setattr(Preemption, "_evict", checked_evict)
     monkeypatch.setattr(Nominations, "nominate", checked_nominate)
-    return judge
+    return checker
 
 
 def remove_everything(driver):
@@ -137,15 +142,15 @@ def remove_everything(driver):
 
 
 @pytest.mark.parametrize("seeds", seed_batches(200, 20))
-def test_invariants_order_and_progress_hold_after_every_event(judge, seeds):
+def test_invariants_order_and_progress_hold_after_every_event(checker, seeds):
     for seed in seeds:
         print("seed", seed)
         driver = Driver(seed)
-        judge.partition = driver.partition
+        checker.partition = driver.partition
         for _ in range(150):
             driver.event()
         remove_everything(driver)
-    assert min(judge.grants, judge.evictions, judge.nominations) > 0
+    assert min(checker.grants, checker.evictions, checker.nominations) > 0
 
 
 @pytest.mark.parametrize("seeds", seed_batches(200, 25))

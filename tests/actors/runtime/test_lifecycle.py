@@ -79,16 +79,16 @@ def test_what_a_step_acquires_after_the_stop_is_released_too():
     async def scenario():
         lifecycle, inside, stopped, released = Lifecycle(), *(asyncio.Event() for _ in range(3))
 
-        async def deaf():
+        async def ignores_cancel():
             inside.set()
             while not stopped.is_set():
                 with suppress(asyncio.CancelledError):
                     await stopped.wait()
             lifecycle.own("late", released.set)
 
-        start = asyncio.create_task(lifecycle.start([("deaf", deaf)]))
+        start = asyncio.create_task(lifecycle.start([("ignores_cancel", ignores_cancel)]))
         await inside.wait()
-        assert list((await lifecycle.stop(timeout=0.1)).failed) == ["the step 'deaf'"]
+        assert list((await lifecycle.stop(timeout=0.1)).failed) == ["the step 'ignores_cancel'"]
         stopped.set()
         await released.wait()
         await asyncio.gather(start, return_exceptions=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 import grpc
 import pytest
 
-from raykorn.actors.core.si.resource_manager import UNREAD
+from raykorn.actors.core.si.resource_manager import MAX_UNREAD_FOR_GRANTS
 from raykorn.cluster.tools.replay import play, replay
 from raykorn.protocol import si
 from raykorn.protocol.scenario import Wait, read_scenario
@@ -132,11 +132,11 @@ def test_a_partition_has_one_owner_and_every_call_needs_a_token(host):
 
 @pytest.mark.ray
 def test_a_slow_reader_holds_back_its_own_grants_and_loses_none(host):
-    keys = [f"{number:0200}" for number in range(10 * UNREAD)]
+    keys = [f"{number:0200}" for number in range(10 * MAX_UNREAD_FOR_GRANTS)]
     with Client(host, "slow") as client:
         client.register(config("slow"))
         set_up(client, "slow", len(keys), dict.fromkeys(keys, ""))
-        eventually(lambda: allocated(host, "slow") > UNREAD)
+        eventually(lambda: allocated(host, "slow") > MAX_UNREAD_FOR_GRANTS)
         host.wait(host.submit("true"))
         assert allocated(host, "slow") < len(keys)
         granted = []

@@ -9,7 +9,6 @@ from tests.cluster.live import QUEUES, Cluster
 def one_node(tmp_path_factory):
     """It is up or down, as the last test left it."""
     with Cluster(tmp_path_factory.mktemp("one-node")) as cluster:
-        cluster.configure(extra="supervisor: {hang_timeout: 10s}")
         yield cluster
 
 

@@ -95,12 +95,17 @@ def test_a_node_that_hangs_loses_its_task(restartable):
 def test_a_hung_actor_is_replaced(restartable):
     cluster = restartable
     job, pid = cluster.hold("a")
+    # The timeout is short only for this test, so that a stall of the machine cannot fail others.
+    cluster.run("down", "--keep-tasks")
+    cluster.configure(extra="supervisor: {hang_timeout: 10s}")
+    cluster.up()
     hung = cluster.actor("shim")
     os.kill(hung["pid"], signal.SIGSTOP)
     assert eventually(lambda: cluster.replaced(hung))["last_error"] == "it hung for 10s"
     assert not alive(hung["pid"])
     cluster.finish("a", job)
     assert cluster.words("a") == [pid]
+    cluster.run("down", "--keep-tasks")
 
 
 def test_a_crash_loop_is_slowed_and_shown(restartable):

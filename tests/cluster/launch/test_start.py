@@ -9,7 +9,7 @@ import pytest
 
 from raykorn.actors.runtime.actor import Failpoint
 from raykorn.cluster.launch.failpoints import set_failpoint
-from tests.cluster.kubernetes.harness import configure
+from tests.cluster.backends.kubernetes.harness import configure
 from tests.cluster.live import UP
 from tests.support import eventually, need, read
 

@@ -14,7 +14,7 @@ from raykorn.protocol.units import show_duration
 from raykorn.protocol.views import Obstacle
 
 
-def outlook(
+def preemption_obstacle(
     state: PartitionState, planner_at: Callable[[float], Planner], group: AskGroup, now: float
 ) -> Obstacle:
     preemptor, planner = group.first(), planner_at(now)
@@ -37,8 +37,8 @@ def _why_no_plan(state: PartitionState, planner: Planner, preemptor: Request, no
     needed = show(preemptor.full_shape.resources)
     if node := preemptor.shape.required_node:
         return f"the tasks that it may evict on node {node} would not free {needed}"
-    attempts = planner.attempts(preemptor)
-    if jobs := name_jobs(v for attempt in attempts for v in attempt.selector.candidates):
+    candidate_sets = planner.candidate_sets(preemptor)
+    if jobs := name_jobs(v for each in candidate_sets for v in each.selector.candidates):
         where = "where its members can use it" if preemptor.pending_gang else "on one node"
         return f"the tasks of {jobs} that it may evict would not free {needed} {where}"
 

@@ -23,9 +23,12 @@ TIERS_TRIED_APART = 3  # the lowest so many tiers of victims are each tried with
 
 
 def plan_for_gang(
-    state: PartitionState, gang: PendingGang, selector: VictimSelector, barred: Container[Node]
+    state: PartitionState,
+    gang: PendingGang,
+    selector: VictimSelector,
+    excluded_nodes: Container[Node],
 ) -> Plan | None:
-    usable = [node for node in state.nodes if node not in barred]
+    usable = [node for node in state.nodes if node not in excluded_nodes]
     selectors = list(_widening(state.ledger, selector))
     if gang.shape.same_label:
         domains = node_search.domains(gang.shape.same_label, usable).values()

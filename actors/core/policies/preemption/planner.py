@@ -15,7 +15,7 @@ from raykorn.actors.core.policies.preemption.victims import Plan, VictimSelector
 from raykorn.protocol.resources import show
 
 
-class Attempt(NamedTuple):
+class CandidateSet(NamedTuple):
     """One set of candidates to look for a plan in."""
 
     selector: VictimSelector
@@ -37,7 +37,7 @@ class Planner:
         self._reservations = reservations
         self._now = now  # it only decides who has had their minimum run time
         # Finding candidates is the costly part, so asks share them by leaf, guarantor and priority.
-        self._attempts: dict[Hashable, list[Attempt]] = {}
+        self._candidate_sets: dict[Hashable, list[CandidateSet]] = {}
 
     def why_not(self, ask_class: EquivalenceClass, preemptor: Request | None = None) -> str:
         """Why the class, or this ask of it, may evict nothing. It is "" if it may."""
@@ -49,12 +49,12 @@ class Planner:
         if ask_class.starts_app:
             for quota in ask_class.limits:
                 if quota.is_at_max_apps():
-                    return f"it cannot lift the limit of {quota.max_apps} jobs of {quota.title}"
+                    return f"{quota.title} is at its limit of {quota.max_apps} jobs"
         if shape.required_node:
             if shape.required_node not in self._state.nodes.by_name:
                 return f"there is no node {shape.required_node}"
             full = ask_class.blocking_quota()
-            return f"it cannot lift the maximum of {full.title}" if full else ""
+            return f"it would exceed the maximum of {full.title}" if full else ""
         if not self._state.config.preemption:
             return "it is off in this partition"
         if preemptor and not may_preempt(preemptor):
@@ -65,8 +65,10 @@ class Planner:
         state, ask_class = self._state, self._backlog.class_of(preemptor)
         if node := state.nodes.by_name.get(preemptor.shape.required_node):
             candidates = eligibility.on_required_node(state, preemptor, node)
-            return VictimSelector(state.ledger, candidates).plan(preemptor, [node], barred=())
-        for selector, by_priority in self.attempts(preemptor):
+            return VictimSelector(state.ledger, candidates).plan(
+                preemptor, [node], excluded_nodes=()
+            )
+        for selector, by_priority in self.candidate_sets(preemptor):
             # A guarantee goes before the backfill reservations of other queues. Nothing else does.
             binding = [
                 reservation
@@ -75,32 +77,36 @@ class Planner:
             ]
             if any(reservation.forbids(ask_class) for reservation in binding):
                 continue
-            barred = {node for reservation in binding for node in reservation.plan.members_on}
+            excluded_nodes = {
+                node for reservation in binding for node in reservation.plan.members_on
+            }
             if preemptor.pending_gang:
-                plan = plan_for_gang(state, preemptor.pending_gang, selector, barred)
+                plan = plan_for_gang(state, preemptor.pending_gang, selector, excluded_nodes)
             else:
-                plan = selector.plan(preemptor, state.nodes, barred)
+                plan = selector.plan(preemptor, state.nodes, excluded_nodes)
             if plan and (plan.victims or not by_priority):
                 return plan
         return None
 
-    def attempts(self, preemptor: Request) -> list[Attempt]:
+    def candidate_sets(self, preemptor: Request) -> list[CandidateSet]:
         """First with what other queues have borrowed, and then with its own leaf's work as well."""
         state, leaf, guarantor = self._state, preemptor.app.queue, self.guarantor(preemptor)
         key = (leaf, guarantor, preemptor.priority)
-        if key in self._attempts:
-            return self._attempts[key]
-        attempts = self._attempts[key] = []
+        if key in self._candidate_sets:
+            return self._candidate_sets[key]
+        candidate_sets = self._candidate_sets[key] = []
         borrowed: eligibility.Candidates = {}
         if guarantor:
             borrowed = eligibility.borrowers(state, preemptor, guarantor, self._now)
-            attempts.append(Attempt(VictimSelector(state.ledger, borrowed), by_priority=False))
+            candidate_sets.append(
+                CandidateSet(VictimSelector(state.ledger, borrowed), by_priority=False)
+            )
         if leaf.properties.preempts_by_priority and (
             lower := eligibility.lower_priorities(state, preemptor, self._now)
         ):
             selector = VictimSelector(state.ledger, borrowed | lower)
-            attempts.append(Attempt(selector, by_priority=True))
-        return attempts
+            candidate_sets.append(CandidateSet(selector, by_priority=True))
+        return candidate_sets
 
     def guarantor(self, preemptor: Request) -> Queue | None:
         """The queue whose guarantee lets the ask evict from other leaves, if there is one."""
@@ -126,7 +132,7 @@ def _why_no_guarantee_helps(ask_class: EquivalenceClass) -> str:
     # Evicting from other leaves can relieve a parent's maximum, and no other quota.
     for quota in ask_class.limits:
         if quota not in leaf.chain[1:] and quota.lacks(shape):
-            return f"it cannot lift the maximum of {quota.title}"
+            return f"it would exceed the maximum of {quota.title}"
     if eligibility.covering_guarantee(leaf, shape):
         return ""
     return f"no guarantee of {leaf.title} covers another {show(shape.resources)}"

@@ -80,7 +80,7 @@ class Preemption(Policy):
 
     def explain_app(self, app: App, now: float) -> Iterator[Obstacle]:
         for group in self.backlog.groups_of(app):
-            yield explain.outlook(self.state, self._planner_at, group, now)
+            yield explain.preemption_obstacle(self.state, self._planner_at, group, now)
 
     def _planner_at(self, now: float) -> Planner:
         return Planner(self.state, self.backlog, self.policies[Backfill].reservations, now)

@@ -100,7 +100,7 @@ class VictimSelector:
             self._by_node.setdefault(victim.node, []).append(victim)
 
     def plan(
-        self, preemptor: Request, nodes: Iterable[Node], barred: Container[Node]
+        self, preemptor: Request, nodes: Iterable[Node], excluded_nodes: Container[Node]
     ) -> Plan | None:
         """The cheapest among the first few plans that would let the ask start."""
         shape = preemptor.shape
@@ -108,15 +108,17 @@ class VictimSelector:
             return None
         # If only a quota blocks the ask, a node that it already fits is tried first.
         fitting = (
-            n for n in nodes if n.has_capacity_for(shape) and n.suits(shape) and n not in barred
+            n
+            for n in nodes
+            if n.has_capacity_for(shape) and n.suits(shape) and n not in excluded_nodes
         )
         plans = []
         for node in chain(islice(fitting, 1), self._by_node):
-            if node not in barred and (plan := self.plan_on(node, preemptor)):
+            if node not in excluded_nodes and (plan := self.plan_on(node, preemptor)):
                 plans.append(plan)
                 if not plan.victims or len(plans) == PLANS_COMPARED:
                     break
-        if not (plans or barred):
+        if not (plans or excluded_nodes):
             self._failed.append(preemptor)
         return min(plans, key=Plan.cost, default=None)
 

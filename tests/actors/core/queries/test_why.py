@@ -117,7 +117,7 @@ def test_every_quota_in_the_way_is_named_with_its_holders():
         "user ines in queue root.q is at 2 of 2 CPU, and this needs 1",
     )
     assert [(h.job, *h.resources.values()) for h in gpus.holders] == [("b", 2), ("a", 1)]
-    assert preemption.text.endswith("it cannot lift the limit of 2 jobs of queue root.q")
+    assert preemption.text.endswith("queue root.q is at its limit of 2 jobs")
 
 
 def test_each_node_is_accounted_for_and_so_is_who_goes_first():

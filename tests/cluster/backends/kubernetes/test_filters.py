@@ -9,8 +9,8 @@ import random
 
 import pytest
 
-from tests.cluster.kubernetes.control_plane import PODS, url_of
-from tests.cluster.kubernetes.manifests import node, pod, scheduled
+from tests.cluster.backends.kubernetes.control_plane import PODS, url_of
+from tests.cluster.backends.kubernetes.manifests import node, pod, scheduled
 from tests.support import eventually
 
 pytestmark = pytest.mark.ray

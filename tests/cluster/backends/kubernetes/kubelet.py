@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 from contextlib import suppress
 
-from tests.cluster.kubernetes.control_plane import PODS, Refused, url_of
+from tests.cluster.backends.kubernetes.control_plane import PODS, Refused, url_of
 
 ENDS = "test/ends"  # an annotation: the phase that a running pod goes on to
 

@@ -2,8 +2,8 @@
 
 import secrets
 
-from tests.cluster.kubernetes.kubelet import ENDS, Kubelet, holds_capacity
-from tests.cluster.kubernetes.manifests import YUNIKORN, node, pod, scheduled
+from tests.cluster.backends.kubernetes.kubelet import ENDS, Kubelet, holds_capacity
+from tests.cluster.backends.kubernetes.manifests import YUNIKORN, node, pod, scheduled
 from tests.support import eventually
 
 CONFIG_MAPS = "/api/v1/namespaces/yunikorn/configmaps"

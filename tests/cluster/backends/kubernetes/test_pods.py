@@ -6,10 +6,10 @@ import pytest
 import yaml
 
 from raykorn.protocol.launch import read_launch_config
-from tests.cluster.kubernetes.control_plane import ROOT, Refused, path_of
-from tests.cluster.kubernetes.harness import CONFIG_MAPS
-from tests.cluster.kubernetes.kubelet import ENDS
-from tests.cluster.kubernetes.manifests import YUNIKORN, gang, scheduled
+from tests.cluster.backends.kubernetes.control_plane import ROOT, Refused, path_of
+from tests.cluster.backends.kubernetes.harness import CONFIG_MAPS
+from tests.cluster.backends.kubernetes.kubelet import ENDS
+from tests.cluster.backends.kubernetes.manifests import YUNIKORN, gang, scheduled
 from tests.support import eventually
 
 pytestmark = pytest.mark.ray

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.cluster.kubernetes.control_plane import ControlPlane
-from tests.cluster.kubernetes.harness import Harness, configure
+from tests.cluster.backends.kubernetes.control_plane import ControlPlane
+from tests.cluster.backends.kubernetes.harness import Harness, configure
 from tests.cluster.live import Cluster
 
 

@@ -13,7 +13,7 @@ import yaml
 
 from tests.support import eventually, free_port, need
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[4]
 CLUSTER_WIDE = {"Namespace", "Node", "PersistentVolume", "PriorityClass"}
 CLUSTER_WIDE |= {"ClusterRole", "ClusterRoleBinding"}
 PODS = "/api/v1/pods"

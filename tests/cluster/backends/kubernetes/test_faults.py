@@ -6,15 +6,15 @@ from contextlib import suppress
 
 import pytest
 
-from tests.cluster.kubernetes.control_plane import Refused
-from tests.cluster.kubernetes.harness import configure
-from tests.cluster.kubernetes.kubelet import ENDS
-from tests.cluster.kubernetes.manifests import gang
-from tests.cluster.kubernetes.proxy import LOST, Proxy
+from tests.cluster.backends.kubernetes.control_plane import Refused
+from tests.cluster.backends.kubernetes.harness import configure
+from tests.cluster.backends.kubernetes.kubelet import ENDS
+from tests.cluster.backends.kubernetes.manifests import gang
+from tests.cluster.backends.kubernetes.proxy import LOST, Proxy
 from tests.cluster.live import Cluster
 from tests.support import eventually
 
-pytestmark = [pytest.mark.ray, pytest.mark.long]  # they need a second scheduler, behind the proxy
+pytestmark = pytest.mark.ray
 
 LEASE = "/apis/coordination.k8s.io/v1/namespaces/yunikorn/leases/raykorn-yunikorn"
 
@@ -41,6 +41,7 @@ def assert_capacity(kube, capacity):
     eventually(lambda: len(kube.placed("fill-")) == capacity)
 
 
+@pytest.mark.long
 def test_pods_deleted_and_made_again_at_random_moments_leak_nothing(kube):
     kube.add_nodes(3, cpu=2)
     rng = random.Random(7)
@@ -61,7 +62,7 @@ def test_pods_deleted_and_made_again_at_random_moments_leak_nothing(kube):
     assert_capacity(kube, 6)
 
 
-def test_a_bind_that_was_meant_for_a_pod_never_hits_its_namesake(kube, proxy):
+def test_a_bind_that_was_meant_for_a_pod_never_hits_a_later_pod_of_that_name(kube, proxy):
     kube.add_nodes(1)
     replaced = threading.Event()  # the proxy holds the bind's second try until then
     proxy.injected += [("/binding", 429), ("/binding", replaced)]
@@ -98,6 +99,7 @@ def test_what_a_watch_missed_is_found_by_listing_again(kube, proxy):
     eventually(lambda: kube.placed("old"))
 
 
+@pytest.mark.long
 def test_a_token_that_has_expired_is_read_again(kube, proxy):
     kube.add_nodes(1)
     file = kube.plane.folder / "token"
@@ -108,6 +110,7 @@ def test_a_token_that_has_expired_is_read_again(kube, proxy):
     eventually(lambda: kube.placed("first"))
 
 
+@pytest.mark.long
 def test_work_goes_on_after_the_api_server_restarts(kube):
     kube.add_nodes(2, cpu=2)
     for number in range(30):
@@ -121,6 +124,7 @@ def test_work_goes_on_after_the_api_server_restarts(kube):
     assert_capacity(kube, 4)
 
 
+@pytest.mark.long
 @pytest.mark.two_clusters
 def test_a_standby_binds_nothing_and_then_takes_over_from_the_api_server_alone(kube, tmp_path):
     kube.add_nodes(1, cpu=3)

@@ -8,7 +8,7 @@ import pytest
 from raykorn.actors.runtime.actor import Failpoint
 from raykorn.cluster.launch.backends import FOR_PODS
 from raykorn.cluster.launch.failpoints import set_failpoint
-from tests.cluster.kubernetes.manifests import YUNIKORN, gang
+from tests.cluster.backends.kubernetes.manifests import YUNIKORN, gang
 from tests.support import eventually
 
 pytestmark = pytest.mark.ray
