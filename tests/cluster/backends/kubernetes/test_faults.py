@@ -83,7 +83,9 @@ def test_a_bind_or_a_placeholder_gets_through_a_bad_reply(kube, proxy, reply):
         proxy.injected.append(("POST .*/pods$", reply))
     kube.add("first", annotations=gang("all", all=2))
     eventually(lambda: kube.placed("first"))
-    assert (proxy.injected, len(kube.placed("tg-")), len(kube.pods())) == ([], 1, 2)
+    assert (proxy.injected, len(kube.placed("tg-"))) == ([], 1)
+    # A creation that is tried again can bring back a placeholder that "first" has just replaced.
+    eventually(lambda: len(kube.pods()) == 2)
 
 
 def test_what_a_watch_missed_is_found_by_listing_again(kube, proxy):
