@@ -6,6 +6,8 @@ from itertools import accumulate
 from plain_ray import PlainRay
 
 WORK = "echo $(date +%s.%N) +1 $0 >>$1; sleep 0.5; echo $(date +%s.%N) -1 $0 >>$1"
+# Our first task holds its CPU until all twelve native tasks have logged their start and their end.
+HOLD = WORK.replace("sleep 0.5", "until [ $(grep -c native $1) = 24 ]; do sleep 0.1; done")
 NATIVE = """import ray, subprocess, sys
 _, script, log, address = sys.argv
 work = ray.remote(lambda: subprocess.run(["sh", "-c", script, "native", log]))
@@ -17,7 +19,7 @@ with PlainRay() as ray:
     ray.raykorn("up", "--config", "ray-config.yaml")
     log = ray.folder / "log"
     try:
-        first = ray.raykorn("submit", "--", "sh", "-c", WORK.replace("0.5", "6"), "ours", log)
+        first = ray.raykorn("submit", "--", "sh", "-c", HOLD, "ours", log)
         with subprocess.Popen([ray.python, "-c", NATIVE, WORK, log, ray.address], env=ray.env):
             while "native" not in (log.read_text() if log.exists() else ""):
                 ray.raykorn("status")
