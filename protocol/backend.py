@@ -36,7 +36,10 @@ class ListPlacementGroups(Record, tag="ListReservations"):
 
 
 class Start(Record):
-    """Start an attempt, unless it has been started or stopped before."""
+    """Start an attempt, unless it has been started or stopped before.
+
+    A node runs one attempt of a slot at a time, and queues the others in the order of arrival.
+    """
 
     key: str  # the attempt's
     node: str
@@ -51,6 +54,21 @@ class Start(Record):
     working_dir: str = ""  # the digest of an upload, in a copy of which the job runs
     call: str = ""  # the digest of a pickled call, which runs in place of the command
     confine_to: int = 0  # for a Ray program, the id of its placement group
+    # For a successor, the key of the attempt that was granted the slot. Any other attempt has a
+    # slot of its own, named by its own key.
+    slot: str = ""
+
+
+class Recall(Record):
+    """Drop a slot's queued successors, and ignore any that come later. Answered by `Recalled`.
+
+    The answer may be lost, so this is repeated. A dropped attempt leaves no record, and can start
+    later in another slot.
+    """
+
+    slot: str
+    node: str
+    keys: list[str]  # the successors that the shim has not seen start
 
 
 class Stop(Record):
@@ -67,7 +85,9 @@ class Forget(Record):
     node: str
 
 
-Command = CreatePlacementGroup | RemovePlacementGroup | ListPlacementGroups | Start | Stop | Forget
+GroupCommand = CreatePlacementGroup | RemovePlacementGroup | ListPlacementGroups
+NodeCommand = Start | Recall | Stop | Forget
+Command = GroupCommand | NodeCommand
 
 
 class NodeUp(Record):
@@ -79,6 +99,8 @@ class NodeUp(Record):
     labels: dict[str, str] = {}
     foreign: Resources = {}  # held by work that Raykorn did not schedule
     draining: bool = False  # the backend is about to remove it
+    drain_deadline: float | None = None  # when it will do so even if tasks still run there
+    takes_successors: bool = False  # it understands `Start.slot` and `Recall`
 
 
 class NodeDown(Record):
@@ -117,7 +139,14 @@ class Exited(Record):
     error: str = ""  # why it could not be started
 
 
-Event = NodeUp | NodeDown | PlacementGroupReady | PlacementGroupsListed | Started | Exited
+class Recalled(Record):
+    slot: str
+    node: str
+    keys: list[str]  # those of the `Recall` that the node has neither started nor ended
+
+
+NodeEvent = Started | Exited | Recalled
+Event = NodeUp | NodeDown | PlacementGroupReady | PlacementGroupsListed | NodeEvent
 
 
 class Inventory(Struct):
