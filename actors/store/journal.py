@@ -10,7 +10,7 @@ import msgspec
 
 from raykorn.actors.store import migrations
 from raykorn.actors.store.database import JournalError, as_journal_error, connect
-from raykorn.actors.store.records import Changes, Counters, Job, Settings, Stage, Task
+from raykorn.actors.store.records import Block, Changes, Counters, Job, Settings, Stage, Task
 from raykorn.actors.store.usage import Step, steps
 from raykorn.protocol.messages import SHIM, PastUse
 
@@ -118,6 +118,11 @@ class Journal:
                 " SET rise = rise + excluded.rise, lateness = lateness + excluded.lateness",
                 steps(changes.uses),
             )
+            for id, block in changes.blocks.items():
+                if block is None:
+                    self._db.execute("DELETE FROM blocks WHERE id = ?", (id,))
+                else:
+                    self._db.execute("REPLACE INTO blocks VALUES (?, ?)", (id, _encode(block)))
 
     def prune(self, kept: int, rows: int = 20_000) -> bool:
         """Delete up to `rows` rows of old finished jobs, keeping the newest `kept` jobs.
@@ -159,16 +164,19 @@ class Journal:
             self._db.execute("BEGIN")
             yield
 
-    def load(self) -> Changes:
-        """What a new shim recovers: unfinished jobs and tasks, settings, counters and usage."""
+    def load(self, with_tasks: bool = True, with_jobs: bool = True) -> Changes:
+        """What a new shim recovers. One that reads jobs or tasks in pages leaves those out."""
         with self.snapshot():
             return Changes(
-                self.jobs(finished=False),
-                self.live_tasks(),
+                self.jobs(finished=False) if with_jobs else [],
+                self.live_tasks() if with_tasks else [],
                 self.settings(),
                 self._one(Counters, "meta WHERE name = 'counters'"),
                 past=self._one(list[PastUse], "meta WHERE name = 'past'") or [],
             )
+
+    def blocks(self) -> list[Block]:
+        return self._all(Block, "blocks ORDER BY id")
 
     def cluster(self) -> str:
         """The cluster's id."""
@@ -202,6 +210,11 @@ class Journal:
 
     def jobs(self, finished: bool) -> list[Job]:
         return self.page(Filter(finished), 0, -1, newest_first=False)
+
+    def unfinished_jobs(self, after: int, limit: int) -> list[Job]:
+        """The next jobs by number, for a recovery."""
+        where = "finished IS NULL AND number > ? ORDER BY number LIMIT ?"
+        return self._all(Job, f"jobs WHERE {where}", after, limit)
 
     def page(self, filter: Filter, after: int, limit: int, newest_first: bool) -> list[Job]:
         """The jobs that follow job number `after` in the given order. Zero starts at the first."""
@@ -247,6 +260,23 @@ class Journal:
 
     def live_tasks(self) -> list[Task]:
         return self._all(Task, "tasks INDEXED BY live_tasks WHERE live ORDER BY job, idx")
+
+    def live_tasks_of(self, job: int) -> list[Task]:
+        return self._all(
+            Task, "tasks INDEXED BY live_tasks WHERE live AND job = ? ORDER BY idx", job
+        )
+
+    def last_finished_jobs(self, limit: int) -> list[Job]:
+        """The latest first."""
+        return self._all(
+            Job, "jobs WHERE finished IS NOT NULL ORDER BY finished DESC LIMIT ?", limit
+        )
+
+    def last_done_tasks(self, job: int, limit: int) -> list[Task]:
+        """The highest index first."""
+        return self._all(
+            Task, "tasks WHERE job = ? AND NOT live ORDER BY idx DESC LIMIT ?", job, limit
+        )
 
     def pending_tasks(self, job: int, limit: int, include_waiting: bool = True) -> list[Task]:
         """A job's first tasks that have not started.

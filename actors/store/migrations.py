@@ -59,8 +59,16 @@ class Migration(NamedTuple):
 
 
 MIGRATIONS = (
-    # To format 2. The console and /metrics count jobs by state, which read every job's whole row.
-    Migration(("CREATE INDEX jobs_by_state ON jobs (state)",), needed_for_reading=False),
+    # To format 2.
+    Migration(
+        (
+            # The console and /metrics count jobs by state, which read every job's whole row.
+            "CREATE INDEX jobs_by_state ON jobs (state)",
+            # The shim holds capacity in blocks, which outlive the tasks that use them.
+            "CREATE TABLE blocks (id INTEGER PRIMARY KEY, body BLOB NOT NULL)",
+        ),
+        needed_for_reading=False,
+    ),
 )
 
 FORMAT = 1 + len(MIGRATIONS)

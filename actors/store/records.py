@@ -30,7 +30,8 @@ class Stage(StrEnum):
 
     DELAYED = "delayed"  # the core has no ask for it: it is backing off, or its pod is held
     WAITING = "waiting"  # the core has its ask
-    RESERVING = "reserving"  # it has been granted a node, and waits for its placement group
+    RESERVING = "reserving"  # it has been granted a node, and waits for Ray to hold its resources
+    QUEUED = "queued"  # it is a successor, which its node starts when its slot is free
     STARTING = "starting"  # the node has been told to start it, or its pod is being bound
     RUNNING = "running"
     STOPPING = "stopping"  # it has been told to stop, and still holds its resources
@@ -41,7 +42,8 @@ class Stage(StrEnum):
 # The stages that may follow each stage, for jobs' tasks and for pods. `Task.move_to` enforces it.
 TRANSITIONS = {
     Stage.DELAYED: {Stage.WAITING, Stage.ENDED},
-    Stage.WAITING: {Stage.RESERVING, Stage.ENDED},
+    Stage.WAITING: {Stage.RESERVING, Stage.QUEUED, Stage.ENDED},
+    Stage.QUEUED: {Stage.WAITING, Stage.RUNNING, Stage.STOPPING, Stage.ENDED},
     Stage.RESERVING: {Stage.STARTING, Stage.ENDED},
     Stage.STARTING: {Stage.RUNNING, Stage.STOPPING, Stage.ENDED},
     Stage.RUNNING: {Stage.STOPPING, Stage.ENDED},
@@ -49,7 +51,7 @@ TRANSITIONS = {
     Stage.ENDED: {Stage.DONE, Stage.DELAYED},  # a pod starts over; a job's retry is a new record
     Stage.DONE: set(),
 }
-ON_A_NODE = (Stage.STARTING, Stage.RUNNING, Stage.STOPPING)  # a process may exist
+ON_A_NODE = (Stage.QUEUED, Stage.STARTING, Stage.RUNNING, Stage.STOPPING)  # a process may exist
 
 
 class IllegalTransition(Exception):
@@ -92,8 +94,9 @@ class Task(Struct, omit_defaults=True, eq=False):
     generation: str = ""  # of that node, at the grant
     devices: Devices = ()  # the indexes of its GPUs on that node
     more_bundles: list[Bundle] = []  # a Ray program's other bundles, besides its driver's
-    # The id of the placement group that holds its resources, or 0.
+    # The id of its placement group, or of its gang's on its node. With 0, it runs in blocks.
     placement_group: int = msgspec.field(default=0, name="reservation")
+    slot: str = ""  # for a successor, the key of the attempt that was granted its slot
     local_rank: int = 0  # its position among its gang's members on the same node
     started: float | None = None  # when its process started, or its pod was seen bound
     finished: float | None = None  # when the attempt ended
@@ -185,6 +188,17 @@ class Use(NamedTuple):
     end: float
 
 
+class Block(Struct, omit_defaults=True):
+    """A placement group with which the shim holds part of a node, for whichever tasks run there."""
+
+    id: int
+    node: str
+    generation: str  # of that node
+    resources: Resources
+    device: int | None = None  # for a block of a GPU, its index
+    was_placeholder: bool = False  # the placeholder manager made it, and so must remove it
+
+
 class Settings(Struct, omit_defaults=True):
     """What operators have set, and the core could not work out again after a restart."""
 
@@ -211,6 +225,8 @@ class Changes:
     counters: Counters | None = None  # None if unchanged
     uses: list[Use] = field(default_factory=list)  # of attempts that ended; added to the usage
     past: list[PastUse] = field(default_factory=list)  # the core's checkpoint, for fair sharing
+    blocks: dict[int, Block | None] = field(default_factory=dict)  # by id; None deletes one
 
     def __bool__(self) -> bool:
-        return bool(self.jobs or self.tasks or self.settings or self.counters or self.past)
+        records = (self.jobs, self.tasks, self.settings, self.counters, self.past, self.blocks)
+        return any(records)
