@@ -188,6 +188,26 @@ class Release(Message):
     key: str
 
 
+class ShortTasks(Message):
+    """The application's tasks have proved short, so its allocations may have successors."""
+
+    app: str
+    successors: int  # how many each may have at once; zero if the tasks are short no longer
+
+
+class GiveBack(Message):
+    """This successor has not started, and will not. It waits again, and its slot is closed."""
+
+    key: str
+
+
+class ClosedSlot(Message):
+    """In a snapshot, after these asks: the first is an allocation, and the rest its successors."""
+
+    slot: str
+    keys: list[str]
+
+
 # From the core to the shim
 
 
@@ -246,6 +266,27 @@ class Granted(Message):
 
 class GangGranted(Message):
     members: list[Granted]
+
+
+class Successors(Message):
+    """These asks may start in the slot one after another, with no further grant."""
+
+    slot: str  # the key of the ask that was granted it
+    keys: list[str]
+    waited_for: str
+
+
+class Inherited(Granted):
+    """A slot's allocation has passed to this successor. Only the core's history is told."""
+
+    named_at: float  # when it became a successor
+
+
+class CloseSlot(Message):
+    """Give back the slot's successors that have not started."""
+
+    slot: str
+    evicted_by: str = ""  # if set, also stop one that has started, as in `Evict`
 
 
 class Nominated(Message):
@@ -356,6 +397,9 @@ ToCore = (
     | Explain
     | UsageCheckpoint
     | Release
+    | ShortTasks
+    | GiveBack
+    | ClosedSlot
 )
 FromCore = (
     Synced
@@ -365,6 +409,8 @@ FromCore = (
     | AppChanged
     | Granted
     | GangGranted
+    | Successors
+    | CloseSlot
     | Nominated
     | Evict
     | Dropped

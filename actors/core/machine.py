@@ -70,6 +70,8 @@ class Core(StateMachine):
             decisions += explained(self.recorded.partition, self._to_explain)
             self._to_explain = []
         for message in decisions:
+            if isinstance(message, m.Inherited):
+                continue
             grants = message.members if isinstance(message, m.GangGranted) else [message]
             keys = [grant.key for grant in grants if isinstance(grant, m.Granted)]
             self._shim.send(message, keys, "allocation")

@@ -15,6 +15,7 @@ from raykorn.actors.core.policies.table import POLICIES
 from raykorn.actors.core.scheduling.applications import Applications
 from raykorn.actors.core.scheduling.granting import grant_in_order
 from raykorn.actors.core.scheduling.reasons import Reasons
+from raykorn.actors.core.scheduling.successors import Successors
 from raykorn.actors.runtime.timers import earliest
 from raykorn.protocol import messages as m
 from raykorn.protocol.queues.config import PartitionConfig
@@ -29,7 +30,8 @@ class Partition:
         self.backlog = Backlog(self.state)
         self.nominations = Nominations(self.state, self.backlog)
         self.policies = Policies(POLICIES, self.state, self.backlog, self.nominations)
-        self.applications = Applications(self.policies)
+        self.successors = Successors(self.policies)
+        self.applications = Applications(self.policies, self.successors)
         self.synced = False  # the snapshot has ended
         self._explains = explains  # a grant says in a whole sentence what it waited for
         self._paused = False  # the scheduler is going down, and decides nothing more
@@ -60,6 +62,13 @@ class Partition:
             case m.RemoveApp():
                 if app := state.apps.get(message.id):
                     applications.remove(app)
+            case m.ShortTasks():
+                self.successors.set_depth(message)
+            case m.GiveBack():
+                if request := state.requests.get(message.key):
+                    self.successors.give_back(request)
+            case m.ClosedSlot():
+                self.successors.restore(message)
             case m.MoveDevices():
                 self._move_devices(message)
             case m.SetTags():
@@ -143,6 +152,7 @@ class Partition:
         # 4. Grant from the backlog, in order, until nothing fits or the pass has done its share.
         ran_out_of_steps = grant_in_order(state, self.backlog, policies)
         self._needs_pass = ran_out_of_steps or bool(state.new_grants)
+        self.successors.open_slots(state.new_grants)
         applications.update_states()
 
         # 5. Once nothing more can be granted, preempt and reserve for what still waits.
@@ -151,7 +161,10 @@ class Partition:
         if not self._needs_pass and self._review_at is not None and self._review_at <= state.now:
             self._review()
 
-        # 6. Ask the policies when they need the next pass.
+        # 6. Send the next short tasks to their nodes ahead of time, or take them back.
+        self.successors.update(may_name=not ran_out_of_steps)
+
+        # 7. Ask the policies when they need the next pass.
         self._wake_at = None
         for policy in policies.with_next_wake:
             if (wake_at := policy.next_wake()) is not None:
@@ -174,6 +187,7 @@ class Partition:
             self._needs_pass |= review.changed
             again_at = earliest(again_at, review.again_at)
             if len(state.outbox) > decided_before:  # nominations move asks out of the backlog
+                self.successors.on_evictions(state.outbox[decided_before:])
                 classes = list(self.backlog.all_classes())
         self._review_at = None if again_at is None else max(again_at, state.now + REVIEW_INTERVAL)
         if self._explains:
@@ -216,6 +230,7 @@ class Partition:
     def _reload(self, message: m.Reload) -> None:
         error = self.state.tree.reload_error(message.config)
         if not error:
+            self.successors.close_all()
             self._rebuild(message.config)
             for policy in self.policies:
                 policy.on_configured()

@@ -54,6 +54,9 @@ class History:
                 self._add(now, kind, message.app, message.key, message.resources)
             case m.Release() if request := state.requests.get(message.key):
                 self._end(request, now)
+            case m.GiveBack() if (request := state.requests.get(message.key)) and request.granted:
+                self._end(request, now)
+                self._add(now, e.ASKED, request.app.id, request.key, request.shape.resources)
             case m.AskGang():
                 for member in message.members:
                     self.record_message(member, state, now)

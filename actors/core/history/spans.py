@@ -11,6 +11,8 @@ def spans_of(decisions: list[m.Message], now: float) -> Iterator[SpanRecord]:
     victims: dict[str, list[str]] = defaultdict(list)  # their keys, by what evicted them
     for message in decisions:
         match message:
+            case m.Inherited():
+                yield _allocation(message, message.named_at, successor=True)
             case m.Granted():
                 yield _allocation(message, now)
             case m.GangGranted():
@@ -34,6 +36,10 @@ def spans_of(decisions: list[m.Message], now: float) -> Iterator[SpanRecord]:
         yield from (SpanRecord(key, PREEMPTED, now, None, {"by": cause}) for key in evicted)
 
 
-def _allocation(grant: m.Granted, now: float) -> SpanRecord:
-    gpus = {"gpus": ",".join(map(str, grant.devices))} if grant.devices else {}
-    return SpanRecord(grant.key, ALLOCATE, now, None, {"node": grant.node, **gpus})
+def _allocation(grant: m.Granted, at: float, successor: bool = False) -> SpanRecord:
+    attributes: Attributes = {"node": grant.node}
+    if grant.devices:
+        attributes["gpus"] = ",".join(map(str, grant.devices))
+    if successor:
+        attributes["successor"] = True
+    return SpanRecord(grant.key, ALLOCATE, at, at if successor else None, attributes)

@@ -204,6 +204,14 @@ class Ledger:
         self.listener.usage_changed(app)
         self.listener.quotas_freed(app.limits)
 
+    def transfer(self, old: Request, new: Request) -> None:
+        """Pass a charge to an equal ask of the same application. No usage changes."""
+        assert old.node
+        on_node = self._on_node[old.node]
+        del on_node[old.key]
+        on_node[new.key] = new
+        new.node, new.devices, old.node = old.node, old.devices, None
+
     def set_devices(self, request: Request, devices: Devices) -> None:
         """Charge a nomination for other GPUs of the same node."""
         assert request.node

@@ -44,6 +44,13 @@ class PartitionState:
         self.new_grants.append(request)
         return Granted(request.key, node.name, node.generation, request.devices, waited_for)
 
+    def withdraw_grant(self, request: Request) -> None:
+        """Make a successor that never started an ask again, whether or not it was charged."""
+        self.ledger.credit(request)
+        self.stopping.pop(request.key, None)
+        request.granted = request.stopping = False
+        request.since = request.asked_at
+
     def evict(self, request: Request, cause: Cause, by: str) -> None:
         """Ask the shim to stop an allocation. It stays charged until it is released."""
         self.mark_stopping(request, frees_capacity=cause is not Cause.REPLACED)

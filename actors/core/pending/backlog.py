@@ -126,12 +126,16 @@ class Backlog(UsageListener):
     def waiting_leaves(self) -> list[Queue]:
         return [queue for queue, pending in self._queues.by_queue.items() if pending.classes]
 
+    def classes(self) -> Iterator[EquivalenceClass]:
+        """Every class, in no particular order. Taking the first few must be cheap."""
+        for pending in self._queues.by_queue.values():
+            yield from pending.classes.values()
+
     def requests(self) -> Iterator[Request]:
         """Every ask that the classes hold, in no particular order."""
-        for pending in self._queues.by_queue.values():
-            for ask_class in pending.classes.values():
-                for group in ask_class.groups:
-                    yield from group
+        for ask_class in self.classes():
+            for group in ask_class.groups:
+                yield from group
 
     def all_classes(self) -> Iterator[EquivalenceClass]:
         """Every class in the order of service, parked or not."""
@@ -187,6 +191,13 @@ class Backlog(UsageListener):
             self._rank_group(group)
             if owner.pending_queue in self._queues.halted:  # this ask may outrank the cause
                 self._clear_waitlists = True
+
+    def put_back(self, request: Request) -> None:
+        """Add an ask that had been taken from the front of its group, to the front again."""
+        self.add(request)
+        group = self._group_of[request]
+        group.move_to_front(request)
+        self._rank_group(group)
 
     def remove(self, request: Request) -> None:
         """The ask waits here no longer. Does nothing if it did not."""

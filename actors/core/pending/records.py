@@ -92,6 +92,9 @@ class AskGroup:
         self._by_priority[request.priority][request.key] = request
         return is_only
 
+    def move_to_front(self, request: Request) -> None:
+        self._by_priority[request.priority].move_to_end(request.key, last=False)
+
     def remove(self, request: Request) -> bool:
         """Returns whether it was the only ask of its priority."""
         peers = self._by_priority[request.priority]

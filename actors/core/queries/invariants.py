@@ -102,7 +102,10 @@ def _requests(partition: Partition) -> Iterator[str]:
             yield f"{key} is charged to {node.name}, but still waits or the node is gone"
         if bool(node) != (request.granted or request in nominated):
             yield f"{key} is charged without a grant or a nomination, or the reverse"
-        if not (node or waits or request.pending_gang or request.task_group):
+        in_a_slot = request in partition.successors
+        if waits and in_a_slot:
+            yield f"{key} is a successor, but still waits"
+        if not (node or waits or in_a_slot or request.pending_gang or request.task_group):
             yield f"{key} neither waits nor runs"
     for key in [*state.stopping, *(request.key for request in nominated)]:
         if key not in state.requests:

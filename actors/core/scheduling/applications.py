@@ -9,6 +9,7 @@ from raykorn.actors.core.pending.obstacles.never_fits import why_demands_never_f
 from raykorn.actors.core.policies.interface import Policies
 from raykorn.actors.core.policies.placement.chain import Refusal
 from raykorn.actors.core.scheduling import admission
+from raykorn.actors.core.scheduling.successors import Successors
 from raykorn.actors.core.scheduling.task_groups import PlaceholderGang
 from raykorn.actors.runtime.timers import Timers
 from raykorn.protocol import messages as m
@@ -21,11 +22,12 @@ COMPLETION, GANG_TIMEOUT = "completion", "gang timeout"  # an application's two 
 
 
 class Applications:
-    def __init__(self, policies: Policies) -> None:
+    def __init__(self, policies: Policies, successors: Successors) -> None:
         self._state = policies.state
         self._backlog = policies.backlog
         self._nominations = policies.nominations
         self._policies = policies
+        self._successors = successors
         self._shapes = Shapes()
         self._serial = count()  # numbers applications and requests in their order of arrival
         self._has_run: set[App] = set()  # those that have had an allocation that is no placeholder
@@ -80,6 +82,7 @@ class Applications:
         state.ledger.set_running(app, False)
         self.close_account(app)
         state.changed_apps.pop(app, None)
+        self._successors.forget_app(app)
         self._has_run.discard(app)
         self._expired.discard(app)
         for timer in (COMPLETION, GANG_TIMEOUT):
@@ -135,6 +138,7 @@ class Applications:
         """Every request ends here, exactly once, whether it waits or runs by then."""
         state, app, node = self._state, request.app, request.node
         del state.requests[request.key], app.requests[request.key]
+        self._successors.leave(request)
         if request.granted:
             state.leave_running_gang(request)
             state.stopping.pop(request.key, None)
@@ -152,6 +156,8 @@ class Applications:
 
     def drop(self, request: Request, reason: str, node_is_gone: bool = False) -> None:
         """End a request that the shim has not released, and tell the shim."""
+        for successor in self._successors.successors_of(request):
+            self.drop(successor, reason)
         self._state.outbox.append(m.Dropped(request.key, reason, request.granted))
         self.end(request, node_is_gone)
 
