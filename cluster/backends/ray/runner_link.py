@@ -75,6 +75,7 @@ class RunnerLink:
 
     def open(self, emit: Emit, *, pause_when_idle: bool) -> None:
         """With `pause_when_idle`, an idle node is not polled, so that its agent exits."""
+        self._emit = emit
         self._should_poll.set()
         self._background.spawn(self._send_loop())
         self._background.spawn(self._poll_loop(emit, pause_when_idle))
@@ -84,13 +85,21 @@ class RunnerLink:
 
     # Commands
 
-    def send(self, command: b.Start | b.Stop | b.Forget) -> None:
-        if isinstance(command, b.Start) and (
+    def send(self, command: b.NodeCommand) -> None:
+        # A runner of protocol 1 would start a successor at once, so the link answers for it.
+        if isinstance(command, b.Recall):
+            self._answer(b.Recalled(command.slot, command.node, command.keys))
+        elif isinstance(command, b.Start) and command.slot:
+            self._answer(b.Recalled(command.slot, command.node, [command.key]))
+        elif isinstance(command, b.Start) and (
             command.working_dir or command.call or command.confine_to
         ):
             self._background.spawn(self._prepare_and_queue(command))
         else:
             self._queue(encode_command(command))
+
+    def _answer(self, recalled: b.Recalled) -> None:
+        asyncio.get_running_loop().call_soon(self._emit, [recalled])
 
     def _queue(self, command: wire.Command) -> None:
         self._queued.append(command)

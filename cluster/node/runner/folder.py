@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from raykorn.protocol import runner as wire
 
 PROTOCOL = 1  # the version of the requests, replies and records in `protocol/runner.py`
+ADOPTED_PROTOCOLS = (PROTOCOL,)  # those of the runners that this release can work with
 SOCKET, LOCK = "runner.sock", "runner.lock"
 ATTEMPTS, FORGOTTEN, LOGS = "attempts", "forgotten", "logs"
 UPLOADS, WORK, CODE = "uploads", "work", "code"
