@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace.export import SpanExporter
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, Status, StatusCode, TraceFlags
 
-from raykorn.tracing.spans import SUBMIT, Span
+from raykorn.tracing.spans import SUBMIT, Span, SpanRecord, service_name, span_of
 
 _SCOPE = InstrumentationScope("raykorn")
 
@@ -25,12 +25,18 @@ def configured_sampler() -> Callable[[str], bool]:
 class Exporter:
     """Sends spans to a collector. `kind` is what `chosen_exporter` returned."""
 
-    def __init__(self, kind: str, service: str, cluster: str) -> None:
+    def __init__(self, kind: str, cluster: str, actor: str) -> None:
         self._kind = kind
+        self._cluster = cluster
+        self._actor = actor
+        service = service_name(actor)
         self._resource = Resource.create({SERVICE_NAME: service, "raykorn.cluster": cluster})
         self._exporter: SpanExporter | None = None
 
-    def write(self, spans: list[Span]) -> None:
+    def write_records(self, records: list[SpanRecord]) -> None:
+        self.write_spans([span_of(self._cluster, self._actor, one, now=0.0) for one in records])
+
+    def write_spans(self, spans: list[Span]) -> None:
         self._exporter = self._exporter or _create_exporter(self._kind)
         self._exporter.export([self._to_otel(span) for span in spans])
 

@@ -5,11 +5,11 @@ an attempt's key is all the context that a message has to carry.
 """
 
 import re
-from functools import lru_cache
 from hashlib import blake2b
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from raykorn.protocol.jobs import attempt_of
 
@@ -30,8 +30,11 @@ RELEASE = "release"
 Attributes = dict[str, str | bool | int | float]
 
 
-class SpanRecord(NamedTuple):
-    """A finished part of an attempt, as a state machine reports it."""
+class SpanRecord(Struct, array_like=True, omit_defaults=True, gc=False):
+    """A finished part of an attempt, as a state machine reports it and as it is stored.
+
+    It is stored by position, so a new field goes last, and needs a default.
+    """
 
     key: str  # the attempt's
     name: str
@@ -40,6 +43,9 @@ class SpanRecord(NamedTuple):
     attributes: Attributes | None = None  # empty strings are left out of the span
     error: str = ""
     links: tuple[str, ...] = ()  # other attempts' keys, or W3C `traceparent` values
+
+    def _replace(self, **changes: object) -> "SpanRecord":
+        return replace(self, **changes)
 
 
 class Step(NamedTuple):
@@ -52,7 +58,7 @@ class Step(NamedTuple):
 
 
 class Span(Struct, gc=False):
-    """A span with its ids, as it is stored, exported and served by the API."""
+    """A span with its ids, as it is exported and served by the API."""
 
     service: str
     name: str
@@ -74,7 +80,6 @@ def task_of(key: str) -> str:
     return key.rpartition(".")[0]
 
 
-@lru_cache(maxsize=4096)
 def trace_id(cluster: str, task: str) -> str:
     return blake2b(f"{cluster}/{task}".encode(), digest_size=16).hexdigest()
 

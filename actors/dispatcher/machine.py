@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from raykorn.actors.runtime.link import WINDOW
 from raykorn.protocol.messages import Batch
-from raykorn.tracing.spans import DISPATCH, SpanRecord
+from raykorn.tracing.spans import DISPATCH, Attributes, SpanRecord
 
 CAPACITY = 2 * WINDOW  # batches in one mailbox
 
@@ -59,9 +59,9 @@ class Dispatcher:
         for mailbox, (batch, arrived) in self._in_flight.pop(receiver, []):
             if delivered and batch.seq > mailbox.last_traced:
                 mailbox.last_traced = batch.seq
-                route = {"from": batch.sender, "to": receiver}
+                route: Attributes = {"from": batch.sender, "to": receiver}
                 spans += [
-                    SpanRecord(key, f"{DISPATCH} {topic}", arrived, now, {**route})
+                    SpanRecord(key, f"{DISPATCH} {topic}", arrived, now, route)
                     for key, topic in batch.traced
                 ]
         return spans

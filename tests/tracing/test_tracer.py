@@ -1,22 +1,26 @@
 """Span ids, sampling, the local store, and export to a real collector."""
 
 import os
+import sqlite3
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import grpc
+import msgspec
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
 from raykorn.protocol.errors import BadInput
+from raykorn.tracing import spans as span_ids
 from raykorn.tracing.export import chosen_exporter
 from raykorn.tracing.otel import Exporter
-from raykorn.tracing.spans import RUN, SUBMIT, Span, SpanRecord, Step, trace_id
-from raykorn.tracing.store import SpanStore, read_trace
-from raykorn.tracing.tracer import Tracer
+from raykorn.tracing.spans import RUN, SUBMIT, SpanRecord, Step, span_of, trace_id
+from raykorn.tracing.store import MAX_SPANS, SpanStore, read_traces
+from raykorn.tracing.tracer import MAX_BATCH, Tracer
 
 
 class Collector(otlp_grpc.TraceServiceServicer):
@@ -44,6 +48,10 @@ class Collector(otlp_grpc.TraceServiceServicer):
         return otlp.ExportTraceServiceResponse()
 
 
+def read_trace(folder, task):
+    return read_traces(folder, "c", [task])[0]
+
+
 def test_actors_derive_the_same_ids_independently(tmp_path):
     shim, core = Tracer("c", "shim", tmp_path), Tracer("c", "core", tmp_path)
     shim.record([SpanRecord("job-1.0.1", SUBMIT, 1, 2), SpanRecord("job-1.0.2", RUN, 3, 4)])
@@ -53,7 +61,7 @@ def test_actors_derive_the_same_ids_independently(tmp_path):
     )
     for tracer in (shim, core):
         tracer.close(timeout=30)
-    root, allocate, run = read_trace(tmp_path, trace_id("c", "job-1.0"))
+    root, allocate, run = read_trace(tmp_path, "job-1.0")
     assert (root.parent_id, allocate.parent_id, run.parent_id) == (None, root.span_id, root.span_id)
     assert shim.traceparent("job-1.0.2") == f"00-{run.trace_id}-{run.span_id}-01"
 
@@ -64,8 +72,11 @@ def test_every_actor_samples_the_same_tasks(tmp_path, monkeypatch):
     tracers = [Tracer("c", actor, tmp_path) for actor in ("shim", "core")]
     shim, core = ([n for n in range(1000) if t.sampled(f"job-1.{n}.1")] for t in tracers)
     for tracer in tracers:
+        tracer.record([SpanRecord(f"job-1.{n}.1", RUN, 1, 2) for n in range(1000)])
         tracer.close(timeout=30)
+    stored = read_traces(tmp_path, "c", [f"job-1.{n}" for n in range(1000)])
     assert shim == core
+    assert {n: len(trace) for n, trace in enumerate(stored) if trace} == dict.fromkeys(shim, 2)
     assert 60 < len(shim) < 140
 
 
@@ -103,22 +114,78 @@ def test_spans_reach_a_collector_by_otlp(tmp_path, monkeypatch):
 def test_a_collector_that_hangs_holds_up_neither_recording_nor_the_store(tmp_path, monkeypatch):
     answer = threading.Event()
     monkeypatch.setenv("OTEL_TRACES_EXPORTER", "otlp")
-    monkeypatch.setattr(Exporter, "write", lambda *_: answer.wait())
+    monkeypatch.setattr(Exporter, "write_records", lambda *_: answer.wait())
     tracer = Tracer("c", "shim", tmp_path)
     tracer.record([SpanRecord("job-1.0.1", RUN, 1, 2)])
     tracer.close(timeout=0.1)
-    tracer._writers[0].join()
-    assert len(read_trace(tmp_path, trace_id("c", "job-1.0"))) == 1
+    tracer._storing.join()
+    assert len(read_trace(tmp_path, "job-1.0")) == 1
     answer.set()
     tracer.close(timeout=30)
 
 
 def test_the_store_keeps_only_the_newest_and_survives_damage(tmp_path):
     (tmp_path / "shim.db").write_bytes(b"garbage" * 999)
-    store = SpanStore(tmp_path, "shim", kept=10)
-    store.write([Span("s", "n", "t", str(n), "p", n, n, {}, "") for n in range(50)])
+    store = SpanStore(tmp_path, "c", "shim", kept=10)
+    for first in range(0, 50, 5):
+        store.write_records(
+            [SpanRecord(f"job-1.0.{n}", RUN, n, n) for n in range(first, first + 5)]
+        )
+    records = (SpanRecord(f"job-2.0.{n}", RUN, n, n) for n in range(50))
+    store.write_spans([span_of("c", "shim", record, 0) for record in records])
     store.close()
-    assert [span.start for span in read_trace(tmp_path, "t")] == list(range(40, 50))
+    for task in ("job-1.0", "job-2.0"):
+        assert [span.start for span in read_trace(tmp_path, task)] == list(range(40, 50))
+
+
+def test_a_stored_span_reads_back_whole_and_only_in_its_own_task_and_cluster(tmp_path):
+    about = {"node": "a", "pod": "", "exit_code": 0, "flag": True, "share": 0.5}
+    records = [
+        SpanRecord("job-1.1.1", SUBMIT, 1, 2, links=(f"00-{'a' * 32}-{'b' * 16}-01",)),
+        SpanRecord("job-1.1.2+3", "allocate", 3, 4, about, "failed", ("job-2.0.1",)),
+        SpanRecord("job-1.10.1", RUN, 1, 2),
+        SpanRecord("job-11.1.1", RUN, 1, 2),
+    ]
+    store = SpanStore(tmp_path, "c", "core")
+    store.write_records(records)
+    store.close()
+    whole = [span_of("c", "core", record, 0) for record in records]
+    assert read_traces(tmp_path, "c", ["job-1.1", "job-1.2"]) == [whole[:2], []]
+    assert read_traces(tmp_path, "c", ["job-11.1", "job-1.10"]) == [whole[3:], whole[2:3]]
+    assert read_traces(tmp_path, "another", ["job-1.1"]) == [[]]
+
+
+def test_a_trace_that_an_earlier_release_began_is_continued(tmp_path):
+    submit, run = SpanRecord("job-1.0.1", SUBMIT, 1, 2), SpanRecord("job-1.0.1", RUN, 3, 4)
+    root = span_of("c", "shim", submit, 0)
+    with closing(sqlite3.connect(tmp_path / "shim.db")) as db, db:
+        db.execute("CREATE TABLE spans (trace_id, span_id, body, UNIQUE (trace_id, span_id))")
+        row = (root.trace_id, root.span_id, msgspec.msgpack.encode(root))
+        db.execute("INSERT INTO spans VALUES (?, ?, ?)", row)
+    assert read_trace(tmp_path, "job-1.0") == [root]
+    tracer = Tracer("c", "shim", tmp_path)
+    tracer.record([submit, run])
+    tracer.close(timeout=30)
+    assert read_trace(tmp_path, "job-1.0") == [root, span_of("c", "shim", run, 0)]
+
+
+def test_a_burst_keeps_its_newest_spans_and_the_actors_start_and_computes_no_id(
+    tmp_path, monkeypatch
+):
+    tracer, count = Tracer("c", "shim", tmp_path), MAX_SPANS + 2 * MAX_BATCH
+    burst = [SpanRecord(f"job-1.{n}.1", RUN, 1) for n in range(count)]
+    tracer.record_lifecycle("shim", 1, "start", [], Step("start shim", 1, 2))
+    with monkeypatch.context() as patch:
+        patch.delattr(span_ids, "blake2b")
+        tracer.record(burst)
+        tracer.close(timeout=30)
+    oldest, kept, newest = read_traces(
+        tmp_path, "c", [f"job-1.{n}" for n in (1999, 2000, count - 1)]
+    )
+    assert (len(oldest), len(kept), len(read_trace(tmp_path, "shim/1/start"))) == (0, 1, 1)
+    assert newest[0].end > 1  # it ended when it was recorded
+    with closing(sqlite3.connect(tmp_path / "shim.db")) as db:
+        assert db.execute("SELECT count(*) FROM batches").fetchone() == (MAX_SPANS // MAX_BATCH,)
 
 
 def test_the_exporter_follows_the_environment():
