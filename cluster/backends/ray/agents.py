@@ -27,6 +27,8 @@ UNPACK_TIMEOUT = 600.0
 # Added to the timeout of a first call. Otherwise, on a busy node, each new agent would be killed
 # as hung while it was still importing Ray.
 STARTUP_TIMEOUT = 120.0
+# The delay between tries doubles, because Ray never places an agent on a draining or dead node.
+FIRST_RETRY_DELAY, MAX_RETRY_DELAY = 0.1, 5.0
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -95,6 +97,7 @@ class AgentClient:
         *arguments: P.args,
         **keywords: P.kwargs,
     ) -> T:
+        delay = FIRST_RETRY_DELAY
         while True:
             startup = 0.0 if self._handle else STARTUP_TIMEOUT
             try:
@@ -110,9 +113,11 @@ class AgentClient:
                 log.warning("the agent of node %s is not responding; replacing it", self.node)
                 await in_thread(partial(ray.kill, handle))
             except (ray.exceptions.RayError, ValueError) as error:
-                log.info("the agent of node %s did not answer: %s", self.node, error)
+                if delay == FIRST_RETRY_DELAY:
+                    log.info("the agent of node %s did not answer: %s", self.node, error)
             self._handle = None
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, MAX_RETRY_DELAY)
 
 
 @dataclass(frozen=True)
@@ -132,21 +137,33 @@ class Agents:
     def client(self, node: NodeUp) -> AgentClient:
         return AgentClient(node.name, partial(self._get_or_create, node))
 
+    def name_of(self, node: NodeUp) -> str:
+        return f"{self._name_prefix}{node.name}-{node.generation[:12]}"
+
+    def existing(self) -> set[str]:
+        """The names of the agents that exist. This call blocks."""
+        return {name for name, _ in self._list()}
+
     def remove_all(self) -> None:
         """This call blocks."""
-        for name in ray.util.list_named_actors():
-            if isinstance(name, str) and name.startswith(self._name_prefix):
-                try:
-                    ray.kill(ray.get_actor(name))
-                except ValueError:
-                    log.debug("%s has already exited", name)
+        for name, namespace in self._list():
+            try:
+                ray.kill(ray.get_actor(name, namespace))
+            except ValueError:
+                log.debug("%s has already exited", name)
+
+    def _list(self) -> list[tuple[str, str]]:
+        """Each agent's name and namespace. An earlier state folder may have had another one."""
+        actors = cast(list[dict[str, str]], ray.util.list_named_actors(all_namespaces=True))
+        ours = (actor for actor in actors if actor["name"].startswith(self._name_prefix))
+        return [(actor["name"], actor["namespace"]) for actor in ours]
 
     def _get_or_create(self, node: NodeUp) -> "ActorHandle[Agent]":
         """This call blocks."""
         temporary = Path(f"raykorn-node-{self.cluster}-{node.name}")
         folder = self.folder / node.name if self.folder else temporary
         actor = _AgentActor.options(
-            name=f"{self._name_prefix}{node.name}-{node.generation[:12]}",
+            name=self.name_of(node),
             get_if_exists=True,
             lifetime="detached",
             num_cpus=0,

@@ -99,7 +99,7 @@ class RunnerLink:
             self._queue(encode_command(command))
 
     def _answer(self, recalled: b.Recalled) -> None:
-        asyncio.get_running_loop().call_soon(self._emit, [recalled])
+        asyncio.get_running_loop().call_soon(lambda: self._emit([recalled]))
 
     def _queue(self, command: wire.Command) -> None:
         self._queued.append(command)
