@@ -5,7 +5,7 @@ This module is also shipped to nodes that have no Raykorn, so it imports only Ra
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray._private import state, worker
@@ -17,6 +17,15 @@ Options = dict[str, Any]  # keyword arguments for Ray
 
 WITHOUT_ENV_HOOK = {"_skip_env_hook": True}  # makes `ray.init` ignore RAY_RUNTIME_ENV_HOOK
 _LABEL_OPERATOR_IN = 1
+
+
+class RayNode(NamedTuple):
+    id: str
+    name: str  # its address, unless it was given a name
+    address: str
+    hostname: str
+    resources: Amounts
+    labels: dict[str, str]
 
 
 def start_node(options: Options, on_address: Callable[[str], None]) -> None:
@@ -46,13 +55,45 @@ def describe_cluster(address: str) -> tuple[str, str, set[str]]:
     return metadata.get("ray_version", ""), metadata.get("python_version", ""), ids
 
 
-def node_resources() -> tuple[dict[str, Amounts], dict[str, Amounts]]:
-    """The total and the free resources, by node id. Both include what placement groups add."""
-    return state.total_resources_per_node(), state.available_resources_per_node()
+def alive_nodes() -> list[RayNode]:
+    """`ray.nodes()` would also fetch and decode the nodes that have died, up to a thousand."""
+    from ray.core.generated import gcs_pb2
+
+    alive = gcs_pb2.GcsNodeInfo.ALIVE  # type: ignore[attr-defined]
+    found = internal_kv.internal_kv_get_gcs_client().get_all_node_info(state_filter=alive)
+    return [
+        RayNode(
+            id.hex(),
+            node.node_name,
+            node.node_manager_address,
+            node.node_manager_hostname,
+            dict(node.resources_total),
+            dict(node.labels),
+        )
+        for id, node in found.items()
+    ]
 
 
-def draining_nodes() -> set[str]:
-    return set(state.state.get_draining_nodes())
+def total_resources() -> dict[str, Amounts]:
+    """By node id. They include the resources that Ray adds to a node for each bundle there."""
+    totals: dict[str, Amounts] = state.total_resources_per_node()
+    return totals
+
+
+def free_resources() -> dict[str, Amounts]:
+    """By node id. A resource of which none is free is left out."""
+    free: dict[str, Amounts] = state.available_resources_per_node()
+    return free
+
+
+def job_of_group(group_id: str) -> str:
+    """The id of the Ray job that created a placement group, with which the group's id ends."""
+    return group_id[-2 * ray.JobID.size() :]
+
+
+def draining_nodes() -> dict[str, float | None]:
+    """By node id: the Unix time at which Ray will remove the node, if it has set one."""
+    return {id: ms / 1000 if ms else None for id, ms in state.state.get_draining_nodes().items()}
 
 
 def assigned_gpus() -> tuple[int, ...]:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+import ray
+
 from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.cluster.backends.ray import groups
 from raykorn.cluster.backends.ray.agents import STARTUP_TIMEOUT, AgentClient, Agents
@@ -13,7 +15,7 @@ from raykorn.cluster.backends.ray.autoscaler import show_demand
 from raykorn.cluster.backends.ray.connection import RayConnection
 from raykorn.cluster.backends.ray.nodes import live_nodes
 from raykorn.cluster.backends.ray.runner_link import Emit, Files
-from raykorn.cluster.node.runner.folder import PROTOCOL
+from raykorn.cluster.node.runner.folder import ADOPTED_PROTOCOLS, PROTOCOL
 from raykorn.protocol.backend import Connection, Inventory
 from raykorn.protocol.errors import BadInput, RaykornError, describe
 
@@ -57,7 +59,7 @@ async def take_inventory(agents: Agents) -> Inventory:
     listed = await in_thread(partial(groups.list_groups, agents.cluster))
     inventory = Inventory(
         nodes=list(nodes),
-        placement_groups={group.id: name_by_id.get(group.node_id, "") for group in listed},
+        placement_groups={group.id: name_by_id.get(group.node_ids[0], "") for group in listed},
         processes={},
     )
     for name, keys in (await _on_each_node(agents, _running_attempts, INVENTORY_TIMEOUT)).items():
@@ -87,12 +89,12 @@ def _remove_from_ray(agents: Agents, keep_tasks: bool) -> None:
     show_demand(agents.cluster, [])
     if not keep_tasks:
         for group in groups.list_groups(agents.cluster):
-            groups.PlacementGroups(agents.cluster, group.owner).remove(group.id)
+            ray.util.remove_placement_group(group.handle)
 
 
 async def _running_attempts(agent: AgentClient) -> list[str]:
     status = await agent.runner_status()
-    if status["protocol"] != PROTOCOL:
+    if status["protocol"] not in ADOPTED_PROTOCOLS:
         raise BadInput(
             f"node {agent.node} has a runner of version {status['protocol']}, and this release"
             f" needs version {PROTOCOL}; run `raykorn down`, which ends its tasks, then `up`"
