@@ -17,7 +17,8 @@ from raykorn.protocol.kubernetes.size import pod_size
 from raykorn.protocol.messages import AddApp, PastUse
 from raykorn.tracing.spans import START, WAIT, SpanRecord
 
-_STAGES = list(Stage)  # in the order in which an attempt passes through them
+# In the order in which a pod passes through them. Only a successor is queued, and no pod is one.
+_STAGES = [stage for stage in Stage if stage is not Stage.QUEUED]
 _SPAN_OF_STAGE = {Stage.WAITING: WAIT, Stage.STARTING: START}
 
 
