@@ -81,6 +81,7 @@ class Demand(Struct, array_like=True, gc=False):
     resources: Resources
     count: int
     selector: dict[str, str]
+    running: bool = False  # for an autoscaler: this is in use on a node already, and does not wait
 
 
 class TaskGroups(Struct, array_like=True, gc=False):

@@ -34,7 +34,9 @@ def span(
 def submission(job: Job, task: Task) -> SpanRecord:
     """The root of the trace. It links to the submitter's own trace, if there is one."""
     root = span(job, task, SUBMIT, task.created or job.submitted, job.accepted, more={"node": ""})
-    return root._replace(links=(job.spec.caller,)) if job.spec.caller else root
+    if job.spec.caller:
+        root.links = (job.spec.caller,)
+    return root
 
 
 def uncreated_task(job: Job, index: int) -> Task:
