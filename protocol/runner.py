@@ -1,18 +1,21 @@
-"""What a node's runner is sent, what it replies, and what it records on disk: protocol 1.
+"""What a node's runner is sent, what it replies, and what it records on disk: protocol 2.
 
-A request is one line of JSON on the runner's Unix socket, and so is its reply. `AgentClient` sends
-each kind of request, and the runner's `Server` handles it:
+A request is one line of JSON on the runner's Unix socket, and so is its reply. Each passes through
+the node's agent, and the runner's `Server` handles it:
 
-    request          reply     AgentClient         Server
-    StatusRequest    Status    runner_status       _handle
-    CommandRequest   {}        send_commands       _run_commands
-    PollRequest      Report    poll                _answer_polls
+    request          reply         sent by       Server
+    StatusRequest    Status        anyone        _handle
+    CommandRequest   CommandReply  RunnerLink    _run_commands
+    PollRequest      Report        RunnerLink    _answer_polls
+    OutputRequest    OutputReply   LogWriter     _answer_output_polls
 
 These are TypedDicts because the runner is shipped to nodes that have neither Raykorn nor msgspec.
 The shipped code imports this module only under TYPE_CHECKING, so it must hold nothing but types.
 
 A runner outlives an upgrade of the scheduler, so this is a released format. A change that an older
 runner or scheduler would misread needs a new `PROTOCOL` in `cluster/node/runner/folder.py`.
+Protocol 1 has no slots and no `OutputRequest`: its reports carry the output. The fields that only
+one of the two has are marked.
 """
 
 from typing import Literal, NotRequired, TypedDict, final
@@ -73,8 +76,16 @@ class Start(TypedDict):
     working_dir: str
     call: str
     confine_to: int
+    slot: NotRequired[str]  # only for a successor, and so never in protocol 1
     grant: NotRequired[RayGrant]  # only for a Ray program
     failure: NotRequired[Outcome]  # it could not be prepared: record this, and start nothing
+
+
+class Recall(TypedDict):
+    type: Literal["Recall"]
+    slot: str
+    node: str
+    keys: list[str]
 
 
 class Stop(TypedDict):
@@ -89,7 +100,7 @@ class Forget(TypedDict):
     node: str
 
 
-Command = Start | Stop | Forget
+Command = Start | Recall | Stop | Forget
 
 # Events
 
@@ -108,6 +119,14 @@ class Exited(ExitRecord):
 
 Event = Started | Exited
 
+
+class Recalled(TypedDict):
+    type: Literal["Recalled"]
+    slot: str
+    node: str
+    keys: list[str]
+
+
 # Requests and replies
 
 # A runner's id, and the sequence number of the last event received from it. JSON has it as a list.
@@ -123,6 +142,7 @@ class StatusRequest(TypedDict):
     close: NotRequired[bool]  # stop every task, each with its grace, and then exit
 
 
+@final
 class Status(TypedDict):
     """Also the reply to any request that names another protocol."""
 
@@ -138,20 +158,23 @@ class CommandRequest(TypedDict):
     epoch: int  # the shim's; commands are ignored once a higher epoch has been seen
     commands: list[Command]
     log_size: int  # the most bytes to keep of each stream of the attempts started here
+    # Protocol 2, on a node that shares the scheduler's disk: write those attempts' logs there.
+    log_folder: NotRequired[str]
 
 
-class Acknowledgement(TypedDict):
-    """The empty reply to a `CommandRequest`."""
+@final
+class CommandReply(TypedDict):
+    recalled: list[Recalled]  # protocol 2: the answers to its `Recall`s
 
 
 @final
 class PollRequest(TypedDict):
-    """A long poll: the reply waits for a new event or new output, or for a timeout."""
+    """A long poll: the reply waits for a new event, or for a timeout."""
 
     protocol: int
     epoch: int
     cursor: Cursor  # from the last report; with another runner's id, all events are sent again
-    copied: list[LogPosition]  # acknowledges the last report's output
+    copied: NotRequired[list[LogPosition]]  # protocol 1: acknowledges the last report's output
 
 
 class LogChunk(TypedDict):
@@ -161,21 +184,36 @@ class LogChunk(TypedDict):
     data: str  # base64
 
 
+@final
 class Report(TypedDict):
     cursor: Cursor  # for the next poll
     events: list[Event]  # the latest of each attempt that has changed, oldest first
-    logs: list[LogChunk]
     idle: bool  # every attempt has been forgotten, so only a command can cause another event
+    has_output: NotRequired[bool]  # protocol 2: there is output to copy, and nobody asks for it
+    logs: NotRequired[list[LogChunk]]  # protocol 1
 
 
-Request = StatusRequest | CommandRequest | PollRequest
-Reply = Status | Acknowledgement | Report
+@final
+class OutputRequest(TypedDict):
+    """A long poll: the reply waits for output that the scheduler lacks, or for a timeout."""
+
+    protocol: int
+    stored: list[LogPosition]  # acknowledges the last reply
+
+
+@final
+class OutputReply(TypedDict):
+    logs: list[LogChunk]  # if there are none, the sender stops asking until a `Report` says so
+
+
+Request = StatusRequest | CommandRequest | PollRequest | OutputRequest
+Reply = Status | CommandReply | Report | OutputReply
 
 # On disk
 
 
 class AttemptRecord(TypedDict, total=False):
-    """A line of the file `attempts/KEY`, or all its lines merged."""
+    """What one line says of an attempt, or what all its lines say together."""
 
     # The start record, written before the fork.
     grace: float
@@ -185,3 +223,11 @@ class AttemptRecord(TypedDict, total=False):
     started: float
     # Written when the attempt ends.
     end: ExitRecord
+
+
+class RecordLine(TypedDict, total=False):
+    """A line of the file `records`. Its times are in whole seconds."""
+
+    attempts: dict[str, AttemptRecord]  # by key: what to add to each attempt's record
+    forgotten: dict[str, int]  # by key: when the journal was said to have the attempt's exit
+    closed: dict[str, int]  # by slot: when it was recalled

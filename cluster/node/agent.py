@@ -4,8 +4,8 @@ It keeps no state, so it can be killed and replaced at any time. `AgentClient` i
 
 The class is pickled by value, because its node may have no Raykorn. At run time it may use only
 the standard library, Ray, constants, and the modules that `backends/ray/agents.py` registers. The
-scheduler may find an agent that an earlier release created, so the public methods keep their names
-and their positional parameters.
+scheduler may find an agent that an earlier release created. An agent's name has its `PROTOCOL`, so
+a change to the public methods needs a new one.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ from pathlib import Path
 
 import ray
 
-from raykorn.cluster.node.runner.folder import ATTEMPTS, CODE, LOCK, SOCKET, UPLOADS, WORK
+from raykorn.cluster.node.runner.folder import CODE, LOCK, SOCKET, UPLOADS, WORK, read_records
 from raykorn.cluster.node.runner.procfs import OWNER, kill_peer
 from raykorn.cluster.node.runner.server import POLL_TIMEOUT
 from raykorn.cluster.node.shipping import PACKAGE
@@ -63,6 +63,8 @@ class Agent:
             except TimeoutError:  # the next request starts a runner that reports the tasks lost
                 kill_peer(writer.get_extra_info("socket"))
                 return b""
+            except ConnectionError:
+                return b""
             finally:
                 writer.close()
 
@@ -91,14 +93,21 @@ class Agent:
             if last and draft.stat().st_size == offset + len(chunk):
                 draft.replace(draft.with_suffix(""))
 
-    async def unpack(self, digest: str, job: str) -> None:
-        """Give the job its copy of a working directory, unless it has one."""
+    async def stage(self, uploads: dict[str, bytes], copies: dict[str, str]) -> dict[str, str]:
+        """Store small uploads, by digest, and give each job in `copies` its working directory.
+
+        Returns the error of each job whose copy could not be made.
+        """
         with self._in_use():
-            target = self._subfolder(WORK) / job
-            if not target.exists():
-                with _atomic_folder(target) as draft:
-                    await asyncio.to_thread(_unzip, self._folder / UPLOADS / digest, draft)
-            os.utime(target)
+            for digest, contents in uploads.items():
+                await self.receive(digest, 0, contents, last=True)
+            errors = {}
+            for job, digest in copies.items():
+                try:
+                    await self._unpack(digest, job)
+                except Exception as error:  # a damaged archive can raise almost anything
+                    errors[job] = f"node {self._node}: {error}"
+            return errors
 
     async def leave(self) -> None:
         """End the runner and its tasks, and remove the folder.
@@ -112,7 +121,7 @@ class Agent:
             await self.ask(json.dumps(close).encode())
             with (self._folder / LOCK).open("rb") as lock:  # the runner holds it until it exits
                 await asyncio.to_thread(fcntl.flock, lock, fcntl.LOCK_EX)
-            has_unreported_exits = any((self._folder / ATTEMPTS).iterdir())
+            has_unreported_exits = any(read_records(self._folder))
             for part in (CODE, UPLOADS, WORK) if has_unreported_exits else (".",):
                 await asyncio.to_thread(shutil.rmtree, self._folder / part, ignore_errors=True)
 
@@ -129,6 +138,13 @@ class Agent:
             if not self._active_calls:
                 loop = asyncio.get_running_loop()
                 self._idle_timer = loop.call_later(IDLE_TIMEOUT, _end_this_actor)
+
+    async def _unpack(self, digest: str, job: str) -> None:
+        target = self._subfolder(WORK) / job
+        if not target.exists():
+            with _atomic_folder(target) as draft:
+                await asyncio.to_thread(_unzip, self._folder / UPLOADS / digest, draft)
+        os.utime(target)
 
     def _subfolder(self, name: str) -> Path:
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
@@ -17,7 +17,7 @@ from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.cluster.backends.ray.nodes import pinned_to
 from raykorn.cluster.node import agent, private
 from raykorn.cluster.node.agent import Agent
-from raykorn.cluster.node.runner import procfs
+from raykorn.cluster.node.runner import folder, procfs
 from raykorn.cluster.node.shipping import node_code
 from raykorn.protocol import runner as wire
 from raykorn.protocol.backend import NodeUp
@@ -29,11 +29,12 @@ UNPACK_TIMEOUT = 600.0
 STARTUP_TIMEOUT = 120.0
 # The delay between tries doubles, because Ray never places an agent on a draining or dead node.
 FIRST_RETRY_DELAY, MAX_RETRY_DELAY = 0.1, 5.0
+MAX_LOOKUPS = 8  # each takes a thread, and every node needs one when a shim starts
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-for _module in (agent, private, procfs):  # a node may have no Raykorn to import these from
+for _module in (agent, folder, private, procfs):  # a node may have no Raykorn to import these from
     ray.cloudpickle.register_pickle_by_value(_module)
 
 _AgentActor = ray.remote(Agent)
@@ -48,8 +49,11 @@ class AgentClient:
     that the agent itself raises is passed on as an OSError.
     """
 
-    def __init__(self, node: str, get_or_create: Callable[[], "ActorHandle[Agent]"]) -> None:
+    def __init__(
+        self, node: str, get_or_create: Callable[[], "ActorHandle[Agent]"], is_local: bool = False
+    ) -> None:
         self.node = node
+        self.is_local = is_local  # the node shares the scheduler's disk
         self._get_or_create = get_or_create
         self._handle: ActorHandle[Agent] | None = None  # the agent that answered the last call
 
@@ -59,11 +63,17 @@ class AgentClient:
         request: wire.StatusRequest = {}
         return cast(wire.Status, await self._ask_runner(request))
 
-    async def send_commands(self, request: wire.CommandRequest) -> None:
-        await self._ask_runner(request)
+    async def close_runner(self) -> None:
+        """It stops its tasks and exits. The next request starts another."""
+        await self._ask_runner({"close": True})
 
-    async def poll(self, request: wire.PollRequest) -> wire.Report:
-        return cast(wire.Report, await self._ask_runner(request))
+    # A runner of another protocol answers these two with its status, and does nothing else.
+
+    async def send_commands(self, request: wire.CommandRequest) -> wire.CommandReply | wire.Status:
+        return cast(wire.CommandReply | wire.Status, await self._ask_runner(request))
+
+    async def poll(self, request: wire.PollRequest) -> wire.Report | wire.Status:
+        return cast(wire.Report | wire.Status, await self._ask_runner(request))
 
     async def _ask_runner(self, request: wire.Request) -> object:
         line = msgspec.json.encode(request)
@@ -83,12 +93,19 @@ class AgentClient:
     async def write_upload(self, digest: str, offset: int, chunk: bytes, *, last: bool) -> None:
         await self._call(CALL_TIMEOUT, Agent.receive, digest, offset, chunk, last)
 
-    async def unpack_working_dir(self, digest: str, job: str) -> None:
-        await self._call(UNPACK_TIMEOUT, Agent.unpack, digest, job)
+    async def stage(self, uploads: dict[str, bytes], copies: dict[str, str]) -> dict[str, str]:
+        return await self._call(UNPACK_TIMEOUT * max(len(copies), 1), Agent.stage, uploads, copies)
 
     async def shut_down_runner(self) -> None:
         """This has no timeout, because it waits for the tasks' grace."""
         await self._call(None, Agent.leave)
+
+    async def handle(self) -> "ActorHandle[Agent]":
+        """The agent that answered last, or else whichever has its name."""
+        if self._handle is None:
+            async with _lookups(asyncio.get_running_loop()):
+                return await in_thread(self._get_or_create)
+        return self._handle
 
     async def _call(
         self,
@@ -101,7 +118,7 @@ class AgentClient:
         while True:
             startup = 0.0 if self._handle else STARTUP_TIMEOUT
             try:
-                handle = self._handle or await in_thread(self._get_or_create)
+                handle = await self.handle()
                 remote_method = getattr(handle, method.__name__)
                 async with asyncio.timeout(None if timeout is None else timeout + startup):
                     answer: T = await remote_method.remote(*arguments, **keywords)
@@ -120,6 +137,11 @@ class AgentClient:
             delay = min(2 * delay, MAX_RETRY_DELAY)
 
 
+@lru_cache(maxsize=1)
+def _lookups(_loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
+    return asyncio.Semaphore(MAX_LOOKUPS)
+
+
 @dataclass(frozen=True)
 class Agents:
     """The agents of one cluster. Each is a detached actor, named after the cluster and its node."""
@@ -135,10 +157,10 @@ class Agents:
         return self.folder is None
 
     def client(self, node: NodeUp) -> AgentClient:
-        return AgentClient(node.name, partial(self._get_or_create, node))
+        return AgentClient(node.name, partial(self._get_or_create, node), self.folder is not None)
 
     def name_of(self, node: NodeUp) -> str:
-        return f"{self._name_prefix}{node.name}-{node.generation[:12]}"
+        return f"{self._name_prefix}{node.name}-{node.generation[:12]}-v{folder.PROTOCOL}"
 
     def existing(self) -> set[str]:
         """The names of the agents that exist. This call blocks."""
@@ -161,7 +183,7 @@ class Agents:
     def _get_or_create(self, node: NodeUp) -> "ActorHandle[Agent]":
         """This call blocks."""
         temporary = Path(f"raykorn-node-{self.cluster}-{node.name}")
-        folder = self.folder / node.name if self.folder else temporary
+        path = self.folder / node.name if self.folder else temporary
         actor = _AgentActor.options(
             name=self.name_of(node),
             get_if_exists=True,
@@ -170,7 +192,7 @@ class Agents:
             enable_task_events=False,
             scheduling_strategy=pinned_to(node.generation),
         )
-        return cast("ActorHandle[Agent]", actor.remote(folder, node.name, self.owner, node_code()))
+        return cast("ActorHandle[Agent]", actor.remote(path, node.name, self.owner, node_code()))
 
     @property
     def _name_prefix(self) -> str:

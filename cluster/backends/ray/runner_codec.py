@@ -4,10 +4,13 @@ from raykorn.protocol import backend as b
 from raykorn.protocol import runner as wire
 
 
-def encode_command(command: b.Start | b.Stop | b.Forget) -> wire.Command:
+def encode_command(command: b.NodeCommand) -> wire.Command:
     match command:
         case b.Start():
             return encode_start(command)
+        case b.Recall():
+            slot, keys = command.slot, command.keys
+            return wire.Recall(type="Recall", slot=slot, node=command.node, keys=keys)
         case b.Stop():
             return wire.Stop(type="Stop", key=command.key, node=command.node)
         case b.Forget():
@@ -15,7 +18,7 @@ def encode_command(command: b.Start | b.Stop | b.Forget) -> wire.Command:
 
 
 def encode_start(start: b.Start) -> wire.Start:
-    return {
+    encoded: wire.Start = {
         "type": "Start",
         "key": start.key,
         "node": start.node,
@@ -31,9 +34,14 @@ def encode_start(start: b.Start) -> wire.Start:
         "call": start.call,
         "confine_to": start.confine_to,
     }
+    if start.slot not in ("", start.key):
+        encoded["slot"] = start.slot
+    return encoded
 
 
-def decode_event(event: wire.Event) -> b.Started | b.Exited:
+def decode_event(event: wire.Event | wire.Recalled) -> b.NodeEvent:
+    if event["type"] == "Recalled":
+        return b.Recalled(slot=event["slot"], node=event["node"], keys=event["keys"])
     if event["type"] == "Started":
         return b.Started(key=event["key"], node=event["node"], at=event["at"])
     return b.Exited(

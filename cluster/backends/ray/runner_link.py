@@ -1,27 +1,31 @@
-"""The shim's link to one node's runner: commands go out, and events and output come back.
+"""The shim's link to one node's runner: commands go out, and events come back.
 
 Theory of operation
 -------------------
-Two loops share the node's `AgentClient`. Each has one request in flight, and repeats it until it is
-answered. That is safe, because the runner ignores a command that it has already carried out.
+The send loop and the poll loop share the node's `AgentClient`. Each has one request in flight, and
+repeats it until it is answered. That is safe, because the runner ignores a command that it has
+already carried out.
 
 The send loop takes all the queued commands as one batch, so they arrive in order. A start that
-needs uploads or a Ray grant is prepared in the background, and queued when it is ready. A stop may
-overtake it. The runner then records the attempt as ended, and ignores the start.
+needs uploads or a Ray grant is prepared in the background, and queued when it is ready. A stop or
+a recall may overtake it. The runner then ignores the start.
 
-The poll loop long-polls for reports. Each poll carries the cursor of the previous report, and the
-offsets of the output that has been stored since, so a lost reply is simply sent again. A report's
-output is stored before its events are emitted, so an attempt's log is complete when it is seen to
-exit.
+The poll loop long-polls for reports. Each poll carries the cursor of the previous report, so a
+lost reply is simply sent again.
+
+Tasks' output does not pass through here. A runner that shares our disk writes the logs itself. Any
+other says when it has output, and the link then has the `LogWriter` fetch it. Either way, the
+runner reports an exit only when the attempt's log is complete.
+
+Every request goes out in today's protocol first. An adopted runner of protocol 1 refuses that, and
+only then gets what it can understand. So it never sees a successor, which it would start at once.
 
 The link keeps nothing that must survive it. A new shim's link begins with an empty cursor, and so
 gets the latest event of every attempt that the runner has not been told to forget.
 """
 
 import asyncio
-import base64
 import logging
-import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -29,15 +33,16 @@ from pathlib import Path
 from typing import TypeVar
 
 from raykorn.actors.runtime.lifecycle import Background, in_thread
+from raykorn.cluster.backends.ray import log_writer
 from raykorn.cluster.backends.ray.agents import AgentClient
 from raykorn.cluster.backends.ray.runner_codec import decode_event, encode_command, encode_start
-from raykorn.cluster.node.runner.folder import PROTOCOL, job_of
-from raykorn.cluster.node.runner.logs import Log
+from raykorn.cluster.backends.ray.staging import Stager
+from raykorn.cluster.node.runner.folder import PROTOCOL
 from raykorn.protocol import backend as b
 from raykorn.protocol import runner as wire
 
-UPLOAD_CHUNK_BYTES = 8 * 2**20
-FORGET_DELAY = 0.05  # how long a `Forget` waits to share a request with a start or a stop
+FORGET_DELAY = 0.05  # how long a `Forget` waits to share a request with another command
+RETRY_DELAY = 1.0  # after the agent has failed to reach or start a runner
 
 Emit = Callable[[list[b.Event]], None]
 T = TypeVar("T")
@@ -70,15 +75,17 @@ class RunnerLink:
         self._queued: list[wire.Command] = []  # the next batch
         self._should_send = asyncio.Event()  # wakes the send loop
         self._should_poll = asyncio.Event()  # clear only while polling is paused
-        self._uploading = asyncio.Lock()  # so that starts that share an upload send it once
-        self._background = Background(fail)  # the two loops, and the starts being prepared
+        self._should_copy = asyncio.Event()  # the runner has output that nobody fetches
+        self._stager = Stager(agent, files.uploads, ready=self._queue)
+        self._background = Background(fail)  # the loops, and the starts that wait for a Ray grant
 
     def open(self, emit: Emit, *, pause_when_idle: bool) -> None:
         """With `pause_when_idle`, an idle node is not polled, so that its agent exits."""
-        self._emit = emit
         self._should_poll.set()
-        self._background.spawn(self._send_loop())
+        self._background.spawn(self._stager.run())
+        self._background.spawn(self._send_loop(emit))
         self._background.spawn(self._poll_loop(emit, pause_when_idle))
+        self._background.spawn(self._copy_loop())
 
     async def close(self) -> None:
         await self._background.cancel()
@@ -86,20 +93,21 @@ class RunnerLink:
     # Commands
 
     def send(self, command: b.NodeCommand) -> None:
-        # A runner of protocol 1 would start a successor at once, so the link answers for it.
-        if isinstance(command, b.Recall):
-            self._answer(b.Recalled(command.slot, command.node, command.keys))
-        elif isinstance(command, b.Start) and command.slot:
-            self._answer(b.Recalled(command.slot, command.node, [command.key]))
-        elif isinstance(command, b.Start) and (
-            command.working_dir or command.call or command.confine_to
-        ):
-            self._background.spawn(self._prepare_and_queue(command))
-        else:
+        if not isinstance(command, b.Start):
             self._queue(encode_command(command))
+        elif command.confine_to:
+            self._background.spawn(self._add_grant(command))
+        else:
+            self._stager.add(encode_start(command))
 
-    def _answer(self, recalled: b.Recalled) -> None:
-        asyncio.get_running_loop().call_soon(lambda: self._emit([recalled]))
+    async def _add_grant(self, start: b.Start) -> None:
+        """A start that cannot be prepared is sent too, so that its exit is recorded as usual."""
+        command = encode_start(start)
+        try:
+            command["grant"] = await self._describe_grant(start)
+        except LookupError as error:
+            command["failure"] = {"lost": True, "error": str(error)}
+        self._stager.add(command)
 
     def _queue(self, command: wire.Command) -> None:
         self._queued.append(command)
@@ -108,47 +116,39 @@ class RunnerLink:
         elif len(self._queued) == 1:
             asyncio.get_running_loop().call_later(FORGET_DELAY, self._should_send.set)
 
-    async def _prepare_and_queue(self, start: b.Start) -> None:
-        """A start that cannot be prepared is sent too, so that its exit is recorded as usual."""
-        command = encode_start(start)
-        try:
-            async with self._uploading:
-                for digest in filter(None, (start.working_dir, start.call)):
-                    await self._upload(digest)
-                if start.working_dir:
-                    await self._agent.unpack_working_dir(start.working_dir, job_of(start.key))
-            if start.confine_to:
-                command["grant"] = await self._describe_grant(start)
-        except OSError as error:
-            command["failure"] = {"code": 126, "error": f"cannot ship its files: {error}"}
-        except LookupError as error:
-            command["failure"] = {"lost": True, "error": str(error)}
-        self._queue(command)
-
-    async def _upload(self, digest: str) -> None:
-        if await self._agent.has_upload(digest):
-            return
-        with (self._files.uploads / digest).open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
-            for offset in range(0, size, UPLOAD_CHUNK_BYTES):
-                chunk = await in_thread(partial(file.read, UPLOAD_CHUNK_BYTES))
-                last = offset + UPLOAD_CHUNK_BYTES >= size
-                await self._agent.write_upload(digest, offset, chunk, last=last)
-
-    async def _send_loop(self) -> None:
+    async def _send_loop(self, emit: Emit) -> None:
         while True:
             await self._should_send.wait()
             self._should_send.clear()
             batch, self._queued = self._queued, []
             if batch:
-                request = wire.CommandRequest(
-                    protocol=PROTOCOL,
-                    epoch=self._epoch,
-                    commands=batch,
-                    log_size=self._files.log_size,
-                )
-                await _retry(partial(self._agent.send_commands, request))
+                if recalled := await _retry(partial(self._send, batch)):
+                    emit([decode_event(answer) for answer in recalled])
                 self._should_poll.set()
+
+    async def _send(self, batch: list[wire.Command]) -> list[wire.Recalled]:
+        request = self._command_request(PROTOCOL, batch)
+        if self._agent.is_local:
+            request["log_folder"] = str(self._files.logs)
+        while "protocol" in (reply := await self._agent.send_commands(request)):
+            self._check_is_protocol_1(reply)
+            if not reply["running"]:  # only this loop starts tasks, so none is ended by this
+                await self._agent.close_runner()
+                continue
+            understood, recalled = _without_successors(batch)
+            reply = await self._agent.send_commands(self._command_request(1, understood))
+            if "protocol" not in reply:  # otherwise the runner has been replaced meanwhile
+                return recalled
+        return reply["recalled"]
+
+    def _command_request(self, protocol: int, batch: list[wire.Command]) -> wire.CommandRequest:
+        return wire.CommandRequest(
+            protocol=protocol, epoch=self._epoch, commands=batch, log_size=self._files.log_size
+        )
+
+    def _check_is_protocol_1(self, status: wire.Status) -> None:
+        if status["protocol"] != 1:
+            raise OSError(f"node {self._agent.node} has a runner of version {status['protocol']}")
 
     # Events and output
 
@@ -158,25 +158,53 @@ class RunnerLink:
         while True:
             await self._should_poll.wait()
             self._should_poll.clear()
-            request = wire.PollRequest(
-                protocol=PROTOCOL, epoch=self._epoch, cursor=cursor, copied=copied
-            )
-            report = await _retry(partial(self._agent.poll, request))
-            cursor = report["cursor"]
-            copied = [self._store_output(chunk) for chunk in report["logs"]]
+            report = await _retry(partial(self._poll, cursor, copied))
+            cursor, copied = report["cursor"], []
+            if chunks := report.get("logs"):  # only in protocol 1
+                folder, cap = self._files.logs, self._files.log_size
+                copied = await in_thread(partial(log_writer.store, chunks, folder, cap))
+            if report.get("has_output"):
+                self._should_copy.set()
             if report["events"]:
                 emit([decode_event(event) for event in report["events"]])
             if not (pause_when_idle and report["idle"]):
                 self._should_poll.set()
 
-    def _store_output(self, chunk: wire.LogChunk) -> wire.LogPosition:
-        data = base64.b64decode(chunk["data"])
-        try:
-            copy = Log(self._files.logs, chunk["key"], chunk["stream"])
-            copy.write(chunk["at"], data, self._files.log_size)
-        except OSError as error:  # a full disk leaves a gap in the log, and scheduling goes on
-            log.warning("dropped output of %s: %s", chunk["key"], error)
-        return chunk["key"], chunk["stream"], chunk["at"] + len(data)
+    async def _poll(self, cursor: wire.Cursor, copied: list[wire.LogPosition]) -> wire.Report:
+        request = wire.PollRequest(protocol=PROTOCOL, epoch=self._epoch, cursor=cursor)
+        while "protocol" in (reply := await self._agent.poll(request)):
+            self._check_is_protocol_1(reply)
+            reply = await self._agent.poll({**request, "protocol": 1, "copied": copied})
+            if "protocol" not in reply:
+                break
+        return reply
+
+    async def _copy_loop(self) -> None:
+        while True:
+            await self._should_copy.wait()
+            self._should_copy.clear()
+            try:
+                await log_writer.copy_output(self._agent, self._files.logs, self._files.log_size)
+            except OSError as error:  # the runner will say again that it has output
+                log.warning("%s", error)
+
+
+def _without_successors(
+    batch: list[wire.Command],
+) -> tuple[list[wire.Command], list[wire.Recalled]]:
+    """The commands that protocol 1 has, and the answers that give every successor back."""
+    understood: list[wire.Command] = []
+    recalled: list[wire.Recalled] = []
+    for command in batch:
+        if command["type"] == "Recall":
+            slot, keys = command["slot"], command["keys"]
+        elif command["type"] == "Start" and "slot" in command:
+            slot, keys = command["slot"], [command["key"]]
+        else:
+            understood.append(command)
+            continue
+        recalled.append({"type": "Recalled", "slot": slot, "node": command["node"], "keys": keys})
+    return understood, recalled
 
 
 async def _retry(call: Callable[[], Awaitable[T]]) -> T:
@@ -186,4 +214,4 @@ async def _retry(call: Callable[[], Awaitable[T]]) -> T:
             return await call()
         except OSError as error:
             log.warning("%s", error)
-            await asyncio.sleep(1)
+            await asyncio.sleep(RETRY_DELAY)

@@ -6,8 +6,7 @@ are relative. The types of `protocol/runner.py` are imported only for the type c
 A runner outlives its agent and the scheduler. When the node's raylet dies, it kills its tasks and
 exits. Its folder holds
 
-    attempts/KEY     the start record, then the pid, then the exit, as lines of JSON
-    forgotten/KEY    the same file for an hour after the journal has the exit, to block a late start
+    records          each start, exit and recall, appended as a line of JSON
     logs/JOB/        each attempt's output, until the scheduler has its copy
     uploads/, work/  what users sent, and each job's copy of its working directory
     code/            the shipped code, in a folder for each version

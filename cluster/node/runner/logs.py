@@ -19,50 +19,44 @@ TAIL_SEGMENTS = 4
 
 
 class Log:
-    def __init__(self, folder: Path, key: str, stream: str) -> None:
+    def __init__(self, folder: Path | str, key: str, stream: str) -> None:
         job, _, attempt = key.partition(".")
-        self._head = folder / job / f"{attempt}.{stream}"
-        self._tail = folder / job / f"{attempt}.{stream}.tail"
+        self._head = f"{folder}/{job}/{attempt}.{stream}"  # a Path costs as much as a write
+        self._tail = f"{self._head}.tail"
 
     def end(self) -> int:
         """The offset just after the last byte."""
-        start = self._segment_starts()[-1]
-        with suppress(FileNotFoundError):
-            return start + self._path(start).stat().st_size
-        return start
+        return self._end_of(self._segment_starts()[-1])
 
-    def write(self, offset: int, data: bytes, cap: int) -> None:
+    def write(self, offset: int, data: bytes | memoryview, cap: int) -> None:
         """Bytes that the log has already are skipped. Bytes after a gap begin a new segment."""
-        starts, end = self._segment_starts(), self.end()
+        starts = self._segment_starts()
+        end, rest = self._end_of(starts[-1]), memoryview(data)
         if offset < end:
-            data, offset = data[end - offset :], end
-        while data:
+            rest, offset = rest[end - offset :], end
+        while rest:
             segment_size = cap // 2 // TAIL_SEGMENTS if starts[-1] else cap // 2
             space = starts[-1] + segment_size - offset
             if offset > end or space <= 0:
                 starts.append(offset)
                 end = offset
                 while len(starts) > 1 + TAIL_SEGMENTS:
-                    self._path(starts.pop(1)).unlink(missing_ok=True)
+                    Path(self._path(starts.pop(1))).unlink(missing_ok=True)
                 continue
-            path = self._path(starts[-1])
-            if offset == starts[-1]:
-                path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("ab") as file:
-                offset += file.write(data[:space])
-            end = offset
-            data = data[space:]
+            written = _write_at(self._path(starts[-1]), offset - starts[-1], rest[:space])
+            offset = end = offset + written
+            rest = rest[written:]
 
     def read(self, offset: int, limit: int) -> tuple[int, bytes]:
         """Up to `limit` of the first bytes kept at or after `offset`, and where they begin."""
         for start in self._segment_starts():
-            with suppress(FileNotFoundError), self._path(start).open("rb") as file:
+            with suppress(FileNotFoundError), open(self._path(start), "rb") as file:
                 if data := os.pread(file.fileno(), limit, max(offset - start, 0)):
                     return max(offset, start), data
         return offset, b""
 
     def remove(self) -> None:
-        self._head.unlink(missing_ok=True)
+        Path(self._head).unlink(missing_ok=True)
         shutil.rmtree(self._tail, ignore_errors=True)
 
     def _segment_starts(self) -> list[int]:
@@ -71,5 +65,21 @@ class Log:
         except FileNotFoundError:
             return [0]
 
-    def _path(self, start: int) -> Path:
-        return self._tail / str(start) if start else self._head
+    def _end_of(self, start: int) -> int:
+        with suppress(FileNotFoundError):
+            return start + os.stat(self._path(start)).st_size
+        return start
+
+    def _path(self, start: int) -> str:
+        return f"{self._tail}/{start}" if start else self._head
+
+
+def _write_at(path: str, position: int, data: memoryview) -> int:
+    """It does not append, so a replaced writer that repeats a write does no harm."""
+    if not position:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+    file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        return os.pwrite(file, data, position)
+    finally:
+        os.close(file)

@@ -2,9 +2,8 @@
 
 import os
 from contextlib import suppress
-from pathlib import Path
 
-from .procfs import children
+from .procfs import children, read
 
 PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 
@@ -22,15 +21,13 @@ def usage_if_over_limit(roots: list[int], limit: int) -> int:
 
 
 def _resident_size(pid: int) -> int:
-    with suppress(OSError, IndexError):
-        return int(Path(f"/proc/{pid}/statm").read_bytes().split()[1]) * PAGE_SIZE
+    with suppress(IndexError):
+        return int(read(f"/proc/{pid}/statm").split()[1]) * PAGE_SIZE
     return 0
 
 
 def _proportional_size(pid: int) -> int:
     """Mapped files do not count, and a page that forked processes share counts once in all."""
-    with suppress(OSError):
-        lines = Path(f"/proc/{pid}/smaps_rollup").read_bytes().splitlines()
-        counted = (b"Pss_Anon:", b"Pss_Shmem:")
-        return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith(counted))
-    return 0
+    lines = read(f"/proc/{pid}/smaps_rollup").splitlines()
+    counted = (b"Pss_Anon:", b"Pss_Shmem:")
+    return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith(counted))

@@ -1,15 +1,25 @@
-"""Copies tasks' output from their pipes to logs, and offers it until the scheduler has a copy."""
+"""Copies tasks' output from their pipes to logs.
+
+A node that shares the scheduler's disk writes each log in its final place. Any other node writes
+its own copy, and offers that to the scheduler's log writer until it has been stored.
+
+A running task's stream is offered at most one chunk at a time, and at a limited rate. The copy of
+a task that writes faster than that skips what the cap has dropped meanwhile, so most of a flood
+never travels. What is left when the task ends is offered at once.
+"""
 
 from __future__ import annotations
 
 import base64
+import fcntl
 import os
 import selectors
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from .folder import LOGS
 from .logs import STREAMS, Log
@@ -18,14 +28,26 @@ if TYPE_CHECKING:
     from raykorn.protocol import runner as wire
 
 CHUNK_BYTES = 2**20
-MAX_REPORT_BYTES = 4 * CHUNK_BYTES
+MAX_REPLY_BYTES = 4 * CHUNK_BYTES
+# The pipe of a stream that has had a chunk is enlarged to hold one, so that it takes fewer reads.
+# Linux limits the total size of a user's pipes, so only a few are.
+MAX_LARGE_PIPES = 16
+
+_BUFFER = memoryview(bytearray(CHUNK_BYTES))  # `os.read` would allocate this much for each read
 
 
-@dataclass(eq=False)
+class LogSettings(NamedTuple):
+    cap: int  # the most bytes to keep of each stream
+    shared_folder: str  # the scheduler's folder of logs, if this node can write to it
+
+
+@dataclass(eq=False, slots=True)
 class Stream:
     key: str  # its attempt's
     name: str  # one of STREAMS
-    log: Log  # the node's copy
+    log: Log
+    is_shared: bool = False  # the log is the scheduler's own, so there is nothing to copy
+    cap: int = 0
     pipe: int | None = None  # the end that we read, until it is closed
     end: int = 0  # how many bytes the task has written
     copied: int = 0  # the offset that the scheduler has acknowledged
@@ -33,99 +55,112 @@ class Stream:
 
 class Output:
     def __init__(self, folder: Path, selector: selectors.BaseSelector) -> None:
-        self._folder = folder / LOGS
+        self._folder = str(folder / LOGS)
         self._selector = selector
         self._streams: dict[str, dict[str, Stream]] = {}  # by attempt's key, then by name
-        # An ordered set of the streams with output that the scheduler has not acknowledged.
-        self.uncopied: dict[Stream, None] = {}
+        self._large_pipes: set[int] = set()
+        # Ordered sets of the streams with output that the scheduler has not acknowledged.
+        self.uncopied_open: dict[Stream, None] = {}
+        self.uncopied_closed: dict[Stream, None] = {}
 
-    def open(self, key: str, names: list[str], cap: int, write_ends: dict[int, int]) -> None:
+    def open(
+        self, key: str, names: list[str], settings: LogSettings, write_ends: dict[int, int]
+    ) -> None:
         """Make a pipe for each stream, and put its write end under the task's descriptor.
 
         The caller passes `write_ends` in, so that it can close them even if this fails midway.
         """
+        streams = self._streams[key] = {}
         for name in names:
-            stream = self._add(key, name)
-            stream.pipe, write_ends[STREAMS[name]] = os.pipe()
-            os.set_blocking(stream.pipe, False)
-            self._selector.register(
-                stream.pipe, selectors.EVENT_READ, partial(self._read, stream, cap)
-            )
+            log = Log(settings.shared_folder or self._folder, key, name)
+            pipe, write_ends[STREAMS[name]] = os.pipe()
+            streams[name] = Stream(key, name, log, bool(settings.shared_folder), settings.cap, pipe)
+            os.set_blocking(pipe, False)
+            self._selector.register(pipe, selectors.EVENT_READ, partial(self._read, streams[name]))
 
     def adopt(self, key: str) -> None:
         """Offer the logs that an earlier runner left for this attempt."""
+        streams = self._streams[key] = {}
         for name in STREAMS:
-            stream = self._add(key, name)
-            stream.end = stream.log.end()
-            if stream.end:
-                self.uncopied[stream] = None
+            log = Log(self._folder, key, name)
+            streams[name] = Stream(key, name, log, end=log.end())
+            self._note_if_uncopied(streams[name])
 
     def close(self, key: str) -> None:
         """Read what is left in an attempt's pipes, and close them."""
         for stream in self._streams.get(key, {}).values():
-            if stream.pipe is not None:
-                read = self._selector.get_key(stream.pipe).data
-                read()  # a chunk is at least as large as a pipe, so once is enough
-                self._close(stream)
+            self._read(stream)  # a chunk is at least as large as a pipe, so once is enough
+            self._close(stream)
 
     def forget(self, key: str) -> None:
         for stream in self._streams.pop(key, {}).values():
-            self.uncopied.pop(stream, None)
-            if stream.end:
+            if stream.end and not stream.is_shared:
                 stream.log.remove()
+
+    # Copying to the scheduler
+
+    def has_uncopied(self, key: str) -> bool:
+        """Whether the scheduler lacks some output of an attempt that has ended."""
+        streams = self._streams.get(key, {}).values()
+        return bool(self.uncopied_closed) and any(s in self.uncopied_closed for s in streams)
 
     def acknowledge(self, positions: list[wire.LogPosition]) -> None:
         for key, name, offset in positions:
             if stream := self._streams.get(key, {}).get(name):
                 stream.copied = max(stream.copied, offset)
-                self.uncopied.pop(stream, None)
-                if stream.copied < stream.end:  # it goes to the back, so that no stream starves
-                    self.uncopied[stream] = None
+                self.uncopied_open.pop(stream, None)
+                self.uncopied_closed.pop(stream, None)
+                self._note_if_uncopied(stream)  # it goes to the back, so that no stream starves
 
-    def next_chunks(self) -> tuple[list[wire.LogChunk], set[str]]:
-        """The output for one report, and the keys of the attempts that have more than fitted.
-
-        Closed streams go first, because an exit is not reported before its output.
-        """
+    def next_chunks(self, *, closed_only: bool) -> list[wire.LogChunk]:
+        """The output for one reply. Closed streams go first, because exits wait for them."""
         chunks: list[wire.LogChunk] = []
-        incomplete = set()
-        space = MAX_REPORT_BYTES
-        for stream in sorted(self.uncopied, key=lambda stream: stream.pipe is not None):
-            offset = stream.copied
-            while offset < stream.end and space > 0:
-                offset, data = stream.log.read(offset, min(space, CHUNK_BYTES))
-                if not data:  # the disk was full, so skip what was lost
-                    offset = stream.end
-                text = base64.b64encode(data).decode()
-                chunks.append(
-                    {"key": stream.key, "stream": stream.name, "at": offset, "data": text}
-                )
-                offset += len(data)
-                space -= len(data)
-            if offset < stream.end:
-                incomplete.add(stream.key)
-        return chunks, incomplete
+        space = MAX_REPLY_BYTES
+        for stream in chain(self.uncopied_closed, () if closed_only else self.uncopied_open):
+            offset, data = stream.log.read(stream.copied, CHUNK_BYTES)
+            if not data:  # the disk was full, so skip what was lost
+                offset = stream.end
+            text = base64.b64encode(data).decode()
+            chunks.append({"key": stream.key, "stream": stream.name, "at": offset, "data": text})
+            space -= len(data)
+            if space <= 0:
+                break
+        return chunks
 
-    def _add(self, key: str, name: str) -> Stream:
-        stream = Stream(key, name, Log(self._folder, key, name))
-        self._streams.setdefault(key, {})[name] = stream
-        return stream
+    def _note_if_uncopied(self, stream: Stream) -> None:
+        if stream.copied < stream.end and not stream.is_shared:
+            (self.uncopied_closed if stream.pipe is None else self.uncopied_open)[stream] = None
 
-    def _read(self, stream: Stream, cap: int) -> None:
+    # Pipes
+
+    def _read(self, stream: Stream) -> None:
         if stream.pipe is None:  # it was closed after the selector had found it ready
             return
-        with suppress(BlockingIOError):
-            data = os.read(stream.pipe, CHUNK_BYTES)
-            if not data:
-                self._close(stream)
-                return
-            with suppress(OSError):  # a full disk must not stop the task
-                stream.log.write(stream.end, data, cap)
-            stream.end += len(data)
-            self.uncopied[stream] = None
+        try:
+            size = os.readv(stream.pipe, [_BUFFER])
+        except BlockingIOError:
+            return
+        if not size:
+            self._close(stream)
+            return
+        with suppress(OSError):  # a full disk must not stop the task
+            stream.log.write(stream.end, _BUFFER[:size], stream.cap)
+        stream.end += size
+        self._note_if_uncopied(stream)
+        if stream.end >= CHUNK_BYTES:
+            self._enlarge(stream.pipe)
+
+    def _enlarge(self, pipe: int) -> None:
+        if pipe not in self._large_pipes and len(self._large_pipes) < MAX_LARGE_PIPES:
+            self._large_pipes.add(pipe)
+            with suppress(OSError):
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, CHUNK_BYTES)
 
     def _close(self, stream: Stream) -> None:
         if stream.pipe is not None:
             self._selector.unregister(stream.pipe)
+            self._large_pipes.discard(stream.pipe)
             os.close(stream.pipe)
             stream.pipe = None
+            self.uncopied_open.pop(stream, None)
+            self._note_if_uncopied(stream)

@@ -22,11 +22,20 @@ def identity(pid: int) -> str | None:
 
     None if the process has exited.
     """
-    with suppress(OSError), open(f"/proc/{pid}/stat", "rb", 0) as stat:
-        fields = stat.read(4096).rpartition(b")")[2].split()  # those after the command's name
-        if fields and fields[0] != b"Z":
-            return f"{_boot_id()}/{int(fields[19])}"
-    return None
+    fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split(None, 20)  # after the name
+    return f"{_boot_id()}/{int(fields[19])}" if fields and fields[0] != b"Z" else None
+
+
+def read(path: str) -> bytes:
+    """A whole file, or nothing if its process has gone. `open` takes several times as long."""
+    try:
+        file = os.open(path, os.O_RDONLY)
+        try:
+            return b"".join(iter(lambda: os.read(file, 2**14), b""))
+        finally:
+            os.close(file)
+    except OSError:
+        return b""
 
 
 @cache
@@ -35,21 +44,16 @@ def _boot_id() -> str:
 
 
 def environment(pid: int) -> dict[str, str]:
-    with suppress(OSError):
-        pairs = (
-            os.fsdecode(entry).partition("=")
-            for entry in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
-        )
-        return {name: value for name, _, value in pairs if name}
-    return {}
+    entries = read(f"/proc/{pid}/environ").split(b"\0")
+    pairs = (os.fsdecode(entry).partition("=") for entry in entries)
+    return {name: value for name, _, value in pairs if name}
 
 
 def children(pid: int) -> list[int]:
     found: list[int] = []
     with suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
-            with suppress(OSError):
-                found += map(int, Path(f"/proc/{pid}/task/{thread}/children").read_bytes().split())
+            found += map(int, read(f"/proc/{pid}/task/{thread}/children").split())
     return found
 
 

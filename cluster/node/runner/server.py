@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import selectors
 import signal
 import socket
 import time
 from contextlib import suppress
-from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from .folder import FAILPOINT, PROTOCOL, SOCKET
-from .output import Output
+from .output import LogSettings, Output
 from .procfs import environment, identity, kill_peer
 from .spawn import Spawner
 from .tasks import QUICK_EXIT_WINDOW, Tasks
@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 
 POLL_TIMEOUT = 10.0  # a poll is answered after this long, even with nothing to report
 TICK = 0.2  # between checks of the raylet, time limits and memory limits
-MAX_BATCH_DELAY = 0.05  # the longest that a report is held back for tasks that may exit at once
+MAX_BATCH_DELAY = 0.03  # the longest that a report is held back, to take in more events
+OUTPUT_INTERVAL = 0.2  # between replies with the output of tasks that still run
+LOG_WRITER_TIMEOUT = 1.0  # if the log writer has not asked again by then, the link is told
 CLEANUP_INTERVAL = 600.0
 
 
@@ -36,44 +38,52 @@ class PendingPoll(NamedTuple):
 class Server:
     def __init__(self, folder: Path, node: str, owner: str, raylet_pid: int) -> None:
         self._folder = folder
+        self._failpoint = str(folder / FAILPOINT)
         self._raylet_pid = raylet_pid
         self._raylet_identity = identity(raylet_pid)
         self._selector = selectors.DefaultSelector()  # each key's data is its callback
         self._output = Output(folder, self._selector)
         spawner = Spawner(folder, node, environment(raylet_pid))
-        self._tasks = Tasks(folder, node, owner, spawner, self._output)
+        self._tasks = Tasks(folder, node, owner, spawner, self._output, self._trigger_failpoint)
         self._id = f"{os.getpid()}/{time.time()}"  # tells our cursors from an earlier runner's
         self._epoch = 0  # the highest that any shim has sent
-        self._closing = False  # we are stopping every task, and will then exit
+        self._commander: socket.socket | None = None  # the connection whose commands are running
         self._polls: dict[socket.socket, PendingPoll] = {}
-        self._batching = False  # a task has just started, and a poll is waiting
-        self._last_report_at = 0.0  # monotonic time
-        self._next_output_report_at = 0.0  # output alone causes a report at most once a tick
+        self._output_polls: dict[socket.socket, float] = {}  # the deadline of each
+        # These are monotonic times.
+        self._last_report_at = 0.0
+        self._next_output_at = 0.0  # when running tasks' output may next be sent
+        self._log_writer_due_at = 0.0  # when the log writer should have asked again
 
     def serve(self) -> None:
         self._listen()
-        signals = self._watch_signals()
-        next_tick = next_cleanup = 0.0
-        while self._tasks.running or not self._closing:
-            longest_wait = QUICK_EXIT_WINDOW if self._batching else TICK
-            ready = self._selector.select(max(min(next_tick - time.monotonic(), longest_wait), 0))
-            for key, _ in ready:
+        self._watch_signals()
+        tasks = self._tasks
+        wake_at = next_tick = next_cleanup = 0.0
+        while tasks.running or not tasks.closing:
+            timeout = 0 if tasks.can_start_successor() else max(wake_at - time.monotonic(), 0)
+            for key, _ in self._selector.select(timeout):
                 key.data()
+            if tasks.can_start_successor():  # one at a time, so that requests and output go on
+                tasks.start_successor()
             now = time.monotonic()
-            ticked = now >= next_tick
-            if ticked:
+            if now >= next_tick:
                 next_tick = now + TICK
-                self._check_raylet()
-                self._tasks.enforce_memory_limits()
-            if self._closing:
-                self._tasks.stop_all()
-            if ticked or any(key.fileobj is signals for key, _ in ready):
-                self._tasks.reap()
-            self._answer_polls(now)
+                self._tick()
             if now >= next_cleanup:
                 next_cleanup = now + CLEANUP_INTERVAL
-                self._tasks.remove_expired_files()
+                tasks.remove_expired_files()
+            wake_at = min(next_tick, self._answer_output_polls(now), self._answer_polls(now))
+        tasks.stop_all()  # an attempt may still be queued
+        tasks.kill_orphans_of_ended_tasks()
         (self._folder / SOCKET).unlink(missing_ok=True)
+
+    def _tick(self) -> None:
+        if self._raylet_identity is None or identity(self._raylet_pid) != self._raylet_identity:
+            self._tasks.closing = True
+            self._tasks.kill_all()
+        self._tasks.enforce_limits()
+        self._tasks.kill_orphans_of_ended_tasks()
 
     def _listen(self) -> None:
         listener = socket.socket(socket.AF_UNIX)
@@ -83,24 +93,25 @@ class Server:
         listener.listen(128)
         self._selector.register(listener, selectors.EVENT_READ, lambda: self._accept(listener))
 
-    def _watch_signals(self) -> socket.socket:
-        """Returns a socket that becomes readable on SIGCHLD or SIGTERM."""
-        signals, wakeup = socket.socketpair()
+    def _watch_signals(self) -> None:
+        signals, wakeup = socket.socketpair()  # becomes readable on each signal
+
+        def note_sigterm(*_: object) -> None:
+            self._tasks.closing = True  # at once, so that nothing more starts
+
+        def handle() -> None:
+            signals.recv(4096)
+            if self._tasks.closing:
+                self._tasks.stop_all()
+            else:
+                self._tasks.reap()
+
         wakeup.setblocking(False)
         signal.set_wakeup_fd(wakeup.detach(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.signal(signal.SIGTERM, lambda *_: self._close())
+        signal.signal(signal.SIGTERM, note_sigterm)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray's workers block some
-        self._selector.register(signals, selectors.EVENT_READ, lambda: signals.recv(4096))
-        return signals
-
-    def _close(self) -> None:
-        self._closing = True
-
-    def _check_raylet(self) -> None:
-        if self._raylet_identity is None or identity(self._raylet_pid) != self._raylet_identity:
-            self._close()
-            self._tasks.kill_all()
+        self._selector.register(signals, selectors.EVENT_READ, handle)
 
     # Requests
 
@@ -117,82 +128,125 @@ class Server:
 
     def _handle(self, request: wire.Request, connection: socket.socket) -> None:
         if request.get("close"):  # whatever its protocol, so that any release can end any runner
-            self._close()
+            self._tasks.closing = True
+            self._tasks.stop_all()
         if "protocol" not in request or request["protocol"] != PROTOCOL:
             status: wire.Status = {"protocol": PROTOCOL, "running": list(self._tasks.running)}
             _reply(connection, status)
-            return
-        self._epoch = max(self._epoch, request["epoch"])
-        if "cursor" in request:
-            self._add_poll(request, connection)
+        elif "stored" in request:
+            self._add_output_poll(request, connection)
         else:
-            self._run_commands(request, connection)
+            self._epoch = max(self._epoch, request["epoch"])
+            if "cursor" in request:
+                self._add_poll(request, connection)
+            elif request["epoch"] == self._epoch:
+                self._commander = connection
+                _reply(connection, self._run_commands(request))
+                self._commander = None
+            else:  # its shim has been replaced
+                _reply(connection, {"recalled": []})
 
-    def _run_commands(self, request: wire.CommandRequest, connection: socket.socket) -> None:
-        if request["epoch"] == self._epoch:  # ignore a shim that has been replaced
-            for command in request["commands"]:
-                if command["type"] == "Forget":
-                    self._tasks.forget(command["key"])
-                elif command["type"] == "Stop" or self._closing:  # a closing runner starts nothing
-                    self._tasks.stop(command["key"])
-                else:
-                    self._tasks.start(
-                        command,
-                        request["log_size"],
-                        before_fork=lambda: self._trigger_failpoint(connection),
-                    )
-        acknowledgement: wire.Acknowledgement = {}
-        _reply(connection, acknowledgement)
-
-    def _trigger_failpoint(self, connection: socket.socket) -> None:
-        """For `raykorn chaos`: kill the agent or ourselves between a start record and its fork."""
-        failpoint = self._folder / FAILPOINT
-        with suppress(FileNotFoundError):
-            victim = failpoint.read_text().strip()
-            failpoint.unlink()
-            if victim == "agent":
-                kill_peer(connection)
+    def _run_commands(self, request: wire.CommandRequest) -> wire.CommandReply:
+        logs = LogSettings(request["log_size"], request.get("log_folder", ""))
+        recalled: list[wire.Recalled] = []
+        forgotten: list[str] = []
+        for command in request["commands"]:
+            if command["type"] == "Start":
+                self._tasks.start(command, logs)
+            elif command["type"] == "Stop":
+                self._tasks.stop(command["key"])
+            elif command["type"] == "Forget":
+                forgotten.append(command["key"])
             else:
-                os.kill(os.getpid(), signal.SIGKILL)
+                slot, node = command["slot"], command["node"]
+                with suppress(OSError):  # the disk is full, and the shim will ask again
+                    keys = self._tasks.recall(slot, command["keys"])
+                    recalled.append({"type": "Recalled", "slot": slot, "node": node, "keys": keys})
+        self._tasks.forget(forgotten)  # together, so that they share one line of the records
+        return {"recalled": recalled}
 
-    # Polls
+    def _trigger_failpoint(self) -> None:
+        """For `raykorn chaos`: kill the agent or ourselves between a start record and its fork."""
+        if not os.access(self._failpoint, os.F_OK):
+            return
+        with suppress(FileNotFoundError):
+            victim = Path(self._failpoint).read_text().strip()
+            if victim != "agent":
+                os.unlink(self._failpoint)
+                os.kill(os.getpid(), signal.SIGKILL)
+            elif agent := self._commander or next(reversed(self._polls), None):
+                os.unlink(self._failpoint)
+                kill_peer(agent)
+
+    # Polls for events
 
     def _add_poll(self, request: wire.PollRequest, connection: socket.socket) -> None:
         runner_id, sequence = request["cursor"]
-        self._output.acknowledge(request["copied"])
         self._polls[connection] = PendingPoll(
             seen=sequence if runner_id == self._id else 0,
             deadline=time.monotonic() + POLL_TIMEOUT,
         )
 
-    def _answer_polls(self, now: float) -> None:
-        # Wait a moment after a start, so that tasks that exit at once share one report.
-        self._batching = bool(self._polls) and self._tasks.has_just_started_one()
-        if self._batching and now < self._last_report_at + MAX_BATCH_DELAY:
-            return
-        output_is_due = bool(self._output.uncopied) and self._next_output_report_at <= now
+    def _answer_polls(self, now: float) -> float:
+        """Returns the time at which to try again."""
+        events, wake_at = self._tasks.events, math.inf
+        has_output = self._needs_log_writer(now)
         for connection, poll in list(self._polls.items()):
-            events = self._tasks.events_since(poll.seen)
-            if events or output_is_due or poll.deadline <= now:
-                del self._polls[connection]
-                self._last_report_at = now
-                _reply(connection, self._report(events, poll.seen))
-                self._next_output_report_at = now + TICK if self._output.uncopied else now
+            due_at = now if has_output else self._report_due_at(poll, now)
+            if due_at > now:
+                wake_at = min(wake_at, due_at)
+                continue
+            del self._polls[connection]
+            self._tasks.kill_orphans_of_ended_tasks()
+            self._last_report_at = now
+            if has_output:
+                self._log_writer_due_at = now + LOG_WRITER_TIMEOUT
+            report: wire.Report = {
+                "cursor": (self._id, events.sequence),
+                "events": events.since(poll.seen),
+                "idle": self._tasks.is_idle(),
+                "has_output": has_output,
+            }
+            _reply(connection, report)
+        return wake_at
 
-    def _report(self, events: list[tuple[int, wire.Event]], seen: int) -> wire.Report:
-        """An exit waits for the last of its output, so that an ended task's log is complete.
+    def _report_due_at(self, poll: PendingPoll, now: float) -> float:
+        """A report costs as much as several starts, so it waits where more events are likely."""
+        if not self._tasks.events.has_any_since(poll.seen):
+            return poll.deadline
+        latest = self._last_report_at + MAX_BATCH_DELAY
+        if self._tasks.events.latest_urgent <= poll.seen:  # each of their slots has more to run
+            return latest
+        if self._tasks.has_just_started_one():  # it may exit at once
+            return min(latest, now + QUICK_EXIT_WINDOW)
+        return now
 
-        The events after it wait too, because the cursor is a single number.
-        """
-        chunks, incomplete = self._output.next_chunks()
-        held_back = incomplete - self._tasks.running.keys()
-        reported = list(takewhile(lambda entry: entry[1]["key"] not in held_back, events))
-        return {
-            "cursor": (self._id, reported[-1][0] if reported else seen),
-            "events": [event for _, event in reported],
-            "logs": chunks,
-            "idle": not self._tasks.events,
-        }
+    # Polls for output
+
+    def _add_output_poll(self, request: wire.OutputRequest, connection: socket.socket) -> None:
+        self._output.acknowledge(request["stored"])
+        self._tasks.events.release_held()
+        self._output_polls[connection] = time.monotonic() + POLL_TIMEOUT
+
+    def _answer_output_polls(self, now: float) -> float:
+        """Returns the time at which to try again."""
+        output = self._output
+        if not self._output_polls:
+            return math.inf
+        with_open = bool(output.uncopied_open) and self._next_output_at <= now
+        for connection, deadline in list(self._output_polls.items()):
+            if with_open or output.uncopied_closed or deadline <= now:
+                del self._output_polls[connection]
+                chunks = output.next_chunks(closed_only=not with_open)
+                self._log_writer_due_at = now + LOG_WRITER_TIMEOUT if chunks else now
+                if with_open:
+                    self._next_output_at = now + OUTPUT_INTERVAL
+                _reply(connection, {"logs": chunks})
+        return self._next_output_at if output.uncopied_open else math.inf
+
+    def _needs_log_writer(self, now: float) -> bool:
+        has_output = bool(self._output.uncopied_open or self._output.uncopied_closed)
+        return has_output and not self._output_polls and self._log_writer_due_at <= now
 
 
 def _reply(connection: socket.socket, reply: wire.Reply) -> None:

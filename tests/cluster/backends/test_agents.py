@@ -11,18 +11,9 @@ import ray
 from raykorn.cluster.backends.ray import agents
 from raykorn.cluster.backends.ray.agents import AgentClient
 from raykorn.cluster.node.agent import Agent
-from tests.cluster.node.local_node import local_node
+from raykorn.protocol.backend import NodeUp
+from tests.cluster.node.local_node import Handle, local_node
 from tests.cluster.ray_observer import RayObserver
-
-
-class Handle:
-    """Stands in for Ray's handle of an actor, by calling an object in this process."""
-
-    def __init__(self, actor):
-        self.actor = actor
-
-    def __getattr__(self, name):
-        return SimpleNamespace(remote=getattr(self.actor, name))
 
 
 class SlowAgent:
@@ -59,7 +50,8 @@ def test_an_upload_becomes_a_working_directory_and_goes_with_the_runner(tmp_path
         assert not await client.has_upload("0f")
         await client.write_upload("0f", 10, upload[10:], last=True)
         assert await client.has_upload("0f")
-        await client.unpack_working_dir("0f", "job-1")
+        errors = await client.stage({"1f": b"no zip"}, {"job-2": "1f", "job-1": "0f"})
+        assert errors == {"job-2": "node n: File is not a zip file"}
         assert (node.folder / "work/job-1/src/train.py").read_text() == "pass"
         assert (await client.runner_status())["running"] == []
         await client.shut_down_runner()
@@ -69,10 +61,27 @@ def test_an_upload_becomes_a_working_directory_and_goes_with_the_runner(tmp_path
         asyncio.run(use(node))
 
 
-def test_an_agent_keeps_the_methods_that_a_released_one_has():
-    """After a crash and an upgrade, the client finds a released agent under the same name."""
+def test_an_agents_methods_change_only_with_the_protocol_in_its_name():
+    """After a crash and an upgrade, the client may find an earlier agent under the same name."""
     public = {name for name in vars(Agent) if not name.startswith("_")}
-    assert public == {"ask", "free_address", "has", "receive", "unpack", "leave"}
+    assert agents.Agents("c", "o", None).name_of(NodeUp("n", "id", {})).endswith("-v2")
+    assert public == {"ask", "free_address", "has", "receive", "stage", "leave"}
+
+
+def test_an_agent_that_ray_will_not_place_is_tried_less_and_less_often(monkeypatch):
+    delays = []
+
+    async def sleep(delay):
+        delays.append(delay)
+
+    def get_or_create():
+        if sum(delays) < 60:
+            raise ray.exceptions.ActorUnschedulableError("the node is draining")
+        return Handle(SimpleNamespace(has=sleep))
+
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    asyncio.run(AgentClient("n", get_or_create).has_upload(0))
+    assert 10 < len(delays) < 20
 
 
 FIRST_CALL = """

@@ -11,11 +11,13 @@ from raykorn.protocol import runner as wire
 
 # No field has its default, so one that the codec drops shows.
 COMMANDS = [
-    b.Start("key", "n", ["true"], {"A": "1"}, (1,), "/a", "/b", 2.0, 3.0, 4, "0f", "f0", 5),
+    b.Start("key", "n", ["true"], {"A": "1"}, (1,), "/a", "/b", 2.0, 3.0, 4, "0f", "f0", 5, "s"),
+    b.Recall("slot", "n", ["key"]),
     b.Stop("key", "n"),
     b.Forget("key", "n"),
 ]
 EVENTS = [
+    b.Recalled("slot", "n", ["key"]),
     b.Started("key", "n", 1.0),
     b.Exited("key", "n", 2.0, 1.0, 137, 9, True, True, 3, True, "e"),
 ]

@@ -1,12 +1,13 @@
 """A node without Ray: the real agent's code and the real runner, with a `sleep` as the raylet."""
 
 import asyncio
-import base64
 import json
 import os
 import subprocess
 from contextlib import contextmanager
+from types import SimpleNamespace
 
+from raykorn.cluster.backends.ray import log_writer
 from raykorn.cluster.backends.ray.runner_codec import encode_start
 from raykorn.cluster.launch import processes
 from raykorn.cluster.node import agent
@@ -20,6 +21,18 @@ from tests.support import eventually, read
 KEY = "job-1.0.1"
 
 
+class Handle:
+    """Stands in for Ray's handle of an actor, by calling an object in this process."""
+
+    def __init__(self, actor):
+        self.actor = actor
+        self.calls = []  # the name of each method that was called
+
+    def __getattr__(self, name):
+        self.calls.append(name)
+        return SimpleNamespace(remote=getattr(self.actor, name))
+
+
 class LocalNode:
     def __init__(self, folder, raylet):
         self.state = StateDir(folder)
@@ -27,10 +40,10 @@ class LocalNode:
         self.cwd = folder  # where tasks run
         self.folder = self.state.nodes / "cluster" / "n"  # the runner's
         self.log_size = 2**20
-        self._copied = []  # the output to acknowledge in the next poll
+        self.log_folder = ""  # set this for a node that shares the scheduler's disk
 
-    def new_agent(self):
-        return agent.Agent(self.folder, "n", self.state.owner, node_code())
+    def new_agent(self, code=None):
+        return agent.Agent(self.folder, "n", self.state.owner, code or node_code())
 
     def exchange(self, request):
         """The runner's reply to one request, both as text."""
@@ -41,33 +54,52 @@ class LocalNode:
         request = {"protocol": PROTOCOL, "epoch": 1, **fields} if fields else {}
         return json.loads(self.exchange(json.dumps(request)) or "{}")
 
-    def send(self, kind, key=KEY, epoch=1, **fields):
-        command = {"type": kind, "key": key, "node": "n", **fields}
-        self.ask(epoch=epoch, commands=[command], log_size=self.log_size)
+    def command(self, *commands, epoch=1):
+        settings = {"log_size": self.log_size, "log_folder": self.log_folder}
+        return self.ask(epoch=epoch, commands=commands, **settings)
+
+    def send(self, kind, key=KEY, epoch=1):
+        self.command({"type": kind, "key": key, "node": "n"}, epoch=epoch)
+
+    def make_start(self, script, key=KEY, **fields):
+        command = ["sh", "-c", script]
+        return Start(key, "n", command, {}, (), str(self.cwd), "", 120, None, **fields)
 
     def start(self, script, key=KEY, epoch=1, **fields):
-        start = Start(
-            key,
-            "n",
-            command=["sh", "-c", script],
-            env={},
-            devices=(),
-            cwd=str(self.cwd),
-            fallback_cwd="",
-            grace=120,
-            time_limit=None,
-        )
-        self.send("Start", epoch=epoch, **encode_start(start) | fields)
+        self.command(encode_start(self.make_start(script, key)) | fields, epoch=epoch)
+
+    def recall(self, slot, keys):
+        """The keys that the runner gives back."""
+        reply = self.command({"type": "Recall", "slot": slot, "node": "n", "keys": keys})
+        (answer,) = reply["recalled"]
+        return answer["keys"]
+
+    def report(self):
+        return self.ask(cursor=["", 0])
 
     def poll(self):
-        """Copy the output as the scheduler does, and return each attempt's latest event."""
-        report = self.ask(cursor=["", 0], copied=self._copied)
-        self._copied = []
-        for chunk in report.get("logs", []):
-            data = base64.b64decode(chunk["data"])
-            Log(self.state.output, chunk["key"], chunk["stream"]).write(chunk["at"], data, 2**30)
-            self._copied.append((chunk["key"], chunk["stream"], chunk["at"] + len(data)))
+        """Copy any output as the log writer does, and return each attempt's latest event."""
+        report = self.report()
+        if report.get("has_output"):
+            self.copy_output()
         return report.get("events", [])
+
+    def copy_output(self):
+        """Returns the bytes of base64 that it took. There must be some output to copy."""
+
+        async def copy():
+            stored, size = [], 0
+            while True:
+                request = json.dumps({"protocol": PROTOCOL, "stored": stored}).encode()
+                try:
+                    reply = await asyncio.wait_for(self.new_agent().ask(request), 0.3)
+                except TimeoutError:  # the runner holds the request, as it has no more
+                    return size
+                chunks = json.loads(reply)["logs"]
+                size += sum(len(chunk["data"]) for chunk in chunks)
+                stored = log_writer.store(chunks, self.state.output, 2**30)
+
+        return asyncio.run(copy())
 
     def wait_for_exit(self, key=KEY):
         def exits():

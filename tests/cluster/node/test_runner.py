@@ -161,6 +161,29 @@ def test_output_that_a_killed_runner_had_not_sent_is_not_lost(node):
     )
 
 
+def test_an_exit_that_waits_for_its_output_holds_up_only_its_own_slot(node):
+    node.start("echo words")
+    node.start("touch ran", key="job-1.1.1", slot="job-1.0.1")
+    eventually((node.cwd / "ran").exists)
+    node.start("true", key="job-2.0.1")
+
+    def seen():
+        return [(event["type"], event["key"]) for event in node.report()["events"]]
+
+    eventually(lambda: seen() == [("Started", "job-1.0.1"), ("Exited", "job-2.0.1")])
+    node.wait_for_exit("job-1.1.1")
+    assert seen()[1:] == [("Exited", "job-1.0.1"), ("Exited", "job-1.1.1")]
+
+
+def test_a_node_that_shares_the_schedulers_disk_writes_its_logs_in_place(node):
+    node.log_folder = str(node.state.output)
+    node.start("echo words")
+    eventually(lambda: node.report()["events"][0]["type"] == "Exited")
+    node.send("Forget")
+    assert node.copied_stdout().read(0, 99) == (0, b"words\n")
+    assert not (node.folder / "logs").exists()
+
+
 HOG = f"{sys.executable} -c 'import time; x = b\"x\" * 60_000_000; time.sleep(600)'"
 
 
