@@ -324,7 +324,7 @@ class Explained(Message):
 
 class Placeholder(Struct, array_like=True, gc=False):
     key: str
-    placement_group: int
+    placement_group: int  # shared by the gang's members on its node
     node: str
     resources: Resources
 
@@ -333,14 +333,14 @@ class PlaceGang(Message):
     """Reserve capacity for every member. Answered by `GangPlaced` or `PlaceholderLost`."""
 
     members: list[Placeholder]
-    since: float  # when the gang was granted
-    handed_over: bool = False  # in a snapshot: its members have been started already
+    since: float  # when the shim first asked for them
 
 
 class PlaceholderSnapshot(Message):
-    """Every gang that has placeholders, and the last placement group id that was given out."""
+    """Every placeholder that should exist, and the last placement group id that was given out."""
 
-    gangs: list[PlaceGang]
+    gangs: list[PlaceGang]  # those that have not started
+    handed_over: dict[int, str]  # the node of each group that the shim now uses, by its id
     last_placement_group: int
 
 
@@ -351,13 +351,19 @@ class RemovePlaceholder(Message):
 class GangPlaced(Message):
     """Every member has its placeholder, and the first can be reached at `address`."""
 
-    devices: dict[str, Devices]
+    keys: list[str]
     address: tuple[str, int]
 
 
 class PlaceholderLost(Message):
-    key: str
+    key: str  # of a member that has no placeholder
     reason: str
+
+
+class BlockLost(Message):
+    """A group that was handed over no longer holds its capacity."""
+
+    placement_group: int
 
 
 class PlaceholderPod(Struct, array_like=True, gc=False):
@@ -426,7 +432,7 @@ ToPlaceholders = (
     | WantPods
     | RemovePod
 )
-AnyMessage = ToCore | FromCore | ToPlaceholders | GangPlaced | PlaceholderLost
+AnyMessage = ToCore | FromCore | ToPlaceholders | GangPlaced | PlaceholderLost | BlockLost
 
 
 class Batch(Struct, array_like=True, gc=False):

@@ -1,20 +1,20 @@
 """Creates a gang's placeholders, hands them over together, and removes them and any orphans.
 
-On Ray a placeholder is a placement group for one member. The manager keeps nothing on disk. After a
-restart, the shim's snapshot says which placeholders should exist, and the backend says which do.
+On Ray, a gang has one placement group on each of its nodes, which is the placeholder of all its
+members there. Once handed over, it is one of the shim's blocks, and is removed when the shim says.
+
+The manager keeps nothing on disk. After a restart, the shim's snapshot says which placeholders
+should exist, and the backend says which do.
 """
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import dataclass
 
-from raykorn.actors.runtime.placement_groups import (
-    PlacementGroups,
-    describe_timeout,
-    reserve_timeout,
-)
+from raykorn.actors.runtime.placement_groups import PlacementGroups
 from raykorn.actors.runtime.state_machine import StateMachine
-from raykorn.actors.runtime.timers import Timers, earliest
 from raykorn.protocol import backend as b
 from raykorn.protocol import messages as m
+from raykorn.protocol.resources import total
 from raykorn.protocol.views import AuditSnapshot
 from raykorn.tracing.spans import PLACEHOLDER, SpanRecord
 
@@ -24,7 +24,9 @@ class ReservingGang:
     """A gang that is still waiting for some of its placeholders."""
 
     request: m.PlaceGang  # from the shim
-    ready: dict[int, b.PlacementGroupReady] = field(default_factory=dict)  # so far, by group id
+    members_in: dict[int, list[m.Placeholder]]  # by group id
+    ready: int = 0  # how many of those groups are ready
+    address: tuple[str, int] = ("", 0)  # of its first member, once that group is ready
 
 
 class PlaceholderManager(StateMachine):
@@ -36,99 +38,97 @@ class PlaceholderManager(StateMachine):
         self._reset()
 
     def _reset(self) -> None:
-        self._groups: PlacementGroups | None = None  # until a snapshot, nothing is an orphan
-        self._placeholders: dict[int, m.Placeholder] = {}  # all that should exist, by group id
-        self._reserving: dict[int, ReservingGang] = {}  # by the group id of each member
-        self.timers: Timers[ReservingGang] = Timers()  # when each times out
+        self.groups: PlacementGroups | None = None  # until a snapshot, nothing is an orphan
+        self._nodes: dict[int, str] = {}  # of every group that should exist, by its id
+        self._reserving: dict[int, ReservingGang] = {}  # by the id of each of its groups
 
     def on_session(self, peer: str, now: float) -> None:
         self._reset()
 
     def on_message(self, message: m.Message, now: float) -> None:
         if isinstance(message, m.PlaceholderSnapshot):
-            self._groups = PlacementGroups(self.commands, message.last_placement_group)
+            self.groups = PlacementGroups(self.commands, message.last_placement_group)
             self.synced = True
-        assert self._groups, "a session begins with a snapshot"
+        groups = self.groups
+        assert groups, "a session begins with a snapshot"
         match message:
             case m.PlaceholderSnapshot():
+                self._nodes |= message.handed_over
+                for id in message.handed_over:
+                    groups.adopt(id, ready=True)
                 for request in message.gangs:
-                    self._place(request, self._groups, now)
+                    for command in self._open(request):
+                        groups.create_again(command, request.since, now)
             case m.PlaceGang():
-                self._place(message, self._groups, now)
-            case m.RemovePlaceholder():
-                if gang := self._reserving.get(message.placement_group):
+                for command in self._open(message):
+                    groups.create(command)
+            case m.RemovePlaceholder(placement_group=id) if id in self._nodes:
+                if gang := self._reserving.get(id):
                     self._stop_waiting(gang, now, "the gang was withdrawn")
-                self._placeholders.pop(message.placement_group, None)
-                self._groups.remove(message.placement_group)
+                del self._nodes[id]
+                groups.remove(id)
 
     def on_event(self, event: b.Event, now: float) -> None:
-        if self._groups is None:
+        if self.groups is None:
             return
         match event:
-            case b.PlacementGroupReady():
-                gang = self._reserving.get(event.id)
-                if gang and self._groups.mark_ready(event.id):
-                    gang.ready[event.id] = event
-                    if len(gang.ready) == len(gang.request.members):
-                        self._hand_over(gang, now)
+            case b.PlacementGroupReady() if self.groups.mark_ready(event.id):
+                if gang := self._reserving.get(event.id):
+                    self._count_ready(gang, event, now)
             case b.PlacementGroupsListed():
-                for id in self._groups.reconcile(event):
-                    lost = self._placeholders[id]
-                    self._report_lost(lost, f"its placeholder on node {lost.node} was lost")
+                # A lost group stays on record until the shim asks for its removal.
+                for id in self.groups.reconcile(event):
+                    self._give_up(id, now, f"its placeholder on node {self._nodes[id]} was lost")
+                    self._shim.send(m.BlockLost(id))
 
     def advance(self, now: float) -> None:
-        for gang in self.timers.due(now):
-            members = gang.request.members
-            late = next(member for member in members if member.placement_group not in gang.ready)
-            reason = describe_timeout(late.resources, [late.node], reserve_timeout(len(members)))
-            self._stop_waiting(gang, now, reason)
-            self._report_lost(late, reason)
-        if self._groups:
-            self._groups.advance(now)
+        if self.groups:
+            # A gang does not wait for a second try, since its other placeholders would stay idle.
+            while order := self.groups.next_miss(now):
+                self._give_up(order.command.id, now, order.describe_miss())
+            self.groups.send(now)
 
     def next_timer(self) -> float | None:
-        reconcile_at = self._groups.reconcile_at if self._groups else None
-        return earliest(self.timers.deadline(), reconcile_at)
+        return self.groups.next_timer() if self.groups else None
 
     def audit_snapshot(self) -> AuditSnapshot:
-        return AuditSnapshot(placeholders={id: p.node for id, p in self._placeholders.items()})
+        return AuditSnapshot(placeholders=dict(self._nodes))
 
-    def _place(self, request: m.PlaceGang, groups: PlacementGroups, now: float) -> None:
-        """Create a gang's placeholders, or only adopt them if they have been handed over."""
-        gang = ReservingGang(request)
-        deadline = request.since + reserve_timeout(len(request.members))
-        for rank, member in enumerate(request.members):
-            id = member.placement_group
-            self._placeholders[id] = member
-            groups.adopt(id, ready=request.handed_over)
-            if not request.handed_over:
-                self._reserving[id] = gang
-                if now < deadline:  # a gang that timed out during a restart is not created again
-                    groups.create(
-                        b.CreatePlacementGroup(
-                            id, member.node, member.resources, rendezvous=rank == 0
-                        )
-                    )
-        if not request.handed_over:
-            self.timers.set(gang, deadline)
+    def _open(self, request: m.PlaceGang) -> list[b.CreatePlacementGroup]:
+        """Begin to wait for a gang's placeholders. Returns the orders for them."""
+        gang = ReservingGang(request, defaultdict(list))
+        for member in request.members:
+            gang.members_in[member.placement_group].append(member)
+        commands = []
+        for id, members in gang.members_in.items():
+            self._nodes[id], self._reserving[id] = members[0].node, gang
+            size = total(member.resources for member in members)
+            has_first = members[0] is request.members[0]
+            commands.append(b.CreatePlacementGroup(id, members[0].node, size, rendezvous=has_first))
+        return commands
 
-    def _hand_over(self, gang: ReservingGang, now: float) -> None:
-        """Tell the shim that every placeholder is ready, so that all members start together."""
-        self._stop_waiting(gang, now)
+    def _count_ready(self, gang: ReservingGang, event: b.PlacementGroupReady, now: float) -> None:
+        """With the last one the shim is told, so that all members start together."""
         members = gang.request.members
-        devices = {member.key: gang.ready[member.placement_group].devices for member in members}
-        address = gang.ready[members[0].placement_group].address
-        self._shim.send(m.GangPlaced(devices, address), list(devices), "hand-over")
+        gang.ready += 1
+        if event.id == members[0].placement_group:
+            gang.address = event.address
+        if gang.ready == len(gang.members_in):
+            self._stop_waiting(gang, now)
+            keys = [member.key for member in members]
+            self._shim.send(m.GangPlaced(keys, gang.address), keys, "hand-over")
+
+    def _give_up(self, id: int, now: float, reason: str) -> None:
+        if gang := self._reserving.get(id):
+            self._stop_waiting(gang, now, reason)
+            self._shim.send(m.PlaceholderLost(gang.members_in[id][0].key, reason))
 
     def _stop_waiting(self, gang: ReservingGang, now: float, error: str = "") -> None:
-        self.timers.cancel(gang)
-        since = gang.request.since
+        for id in gang.members_in:
+            del self._reserving[id]
         for member in gang.request.members:
-            del self._reserving[member.placement_group]
             self.spans.append(
-                SpanRecord(member.key, PLACEHOLDER, since, now, {"node": member.node}, error)
+                SpanRecord(
+                    member.key, PLACEHOLDER, gang.request.since, now, {"node": member.node}, error
+                )
             )
-
-    def _report_lost(self, placeholder: m.Placeholder, reason: str) -> None:
-        # It stays until the shim asks for its removal: only the shim knows if a task runs in it.
-        self._shim.send(m.PlaceholderLost(placeholder.key, reason))

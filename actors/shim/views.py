@@ -95,7 +95,8 @@ def own_obstacle(job: Job, task: Task | None) -> Obstacle | None:
         text = f"waiting for {', '.join(job.waiting_for)} to succeed"
         return Obstacle("dependency", text, [Holder(id, {}) for id in job.waiting_for])
     if task and task.node and task.started is None:
-        return Obstacle("starting", f"starting on node {task.node}", nodes=[task.node])
+        delay = f": {task.reason}" if task.stage is Stage.RESERVING and task.reason else ""
+        return Obstacle("starting", f"starting on node {task.node}{delay}", nodes=[task.node])
     if task and task.stage is Stage.DELAYED and task.pod:
         return Obstacle("held", f"pod {task.pod}: {task.reason}")
     if task and task.stage is Stage.DELAYED:

@@ -94,8 +94,9 @@ class Task(Struct, omit_defaults=True, eq=False):
     generation: str = ""  # of that node, at the grant
     devices: Devices = ()  # the indexes of its GPUs on that node
     more_bundles: list[Bundle] = []  # a Ray program's other bundles, besides its driver's
-    # The id of its placement group, or of its gang's on its node. With 0, it runs in blocks.
+    # The id of a placement group of its own. With 0, its resources are in its node's blocks.
     placement_group: int = msgspec.field(default=0, name="reservation")
+    placeholder: int = 0  # until its gang starts, the id of the gang's group on its node
     slot: str = ""  # for a successor, the key of the attempt that was granted its slot
     local_rank: int = 0  # its position among its gang's members on the same node
     started: float | None = None  # when its process started, or its pod was seen bound
@@ -122,6 +123,11 @@ class Task(Struct, omit_defaults=True, eq=False):
     @property
     def key(self) -> str:
         return attempt_key(job_id(self.job), self.index, self.attempt)
+
+    @property
+    def nodes(self) -> list[str]:
+        """The node of each of its allocations, once it has any."""
+        return [self.node, *[bundle.node for bundle in self.more_bundles]]
 
     @property
     def bundles(self) -> list[Bundle]:

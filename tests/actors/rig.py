@@ -12,16 +12,19 @@ import msgspec
 from raykorn.actors.core.machine import Core
 from raykorn.actors.placeholders.machine import PlaceholderManager
 from raykorn.actors.runtime.turn_loop import TurnLoop
+from raykorn.actors.shim.jobs.capacity import IDLE_PERIOD
 from raykorn.actors.shim.jobs.machine import Shim
 from raykorn.actors.store.journal import Journal
 from raykorn.actors.store.records import Changes, Settings
 from raykorn.cluster.tools.audit import differences
+from raykorn.cluster.tools.simulator.checked_cluster import CheckedCluster
 from raykorn.cluster.tools.simulator.checks import (
-    CheckedCluster,
     check_journal,
     check_nothing_is_left,
+    check_starts_are_held,
     check_usage,
 )
+from raykorn.protocol.backend import NodeCommand
 from raykorn.protocol.jobs import Spec
 from raykorn.protocol.messages import CORE, PLACEHOLDERS, SHIM, AnyMessage
 from tests.actors.core.harness import partition_config
@@ -48,6 +51,7 @@ class Host:
         self.alarm = when
 
     def commit(self, changes):
+        check_starts_are_held(changes, self._rig.journal)
         self._rig.journal.commit(self._epoch, changes)
 
     def reply(self, ticket, answer):
@@ -116,7 +120,8 @@ class Rig:
         epoch = self.epochs[name] = self.journal.next_epoch(name)
         if name == SHIM:
             nodes = self.backend.attach((name, epoch))
-            machine = Shim(epoch, self.journal.load(), self.journal, nodes, str, self.now)
+            machine = Shim(epoch, self.journal, nodes, str, self.now)
+            self.recovery_slices = len(list(machine.recover()))
         else:
             machine = {CORE: Core, PLACEHOLDERS: PlaceholderManager}[name](epoch)
         self.machines[name] = machine
@@ -179,13 +184,13 @@ class Rig:
         return differences(*snapshots, self.backend.inventory())
 
     def assert_nothing_is_left(self):
-        self.wait(2)
+        self.wait(3 * IDLE_PERIOD)
         check_nothing_is_left(
             self.shim, self.machines[CORE], self.machines[PLACEHOLDERS], self.backend
         )
 
     def is_for_a_dead_agent(self, command):
-        known = hasattr(command, "key") and self.shim.state.nodes.get(command.node)
+        known = isinstance(command, NodeCommand) and self.shim.state.nodes.get(command.node)
         return known and known.generation != self.backend.nodes[command.node].up.generation
 
     def deliver(self, batch):

@@ -230,7 +230,7 @@ def _goes_before(one: AskGroup, other: AskGroup) -> bool:
     from_root = (reversed(group.owner.pending_queue.chain) for group in (one, other))
     for ours, theirs in zip(*from_root, strict=False):
         if ours is not theirs:
-            return ours.order.rank_queue(ours) < theirs.order.rank_queue(theirs)
+            return bool(ours.order.rank_queue(ours) < theirs.order.rank_queue(theirs))
     return _key_in_leaf(one) < _key_in_leaf(other)
 
 

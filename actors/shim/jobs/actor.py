@@ -28,9 +28,9 @@ class ShimActor(JournallingActor[Shim], ShimCalls):
 
     async def start_recovery(self) -> None:
         journal, traceparent = self.journal, self.tracer.traceparent
-        self.machine = Shim(
-            self.setup.epoch, journal.load(), journal, self.backend_state, traceparent, time.time()
-        )
+        self.machine = Shim(self.setup.epoch, journal, self.backend_state, traceparent, time.time())
+        for _ in self.machine.recover():
+            await asyncio.sleep(0)
 
     def reply(self, ticket: str, answer: object) -> None:
         for mailbox in self._answers.pop(ticket, ()):

@@ -31,7 +31,8 @@ class Configuration:
         """The core tries it first. Only if it agrees is the change journalled, and answered."""
         number = next(self._serial)
         self._pending_reloads[number] = request
-        self._state.core.send(m.Reload(number, request.config))
+        if self._state.unsent_jobs is None:  # or it follows the snapshot
+            self._state.core.send(m.Reload(number, request.config))
 
     def resend_reloads(self) -> None:
         for number, request in self._pending_reloads.items():

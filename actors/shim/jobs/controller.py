@@ -19,6 +19,7 @@ from raykorn.protocol.jobs import CANCELLED, FAILED, SUCCEEDED, Spec, parse_id
 
 WAITING_WINDOW = 1000  # how many tasks of one job may exist and not be running
 MAX_LIVE_TASKS = 1_000_000  # with so many unfinished jobs and tasks, submissions are refused
+JOBS_PER_TURN = 2000  # how many may get their next tasks, or lose a dependency, in one turn
 LONGEST_BACKOFF = 300.0
 MAX_UNCREATED_TRACED = 100  # how many tasks get a trace if their job ends before its dependencies
 
@@ -28,7 +29,6 @@ class FinishedJobs(Protocol):
 
     def job(self, number: int) -> Job | None: ...
     def job_for(self, request: str) -> Job | None: ...
-    def last_touched(self) -> list[tuple[Job, Task]]: ...
 
 
 class JobController:
@@ -40,7 +40,8 @@ class JobController:
         self._ended_early: dict[int, list[Task]] = {}
         # By job id: the jobs that wait for it to succeed, by number.
         self._dependents: dict[str, dict[int, Job]] = defaultdict(dict)
-        self._just_finished: deque[Job] = deque()  # their dependents have not been updated yet
+        # Each job that has yet to learn that a dependency has finished, and that dependency.
+        self._to_update: deque[tuple[Job, Job]] = deque()
         # By number: the jobs that may have tasks to create in the next turn.
         self.needs_expansion: OrderedDict[int, Job] = OrderedDict()
         self.jobs_per_queue: Counter[str] = Counter()  # how many unfinished jobs each queue has
@@ -67,7 +68,8 @@ class JobController:
         job.waiting_for = [id for id in dict.fromkeys(spec.after) if parse_id(id)[0] in state.jobs]
         self._admitting[request] = job
         self.add(job)
-        state.core.send(translate.application(job))
+        if state.core_knows(job):
+            state.core.send(translate.application(job))
 
     def add(self, job: Job) -> None:
         """Track a job, whether new or from the journal."""
@@ -76,7 +78,13 @@ class JobController:
         if job.queue:
             self.jobs_per_queue[job.queue] += 1
         for id in job.waiting_for:
-            self._dependents[id][job.number] = job
+            number = parse_id(id)[0]
+            if number in self._state.jobs:
+                self._dependents[id][job.number] = job
+            else:  # it finished, and the previous shim did not get as far as this job
+                self._to_update.append(
+                    (job, self._finished_jobs.job(number) or _pruned(number, job))
+                )
 
     def accepted(self, message: m.Accepted) -> None:
         state = self._state
@@ -126,13 +134,21 @@ class JobController:
     # Tasks
 
     def advance(self) -> None:
-        state = self._state
-        self.attempts.advance()
-        while self._just_finished or (self.needs_expansion and not state.core.congested):
-            if self._just_finished:
-                self._update_dependents(self._just_finished.popleft())
+        for _ in range(JOBS_PER_TURN):
+            if not self.has_work:
+                break
+            if self._to_update:
+                self._update_dependent(*self._to_update.popleft())
             else:
                 self._expand(self.needs_expansion.popitem(last=False)[1])
+        self.attempts.advance()
+
+    @property
+    def has_work(self) -> bool:
+        """Whether another turn should follow at once."""
+        state = self._state
+        may_ask = state.core.peer_epoch and state.unsent_jobs is None and not state.core.congested
+        return bool(self._to_update or (self.needs_expansion and may_ask))
 
     def _trace_submission(self, task: Task) -> None:
         self._state.spans.append(task_spans.submission(self._state.jobs[task.job], task))
@@ -180,7 +196,7 @@ class JobController:
         elif index is not None and job.expanded <= index < job.spec.count:
             job.skipped = sorted({*job.skipped, index})
         state.save(job)
-        cancelled = [task for task in tasks.values() if index in (None, task.index)]
+        cancelled = list(tasks.values() if index is None else filter(None, [tasks.get(index)]))
         for task in cancelled:
             task.cancel = True
             state.save(task)
@@ -279,6 +295,7 @@ class JobController:
         del self._state.jobs[job.number], self._state.tasks[job.number]
         self.needs_expansion.pop(job.number, None)
         self._ended_early.pop(job.number, None)
+        self.attempts.slots.forget_job(job)
         self.withdraw(job.request, BadInput(f"the job ended before it had a queue: {job.reason}"))
         if job.queue:
             self.jobs_per_queue[job.queue] -= 1
@@ -288,14 +305,20 @@ class JobController:
         for id in job.waiting_for:
             if (waiting := self._dependents.get(id)) is not None:
                 waiting.pop(job.number, None)
-        self._just_finished.append(job)
+        self._to_update += [(other, job) for other in self._dependents.pop(job.id, {}).values()]
 
-    def _update_dependents(self, job: Job) -> None:
-        for dependent in list(self._dependents.pop(job.id, {}).values()):
-            if job.state == SUCCEEDED:
-                dependent.waiting_for.remove(job.id)
-                self._state.save(dependent)
-                self.needs_expansion[dependent.number] = dependent
-            else:
-                ending = "failed" if job.state == FAILED else "was cancelled"
-                self.cancel(dependent.number, None, f"it was to run after {job.id}, which {ending}")
+    def _update_dependent(self, dependent: Job, job: Job) -> None:
+        if dependent.finished is not None:
+            return
+        if job.state == SUCCEEDED:
+            dependent.waiting_for.remove(job.id)
+            self._state.save(dependent)
+            self.needs_expansion[dependent.number] = dependent
+        else:
+            ending = "failed" if job.state == FAILED else "was cancelled"
+            self.cancel(dependent.number, None, f"it was to run after {job.id}, which {ending}")
+
+
+def _pruned(number: int, dependent: Job) -> Job:
+    """A stand-in for a finished job that the journal no longer has, and so cannot vouch for."""
+    return Job(number, "", dependent.spec, "", [], 0.0, state=CANCELLED)

@@ -1,23 +1,23 @@
-"""The shim's state machine: routes each input, and sends a restarted actor its snapshot.
+"""The shim's state machine: it routes each input to the part that handles it.
 
-`controller` handles jobs, `attempts` their tasks' attempts, `pool` their placement groups, and
-`configuration` the queues and drains. They share `state`, and `translate` builds their messages.
+`controller` handles jobs, `attempts` their tasks' attempts, `capacity` what Ray holds for those,
+and `configuration` the queues and drains. They share `state`, and `translate` builds messages.
 
 The turn loop commits `take_changes()` before it carries out anything else of a turn. So an
 acknowledgement, a start or a reply is never ahead of the journal.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import zip_longest
 
 from raykorn.actors.runtime.state_machine import StateMachine
-from raykorn.actors.runtime.timers import earliest
-from raykorn.actors.shim import task_spans
-from raykorn.actors.shim.jobs import translate
 from raykorn.actors.shim.jobs.configuration import Configuration, ReloadRequest
-from raykorn.actors.shim.jobs.controller import FinishedJobs, JobController
+from raykorn.actors.shim.jobs.controller import JobController
+from raykorn.actors.shim.jobs.recovery import Recovery
+from raykorn.actors.shim.jobs.snapshots import Snapshots
 from raykorn.actors.shim.jobs.state import State
-from raykorn.actors.store.records import ON_A_NODE, Changes, Counters, Outcome, Stage, Task
+from raykorn.actors.store.journal import Journal
+from raykorn.actors.store.records import ON_A_NODE, Changes, Counters, Stage, Task
 from raykorn.protocol import backend as b
 from raykorn.protocol import messages as m
 from raykorn.protocol.errors import NotFound, RaykornError, quote
@@ -32,13 +32,14 @@ class Shim(StateMachine):
     def __init__(
         self,
         epoch: int,
-        journalled: Changes,
-        finished_jobs: FinishedJobs,
+        journal: Journal,
         nodes: list[b.NodeUp],
         traceparent: Callable[[str], str],
         now: float,
     ) -> None:
+        """It takes no input until `recover` has run to its end."""
         super().__init__(m.SHIM, epoch, (m.CORE, m.PLACEHOLDERS))
+        journalled = journal.load(with_jobs=False, with_tasks=False)
         assert journalled.settings, "the launcher stores a configuration before the first start"
         self.state = state = State(
             journalled.settings,
@@ -51,28 +52,18 @@ class Shim(StateMachine):
         )
         state.now = now
         state.nodes = {node.name: node for node in nodes}
-        self.jobs = JobController(state, finished_jobs)
+        self.jobs = JobController(state, journal)
         self.attempts = self.jobs.attempts
+        self._reserving = self.attempts.reserving
         self._configuration = Configuration(state)
+        self._snapshots = Snapshots(state, self.attempts, self._configuration)
+        self._recovery = Recovery(state, self.jobs, journal)
         self._past_usage = journalled.past  # the core's last usage checkpoint
         self._unsaved_usage: list[m.PastUse] = []  # that checkpoint, until it is committed
-        self._recover(journalled)
-        # The previous shim may have died with spans in its buffer. Send the latest parent spans
-        # again, so that their children are not left without them.
-        for job, task in finished_jobs.last_touched():
-            self.spans.append(task_spans.submission(job, task))
-            if task.started is not None and task.finished is not None:
-                self.spans.append(task_spans.run(job, task, now))
 
-    def _recover(self, journalled: Changes) -> None:
-        for job in journalled.jobs:
-            self.jobs.add(job)
-        for task in journalled.tasks:
-            self.state.tasks[task.job][task.index] = task
-        for job in journalled.jobs:
-            for tasks in self.state.scheduling_units(job):
-                self.attempts.open(tasks)
-        self.attempts.resume()
+    def recover(self) -> Iterator[None]:
+        """Read the journal's jobs, tasks and blocks. It yields after each slice of that work."""
+        return self._recovery.slices()
 
     # Requests
 
@@ -99,6 +90,8 @@ class Shim(StateMachine):
         state = self.state
         if node in state.nodes or node in state.settings.drained:
             self._configuration.set_drained(node, drained)
+            if up := state.nodes.get(node):
+                self._reserving.capacity.node_changed(up)
             state.replies.append((ticket, None))
         else:
             state.replies.append((ticket, NotFound(f"no node {quote(node)}")))
@@ -110,55 +103,23 @@ class Shim(StateMachine):
         if not state.closing:
             state.closing = True
             state.core.send(m.Pause())
-        for task in list(state.attempts.values()):
+            self.attempts.slots.close_all()
+        for task in list(state.placed):
             if task.stage is Stage.RESERVING or (stop_tasks and task.stage in ON_A_NODE):
-                self.attempts.interrupt(task, Outcome.INTERRUPTED, "the scheduler was stopped")
+                self.attempts.requeue(task, "the scheduler was stopped")
 
     def tasks_on_nodes(self) -> list[Task]:
         """Those that may have a process."""
-        return [task for task in self.state.attempts.values() if task.stage in ON_A_NODE]
+        return [task for task in self.state.placed if task.stage in ON_A_NODE]
 
     # The other actors
 
     def on_session(self, peer: str, now: float) -> None:
         self.state.now = now
         if peer == m.CORE:
-            self._send_core_snapshot()
+            self._snapshots.begin_for_core(self._past_usage)
         else:
-            self._send_placeholder_snapshot()
-
-    def _send_core_snapshot(self) -> None:
-        state, send = self.state, self.state.core.send
-        send(m.SnapshotBegin(state.settings.config))
-        send(m.UsageCheckpoint(self._past_usage))
-        if state.closing:
-            send(m.Pause())
-        for name in state.nodes:
-            self._configuration.send_node(name)
-        # Jobs that have not been accepted come after the snapshot. The core then checks them
-        # against the queues and the usage that it has recovered.
-        for accepted in (True, False):
-            for job in [job for job in state.jobs.values() if bool(job.queue) == accepted]:
-                send(translate.application(job))
-                for tasks in sorted(state.scheduling_units(job), key=lambda tasks: tasks[0].since):
-                    for message in translate.asks(job, tasks):
-                        send(message)
-            if accepted:
-                send(m.SnapshotEnd())
-        self._configuration.resend_reloads()
-
-    def _send_placeholder_snapshot(self) -> None:
-        state = self.state
-        gangs = [
-            translate.placeholders(job, gang)
-            for job in state.jobs.values()
-            if job.spec.gang
-            for gang in state.scheduling_units(job)
-        ]
-        snapshot = m.PlaceholderSnapshot(
-            [gang for gang in gangs if gang.members], state.counters.placement_group
-        )
-        state.placeholders.send(snapshot)
+            self._snapshots.send_to_placeholder_manager()
 
     def on_message(self, message: m.Message, now: float) -> None:
         state = self.state
@@ -168,17 +129,25 @@ class Shim(StateMachine):
                 self.attempts.granted([message])
             case m.GangGranted():
                 self.attempts.granted(message.members)
+            case m.Successors():
+                self.attempts.named_successors(message)
+            case m.CloseSlot() if slot := self.attempts.slots.by_name.get(message.slot):
+                if message.evicted_by:
+                    self.attempts.empty_slot(slot, self._preempted_by(message.evicted_by))
+                else:
+                    self.attempts.slots.close(slot)
             case m.GangPlaced():
-                self.attempts.gang_placed(message)
+                self._reserving.gang_placed(message)
             case m.Accepted():
                 self.jobs.accepted(message)
             case m.Rejected():
                 self.jobs.rejected(message)
             case m.Evict():
-                by = task_of(message.by) if message.by in state.attempts else message.by
-                self._interrupt(message.key, f"preempted by {by}")
+                self._requeue(message.key, self._preempted_by(message.by))
             case m.Dropped() | m.PlaceholderLost():
-                self._interrupt(message.key, message.reason)
+                self._requeue(message.key, message.reason)
+            case m.BlockLost():
+                self._reserving.group_lost(message.placement_group)
             case m.Nominated() if (task := state.attempts.get(message.key)) and not task.node:
                 task.nominated_node = message.node
                 state.save(task)
@@ -189,9 +158,12 @@ class Shim(StateMachine):
             case m.Synced():
                 self.synced = True
 
-    def _interrupt(self, key: str, reason: str) -> None:
+    def _requeue(self, key: str, reason: str) -> None:
         if task := self.state.attempts.get(attempt_of(key)):
-            self.attempts.interrupt(task, Outcome.INTERRUPTED, reason)
+            self.attempts.requeue(task, reason)
+
+    def _preempted_by(self, by: str) -> str:
+        return f"preempted by {task_of(by) if by in self.state.attempts else by}"
 
     # The backend
 
@@ -200,23 +172,33 @@ class Shim(StateMachine):
         state.now = now
         match event:
             case b.PlacementGroupReady():
-                self.attempts.reserved(event)
+                self._reserving.group_ready(event)
             case b.Started():
                 self.attempts.started(event.key, event.node, event.at)
                 if (task := state.attempts.get(event.key)) and task.job in state.jobs:
                     self.jobs.needs_expansion[task.job] = state.jobs[task.job]
             case b.Exited():
                 self.attempts.exited(event)
+            case b.Recalled():
+                self.attempts.recalled(event)
             case b.PlacementGroupsListed():
-                for task in self.attempts.pool.reconcile(event):
-                    self._interrupt(task.key, f"its placement group on node {task.node} was lost")
+                for id in self._reserving.capacity.groups.reconcile(event):
+                    self._reserving.group_lost(id)
             case b.NodeUp():
-                if (old := state.nodes.get(event.name)) and old.generation != event.generation:
-                    self._remove_node(event.name)
-                state.nodes[event.name] = event
-                self._configuration.send_node(event.name)
+                self._set_node(event)
             case b.NodeDown() if event.name in state.nodes:
                 self._remove_node(event.name)
+
+    def _set_node(self, node: b.NodeUp) -> None:
+        state, old = self.state, self.state.nodes.get(node.name)
+        if old and old.generation != node.generation:
+            self._remove_node(node.name)
+        state.nodes[node.name] = node
+        self._configuration.send_node(node.name)
+        self._reserving.capacity.node_changed(node)
+        if old and old.drain_deadline != node.drain_deadline:
+            for task in state.placed_on(node.name):
+                self.attempts.plan_for_drain(task)
 
     def _remove_node(self, name: str) -> None:
         del self.state.nodes[name]
@@ -227,6 +209,7 @@ class Shim(StateMachine):
 
     def advance(self, now: float) -> None:
         self.state.now = now
+        self._snapshots.go_on()
         self.jobs.advance()
         # An attempt that has ended since the last turn must not start: its node may have restarted.
         live = self.state.attempts
@@ -236,12 +219,9 @@ class Shim(StateMachine):
             self._configuration.drop_drained_queues(self.jobs.jobs_per_queue)
 
     def next_timer(self) -> float | None:
-        pool = self.attempts.pool
-        expand_at = (
-            self.state.now if self.jobs.needs_expansion and not self.state.core.congested else None
-        )
-        timers = (self.attempts.timers.deadline(), pool.timers.deadline())
-        return earliest(expand_at, *timers, pool.groups.reconcile_at)
+        if self.jobs.has_work or self._snapshots.can_go_on:
+            return self.state.now
+        return self.attempts.next_timer()
 
     def take_changes(self) -> Changes:
         changes = self.state.take_changes()
@@ -253,22 +233,24 @@ class Shim(StateMachine):
         return replies
 
     def audit_snapshot(self) -> AuditSnapshot:
-        state, pool = self.state, self.attempts.pool
-        asked = {key: t for key, t in state.attempts.items() if t.stage is not Stage.DELAYED}
+        state, capacity = self.state, self._reserving.capacity
+        attempts = {
+            key: bundle.node if bundle else ""
+            for task in state.attempts.values()
+            if task.stage is not Stage.DELAYED
+            for key, bundle in zip_longest(state.jobs[task.job].keys(task), task.bundles)
+        }
+        for slot in self.attempts.slots.by_name.values():  # only the first holds the allocation
+            attempts |= dict.fromkeys([task.key for task in slot.members][1:], "")
+        placeholders = {task.placeholder: task.node for task in state.placed if task.placeholder}
+        placeholders |= self._snapshots.handed_over()
+        groups = capacity.group_nodes() | {i: t.node for i, t in self._reserving.owners.items()}
         return AuditSnapshot(
             apps=[job.id for job in state.jobs.values()],
-            attempts={
-                key: bundle.node if bundle else ""
-                for task in asked.values()
-                for key, bundle in zip_longest(state.jobs[task.job].keys(task), task.bundles)
-            },
-            processes={task.key: task.node for task in self.tasks_on_nodes()},
-            placement_groups={id: held.node for id, held in (pool.holders | pool.idle).items()},
-            placeholders={
-                task.placement_group: task.node
-                for task in asked.values()
-                if task.placement_group and state.jobs[task.job].spec.gang
-            },
+            attempts=attempts,
+            processes={t.key: t.node for t in self.tasks_on_nodes() if t.stage is not Stage.QUEUED},
+            placement_groups={id: node for id, node in groups.items() if id not in placeholders},
+            placeholders=placeholders,
             foreign={name: name for name, node in state.nodes.items() if node.foreign},
             nodes=list(state.nodes),
         )

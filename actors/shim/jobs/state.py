@@ -1,10 +1,21 @@
 """The state that the parts of the shim share: the unfinished work, and the next turn's output."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
 from raykorn.actors.runtime.link import Link
 from raykorn.actors.shim.task_spans import span
-from raykorn.actors.store.records import Changes, Counters, Job, Settings, Stage, Task, Use
+from raykorn.actors.store.records import (
+    Block,
+    Bundle,
+    Changes,
+    Counters,
+    Job,
+    Settings,
+    Stage,
+    Task,
+    Use,
+)
 from raykorn.protocol.backend import Command, NodeUp
 from raykorn.tracing.spans import SpanRecord
 
@@ -25,6 +36,10 @@ class State:
         self.jobs: dict[int, Job] = {}  # the unfinished ones by number, oldest first
         self.tasks: dict[int, dict[int, Task]] = {}  # those that are not done, by job and index
         self.attempts: dict[str, Task] = {}  # the tasks whose attempt has not ended, by its key
+        self.placed: dict[Task, None] = {}  # an ordered set of those that have a node
+        self._placed_on: dict[str, dict[Task, None]] = {}  # the same, under each of their nodes
+        # While the core is being sent a snapshot, the numbers of the jobs that are yet to go.
+        self.unsent_jobs: OrderedDict[int, None] | None = None
         self.nodes: dict[str, NodeUp] = {}  # the live ones, by name
         self.obstacles: dict[int, str] = {}  # while a job is being cancelled, what it waited for
         self.closing = False  # the scheduler is stopping, so nothing more starts
@@ -41,6 +56,7 @@ class State:
         # What the next turn commits.
         self.changed_jobs: dict[int, Job] = {}  # by number
         self.changed_tasks: dict[tuple[int, int], Task] = {}  # by job and index
+        self.changed_blocks: dict[int, Block | None] = {}  # by id; None for one that has gone
         self.settings_changed = False
         self.counters_changed = False
         self.uses: list[Use] = []  # the usage of the attempts that have ended
@@ -56,6 +72,32 @@ class State:
                 self.changed_jobs[record.number] = record
         elif self.jobs[record.job].queue:
             self.changed_tasks[record.job, record.index] = record
+
+    def place(self, task: Task) -> None:
+        self.placed[task] = None
+        for name in task.nodes:
+            self._placed_on.setdefault(name, {})[task] = None
+
+    def unplace(self, task: Task) -> None:
+        del self.placed[task]
+        for name in set(task.nodes):
+            del self._placed_on[name][task]
+            if not self._placed_on[name]:
+                del self._placed_on[name]
+
+    def placed_on(self, name: str) -> list[Task]:
+        return list(self._placed_on.get(name, ()))
+
+    def is_up(self, bundle: Bundle) -> bool:
+        """Whether the node is up, and has not restarted since the grant."""
+        node = self.nodes.get(bundle.node)
+        return node is not None and node.generation == bundle.generation
+
+    def core_knows(self, job: Job) -> bool:
+        """If it does not, a snapshot will tell it of the job and all its asks."""
+        if self.unsent_jobs is None:
+            return bool(self.core.peer_epoch)
+        return bool(job.queue) and job.number not in self.unsent_jobs
 
     def scheduling_unit(self, task: Task) -> list[Task]:
         """The tasks that are granted and retried together with this one: its gang, or itself."""
@@ -85,7 +127,9 @@ class State:
             settings=self.settings if self.settings_changed else None,
             counters=self.counters if self.counters_changed else None,
             uses=self.uses,
+            blocks=self.changed_blocks,
         )
         self.changed_jobs, self.changed_tasks, self.uses = {}, {}, []
+        self.changed_blocks = {}
         self.settings_changed = self.counters_changed = False
         return changes

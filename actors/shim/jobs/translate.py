@@ -1,13 +1,17 @@
-"""Translates jobs and tasks into messages for the core, the placeholder manager and the backend."""
+"""Translates between jobs and tasks, and the messages of the other actors and the backend."""
 
 import math
+from signal import Signals
 
-from raykorn.actors.store.records import Job, Stage, Task
+from raykorn.actors.shim.jobs.blocks import pooled
+from raykorn.actors.store.records import Job, Outcome, Stage, Task
 from raykorn.protocol import messages as m
-from raykorn.protocol.backend import Start
-from raykorn.protocol.resources import MEMORY
+from raykorn.protocol.backend import CreatePlacementGroup, Exited, Start
+from raykorn.protocol.resources import MEMORY, Resources, show_amount
+from raykorn.protocol.units import show_duration
 
 START_ALLOWANCE = 2.0  # seconds from a grant to a process, with plenty to spare
+_SIGNALS = {signal.value: signal.name for signal in Signals}
 
 
 def application(job: Job) -> m.AddApp:
@@ -62,13 +66,28 @@ def _asks_of(job: Job, task: Task) -> list[m.Ask]:
     return found
 
 
+def closed_slot(job: Job, name: str, members: list[Task]) -> list[m.Message]:
+    """For a snapshot. The first member stands for the allocation, whichever one runs by now."""
+    charged, *successors = found = [_asks_of(job, task)[0] for task in members]
+    charged.stopping &= not successors
+    for ask in successors:
+        ask.node, ask.devices, ask.stopping = "", (), False
+    return [*found, m.ClosedSlot(name, [ask.key for ask in found])]
+
+
+def own_group(job: Job, task: Task) -> CreatePlacementGroup:
+    node, *more = task.nodes
+    return CreatePlacementGroup(task.placement_group, node, job.resources(task), more_nodes=more)
+
+
+def placeholder_size(job: Job, task: Task) -> Resources:
+    """All but its GPUs. Ray refuses an empty group, so a member with nothing else gets a byte."""
+    return pooled(job.resources(task)) or {MEMORY: 1}
+
+
 def placeholders(job: Job, gang: list[Task]) -> m.PlaceGang:
-    members = [
-        m.Placeholder(task.key, task.placement_group, task.node, job.resources(task))
-        for task in gang
-        if task.placement_group
-    ]
-    return m.PlaceGang(members, gang[0].since, handed_over=gang[0].stage is not Stage.RESERVING)
+    members = [m.Placeholder(t.key, t.placeholder, t.node, placeholder_size(job, t)) for t in gang]
+    return m.PlaceGang(members, gang[0].since)
 
 
 def start(job: Job, task: Task, traceparent: str) -> Start:
@@ -111,4 +130,25 @@ def start(job: Job, task: Task, traceparent: str) -> Start:
         working_dir=spec.working_dir,
         call=spec.call,
         confine_to=task.placement_group if spec.bundles else 0,
+        slot=task.slot,
     )
+
+
+def ending(job: Job, task: Task, event: Exited) -> tuple[Outcome, str]:
+    """What an exit means for the attempt, and the reason that users are given."""
+    if event.timed_out and not task.cancel:
+        limit = show_duration(job.spec.time_limit or 0)
+        return Outcome.FAILED, f"it reached its time limit of {limit}"
+    if event.excess_memory and not task.cancel:
+        amounts = (event.excess_memory, job.resources(task)[MEMORY])
+        used, asked = (show_amount(MEMORY, amount) for amount in amounts)
+        return Outcome.FAILED, f"it used {used} of memory, and had asked for {asked}"
+    if event.stopped and task.outcome:
+        return task.outcome, task.reason
+    if event.stopped:
+        return Outcome.INTERRUPTED, f"node {task.node} stopped it"
+    if event.code == 0:
+        return Outcome.SUCCEEDED, ""
+    if event.signal:
+        return Outcome.FAILED, f"killed by {_SIGNALS.get(event.signal, f'signal {event.signal}')}"
+    return Outcome.FAILED, event.error or f"exit status {event.code}"

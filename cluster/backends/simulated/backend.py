@@ -14,6 +14,7 @@ import ray
 
 from raykorn.actors.runtime.lifecycle import Background, in_thread
 from raykorn.cluster.backends.simulated.cluster import Client, SimulatedCluster
+from raykorn.cluster.backends.simulated.costs import LIKE_RAY
 from raykorn.protocol import backend as b
 from raykorn.protocol.resources import Resources
 
@@ -32,7 +33,7 @@ class SimulatedClusterActor:
     """
 
     def __init__(self, nodes: Nodes) -> None:
-        self._cluster = SimulatedCluster(self._emit)
+        self._cluster = SimulatedCluster(self._emit, LIKE_RAY)
         self._undelivered: dict[Client, list[b.Event]] = {}  # for each attached client
         self._changed = asyncio.Event()  # there may be a new event, or a new timer
         for name, capacity, labels in nodes:

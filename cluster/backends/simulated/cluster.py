@@ -1,23 +1,28 @@
 """A simulated Ray cluster as a plain state machine: nodes, placement groups and processes.
 
 Nothing is really run. `sleep N` takes N seconds, and every other command takes none. A command
-fails if `false` is among its arguments, and ignores SIGTERM if `stubborn` is.
+fails if `false` is among its arguments, and ignores SIGTERM if `stubborn` is. `costs.py` says how
+long the control plane takes.
 """
 
 import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 
 from msgspec.structs import replace
 
 from raykorn.actors.runtime.timers import Timers
+from raykorn.cluster.backends.simulated.costs import INSTANT, Costs
 from raykorn.protocol import backend as b
 from raykorn.protocol.messages import SHIM, Devices
 from raykorn.protocol.resources import GPU, MILLI, Resources
 
 Client = tuple[str, int]  # an actor's name and epoch
+Action = Callable[[], None]
+CLOSED_SLOTS_KEPT = 1000  # on each node
 
 
 @dataclass(eq=False)
@@ -28,6 +33,7 @@ class PlacementGroup:
     waiters: list[Client] = field(default_factory=list)  # to be told when it is ready
     # The node and GPUs of every bundle. It is empty while the group is pending.
     held: list[tuple["Node", Devices]] = field(default_factory=list)
+    probed_at: float | None = None  # when its GPUs are known; set once it has been placed
 
     @property
     def devices(self) -> Devices | None:
@@ -56,16 +62,26 @@ class Node:
     processes: dict[str, Process] = field(default_factory=dict)  # the running ones, by key
     # The runner's files: the last report of each attempt, by key. They survive a node's restart.
     disk: dict[str, b.Started | b.Exited] = field(default_factory=dict)
+    closed_slots: dict[str, None] = field(default_factory=dict)  # the latest; also on its disk
+    # For each slot in which a process runs, the starts that are queued behind it, by key.
+    slots: dict[str, dict[str, b.Start]] = field(default_factory=dict)
+    probing_until: float = 0.0
 
 
 class SimulatedCluster:
-    def __init__(self, emit: Callable[[Client, b.Event], None]) -> None:
+    def __init__(self, emit: Callable[[Client, b.Event], None], costs: Costs = INSTANT) -> None:
         self._emit = emit  # delivers an event to one client
+        self.costs = costs
+        self._now = 0.0  # the latest time that it was given
+        self._busy_until = 0.0  # when the control plane will have done all that it was sent
+        self._has_listed: set[Client] = set()
+        self.groups_created = 0
         self._generations = count(1)
         self._watchers: dict[Client, None] = {}  # the shims, which get node and process events
         self.nodes: dict[str, Node] = {}  # by name, dead ones included
         self.placement_groups: dict[int, PlacementGroup] = {}  # by id, pending ones included
-        self.timers: Timers[Process] = Timers()  # when each exits, or reaches its time limit
+        # When each process exits or reaches its time limit, and when each slow action is done.
+        self.timers: Timers[Process | Action] = Timers()
 
     # Nodes
 
@@ -74,10 +90,13 @@ class SimulatedCluster:
     ) -> None:
         """Start or restart a node. `prefix` sets its generation apart from another cluster's."""
         up = b.NodeUp(name, f"{prefix}{next(self._generations)}", capacity, labels)
-        disk = self.nodes[name].disk if name in self.nodes else {}
+        up.takes_successors = True
+        old = self.nodes.get(name) or Node(up)
         gpus = [MILLI] * (capacity.get(GPU, 0) // MILLI)
-        self.nodes[name] = Node(up, free=dict(capacity), gpus=gpus, disk=disk)
-        for event in (up, *disk.values()):
+        self.nodes[name] = Node(
+            up, free=dict(capacity), gpus=gpus, disk=old.disk, closed_slots=old.closed_slots
+        )
+        for event in (up, *old.disk.values()):
             self._broadcast(event)
 
     def crash(self, name: str, now: float) -> None:
@@ -100,8 +119,21 @@ class SimulatedCluster:
             )
             for resource, amount in node.up.foreign.items():
                 node.free[resource] -= amount
-            self._broadcast(node.up)
+            self._announce_at_next_poll(node)
             self._place_pending(node)
+
+    def drain(self, name: str, deadline: float) -> None:
+        """Announce that the node will be removed. The caller crashes it when the time comes."""
+        node = self.nodes[name]
+        node.up = replace(node.up, draining=True, drain_deadline=deadline)
+        self._announce_at_next_poll(node)
+
+    def _announce_at_next_poll(self, node: Node) -> None:
+        def announce() -> None:
+            if node.alive:
+                self._broadcast(node.up)
+
+        self._do_at(self._now + self.costs.node_poll, announce)
 
     # Clients
 
@@ -120,18 +152,17 @@ class SimulatedCluster:
         self._watchers.pop(client, None)
 
     def perform(self, client: Client, command: b.Command, now: float) -> None:
+        self._now, costs = now, self.costs
         match command:
             case b.CreatePlacementGroup():
-                self._create_group(client, command)
+                self._do_in_turn(costs.create, partial(self._create_group, client, command))
             case b.RemovePlacementGroup():
-                self.remove_group(command.id)
+                self._do_in_turn(costs.remove, partial(self.remove_group, command.id))
             case b.ListPlacementGroups():
-                listed = {
-                    id: group.devices is not None
-                    for id, group in self.placement_groups.items()
-                    if group.owner == client[0]
-                }
-                self._emit(client, b.PlacementGroupsListed(listed))
+                is_first = client not in self._has_listed
+                self._has_listed.add(client)
+                read = self.groups_created if is_first else len(self.placement_groups)
+                self._do_in_turn(read * costs.list_each, partial(self._list_groups, client))
             case _:
                 node = self.nodes.get(command.node)
                 if node and node.alive and client[1] >= node.epoch:
@@ -139,23 +170,14 @@ class SimulatedCluster:
                     self._on_node(node, command, now)
 
     def advance(self, now: float) -> None:
-        for process in self.timers.due(now):
-            if process.timed_out and not process.stopped:
-                self._terminate(process, now)
-                continue
-            key, node = process.request.key, self.nodes[process.request.node]
-            del node.processes[key]
-            exited = b.Exited(
-                key=key,
-                node=node.up.name,
-                at=now,
-                started=process.started,
-                code=process.code,
-                signal=process.signal,
-                stopped=process.stopped,
-                timed_out=process.timed_out,
-            )
-            self._record(node, exited)
+        self._now = now
+        for due in self.timers.due(now):
+            if not isinstance(due, Process):
+                due()
+            elif due.timed_out and not due.stopped:
+                self._terminate(due, now)
+            else:
+                self._exit(due, now)
 
     def inventory(self) -> b.Inventory:
         return b.Inventory(
@@ -164,7 +186,24 @@ class SimulatedCluster:
             {key: name for name, node in self.nodes.items() for key in node.processes},
         )
 
+    # Slow actions
+
+    def _do_in_turn(self, seconds: float, action: Action) -> None:
+        self._busy_until = max(self._busy_until, self._now) + seconds
+        self._do_at(self._busy_until, action)
+
+    def _do_at(self, when: float, action: Action) -> None:
+        if self.costs == INSTANT:
+            action()
+        else:
+            self.timers.set(action, when)
+
     # Placement groups
+
+    def _list_groups(self, client: Client) -> None:
+        own = (group for group in self.placement_groups.values() if group.owner == client[0])
+        listed = {group.request.id: group.devices is not None for group in own}
+        self._emit(client, b.PlacementGroupsListed(listed))
 
     def _create_group(self, client: Client, request: b.CreatePlacementGroup) -> None:
         if (group := self.placement_groups.get(request.id)) is None:
@@ -173,6 +212,7 @@ class SimulatedCluster:
                 return
             group = PlacementGroup(request, client[0], [self.nodes[name] for name in names])
             self.placement_groups[request.id] = group
+            self.groups_created += 1
             for node in group.nodes:
                 node.pending[request.id] = group
         group.waiters.append(client)
@@ -203,25 +243,72 @@ class SimulatedCluster:
             _charge(node, request.resources, devices, +1)
         for node in group.nodes:
             node.pending.pop(request.id, None)
-        first, *more = (devices for _, devices in group.held)
-        for client in group.waiters:
-            self._emit(client, b.PlacementGroupReady(request.id, first, ("127.0.0.1", 29500), more))
-        group.waiters.clear()
+        if group.probed_at is None:
+            group.probed_at = self._now
+            for node in group.nodes if GPU in request.resources else ():
+                node.probing_until = max(node.probing_until, self._now) + self.costs.probe
+                group.probed_at = max(group.probed_at, node.probing_until)
+        self._do_at(group.probed_at, partial(self._report_ready, group))
+
+    def _report_ready(self, group: PlacementGroup) -> None:
+        if group.held:  # or it has been removed meanwhile
+            first, *more = (devices for _, devices in group.held)
+            ready = b.PlacementGroupReady(group.request.id, first, ("127.0.0.1", 29500), more)
+            for client in group.waiters:
+                self._emit(client, ready)
+            group.waiters.clear()
 
     # Processes
 
-    def _on_node(self, node: Node, command: b.Start | b.Stop | b.Forget, now: float) -> None:
-        key = command.key
-        if isinstance(command, b.Start):
-            if key not in node.disk:
-                self.spawn(node, command, now)
-        elif isinstance(command, b.Forget):
-            if key not in node.processes:
-                node.disk.pop(key, None)
-        elif key in node.processes:
-            self.signal(node.processes[key], now)
-        elif key not in node.disk:
-            self._record(node, b.Exited(key, command.node, now, lost=True))
+    def _on_node(self, node: Node, command: b.NodeCommand, now: float) -> None:
+        match command:
+            case b.Start() if (
+                command.key not in node.disk and command.slot not in node.closed_slots
+            ):
+                slot = command.slot or command.key
+                if slot in node.slots:
+                    node.slots[slot][command.key] = command
+                else:
+                    node.slots[slot] = {}
+                    self.spawn(node, command, now)
+            case b.Recall():
+                self._recall(node, command)
+            case b.Stop() if command.key in node.processes:
+                self.signal(node.processes[command.key], now)
+            case b.Stop() if command.key not in node.disk:
+                for queued in node.slots.values():
+                    queued.pop(command.key, None)
+                self._record(node, b.Exited(command.key, command.node, now, lost=True))
+            case b.Forget() if command.key not in node.processes:
+                node.disk.pop(command.key, None)
+
+    def _recall(self, node: Node, recall: b.Recall) -> None:
+        node.closed_slots[recall.slot] = None
+        if len(node.closed_slots) > CLOSED_SLOTS_KEPT:
+            del node.closed_slots[next(iter(node.closed_slots))]
+        if queued := node.slots.get(recall.slot):
+            node.slots[recall.slot] = {key: s for key, s in queued.items() if not s.slot}
+        dropped = [key for key in recall.keys if key not in node.disk]
+        self._broadcast(b.Recalled(recall.slot, recall.node, dropped))
+
+    def _exit(self, process: Process, now: float) -> None:
+        request, node = process.request, self.nodes[process.request.node]
+        del node.processes[request.key]
+        exited = b.Exited(
+            key=request.key,
+            node=request.node,
+            at=now,
+            started=process.started,
+            code=process.code,
+            signal=process.signal,
+            stopped=process.stopped,
+            timed_out=process.timed_out,
+        )
+        self._record(node, exited)
+        if queued := node.slots[slot := request.slot or request.key]:
+            self.spawn(node, queued.pop(next(iter(queued))), now)
+        else:
+            del node.slots[slot]
 
     def spawn(self, node: Node, request: b.Start, now: float) -> None:
         arguments, seconds = request.command, 0.0

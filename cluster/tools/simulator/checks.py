@@ -1,6 +1,7 @@
-"""Checks the invariants: after each turn, at each start and signal, and at the end of a run."""
+"""Checks the invariants: after each turn, at each commit, and at the end of a run."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Iterable
 
 from msgspec import to_builtins
 
@@ -10,17 +11,11 @@ from raykorn.actors.core.queries.invariants import overgrants, violations
 from raykorn.actors.placeholders.machine import PlaceholderManager
 from raykorn.actors.shim.jobs.machine import Shim
 from raykorn.actors.store.journal import Journal
-from raykorn.actors.store.records import Changes, Job, Stage, Task
-from raykorn.cluster.backends.simulated.cluster import Client, Node, Process, SimulatedCluster
+from raykorn.actors.store.records import ON_A_NODE, Changes, Stage
+from raykorn.cluster.backends.simulated.cluster import SimulatedCluster
 from raykorn.cluster.tools.audit import differences
 from raykorn.cluster.tools.simulator.invariants import Invariant, Violation, require_none
-from raykorn.protocol import backend as b
-from raykorn.protocol.jobs import parse_id
-from raykorn.protocol.resources import Resources, exceeding, total
-from raykorn.tracing.spans import task_of
-
-# How the reasons for a lost or late node, placement group or placeholder begin.
-_REASONS_THAT_BLAME_THE_BACKEND = ("its ", "node ", "Ray ")
+from raykorn.protocol.resources import GPU, MILLI, Resources
 
 
 def granted_keys(core: Core) -> set[str]:
@@ -48,13 +43,46 @@ def check_submissions(changes: Changes, job_of_request: dict[str, str]) -> None:
             )
 
 
+def check_starts_are_held(changes: Changes, journal: Journal) -> None:
+    """Called before a commit. Blocks cover each task that it starts, with all others on its node.
+
+    A block that the same turn gives back still counts, as its needed part is ordered again.
+    """
+    starting = [t for t in changes.tasks if t.stage is Stage.STARTING and not t.placement_group]
+    if not starting:
+        return
+    blocks = {block.id: block for block in [*journal.blocks(), *changes.blocks.values()] if block}
+    jobs = {job.number: job for job in [*journal.jobs(finished=False), *changes.jobs]}
+    tasks = {task.id: task for task in [*journal.live_tasks(), *changes.tasks]}
+    for task in starting:
+        spare: Counter[str] = Counter()
+        for block in (block for block in blocks.values() if block.generation == task.generation):
+            devices = () if block.device is None else (block.device,)
+            spare.update(block.resources | by_device(block.resources, devices))
+        on_node = [t for t in tasks.values() if t.generation == task.generation]
+        slots = {t.slot or t.key: t for t in on_node if t.stage in ON_A_NODE}
+        for other in (other for other in slots.values() if not other.placement_group):
+            resources = jobs[other.job].resources(other)
+            spare.subtract(resources | by_device(resources, other.devices))
+        own = jobs[task.job].resources(task)
+        # A gang brings its own capacity, and a GPU is counted by its device.
+        names = [*(() if jobs[task.job].spec.gang else own), *by_device(own, task.devices)]
+        if short := [name for name in names if spare[name] < 0 and name != GPU]:
+            raise Violation(Invariant.HELD_IN_RAY, f"{task.key} starts with too little {short[0]}")
+
+
+def by_device(resources: Resources, devices: Iterable[int]) -> Resources:
+    return {f"GPU {device}": min(resources[GPU], MILLI) for device in devices}
+
+
 def check_journal(shim: Shim, journal: Journal) -> None:
     """A shim that replaced this one now would have to find exactly what this one knows."""
     state, stored = shim.state, journal.load()
     jobs = [job for job in state.jobs.values() if job.queue]
     tasks = [task for job in jobs for _, task in sorted(state.tasks[job.number].items())]
-    remembered = to_builtins([*jobs, *tasks, state.settings])
-    journalled = to_builtins([*stored.jobs, *stored.tasks, stored.settings])
+    blocks = sorted(shim.attempts.reserving.capacity.blocks(), key=lambda block: block.id)
+    remembered = to_builtins([*jobs, *tasks, *blocks, state.settings])
+    journalled = to_builtins([*stored.jobs, *stored.tasks, *journal.blocks(), stored.settings])
     if remembered != journalled:
         missing = [record for record in remembered if record not in journalled]
         detail = f"it lacks {missing}" if missing else "it has records that the shim does not"
@@ -74,114 +102,23 @@ def check_nothing_is_left(
         ),
     )
     assert core.partition
-    state, pool = core.partition.state, shim.attempts.pool
+    assert manager.groups
+    state, attempts = core.partition.state, shim.attempts
+    capacity = attempts.reserving.capacity
     leftovers = {
         "the shim's jobs": shim.state.jobs or shim.state.tasks or shim.jobs.jobs_per_queue,
-        "the shim's attempts": shim.state.attempts,
-        "the shim's timers": len(shim.attempts.timers) + len(pool.timers),
-        "the shim's placement groups": pool.groups.wanted,
+        "the shim's attempts": shim.state.attempts or shim.state.placed,
+        "the shim's slots": attempts.slots.by_name,
+        "the shim's timers": any([attempts.timers, attempts.slots.timers, capacity.timers]),
+        "the shim's placement groups": capacity.groups.wanted or capacity.nodes,
         "the core's applications": state.apps
         or state.requests
         or core.partition.policies[Backfill].reservations,
         "the core's queues": [q for q in state.tree.by_path.values() if q.dynamic or q.draining],
         "the core's timers": core.partition.deadline() is not None,
-        "the placeholder manager's timers": len(manager.timers),
+        "the placeholder manager's timers": len(manager.groups.deadlines),
         "placement groups": backend.placement_groups,
-        "records on nodes": [key for node in backend.nodes.values() for key in node.disk],
+        "records on nodes": [key for n in backend.nodes.values() for key in (*n.disk, *n.slots)],
     }
     left = (f"{what} are left: {rest}" for what, rest in leftovers.items() if rest)
     require_none(Invariant.NOTHING_LEFT, left)
-
-
-class CheckedCluster(SimulatedCluster):
-    """Checks each start and signal against the journal and what runs, not an actor's memory."""
-
-    def __init__(self, emit: Callable[[Client, b.Event], None], journal: Journal) -> None:
-        super().__init__(emit)
-        self._journal = journal
-        self.starts: set[str] = set()  # the keys of all the attempts that have started
-        self.removed_externally: set[int] = set()  # the placement groups that a fault has removed
-        self.maxima: dict[str, Resources] = {}  # the most that each queue was ever allowed
-
-    def spawn(self, node: Node, request: b.Start, now: float) -> None:
-        job, task = self._records(request.key)
-        if request.key in self.starts:
-            raise Violation(Invariant.STARTS_ONCE, f"{request.key} started twice")
-        self.starts.add(request.key)
-        if job is None or task is None or task.key != request.key or not task.node:
-            raise Violation(
-                Invariant.COMMIT_BEFORE_COMMAND,
-                f"{request.key} started, but the journal does not expect it",
-            )
-        running = [key for other in self.nodes.values() for key in other.processes]
-        if any(task_of(key) == task.id for key in running):
-            raise Violation(
-                Invariant.ONE_ATTEMPT_AT_A_TIME,
-                f"{request.key} started while an earlier attempt runs",
-            )
-        self._check_placement_group(task, request)
-        if job.spec.gang:
-            members = self._journal.tasks(job.number, range(job.spec.count))
-            if any(member.stage in (Stage.WAITING, Stage.RESERVING) for member in members):
-                raise Violation(
-                    Invariant.GANG_STARTS_WHOLE, f"{request.key} started before its gang was whole"
-                )
-        records = [self._records(key) for key in [*running, request.key]]
-        uses = [other.use(its_task, now) for other, its_task in records if other and its_task]
-        used = total(use.resources for use in uses if use.queue == job.queue)
-        if exceeding(used, self.maxima.get(job.queue, {})):
-            raise Violation(
-                Invariant.WITHIN_LIMITS, f"{request.key} took queue {job.queue} to {used}"
-            )
-        super().spawn(node, request, now)
-
-    def signal(self, process: Process, now: float) -> None:
-        key = process.request.key
-        _, task = self._records(key)
-        if task is None or task.key != key or task.stage is not Stage.STOPPING:
-            raise Violation(
-                Invariant.COMMIT_BEFORE_COMMAND,
-                f"{key} was signalled, but the journal has it as {task}",
-            )
-        held = self.placement_groups.get(task.placement_group)
-        same_nodes = all(self.nodes[x.node].up.generation == x.generation for x in task.bundles)
-        intact = held and held.devices is not None and same_nodes
-        if intact and task.reason.startswith(_REASONS_THAT_BLAME_THE_BACKEND):
-            raise Violation(Invariant.NO_NEEDLESS_STOP, f"{key} was stopped because {task.reason}")
-        super().signal(process, now)
-
-    def remove_group(self, id: int) -> None:
-        if id in self.placement_groups and id not in self.removed_externally:
-            for key in self.nodes[self.placement_groups[id].request.node].processes:
-                _, task = self._records(key)
-                if task is None or task.placement_group in (0, id):
-                    raise Violation(
-                        Invariant.RUNS_IN_PLACEMENT_GROUP,
-                        f"placement group {id} was removed while {key} ran",
-                    )
-        super().remove_group(id)
-
-    def _check_placement_group(self, task: Task, request: b.Start) -> None:
-        if task.placement_group in self.removed_externally:
-            return
-        held = self.placement_groups.get(task.placement_group)
-        granted = [(bundle.node, bundle.devices) for bundle in task.bundles]
-        if held is None or [(node.up.name, devices) for node, devices in held.held] != granted:
-            raise Violation(
-                Invariant.RUNS_IN_PLACEMENT_GROUP,
-                f"{request.key} started without its placement group: {held}",
-            )
-        for key in self.nodes[request.node].processes:
-            _, other = self._records(key)
-            if other and other.placement_group == task.placement_group:
-                raise Violation(
-                    Invariant.RUNS_IN_PLACEMENT_GROUP,
-                    f"{request.key} shares its placement group with {key}",
-                )
-
-    def _records(self, key: str) -> tuple[Job | None, Task | None]:
-        """The journal's job and task for a key. The task may be at another attempt."""
-        number, index = parse_id(task_of(key))
-        assert index is not None
-        tasks = self._journal.tasks(number, range(index, index + 1))
-        return self._journal.job(number), tasks[0] if tasks else None

@@ -15,10 +15,12 @@ from raykorn.actors.shim.jobs.machine import Shim
 from raykorn.actors.store.journal import Journal, JournalError
 from raykorn.actors.store.records import Changes, IllegalTransition
 from raykorn.cluster.backends.simulated.cluster import Client
+from raykorn.cluster.backends.simulated.costs import INSTANT, LIKE_RAY, Costs
+from raykorn.cluster.tools.simulator.checked_cluster import CheckedCluster
 from raykorn.cluster.tools.simulator.checks import (
-    CheckedCluster,
     check_journal,
     check_new_grants,
+    check_starts_are_held,
     check_submissions,
     check_usage,
     granted_keys,
@@ -29,6 +31,9 @@ from raykorn.protocol import backend as b
 from raykorn.protocol.messages import ACTORS, CORE, DISPATCHER, PLACEHOLDERS, SHIM, Batch
 from raykorn.tracing.spans import SpanRecord
 
+# Its probes outlast an order's first deadline.
+OVERLOADED_RAY = Costs(create=0.3, remove=0.1, list_each=0.01, probe=12.0, node_poll=3.0)
+
 
 class System:
     """The four actors, their journal and their backend."""
@@ -38,7 +43,8 @@ class System:
         self.journal = journal
         self.log = log
         self.backend = CheckedCluster(self._deliver_event, journal)
-        self.backend_alarm: float | None = None  # when the backend's timers are next run
+        self.backend.costs = clock.random.choice([INSTANT, LIKE_RAY, LIKE_RAY, OVERLOADED_RAY])
+        self._backend_alarm: float | None = None  # when the backend's timers are next run
         self.current: dict[str, Host] = {}  # the latest incarnation of each actor, by name
         # Receives the shim's replies to users.
         self.answer: Callable[[str, object], None] = lambda ticket, answer: None
@@ -68,6 +74,14 @@ class System:
         if self.current[host.name] is host and not host.replaced:
             host.replaced = True
             self.clock.after(self.clock.random.uniform(0.01, 1.0), partial(self._launch, host.name))
+
+    def advance_backend(self) -> None:
+        """Run the backend's timers that are due, and set an alarm for the next."""
+        self.backend.advance(self.clock.now)
+        deadline = self.backend.timers.deadline()
+        if deadline is not None and deadline != self._backend_alarm:
+            self._backend_alarm = deadline
+            self.clock.at(deadline, self.advance_backend)
 
     def transmit(self, deliver: Callable[[], None]) -> None:
         """A call between actors may be late, overtaken, repeated or lost."""
@@ -99,6 +113,8 @@ class System:
                 detection = self.clock.random.uniform(0, 3)
                 lag = detection if isinstance(event, b.NodeDown) else 0.0
                 self.clock.in_order((client, event.name), partial(host.on_event, event), lag)
+            case b.Recalled() if self.clock.chance(self.loss):
+                self.fault("lost answer to a recall")
             case _:
                 for _ in range(2 if self.clock.chance(self.loss) else 1):
                     self.clock.in_order((client, event.node), partial(host.on_event, event))
@@ -191,7 +207,8 @@ class MachineHost(Host, TurnHost):
     def link(self) -> None:
         journal = self.system.journal
         if self.name == SHIM:
-            self.machine = Shim(self.epoch, journal.load(), journal, self._nodes, str, self.now())
+            self.machine = shim = Shim(self.epoch, journal, self._nodes, str, self.now())
+            list(shim.recover())
         else:
             self.machine = {CORE: Core, PLACEHOLDERS: PlaceholderManager}[self.name](self.epoch)
         self.linked = True
@@ -245,6 +262,7 @@ class MachineHost(Host, TurnHost):
             raise JournalError
         if system.journal.epoch(SHIM) == self.epoch:  # or else the journal refuses the commit
             check_submissions(changes, system.job_of_request)
+            check_starts_are_held(changes, system.journal)
         system.journal.commit(self.epoch, changes)
         if self.clock.random.random() < 0.1:
             check_journal(self.machine, system.journal)
@@ -258,7 +276,9 @@ class MachineHost(Host, TurnHost):
     def perform(self, commands: list[b.Command]) -> None:
         for command in commands:
             self.system.log(f"{self.name} {self.epoch} sends {command}")
-            node = command.node if isinstance(command, b.Start | b.Stop | b.Forget) else ""
+            if isinstance(command, b.Recall):
+                self.system.fault("recalled slot", command.slot)
+            node = command.node if isinstance(command, b.NodeCommand) else ""
             perform = partial(self._perform, command, node, self._generations.get(node))
             self.clock.in_order((self._client, "commands", node), perform)
 
@@ -285,13 +305,4 @@ class MachineHost(Host, TurnHost):
             return  # the actor died before the command had left its process
         for _ in range(2 if self.clock.chance(self.system.loss) else 1):
             backend.perform(self._client, command, self.clock.now)
-        self._advance_backend()
-
-    def _advance_backend(self) -> None:
-        backend = self.system.backend
-        backend.advance(self.clock.now)
-        if (
-            deadline := backend.timers.deadline()
-        ) is not None and deadline != self.system.backend_alarm:
-            self.system.backend_alarm = deadline
-            self.clock.at(deadline, self._advance_backend)
+        self.system.advance_backend()

@@ -19,7 +19,7 @@ class Invariant(Enum):
     # Processes
     STARTS_ONCE = "an attempt never starts twice"
     ONE_ATTEMPT_AT_A_TIME = "two attempts of a task never run at once"
-    RUNS_IN_PLACEMENT_GROUP = "a process has a placement group to itself for as long as it runs"
+    HELD_IN_RAY = "a process starts only on capacity that Ray holds for it, which then stays held"
     GANG_STARTS_WHOLE = "no member of a gang starts before every member has its placeholder"
     NO_NEEDLESS_STOP = "a process is never stopped for a loss that did not happen"
 

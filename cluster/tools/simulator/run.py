@@ -20,7 +20,7 @@ from raykorn.cluster.tools.simulator.workload import LEAVES, NODES, Users, rando
 from raykorn.protocol.errors import describe
 from raykorn.protocol.messages import ACTORS, CORE, PLACEHOLDERS, SHIM
 from raykorn.protocol.queues.config import PartitionConfig
-from raykorn.protocol.resources import CPU, LARGEST
+from raykorn.protocol.resources import CPU, LARGEST, Resources
 
 FAULT_PERIOD = 25.0  # virtual seconds during which jobs are submitted and faults injected
 FINISH_TIMEOUT = 3000.0  # virtual seconds that the jobs then have to finish
@@ -76,6 +76,7 @@ class Run:
             self._reload: random.choice([0, 0, 2]),
             self._drain: random.choice([0, 0, 1]),
             self._run_foreign_work: random.choice([0, 0, 2]),
+            self._reclaim_node: random.choice([0, 0, 0, 1]),
             self._remove_placement_group: random.choice([0, 0, 1]),
         }
         for action, times in actions.items():
@@ -103,7 +104,7 @@ class Run:
             raise Violation(
                 Invariant.WORK_FINISHES, f"still unfinished: {stuck or list(shim.state.jobs)}"
             )
-        clock.run(clock.now + RECONCILE_EVERY + 5)
+        clock.run(clock.now + RECONCILE_EVERY + 15)
         self._users.check_results()
         check_nothing_is_left(shim, core, manager, system.backend)
 
@@ -128,8 +129,16 @@ class Run:
         self._system.fault(kind, name)
         self._system.crash(host, overlap)
 
-    def _crash_node(self) -> None:
-        name = self._random.choice(list(NODES))
+    def _reclaim_node(self) -> None:
+        """As a cloud does with a spot node: it gives notice, and then removes the node."""
+        name, notice = self._random.choice(list(NODES)), self._random.choice([2, 6])
+        self._system.fault("reclaimed node", name)
+        self._system.backend.drain(name, deadline=self._clock.now + notice)
+        self._system.advance_backend()
+        self._clock.after(notice, partial(self._crash_node, name))
+
+    def _crash_node(self, name: str = "") -> None:
+        name = name or self._random.choice(list(NODES))
         if self._system.backend.nodes[name].alive:
             self._system.fault("lost node", name)
             self._system.backend.crash(name, self._clock.now)
@@ -149,10 +158,15 @@ class Run:
         self._users.reload(self._new_queues(leaves))
 
     def _run_foreign_work(self) -> None:
-        name, backend = self._random.choice(list(NODES)), self._system.backend
+        name = self._random.choice(list(NODES))
         self._system.fault("foreign work", name)
-        backend.set_foreign_work(name, {CPU: self._random.choice([1000, 4000])})
-        self._clock.after(self._random.choice([1, 15]), partial(backend.set_foreign_work, name, {}))
+        self._set_foreign_work(name, {CPU: self._random.choice([1000, 4000])})
+        self._clock.after(self._random.choice([1, 15]), partial(self._set_foreign_work, name, {}))
+
+    def _set_foreign_work(self, name: str, foreign: Resources) -> None:
+        self._system.advance_backend()
+        self._system.backend.set_foreign_work(name, foreign)
+        self._system.advance_backend()
 
     def _remove_placement_group(self) -> None:
         backend = self._system.backend
@@ -161,6 +175,7 @@ class Run:
             self._system.fault("lost placement group", id)
             backend.removed_externally.add(id)
             backend.remove_group(id)
+            self._system.advance_backend()
 
     def _new_queues(self, leaves: tuple[str, ...]) -> PartitionConfig:
         """Random queues. Their limits are noted for the check on each start."""

@@ -90,6 +90,9 @@ def random_job(random: Random, earlier: list[str]) -> Spec:
         retries=random.choice([0, 0, 1]),
         after=[random.choice(earlier)] if earlier and random.random() < 0.15 else [],
     )
+    if not (gang or bundles) and random.random() < 0.3:  # enough short tasks to get successors
+        command[1] = str(random.choice([0, 0.05, 0.2]))
+        return replace(spec, count=random.choice([20, 40]))
     if gang and random.random() < 0.3:  # a driver, and workers that run until they are stopped
         driver = Group(command, {CPU: 500}, "driver", leader=True)
         workers = Group(["sleep", "9999"], spec.resources, "worker", spec.count - 1)

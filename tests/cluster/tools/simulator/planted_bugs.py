@@ -266,7 +266,7 @@ def reconcile_with_last_id(patch, last_id):
     patch(PlacementGroups, "reconcile", reconcile_wrongly)
 
 
-@caught_by(Invariant.RUNS_IN_PLACEMENT_GROUP, seed=7)
+@caught_by(Invariant.HELD_IN_RAY, seed=7)
 def take_a_successors_placement_groups_for_orphans(patch):
     reconcile_with_last_id(patch, 10**9)
 
@@ -276,7 +276,7 @@ def never_remove_orphans(patch):
     reconcile_with_last_id(patch, 0)
 
 
-@caught_by(Invariant.RUNS_IN_PLACEMENT_GROUP, seed=0)
+@caught_by(Invariant.HELD_IN_RAY, seed=0)
 def hand_over_half_a_gang(patch):
     on_event = PlaceholderManager.on_event
 

@@ -1,0 +1,87 @@
+"""What a new core, or a new placeholder manager, is told of the shim's state.
+
+The core's snapshot can have a million asks, so it is sent job by job, as fast as the link takes it.
+The shim goes on working meanwhile. A job that has not been sent yet sends no asks, as its part of
+the snapshot will have them, and the core ignores a release of what it does not know.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+from raykorn.actors.shim.jobs import translate
+from raykorn.actors.shim.jobs.attempts import Attempts
+from raykorn.actors.shim.jobs.configuration import Configuration
+from raykorn.actors.shim.jobs.slots import Slot
+from raykorn.actors.shim.jobs.state import State
+from raykorn.actors.store.records import Job
+from raykorn.protocol import messages as m
+
+
+class Snapshots:
+    def __init__(self, state: State, attempts: Attempts, configuration: Configuration) -> None:
+        self._state = state
+        self._slots = attempts.slots
+        self._reserving = attempts.reserving
+        self._configuration = configuration
+
+    @property
+    def can_go_on(self) -> bool:
+        return self._state.unsent_jobs is not None and not self._state.core.congested
+
+    def begin_for_core(self, past_usage: list[m.PastUse]) -> None:
+        state, send = self._state, self._state.core.send
+        self._slots.close_all()
+        send(m.SnapshotBegin(state.settings.config))
+        send(m.UsageCheckpoint(past_usage))
+        if state.closing:
+            send(m.Pause())
+        for name in state.nodes:
+            self._configuration.send_node(name)
+        state.unsent_jobs = OrderedDict.fromkeys(n for n, job in state.jobs.items() if job.queue)
+
+    def go_on(self) -> None:
+        state = self._state
+        while self.can_go_on:
+            if state.unsent_jobs:
+                if job := state.jobs.get(state.unsent_jobs.popitem(last=False)[0]):
+                    self._send(job)
+                continue
+            state.unsent_jobs = None
+            state.core.send(m.SnapshotEnd())
+            # Jobs that have not been accepted come after the snapshot. The core then checks them
+            # against the queues and the usage that it has recovered.
+            for job in [job for job in state.jobs.values() if not job.queue]:
+                self._send(job)
+            self._configuration.resend_reloads()
+
+    def send_to_placeholder_manager(self) -> None:
+        state = self._state
+        reserving = {task.job: task for task in state.placed if task.placeholder}
+        gangs = [
+            translate.placeholders(state.jobs[number], state.scheduling_unit(member))
+            for number, member in reserving.items()
+        ]
+        snapshot = m.PlaceholderSnapshot(gangs, self.handed_over(), state.counters.placement_group)
+        state.placeholders.send(snapshot)
+
+    def handed_over(self) -> dict[int, str]:
+        """The node of each group that the manager made and the shim now uses, by its id."""
+        jobs, blocks = self._state.jobs, self._reserving.capacity.blocks()
+        owners = self._reserving.owners.items()
+        of_older_gangs = {id: task.node for id, task in owners if jobs[task.job].spec.gang}
+        return {block.id: block.node for block in blocks if block.was_placeholder} | of_older_gangs
+
+    def _send(self, job: Job) -> None:
+        for message in self._messages(job):
+            self._state.core.send(message)
+
+    def _messages(self, job: Job) -> Iterator[m.Message]:
+        yield translate.application(job)
+        slots: dict[Slot, None] = {}
+        for tasks in sorted(self._state.scheduling_units(job), key=lambda tasks: tasks[0].since):
+            if slot := self._slots.of(tasks[0]):
+                slots[slot] = None
+            else:
+                yield from translate.asks(job, tasks)
+        for slot in slots:
+            yield from translate.closed_slot(job, slot.name, list(slot.members))
