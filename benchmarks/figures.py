@@ -12,9 +12,9 @@ def spread(values: list[float], unit: str) -> str:
 
 
 def compare(unit: str, rounds: int, sides: dict[str, Callable[[], float]]) -> None:
-    """The two sides take turns, so that a change in the machine's load falls on both."""
+    """The sides take turns, so that a change in the machine's load falls on all. Ours is first."""
     results = [[measure() for measure in sides.values()] for _ in range(rounds)]
-    ours, theirs = zip(*results, strict=True)
-    for name, values in zip(sides, (ours, theirs), strict=True):
-        print(f"  {name:16} {spread(list(values), unit)}")
-    print(f"  {'ratio':16} {median(ours) / median(theirs):.3f}")
+    ours, *theirs = columns = [list(column) for column in zip(*results, strict=True)]
+    ratios = ["", *(f"; ratio {median(ours) / median(values):.3f}" for values in theirs)]
+    for name, values, ratio in zip(sides, columns, ratios, strict=True):
+        print(f"  {name:16} {spread(values, unit)}{ratio}")

@@ -16,6 +16,8 @@ from raykorn.actors.shim.jobs.capacity import IDLE_PERIOD
 from raykorn.actors.shim.jobs.machine import Shim
 from raykorn.actors.store.journal import Journal
 from raykorn.actors.store.records import Changes, Settings
+from raykorn.cluster.backends.simulated.cluster import SimulatedCluster
+from raykorn.cluster.backends.simulated.costs import INSTANT
 from raykorn.cluster.tools.audit import differences
 from raykorn.cluster.tools.simulator.checked_cluster import CheckedCluster
 from raykorn.cluster.tools.simulator.checks import (
@@ -51,7 +53,8 @@ class Host:
         self.alarm = when
 
     def commit(self, changes):
-        check_starts_are_held(changes, self._rig.journal)
+        if self._rig.checked:
+            check_starts_are_held(changes, self._rig.journal)
         self._rig.journal.commit(self._epoch, changes)
 
     def reply(self, ticket, answer):
@@ -76,9 +79,9 @@ class Host:
     def finish_turn(self, spans):
         rig = self._rig
         rig.spans += spans
-        if self._name == SHIM:
+        if rig.checked and self._name == SHIM:
             check_journal(self._machine, rig.journal)
-        elif self._name == CORE:
+        elif rig.checked and self._name == CORE:
             check_usage(self._machine)
         rig.backend.advance(rig.now)
 
@@ -87,11 +90,16 @@ class Host:
 
 
 class Rig:
-    def __init__(self, queues="[{name: q}]", nodes=(("n1", 2),)):
+    def __init__(self, queues="[{name: q}]", nodes=(("n1", 2),), costs=INSTANT, checked=True):
+        """Checks take time in proportion to all that exists, so a large rig goes without."""
         self.now = 1000.0
+        self.checked = checked
         self.journal = Journal.in_memory()
         self.journal.commit(0, Changes(settings=Settings(partition_config(queues), "")))
         self.backend = CheckedCluster(self._queue_event, self.journal)
+        if not checked:
+            self.backend = SimulatedCluster(self._queue_event)
+        self.backend.costs = costs
         self.channels = defaultdict(deque)  # by (sender, receiver): deliveries to make
         self.held = set()  # channels that `settle` leaves alone
         self.sent_messages, self.commands, self.spans = [], [], []  # all so far, from any actor
@@ -143,8 +151,8 @@ class Rig:
 
     def turn(self, name):
         self._hosts[name].loop.take_turn()
-        if (deadline := self._hosts[name].alarm) is not None and deadline <= self.now:
-            self.turn(name)
+        while (deadline := self._hosts[name].alarm) is not None and deadline <= self.now:
+            self._hosts[name].loop.take_turn()
 
     def ready_channels(self):
         return [
@@ -175,6 +183,9 @@ class Rig:
 
     def messages(self, kind):
         return [message for message in self.sent_messages if isinstance(message, kind)]
+
+    def commands_of(self, kind):
+        return [command for command in self.commands if isinstance(command, kind)]
 
     def task(self, job, index=0):
         return self.journal.tasks(job, range(index, index + 1))[0]

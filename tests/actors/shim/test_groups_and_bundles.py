@@ -26,7 +26,7 @@ def starts(rig):
     return [command for command in rig.commands if isinstance(command, b.Start)]
 
 
-def test_each_group_runs_its_own_command_in_its_own_placement_group():
+def test_each_group_runs_its_own_command_and_members_on_one_node_share_a_placeholder():
     rig = Rig(nodes=TWO_NODES)
     rig.submit(**groups("sleep 5", "sleep 9"))
     rig.wait(1)
@@ -36,7 +36,7 @@ def test_each_group_runs_its_own_command_in_its_own_placement_group():
     ]
     assert seen == [("5", "0", "driver", "0"), ("9", "1", "worker", "0"), ("9", "2", "worker", "1")]
     sizes = [held.request.resources["vcore"] for held in rig.backend.placement_groups.values()]
-    assert (sizes, rig.audit()) == ([500, 1500, 1500], [])
+    assert (sizes, rig.audit()) == ([2000, 1500], [])
 
 
 @pytest.mark.parametrize(

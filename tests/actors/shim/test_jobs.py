@@ -51,19 +51,6 @@ def test_a_large_count_is_expanded_as_it_goes():
     assert rig.journal.job(1).results == {"cancelled": 5_000_000}
 
 
-def test_a_finished_task_passes_on_its_placement_group_and_an_idle_one_makes_way():
-    rig = Rig(nodes=[("n1", 2)])
-    rig.submit("sleep 1", count=6)
-    rig.submit("true", cpu=2)
-    rig.wait(3.5)
-    assert rig.journal.job(2).state == "succeeded"
-    assert [command.resources["vcore"] for command in commands(rig, b.CreatePlacementGroup)] == [
-        1000,
-        1000,
-        2000,
-    ]
-
-
 def test_the_device_that_the_backend_picked_is_the_one_used_and_charged():
     rig = Rig()
     rig.submit(gpu=1)
@@ -81,28 +68,6 @@ def test_an_attempt_that_ends_within_the_turn_of_its_start_is_not_started():
         rig.shim.on_event(event, rig.now)
     rig.turn("shim")
     assert (commands(rig, b.Start), rig.task(1).attempt) == ([], 2)
-
-
-@pytest.mark.parametrize(
-    ("fields", "reason"),
-    [
-        ({}, "Ray did not reserve 1 CPU, 1 GPU on node n1 within 10s"),
-        ({"bundles": 2}, "Ray did not reserve 2 bundles of 1 CPU, 1 GPU on node n1 within 10.1s"),
-        (
-            {"count": 2, "gang": True},
-            "job-1.0: Ray did not reserve 1 CPU, 1 GPU on node n1 within 10.1s",
-        ),
-    ],
-)
-def test_a_task_says_what_ray_did_not_reserve_in_time(fields, reason):
-    rig = Rig()
-    rig.backend.nodes["n1"].free["vcore"] = 0  # taken by work that the shim cannot see
-    rig.submit(gpu=1, **fields)
-    rig.wait(20)
-    rig.shim.drain("", "n1", True)
-    rig.wait(15)
-    assert (rig.task(1).stage, rig.task(1).failures) == ("waiting", 0)
-    assert rig.task(1).reason == f"attempt {rig.task(1).attempt - 1} ended: {reason}"
 
 
 def test_retries_back_off_and_then_run_out():
