@@ -18,6 +18,12 @@ def stamped(path: Path) -> float:
     return float(path.read_text())
 
 
+def require_loopback_only(peer: str) -> None:
+    """The peers listen on every address that the machine has."""
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        sys.exit(f"{peer} needs a network with loopback alone; `make bench` gives it one")
+
+
 def main(kind: str, home: Path) -> None:
     # Without this file, Ray's head probes for a cloud.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
@@ -50,7 +56,6 @@ def main(kind: str, home: Path) -> None:
 
 
 if __name__ == "__main__":
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        sys.exit("stock Ray needs a network with loopback alone; `make bench` gives it one")
+    require_loopback_only("stock Ray")
     with tempfile.TemporaryDirectory(prefix="stock-ray-", dir="/tmp") as folder:
         main(sys.argv[1], Path(folder))
