@@ -26,7 +26,7 @@ CALL_TIMEOUT = agent.RUNNER_TIMEOUT + 10
 UNPACK_TIMEOUT = 600.0
 # Added to the timeout of a first call. Otherwise, on a busy node, each new agent would be killed
 # as hung while it was still importing Ray.
-STARTUP_TIMEOUT = 120.0
+STARTUP_TIMEOUT = 500.0
 # The delay between tries doubles, because Ray never places an agent on a draining or dead node.
 FIRST_RETRY_DELAY, MAX_RETRY_DELAY = 0.1, 5.0
 MAX_LOOKUPS = 8  # each takes a thread, and every node needs one when a shim starts
