@@ -1,7 +1,7 @@
-"""The process that `up` starts: it launches Ray, keeps the four actors, and serves the API.
+"""The process that `up` starts: it launches Ray, and keeps the four actors and the API running.
 
-It is the one place that puts `launch` and `api` together. It reports to `up` in lines of JSON on
-standard output, until it is ready or has failed.
+It reports to `up` in lines of JSON on standard output, until it is ready or has failed. The API has
+a process of its own, whose calls to the actors this one passes on.
 """
 
 from __future__ import annotations
@@ -12,44 +12,48 @@ import logging
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from raykorn.actors.runtime.actor import Failpoint, Setup, log_to
-from raykorn.actors.runtime.lifecycle import Background, Interrupted, Lifecycle, in_thread
+from raykorn.actors.runtime.lifecycle import Background, Interrupted, Lifecycle, in_thread, repeat
 from raykorn.actors.store.journal import Filter, Journal
 from raykorn.actors.store.prepare import prepare_journal
 from raykorn.cluster.api.listener import listen, url_of
 from raykorn.cluster.launch import jaeger, processes
+from raykorn.cluster.launch.actor_proxies import ActorProxies
+from raykorn.cluster.launch.api_supervisor import ApiSupervisor
 from raykorn.cluster.launch.control import STOP_SIGNALS, Mode
 from raykorn.cluster.launch.joined_ray import JoinedRay
 from raykorn.cluster.launch.local_ray import LocalRay
 from raykorn.cluster.launch.settings import read_queues, store_queues
+from raykorn.cluster.launch.watchdog import Stalled, Watchdog, machine_share
 from raykorn.cluster.statedir import StateDir, write_private
-from raykorn.protocol.actor_calls import LifecycleState
+from raykorn.protocol.actor_calls import Call, LifecycleState
+from raykorn.protocol.api_calls import ApiSetup, SupervisorCalls
+from raykorn.protocol.backend import Inventory
 from raykorn.protocol.errors import BadInput, RaykornError, Unavailable, describe
 from raykorn.protocol.launch import LaunchConfig, read_launch_config
-from raykorn.protocol.tls import own_certificate
 from raykorn.protocol.views import StatusView
 from raykorn.tracing.export import chosen_exporter
 from raykorn.tracing.tracer import Tracer
 
 if TYPE_CHECKING:
-    from raykorn.cluster.api.service import Service
     from raykorn.cluster.launch.actor_supervisor import ActorSupervisor
 
-START_TIMEOUT = 180.0
+START_TIMEOUT = 180.0  # for each step of the start, as a `Watchdog` counts time
 STOP_TIMEOUT = 120.0
 
 log = logging.getLogger("raykorn.supervisor")
 
 
-class Supervisor:
+class Supervisor(SupervisorCalls):
     def __init__(self, state: StateDir, config_path: Path | None, flags: list[str]) -> None:
         self._report_fd = os.dup(1)
         os.dup2(2, 1)  # so that `up` does not take what Ray prints for a report
@@ -62,7 +66,8 @@ class Supervisor:
         self._ray: LocalRay | JoinedRay  # set by its start step, as are the other parts
         self._stop_requested = asyncio.Event()  # by a signal or by a failure
         self._mode = Mode.STOP  # what the stop does with running tasks
-        self._grpc_address: str | None = None
+        self._proxies = ActorProxies(self.call_actor)
+        self._step = ""  # of the start, as it was last reported to `up`
         self._adopted = False  # whether Ray was running already, perhaps with tasks
         self._was_ready = False  # whether the start finished
         self._ray_has_died = False
@@ -74,17 +79,13 @@ class Supervisor:
             loop.add_signal_handler(number, self._request_stop, mode)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())  # `up` blocked them until they had handlers
         loop.add_reader(sys.stdin, self._on_up_exited)
-        overdue = RaykornError(
-            f"the start took more than {START_TIMEOUT:.0f}s; see {self._state.logs}"
-        )
-        alarm = loop.call_later(START_TIMEOUT, self._fail, overdue)
         starting = asyncio.create_task(self._start())
-        starting.add_done_callback(lambda _: alarm.cancel())
+        watching = asyncio.create_task(self._watch_start(starting))
         await self._stop_requested.wait()
         if self._was_ready and not self._error:
             await self._end_tasks()
         report = await self._lifecycle.stop(STOP_TIMEOUT)
-        await starting
+        await asyncio.gather(starting, watching)
         log.info(
             "stopped; released %s; could not release %s",
             report.released,
@@ -99,11 +100,13 @@ class Supervisor:
         self._report(error=describe(self._error))
         return BadInput.exit_status if isinstance(self._error, BadInput) else 1
 
-    def status(self) -> StatusView:
+    # Calls from the API
+
+    async def status(self) -> StatusView:
         return StatusView(
             actors=self._actors.status(),
             api_url=self._url,
-            grpc_address=self._grpc_address,
+            grpc_address=self._api.grpc_address,
             ray_address=self._ray.address,
             supervisor_pid=os.getpid(),
             cluster=self._cluster,
@@ -111,7 +114,15 @@ class Supervisor:
             state_dir=str(self._state.path),
             stopping=self._stop_requested.is_set(),
             jaeger_url=os.environ.get(jaeger.UI_VARIABLE, "").rstrip("/") or None,
+            api_pid=self._api.pid,
+            api_restarts=self._api.restarts,
         )
+
+    async def call_actor(self, name: str, call: Call, restart_timeout: float) -> Any:
+        return await self._actors.call(name, call, restart_timeout)
+
+    async def inventory(self) -> Inventory:
+        return await self._backend.inventory()
 
     # Starting
 
@@ -127,7 +138,7 @@ class Supervisor:
         }
 
         async def announce(step: str) -> None:
-            self._report(progress=step)
+            self._report_step(step)
             await steps[step]()
 
         try:
@@ -138,7 +149,17 @@ class Supervisor:
             self._fail(error)
             return
         self._was_ready = True
-        self._report(ready=self.status())
+        self._report(ready=await self.status())
+
+    async def _watch_start(self, starting: asyncio.Task[None]) -> None:
+        def progress() -> object:
+            return self._step, self._actors.status() if hasattr(self, "_actors") else None
+
+        try:
+            await Watchdog(START_TIMEOUT, machine_share, progress).wait(asyncio.shield(starting))
+        except Stalled:
+            cause = f"the start made no progress for {START_TIMEOUT:.0f}s"
+            self._fail(RaykornError(f"{cause}; see {self._state.logs}"))
 
     async def _read_config(self) -> None:
         path = self._config_path
@@ -149,14 +170,18 @@ class Supervisor:
             raise BadInput(
                 'the kubernetes backend is an extra; add it with: pip install ".[kubernetes]"'
             )
+        # The API of a supervisor that was killed may not have let go of the port yet.
+        await in_thread(partial(processes.kill_all, self._state, processes.API))
         self._listener, notes = listen(self._config.api)
         self._lifecycle.own("API port", self._listener.close)
         self._url = url_of(self._config.api, self._listener.getsockname()[1])
         self._warn(warnings + more + notes)
         os.chdir(self._state.logs)  # Ray would put the user's folder on its workers' import path
+        self._api = ApiSupervisor(self._state, self._listener, self._fail)
+        self._lifecycle.own("API process", self._api.stop)
 
     async def _open_journal(self) -> None:
-        self._warn(prepare_journal(self._state.journal))
+        self._warn(await in_thread(partial(prepare_journal, self._state.journal)))
         self._journal = Journal.open(self._state.journal)
         self._lifecycle.own("journal", self._journal.close)
         self._cluster = self._journal.cluster()
@@ -178,17 +203,12 @@ class Supervisor:
         self._ray = LocalRay(state, self._config) if local else JoinedRay(state, address)
         self._adopted = self._ray.adopt()
         self._lifecycle.own("Ray", self._stop_ray)
-        self._warn(await self._ray.start(lambda text: self._report(progress=text)))
+        self._warn(await self._ray.start(self._report_step))
 
     async def _connect(self) -> None:
         def load() -> None:
             # These take seconds to import, and a stop must work meanwhile.
-            for module in (
-                "launch.backends",
-                "launch.actor_supervisor",
-                "api.server",
-                "api.si_server",
-            ):
+            for module in ("launch.backends", "launch.actor_supervisor"):
                 importlib.import_module(f"raykorn.cluster.{module}")
             self._ray.connect()
 
@@ -209,7 +229,7 @@ class Supervisor:
         tracer = Tracer(self._cluster, "supervisor", self._state.spans)
         self._lifecycle.own("tracer", partial(in_thread, tracer.close))
         self._actors: ActorSupervisor = ActorSupervisor(
-            kinds, self._setup, self._state.failpoints, hang_timeout, env, tracer, self._fail
+            kinds, self._setup, self._state, hang_timeout, env, tracer, self._fail
         )
         self._lifecycle.own("actors", self._stop_actors)
         self._lifecycle.own("watchers", self._background.cancel)
@@ -217,42 +237,22 @@ class Supervisor:
         await asyncio.gather(self._backend.prepare(), self._actors.start())
 
     async def _serve(self) -> None:
-        from raykorn.cluster.api.server import Server
-        from raykorn.cluster.api.service import Service
-        from raykorn.cluster.api.si_server import SiServer
-
-        reader = Journal.open(self._state.journal, writable=False)
-        self._lifecycle.own("journal reader", reader.close)
-        service = Service(
-            self._config, self._actors, self._backend, reader, self._state, self.status
-        )
-        self._server = Server(service, self._fail)
-        self._lifecycle.own("API", self._server.close)
-        if tls := self._config.api.tls:
-            write_private(self._state.api_cert, own_certificate(Path(tls.cert)))
+        self._lifecycle.own("API", self._api.stop)  # again, so that it stops before the actors
         self._lifecycle.own("API address", partial(self._state.api_url.unlink, missing_ok=True))
-        si_server = SiServer(service)
-        self._lifecycle.own("gRPC", si_server.close)
-        self._grpc_address = await si_server.open(
-            self._config.grpc.host, self._config.grpc.port or 0
-        )
-        await self._server.open(self._listener)
+        await self._api.open(ApiSetup(self._config, self._state.path, time.time()), self)
         write_private(self._state.api_url, self._url)
-        self._start_maintenance(service)
+        self._start_maintenance()
 
-    def _start_maintenance(self, service: Service) -> None:
-        from raykorn.cluster.api.service import SAMPLE_EVERY
+    def _start_maintenance(self) -> None:
         from raykorn.cluster.launch import maintenance
 
         periodic = Background(self._fail)
         self._lifecycle.own("maintenance", periodic.cancel)
-        logs_kept = self._config.retention.logs
-        expire = partial(maintenance.expire_files, self._state, service.journal, logs_kept)
-        periodic.spawn(maintenance.repeat(600, expire))
-        periodic.spawn(maintenance.repeat(SAMPLE_EVERY, service.take_sample))
+        expire = partial(maintenance.expire_files, self._state, self._config.retention.logs)
+        periodic.spawn(repeat(600, partial(in_thread, expire)))
         if isinstance(self._ray, JoinedRay):
-            show_demand = partial(maintenance.tell_the_autoscaler, self._actors, self._cluster)
-            periodic.spawn(maintenance.repeat(2, show_demand))
+            show_demand = partial(maintenance.tell_the_autoscaler, self._proxies, self._cluster)
+            periodic.spawn(repeat(2, show_demand))
 
     def _setup(self, actor: str, failpoint: Failpoint | None) -> Setup:
         return Setup(
@@ -310,7 +310,7 @@ class Supervisor:
         while self._mode is not Mode.KEEP_TASKS and not self._error:
             stopping = self._mode is Mode.STOP
             try:
-                running, grace = await self._actors.shim(restart_timeout=5).close(stopping)
+                running, grace = await self._proxies.shim(restart_timeout=5).close(stopping)
             except Unavailable:
                 # A drain waits for the shim to return, and a stop goes on without it.
                 running, grace = (0 if stopping else 1), 0
@@ -341,6 +341,10 @@ class Supervisor:
             return
         if left := await in_thread(partial(processes.sweep, self._state)):
             raise RaykornError(f"{len(left)} processes would not die")
+
+    def _report_step(self, step: str) -> None:
+        self._step = step
+        self._report(progress=step)
 
     def _warn(self, warnings: list[str]) -> None:
         for warning in warnings:

@@ -30,6 +30,17 @@ class LifecycleState(StrEnum):
     FAILED = "failed"
 
 
+class Call(NamedTuple):
+    """A call that is passed on as data."""
+
+    method: str
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+
+    async def apply(self, target: object) -> Any:
+        return await getattr(target, self.method)(*self.args, **self.kwargs)
+
+
 class Health(NamedTuple):
     state: LifecycleState
     step: str  # the start step under way or, once it runs, a note for `status`
@@ -74,6 +85,9 @@ class ActorCalls(Protocol):
 
     async def health(self, after: float = 0.0) -> Health:
         """Answers after a delay, so a caller that keeps one waiting sees a death at once."""
+
+    async def serve(self, call: Call) -> Any:
+        """Make any other call, which then counts as progress."""
 
     async def stop(self, timeout: float) -> StopReport:
         """Release what it owns, however far its start got."""

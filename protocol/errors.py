@@ -27,6 +27,10 @@ class Unavailable(RaykornError):
     exit_status = 3
 
 
+class StillStarting(Unavailable):
+    """An actor has not finished its start, and nothing shows that it will not."""
+
+
 class JobFailed(RaykornError):
     """An executor's job ended before its call had returned or raised."""
 

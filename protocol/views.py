@@ -172,6 +172,8 @@ class StatusView(Struct):
     state_dir: str
     stopping: bool
     jaeger_url: str | None = None
+    api_pid: int | None = None
+    api_restarts: int = 0
 
 
 class AuditSnapshot(Struct):

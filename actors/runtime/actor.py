@@ -13,9 +13,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from raykorn.actors.runtime.gc_tuning import tune_garbage_collector
+from raykorn.actors.runtime.heartbeat import Heartbeat
 from raykorn.actors.runtime.lifecycle import (
     START,
     STOP,
@@ -24,7 +25,7 @@ from raykorn.actors.runtime.lifecycle import (
     Lifecycle,
     in_thread,
 )
-from raykorn.protocol.actor_calls import ActorCalls, Health, StopReport
+from raykorn.protocol.actor_calls import ActorCalls, Call, Health, StopReport
 from raykorn.protocol.backend import Backend
 from raykorn.protocol.errors import RaykornError, Unavailable, describe
 from raykorn.tracing.spans import Step
@@ -82,6 +83,7 @@ class Actor(ActorCalls):
         # The steps so far of the start and of the stop, until each has its root span.
         self._steps: dict[str, list[Step]] = {START: [], STOP: []}
         self.background = Background(self.fail)
+        self._heartbeat = Heartbeat(setup.logs, self.name)
 
     async def start(self) -> None:
         tune_garbage_collector()
@@ -93,10 +95,18 @@ class Actor(ActorCalls):
 
     async def health(self, after: float = 0.0) -> Health:
         await asyncio.sleep(after)
+        self._heartbeat.beat()
         error = describe(self.lifecycle.failure) if self.lifecycle.failure else ""
         return Health(
             self.lifecycle.state, self.lifecycle.step or self.status_detail(), os.getpid(), error
         )
+
+    async def serve(self, call: Call) -> Any:
+        self._heartbeat.beat()
+        try:
+            return await call.apply(self)
+        finally:
+            self._heartbeat.beat()
 
     def status_detail(self) -> str:
         """A note that `raykorn status` shows while the actor runs."""

@@ -7,6 +7,7 @@ is valid in every state, and releases exactly as much as the start acquired.
 
 import asyncio
 import inspect
+import logging
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
@@ -27,6 +28,8 @@ Observer = Callable[[str, spans.Step], None]  # told of each finished step of a 
 START, STOP = "start", "stop"
 
 T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 
 class Interrupted(RaykornError):
@@ -157,6 +160,15 @@ class Background:
 async def _call(release: Release) -> None:
     if inspect.isawaitable(result := release()):
         await result
+
+
+async def repeat(interval: float, work: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        try:
+            await work()
+        except Exception as error:  # it is tried again, and scheduling goes on meanwhile
+            log.warning("periodic work failed: %s", describe(error))
+        await asyncio.sleep(interval)
 
 
 async def in_thread(call: Callable[[], T]) -> T:

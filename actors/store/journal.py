@@ -1,8 +1,8 @@
 """Reads and writes the journal, which is one SQLite file. `migrations` defines its tables."""
 
 import sqlite3
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple, Self, TypeVar
 
@@ -11,7 +11,8 @@ import msgspec
 from raykorn.actors.store import migrations
 from raykorn.actors.store.database import JournalError, as_journal_error, connect
 from raykorn.actors.store.records import Block, Changes, Counters, Job, Settings, Stage, Task
-from raykorn.actors.store.usage import Step, steps
+from raykorn.actors.store.usage import TOTALLED, Step, periods_covering, steps
+from raykorn.protocol.jobs import RUNNING, job_id
 from raykorn.protocol.messages import SHIM, PastUse
 
 __all__ = ["Filter", "Journal", "JournalError"]
@@ -113,18 +114,14 @@ class Journal:
                 "INSERT OR REPLACE INTO tasks VALUES (?, ?, ?, ?)",
                 [(t.job, t.index, t.stage is not Stage.DONE, _encode(t)) for t in changes.tasks],
             )
-            self._db.executemany(
-                "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE"
-                " SET rise = rise + excluded.rise, lateness = lateness + excluded.lateness",
-                steps(changes.uses),
-            )
+            self._add_usage(list(steps(changes.uses)))
             for id, block in changes.blocks.items():
                 if block is None:
                     self._db.execute("DELETE FROM blocks WHERE id = ?", (id,))
                 else:
                     self._db.execute("REPLACE INTO blocks VALUES (?, ?)", (id, _encode(block)))
 
-    def prune(self, kept: int, rows: int = 20_000) -> bool:
+    def prune(self, kept: int, rows: int = 2000) -> bool:
         """Delete up to `rows` rows of old finished jobs, keeping the newest `kept` jobs.
 
         Returns whether nothing is left to delete.
@@ -134,6 +131,8 @@ class Journal:
             " LIMIT ? OFFSET ?",
             (rows, kept),
         ).fetchall()
+        if not old:
+            return True
         with self._writing():
             for (number,) in reversed(old):
                 rows -= self._db.execute(
@@ -148,6 +147,14 @@ class Journal:
                 if rows <= 0:
                     return False
         return True
+
+    def _add_usage(self, new: list[Step]) -> None:
+        add = "DO UPDATE SET rise = rise + excluded.rise, lateness = lateness + excluded.lateness"
+        self._db.executemany(f"INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT {add}", new)
+        self._db.executemany(
+            f"INSERT INTO usage_totals VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT {add}",
+            [(length, *step.in_period(length)) for step in new for length in TOTALLED],
+        )
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -218,12 +225,52 @@ class Journal:
 
     def page(self, filter: Filter, after: int, limit: int, newest_first: bool) -> list[Job]:
         """The jobs that follow job number `after` in the given order. Zero starts at the first."""
+        return [job for job, _ in self.scan(filter, after, limit, newest_first)]
+
+    def scan(
+        self, filter: Filter, after: int, limit: int, newest_first: bool
+    ) -> Generator[tuple[Job, int], None, None]:
+        """As `page`, but read only as far as the caller goes. Each job has its size in bytes."""
         where, values = filter.sql()
         order = "< ? ORDER BY number DESC" if newest_first else "> ? ORDER BY number"
         after = after or (2**62 if newest_first else 0)
-        return self._all(
-            Job, f"jobs WHERE {where} AND number {order} LIMIT ?", *values, after, limit
+        query = f"SELECT body FROM jobs WHERE {where} AND number {order} LIMIT ?"
+        with closing(self._db.execute(query, (*values, after, limit))) as rows:
+            for (body,) in rows:
+                yield msgspec.json.decode(body, type=Job), len(body)
+
+    def states(self, jobs: Iterable[int]) -> dict[int, str]:
+        """The state that users are shown, for each of these jobs that is kept."""
+        query = "SELECT number, state FROM json_each(?) CROSS JOIN jobs ON number = value"
+        return dict(self._db.execute(query, (_json_list(jobs),)))
+
+    def ended(self, subjects: Sequence[tuple[int, int | None]]) -> list[tuple[int, int | None]]:
+        """Of these jobs, or tasks of jobs, those that have ended or are no longer kept."""
+        rows = self._db.execute(
+            """SELECT key FROM json_each(?)
+               LEFT JOIN jobs ON number = json_extract(value, '$[0]')
+               LEFT JOIN tasks ON job = number AND idx = json_extract(value, '$[1]')
+               WHERE number IS NULL OR finished IS NOT NULL OR NOT live""",
+            (_json_list(subjects),),
         )
+        return [subjects[position] for (position,) in rows]
+
+    def version(self) -> int:
+        """A number that changes when another connection commits."""
+        return int(self._db.execute("PRAGMA data_version").fetchone()[0])
+
+    def queues_in_use(self) -> list[str]:
+        """Those that have unfinished jobs."""
+        rows = self._db.execute("SELECT DISTINCT queue FROM jobs WHERE finished IS NULL")
+        return [queue for (queue,) in rows]
+
+    def files_in_use(self) -> set[str]:
+        """The ids of the unfinished jobs, which name their logs, and their uploads' digests."""
+        rows = self._db.execute(
+            f"""SELECT number, json_extract({_JSON}, '$.spec.working_dir'),
+                json_extract({_JSON}, '$.spec.call') FROM jobs WHERE finished IS NULL"""
+        )
+        return {name for number, *uploads in rows for name in (job_id(number), *uploads) if name}
 
     def count(self, filter: Filter) -> dict[str, int]:
         """How many jobs match, by state."""
@@ -290,14 +337,37 @@ class Journal:
             Task, f"tasks INDEXED BY live_tasks WHERE {where} LIMIT ?", job, *left_out, limit
         )
 
+    def running_tasks(self) -> Iterator[tuple[Job, Task]]:
+        """Those that have started and not ended, each with its job."""
+        # Tasks start in order, so with the limit this seldom reads any that wait.
+        where = f"""live AND job = ? AND json_extract({_JSON}, '$.started') IS NOT NULL
+                    AND json_extract({_JSON}, '$.stage') != ?"""
+        source = f"tasks INDEXED BY live_tasks WHERE {where} LIMIT ?"
+        for job, _ in self.scan(Filter(finished=True, state=RUNNING), 0, -1, newest_first=False):
+            for task in self._all(Task, source, job.number, Stage.ENDED, job.running):
+                yield job, task
+
     def usage(self, since: int, until: int) -> list[Step]:
-        """The steps from minute `since` up to `until`. Earlier ones are summed into one minute."""
-        rows = self._db.execute(
-            "SELECT max(minute, ? - 1) AS at, queue, user, resource, sum(rise), sum(lateness)"
-            " FROM usage WHERE minute < ? GROUP BY at, queue, user, resource",
-            (since, until),
-        )
-        return [Step(*row) for row in rows]
+        """The steps before minute `until`, merged as far as a period from `since` allows."""
+        found = []
+        for length, first, stop in (*periods_covering(0, since), *periods_covering(since, until)):
+            source = "usage WHERE" if length == 1 else f"usage_totals WHERE length = {length} AND"
+            rows = self._db.execute(
+                f"""SELECT :first, queue, user, resource, sum(rise),
+                    sum(lateness + rise * 60 * (minute - :first))
+                    FROM {source} minute >= :first AND minute < :stop
+                    GROUP BY queue, user, resource""",
+                {"first": first, "stop": stop},
+            )
+            found += [Step(*row) for row in rows]
+        return found
+
+    def check_live_records(self) -> None:
+        """Decode each unfinished job and task, and keep none."""
+        for kind, source in ((Job, "jobs WHERE finished IS NULL"), (Task, "tasks WHERE live")):
+            decode = msgspec.json.Decoder(kind).decode
+            for (body,) in self._db.execute(f"SELECT body FROM {source}"):
+                decode(body)
 
     def _all(self, kind: type[T], source: str, *values: object) -> list[T]:
         rows = self._db.execute(f"SELECT body FROM {source}", values).fetchall()
@@ -305,6 +375,10 @@ class Journal:
 
     def _one(self, kind: type[T], source: str, *values: object) -> T | None:
         return next(iter(self._all(kind, source, *values)), None)
+
+
+def _json_list(items: Iterable[object]) -> str:
+    return _encode(list(items)).decode()
 
 
 def _job_row(job: Job) -> tuple[object, ...]:

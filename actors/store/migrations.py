@@ -66,6 +66,19 @@ MIGRATIONS = (
             "CREATE INDEX jobs_by_state ON jobs (state)",
             # The shim holds capacity in blocks, which outlive the tasks that use them.
             "CREATE TABLE blocks (id INTEGER PRIMARY KEY, body BLOB NOT NULL)",
+            # Usage by the hour and by the day. Only the API reads it, and so only after `up`.
+            """CREATE TABLE usage_totals (
+                length INTEGER, minute INTEGER, queue TEXT, user TEXT, resource TEXT,
+                rise REAL, lateness REAL, PRIMARY KEY (length, minute, queue, user, resource)
+            ) WITHOUT ROWID""",
+            """INSERT INTO usage_totals
+               SELECT 60, minute / 60 * 60 AS hour, queue, user, resource,
+                   sum(rise), sum(lateness + rise * 60 * (minute % 60))
+               FROM usage GROUP BY hour, queue, user, resource""",
+            """INSERT INTO usage_totals
+               SELECT 1440, minute / 1440 * 1440 AS day, queue, user, resource,
+                   sum(rise), sum(lateness + rise * 60 * (minute % 1440))
+               FROM usage_totals GROUP BY day, queue, user, resource""",
         ),
         needed_for_reading=False,
     ),

@@ -78,7 +78,9 @@ def _check_file(path: Path) -> int:
 def _check_records(path: Path) -> None:
     """Read what the shim will read when it starts."""
     with _diagnosing(path), closing(Journal.open(path, writable=False)) as journal:
-        journal.load()
+        journal.load(with_tasks=False, with_jobs=False)
+        with journal.snapshot():
+            journal.check_live_records()
         try:
             journal.cluster()
         except IndexError:

@@ -3,6 +3,9 @@
 The journal does not keep a row for each attempt. It keeps steps: how much the usage of a queue and
 user rose or fell in a minute, and how late in that minute. So an attempt that runs for a month
 takes two rows, and a million short attempts share their rows.
+
+It also keeps the total of those steps for each hour and each day. A query reads whole days, and
+hours and minutes only at the edges of its period.
 """
 
 from collections import defaultdict
@@ -12,6 +15,8 @@ from typing import NamedTuple
 from raykorn.actors.store.records import Use
 
 Holding = tuple[str, str, str]  # queue, user, resource
+
+TOTALLED = (1440, 60)  # the lengths, in minutes, of the periods that have totals
 
 
 class Step(NamedTuple):
@@ -23,6 +28,12 @@ class Step(NamedTuple):
     resource: str
     rise: float  # the net change in the amount held; negative if it fell
     lateness: float  # the sum of each change times the seconds into the minute at which it came
+
+    def in_period(self, length: int) -> "Step":
+        """The same change, counted from the start of its hour or day."""
+        into = self.minute % length
+        lateness = self.lateness + self.rise * 60 * into
+        return Step(self.minute - into, self.queue, self.user, self.resource, self.rise, lateness)
 
 
 def steps(uses: Iterable[Use]) -> Iterator[Step]:
@@ -36,6 +47,22 @@ def steps(uses: Iterable[Use]) -> Iterator[Step]:
                 sums[0] += sign * amount
                 sums[1] += sign * amount * second
     return (Step(*key, rise, lateness) for key, (rise, lateness) in merged.items())
+
+
+def periods_covering(
+    start: int, stop: int, lengths: tuple[int, ...] = (*TOTALLED, 1)
+) -> Iterator[tuple[int, int, int]]:
+    """Split a range of minutes into runs of whole days, hours and minutes: length, start, stop."""
+    if start >= stop:
+        return
+    length, shorter = lengths[0], lengths[1:]
+    first, last = start + -start % length, stop - stop % length
+    if first >= last:
+        yield from periods_covering(start, stop, shorter)
+    else:
+        yield from periods_covering(start, first, shorter)
+        yield length, first, last
+        yield from periods_covering(last, stop, shorter)
 
 
 def seconds_held(history: Iterable[Step], since: int, until: int) -> dict[Holding, float]:

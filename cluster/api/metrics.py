@@ -15,11 +15,13 @@ from prometheus_client.core import (
     Metric,
 )
 
+from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.actors.store.journal import Filter
 from raykorn.cluster.api.service import Service, core_timeout
 from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.jobs import FINAL, PENDING, RUNNING
 from raykorn.protocol.metrics import Count, PartitionMetrics, QueueResources
+from raykorn.protocol.views import ActorView
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 RANGES = ["[0,10%]", *(f"({n}%,{n + 10}%]" for n in range(10, 100, 10))]
@@ -35,21 +37,21 @@ class Scrape(NamedTuple):
 
 
 async def exposition(service: Service) -> bytes:
-    metrics = list(_of_the_supervisor(service))
+    jobs = await service.read(lambda journal: journal.count(Filter(finished=True)))
+    metrics = list(_of_the_supervisor((await service.supervisor.status()).actors, jobs))
     with suppress(Unavailable):  # the supervisor's own metrics are still of use
         async with core_timeout():
             found = await service.reports.metrics(service.partition.name)
-        metrics += [*_of_the_scheduler(found), *_of_the_queues(found)]
-    return generate_latest(Scrape(metrics))
+        metrics += await in_thread(lambda: [*_of_the_scheduler(found), *_of_the_queues(found)])
+    return await in_thread(lambda: generate_latest(Scrape(metrics)))
 
 
-def _of_the_supervisor(service: Service) -> Iterator[Metric]:
-    actors = service.status().actors
+def _of_the_supervisor(actors: list[ActorView], by_state: dict[str, int]) -> Iterator[Metric]:
     up = (([actor.name], actor.state == "running") for actor in actors)
     yield _gauge("raykorn_actor_up", "Whether each actor runs.", "actor", up)
     restarts = (([actor.name], actor.restarts) for actor in actors)
     yield _counter("raykorn_actor_restarts", "Replacements since `up`.", "actor", restarts)
-    jobs = dict.fromkeys([PENDING, RUNNING, *FINAL], 0) | service.journal.count(Filter(True))
+    jobs = dict.fromkeys([PENDING, RUNNING, *FINAL], 0) | by_state
     yield _gauge("raykorn_jobs", "The jobs that the journal keeps.", "state", _one_label(jobs))
 
 

@@ -1,16 +1,21 @@
 """Reading bodies and writing replies."""
 
+import asyncio
+from collections.abc import Awaitable
 from typing import TypeVar
 
 import msgspec
 from pydantic import ValidationError
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.schema import Model, dotted, problems
 
+MAX_REPLY = 64 * 2**20  # of one that is made in memory; `spool.py` makes longer lists
+
 M = TypeVar("M", bound=Model)
+T = TypeVar("T")
 
 
 async def read(request: Request, model: type[M]) -> M:
@@ -22,13 +27,44 @@ async def read(request: Request, model: type[M]) -> M:
         raise BadInput("\n".join(lines)) from None
 
 
+async def while_connected(request: Request, work: Awaitable[T]) -> T:
+    """For a request with no body to read: cancel the work if its client goes away."""
+
+    async def disconnect() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.ensure_future(work), asyncio.create_task(disconnect())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        watching.cancel()
+
+
 def reply(body: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(body), status, media_type="application/json")
+    encoded = msgspec.json.encode(body)
+    if len(encoded) > MAX_REPLY:
+        raise too_large(MAX_REPLY)
+    return Response(encoded, status, media_type="application/json")
 
 
-def page(request: Request, items: object, total: int, **next_query: int) -> Response:
-    response = reply(items)
-    response.headers["Total-Count"] = str(total)
+def too_large(limit: int) -> BadInput:
+    return BadInput(f"the reply would be larger than {limit // 2**20:,} MiB; ask for less")
+
+
+def page(request: Request, items: object, total: int | None, **next_query: int) -> Response:
+    return with_paging(request, reply(items), total, **next_query)
+
+
+def with_paging(
+    request: Request, response: Response, total: int | None, **next_query: int
+) -> Response:
+    if total is not None:
+        response.headers["Total-Count"] = str(total)
     if next_query:
         following = request.url.include_query_params(**next_query)
         response.headers["Link"] = f'<?{following.query}>; rel="next"'

@@ -1,4 +1,4 @@
-"""Serves the API on the supervisor's own event loop."""
+"""Serves HTTP on the event loop of the API's process."""
 
 import asyncio
 import socket
@@ -16,7 +16,7 @@ from raykorn.cluster.api.service import Service
 class _Embedded(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # the supervisor handles signals, so uvicorn must not
+        yield  # the process stops when its supervisor says so
 
 
 class Server:

@@ -1,31 +1,38 @@
 """What the routes share, and what the API does with the cluster as a whole."""
 
 import asyncio
-import time
+import heapq
 from collections import deque
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, closing
 from functools import partial
+from typing import TypeVar
 
 from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.actors.store.journal import Journal
 from raykorn.actors.store.records import Settings
+from raykorn.cluster.api.endings import Endings
 from raykorn.cluster.api.tokens import Tokens
 from raykorn.cluster.api.uploads import Uploads
-from raykorn.cluster.launch.actor_supervisor import ActorSupervisor
+from raykorn.cluster.launch.actor_proxies import ActorProxies
 from raykorn.cluster.statedir import StateDir
 from raykorn.cluster.tools.audit import differences
 from raykorn.protocol.actor_calls import ReportCalls
-from raykorn.protocol.backend import Backend
+from raykorn.protocol.api_calls import SupervisorCalls
 from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.launch import LaunchConfig
 from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.queues.load import Queues, load_queues
-from raykorn.protocol.views import Sample, StatusView
+from raykorn.protocol.views import Sample
 
 AUDIT_TRIES = 12
 AUDIT_PAUSE = 0.4
+MAX_DIFFERENCES = 1000
 SAMPLE_EVERY = 5.0
+READERS = 2  # threads; more would only compete with the event loop for the interpreter
+
+T = TypeVar("T")
 
 
 @asynccontextmanager
@@ -40,19 +47,16 @@ async def core_timeout(seconds: float = 3.0) -> AsyncIterator[None]:
 
 class Service:
     def __init__(
-        self,
-        config: LaunchConfig,
-        actors: ActorSupervisor,
-        backend: Backend,
-        journal: Journal,
-        state: StateDir,
-        status: Callable[[], StatusView],
+        self, config: LaunchConfig, state: StateDir, supervisor: SupervisorCalls, started: float
     ) -> None:
         self.config = config
-        self.actors = actors
-        self.journal = journal
-        self.status = status
-        self.started = time.time()
+        self.state = state
+        self.supervisor = supervisor
+        self.actors = ActorProxies(supervisor.call_actor)
+        # Only for reads of a few rows by their keys. All others go through `read`.
+        self.journal = journal = Journal.open(state.journal, writable=False)
+        self.endings = Endings(journal)
+        self.started = started
         self.cluster = journal.cluster()
         self.partition = self.settings().config  # the shim's, as last applied
         self.spans = state.spans
@@ -61,13 +65,24 @@ class Service:
         self.tokens = Tokens(state)
         self.last_hour: deque[Sample] = deque(maxlen=round(3600 / SAMPLE_EVERY))
         self.last_day: deque[Sample] = deque(maxlen=24 * 60)
-        self._backend = backend
+        self._readers = ThreadPoolExecutor(READERS, "journal-reader")
+        self._auditing = asyncio.Lock()
         self._reading_queues = asyncio.Lock()
 
     @property
     def reports(self) -> ReportCalls:
         """YuniKorn's clients poll, so these calls wait only briefly for a core that restarts."""
         return self.actors.core(restart_timeout=5)
+
+    async def read(self, query: Callable[[Journal], T]) -> T:
+        """Run a query on another thread and on one snapshot, so that other requests go on."""
+
+        def run() -> T:
+            journal = Journal.open(self.state.journal, writable=False)
+            with closing(journal), journal.snapshot():
+                return query(journal)
+
+        return await asyncio.get_running_loop().run_in_executor(self._readers, run)
 
     def other_partitions(self, queues: Queues) -> list[PartitionConfig]:
         """Those that are left for other resource managers."""
@@ -102,16 +117,20 @@ class Service:
 
     async def audit(self) -> list[str]:
         """The differences that persist over several tries. Others are messages still in flight."""
-        lasting: list[str] | None = None
-        for _ in range(AUDIT_TRIES):
-            found = differences(
-                await self.actors.shim().audit_snapshot(),
-                await self.actors.core().audit_snapshot(),
-                await self.actors.placeholder_manager().audit_snapshot(),
-                await self._backend.inventory(),
-            )
-            lasting = found if lasting is None else sorted(set(lasting) & set(found))
-            if not lasting:
-                break
-            await asyncio.sleep(AUDIT_PAUSE)
-        return lasting or []
+        async with self._auditing:  # each holds every live task twice, so one at a time
+            lasting = await self._differences()
+            for _ in range(AUDIT_TRIES - 1):
+                if not lasting:
+                    break
+                await asyncio.sleep(AUDIT_PAUSE)
+                lasting &= await self._differences()
+        listed = await in_thread(partial(heapq.nsmallest, MAX_DIFFERENCES, lasting))
+        more = len(lasting) - len(listed)
+        return [*listed, f"and {more:,} more"] if more else listed
+
+    async def _differences(self) -> set[str]:
+        shim = await self.actors.shim().audit_snapshot()
+        core = await self.actors.core().audit_snapshot()
+        manager = await self.actors.placeholder_manager().audit_snapshot()
+        inventory = await self.supervisor.inventory()
+        return await in_thread(lambda: set(differences(shim, core, manager, inventory)))

@@ -12,14 +12,14 @@ from raykorn.cluster.launch import actor_traces
 from raykorn.protocol.errors import NotFound, quote
 from raykorn.protocol.jobs import task_id
 from raykorn.protocol.messages import ACTORS, SHIM
-from raykorn.tracing.spans import WAIT, Span, SpanRecord, span_of, trace_id
-from raykorn.tracing.store import read_trace
+from raykorn.tracing.spans import WAIT, Span, SpanRecord, span_of
+from raykorn.tracing.store import read_traces
 
 TRACES_PER_JOB = 100
 
 
 async def of_job(service: Service, jobs: Jobs, id: str) -> list[Span]:
-    job, index = jobs.find(id)
+    job, index = await jobs.find(id)
     indexes = (
         range(min(job.spec.count, TRACES_PER_JOB)) if index is None else range(index, index + 1)
     )
@@ -53,8 +53,7 @@ async def of_actor(service: Service, name: str) -> list[Span]:
 
 
 async def _read(service: Service, names: list[str]) -> list[list[Span]]:
-    traces = [trace_id(service.cluster, name) for name in names]
-    return await in_thread(lambda: [read_trace(service.spans, trace) for trace in traces])
+    return await in_thread(lambda: read_traces(service.spans, service.cluster, names))
 
 
 def _open_span(job: Job, task: Task, reason: str) -> SpanRecord | None:

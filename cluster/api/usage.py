@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 
 from raykorn.actors.store.journal import Journal
-from raykorn.actors.store.records import ON_A_NODE
 from raykorn.actors.store.usage import seconds_held, steps
 from raykorn.protocol.resources import DIVISIBLE, MEMORY, MILLI
 from raykorn.protocol.views import UsageView
@@ -14,12 +13,10 @@ _UNITS = {MEMORY: 2**30} | dict.fromkeys(DIVISIBLE, MILLI)
 
 
 def usage(journal: Journal, since: float, until: float, by: list[str]) -> list[UsageView]:
+    """If the journal may change meanwhile, call this within a snapshot."""
     first, last, now = math.floor(since / 60), math.ceil(until / 60), time.time()
-    with journal.snapshot():
-        history = journal.usage(first, last)
-        jobs = {job.number: job for job in journal.jobs(finished=False)}
-        running = [task for task in journal.live_tasks() if task.stage in ON_A_NODE]
-    history += steps(jobs[task.job].use(task, now) for task in running)
+    history = journal.usage(first, last)
+    history += steps(job.use(task, now) for job, task in journal.running_tasks())
     rows: dict[tuple[str, str], dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for (queue, user, resource), seconds in seconds_held(history, first, last).items():
         hours = seconds / 3600 / _UNITS.get(resource, 1)

@@ -9,7 +9,7 @@ import typer
 
 from raykorn.cluster.cli import render
 from raykorn.cluster.cli.logs import LogPrinter
-from raykorn.cluster.cli.output import AsJson, note, print_json
+from raykorn.cluster.cli.output import AsJson, note, print_json, print_json_list
 from raykorn.cluster.cli.waterfall import waterfalls
 from raykorn.cluster.client.api import Api, bounded_wait, is_task
 from raykorn.cluster.statedir import StateDir
@@ -31,11 +31,11 @@ def jobs(
     as_json: AsJson = False,
 ) -> None:
     """List the unfinished jobs, with what each waits for."""
-    listed = list(Api.find().jobs(finished, with_tasks=as_json))
+    listed = Api.find().jobs(finished, with_tasks=as_json)
     if as_json:
-        print_json(listed)
-    elif listed:
-        typer.echo(render.jobs(msgspec.convert(listed, list[JobView])))
+        print_json_list(listed)
+    elif views := [msgspec.convert(job, JobView) for job in listed]:
+        typer.echo(render.jobs(views))
     else:
         note("no jobs" if finished else "no unfinished jobs; --all lists the finished ones")
 
@@ -107,7 +107,7 @@ def wait(
             if seconds_left <= 0:
                 break
     if as_json:
-        print_json([api.whole_job(id) for id in awaited])
+        print_json_list(map(api.whole_job, awaited))
     unsuccessful = [view for view in awaited.values() if view.state != SUCCEEDED]
     for view in unsuccessful:
         state = view.state if view.state in FINAL else f"is still {view.state}"

@@ -100,7 +100,8 @@ def status(as_json: AsJson = False) -> None:
     view = msgspec.convert(reply, StatusView)
     typer.echo(render.actors(view))
     print()
-    print(f"API    {view.api_url}{' (stopping)' if view.stopping else ''}")
+    restarts = f" (restarts: {view.api_restarts})" if view.api_restarts else ""
+    print(f"API    {view.api_url}{restarts}{' (stopping)' if view.stopping else ''}")
     print(f"Ray    {view.ray_address}")
     print(f"State  {plain(view.state_dir)}")
     if view.jaeger_url:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated
 
+import msgspec
 import typer
 
 from raykorn.protocol.resources import from_units, show
@@ -31,6 +32,17 @@ def plain(text: object) -> str:
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
+
+
+def print_json_list(items: Iterable[object]) -> None:
+    """Print what `print_json` would for the list, but hold only one item at a time."""
+    opening = "[\n"
+    for item in items:
+        # With an indent, `json` encodes in pure Python, which is several times slower.
+        indented = msgspec.json.format(json.dumps([item]), indent=2)
+        sys.stdout.write(opening + indented.removeprefix("[\n").removesuffix("\n]"))
+        opening = ",\n"
+    print("[]" if opening == "[\n" else "\n]")
 
 
 def note(text: str, label: str = "") -> None:

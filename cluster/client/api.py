@@ -10,6 +10,7 @@ import json
 import os
 import re
 import sys
+import time
 import uuid
 from collections.abc import Iterator
 from functools import partial
@@ -21,13 +22,14 @@ import msgspec
 
 from raykorn.cluster.client.trust import describe_connection_error, tls_context
 from raykorn.cluster.statedir import StateDir, own_name
-from raykorn.protocol.errors import BadInput, Forbidden, NotFound, Unavailable, quote
+from raykorn.protocol.errors import BadInput, Forbidden, NotFound, StillStarting, Unavailable, quote
 from raykorn.protocol.jobs import job_id, parse_id, task_id
 from raykorn.protocol.views import JobView
 
 PAGE = 1000  # the most items that the API returns at once
 MAX_WAIT = 30  # the most seconds that we ask the API to hold a request for a job's end
 TIMEOUT = 75.0  # longer than the API waits for anything
+RECOVERY_TIMEOUT = 600.0  # how long a cancel is repeated while the shim recovers its tasks
 SMALL_UPLOAD = 2**16  # below this many bytes, sending is cheaper than asking whether it is there
 
 _ERRORS_BY_STATUS = {400: BadInput, 413: BadInput, 403: Forbidden, 404: NotFound}
@@ -201,13 +203,12 @@ class Api:
     def jobs(self, finished: bool, with_tasks: bool) -> Iterator[Json]:
         """The unfinished jobs, or all. `with_tasks` adds the first page of each one's tasks."""
         tasks = PAGE if with_tasks else 0
-        query = {"all": int(finished), "tasks": tasks, "limit": PAGE, "after": 0}
-        while True:
-            page = self.call("GET", f"/jobs?{urlencode(query)}")
-            yield from page
-            if len(page) < PAGE:
-                return
-            query["after"] = parse_id(page[-1]["id"])[0]
+        query: str | None = urlencode({"all": int(finished), "tasks": tasks, "short": 1})
+        while query:
+            response, body = self._request("GET", f"/jobs?{query}", None, {})
+            yield from self._decode(body)
+            link = re.match(r"<\?(.*?)>", response.getheader("Link", ""))
+            query = link[1] if link else None
 
     def states(self, ids: list[str]) -> dict[str, str | None]:
         """The state of each job, or None for one that is no longer kept."""
@@ -217,8 +218,14 @@ class Api:
         return states
 
     def cancel(self, id: str) -> bool:
-        """Returns whether there was anything to cancel."""
-        return bool(self.call("POST", f"/jobs/{canonical_id(id)}/cancel")["cancelled"])
+        """Returns whether there was anything to cancel. It waits for a shim that is starting."""
+        deadline = time.monotonic() + RECOVERY_TIMEOUT
+        while True:
+            try:
+                return bool(self.call("POST", f"/jobs/{canonical_id(id)}/cancel")["cancelled"])
+            except StillStarting:
+                if time.monotonic() > deadline:
+                    raise
 
     def log(self, task: str, attempt: int, stream: str, offset: int) -> LogRange:
         """The next bytes of a log that are kept, from `offset` on."""
@@ -241,7 +248,9 @@ class Api:
     ) -> Any:
         """Send JSON to a route below `/v1`, and return the JSON of its reply."""
         data = None if body is None else json.dumps(body).encode()
-        _, reply = self._request(method, path, data, headers or {})
+        return self._decode(self._request(method, path, data, headers or {})[1])
+
+    def _decode(self, reply: bytes) -> Any:
         try:
             return json.loads(reply)
         except ValueError:
@@ -283,6 +292,8 @@ class Api:
             message = json.loads(reply)["error"]
         except (ValueError, LookupError, TypeError):
             raise Unavailable(f"{self.url} answered {response.status} {response.reason}") from None
+        if response.getheader("Retry-After"):
+            raise StillStarting(message)
         raise _ERRORS_BY_STATUS.get(response.status, Unavailable)(message)
 
     def _replace_connection(self) -> None:

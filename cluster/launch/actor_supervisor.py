@@ -8,36 +8,35 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import psutil
 import ray
 
 from raykorn.actors.runtime.actor import Actor, ActorUnavailable, Failpoint, Setup
+from raykorn.actors.runtime.heartbeat import Heartbeat
 from raykorn.actors.runtime.lifecycle import START, Background, in_thread
-from raykorn.actors.runtime.remote import Proxy, proxy_for
+from raykorn.actors.runtime.remote import proxy_for
 from raykorn.cluster.backends.ray.nodes import pinned_to
 from raykorn.cluster.launch import processes
 from raykorn.cluster.launch.failpoints import take_failpoint
+from raykorn.cluster.launch.watchdog import ProcessShare, Stalled, Watchdog, machine_share
+from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.actor_calls import (
     ActorCalls,
     ActorHandle,
-    AuditCalls,
-    CoreCalls,
+    Call,
     Health,
     LifecycleState,
-    ShimCalls,
     StopReport,
 )
-from raykorn.protocol.errors import RaykornError, Unavailable, describe
-from raykorn.protocol.messages import CORE, DISPATCHER, PLACEHOLDERS, SHIM
+from raykorn.protocol.errors import RaykornError, StillStarting, Unavailable, describe
+from raykorn.protocol.messages import DISPATCHER
 from raykorn.protocol.views import ActorView
 from raykorn.tracing.spans import Step
 from raykorn.tracing.tracer import Tracer
 
 LOAD_TIMEOUT = 120.0  # a new process has Python and Ray to load before it can answer
-RESTART_TIMEOUT = 20.0
 STOP_TIMEOUT = 5.0
 STABLE_AFTER = 10.0  # an actor that has run this long starts a new count of failures
 CRASH_LOOP_FAILURES = 3
@@ -52,6 +51,7 @@ class ManagedActor:
     """One of the four, across all its incarnations."""
 
     kind: type[Actor]
+    heartbeat: Heartbeat
     handle: ActorHandle | None = None  # of the present incarnation, if there is one
     epoch: int = 0
     process: psutil.Process | None = None  # known once it has answered a health check
@@ -67,13 +67,20 @@ class ManagedActor:
     def calls(self) -> ActorCalls:
         return proxy_for(self.handle)
 
+    def unavailable(self) -> Unavailable:
+        if self.state == LifecycleState.STARTING and self.failures < CRASH_LOOP_FAILURES:
+            where = f", at the step {self.step}" if self.step else ""
+            return StillStarting(f"the {self.kind.name} is still starting{where}")
+        cause = f": {self.error}" if self.error else ""
+        return Unavailable(f"the {self.kind.name} is not running{cause}")
+
 
 class ActorSupervisor:
     def __init__(
         self,
         kinds: tuple[type[Actor], ...],
         setup: Callable[[str, Failpoint | None], Setup],
-        failpoints: Path,
+        state: StateDir,
         hang_timeout: float,
         runtime_env: dict[str, Any],
         tracer: Tracer,
@@ -81,13 +88,15 @@ class ActorSupervisor:
     ) -> None:
         """`setup` gives each incarnation its epoch. `fail` is told of a failure during `start`."""
         self._setup = setup
-        self._failpoints = failpoints
+        self._failpoints = state.failpoints
         self._hang_timeout = hang_timeout
         self._runtime_env = runtime_env
         self._tracer = tracer
         self._background = Background(fail)
         self._all_started = False
-        self._actors = {kind.name: ManagedActor(kind) for kind in kinds}
+        self._actors = {
+            kind.name: ManagedActor(kind, Heartbeat(state.logs, kind.name)) for kind in kinds
+        }
         self._classes: dict[str, Any] = {kind.name: ray.remote(kind) for kind in kinds}
 
     async def start(self) -> None:
@@ -119,33 +128,22 @@ class ActorSupervisor:
             for name, actor in self._actors.items()
         ]
 
-    def shim(self, restart_timeout: float = RESTART_TIMEOUT) -> ShimCalls:
-        """Its calls wait so long for the actor to restart, and then raise Unavailable."""
-        return Proxy(partial(self._call, SHIM, restart_timeout))
-
-    def core(self, restart_timeout: float = RESTART_TIMEOUT) -> CoreCalls:
-        return Proxy(partial(self._call, CORE, restart_timeout))
-
-    def placeholder_manager(self, restart_timeout: float = RESTART_TIMEOUT) -> AuditCalls:
-        return Proxy(partial(self._call, PLACEHOLDERS, restart_timeout))
-
-    async def _call(
-        self, name: str, restart_timeout: float, method: str, /, *args: object, **kwargs: object
-    ) -> object:
-        actor, deadline = self._actors[name], time.monotonic() + restart_timeout
+    async def call(self, name: str, call: Call, restart_timeout: float) -> Any:
+        """Waits so long for the actor to run, and then raises Unavailable."""
+        actor, deadline, pause = self._actors[name], time.monotonic() + restart_timeout, 0.05
         while True:
             try:
                 if actor.handle is not None:
-                    return await getattr(actor.handle, method).remote(*args, **kwargs)
+                    return await actor.calls.serve(call)
             except ray.exceptions.RayTaskError as error:
                 if not isinstance(error.cause, ActorUnavailable):
                     raise error.cause from None
             except ray.exceptions.RayError as error:
                 log.debug("the %s did not answer: %s", name, error)
             if time.monotonic() > deadline or actor.state == CRASH_LOOP:
-                cause = f": {actor.error}" if actor.error else ""
-                raise Unavailable(f"the {name} is not running{cause}")
-            await asyncio.sleep(0.05)
+                raise actor.unavailable()
+            await asyncio.sleep(pause)
+            pause = min(1.1 * pause, 0.5)  # many callers must not slow a long recovery
 
     async def _keep_running(self, actor: ManagedActor) -> None:
         name = actor.kind.name
@@ -220,10 +218,11 @@ class ActorSupervisor:
                 actor.started.set()
 
     async def _health(self, actor: ManagedActor, after: float, timeout: float) -> Health:
+        share = ProcessShare(actor.process) if actor.process else machine_share
+        watchdog = Watchdog(after + timeout, share, actor.heartbeat.last)
         try:
-            async with asyncio.timeout(after + timeout):
-                return await actor.calls.health(after)
-        except TimeoutError:
+            return await watchdog.wait(actor.calls.health(after))
+        except Stalled:
             raise RaykornError(f"it hung for {timeout:g}s") from None
 
     async def _terminate(self, actor: ManagedActor, graceful: bool) -> StopReport | None:

@@ -180,6 +180,7 @@ def _running_tasks(state: StateDir) -> int:
 def _clean_up(state: StateDir, mode: Mode, progress: Report, warn: Report) -> bool:
     """End what the supervisor left behind. Returns whether there was anything."""
     found = has_remains(state)
+    processes.kill_all(state, processes.API)  # it exits with its supervisor, unless it hangs
     with suppress(NotADirectoryError):
         state.api_url.unlink(missing_ok=True)
     if mode is Mode.KEEP_TASKS:

@@ -20,7 +20,7 @@ from raykorn.cluster.node.runner.procfs import OWNER, environment, kill_recorded
 from raykorn.cluster.statedir import StateDir
 
 # Roles. Those that end with a slash are prefixes, as in `ray/head` and `runner/a`.
-SUPERVISOR, ACTOR, JAEGER = "supervisor", "actor", "jaeger"
+SUPERVISOR, API, ACTOR, JAEGER = "supervisor", "api", "actor", "jaeger"
 RAY, RUNNER, TASK = "ray/", "runner/", "task/"
 TEMP = Path("/tmp")  # not $TMPDIR: Ray's socket paths must be short
 
@@ -86,15 +86,26 @@ def wait_gone(processes: list[psutil.Process], timeout: float) -> bool:
 
 
 def kill_all(state: StateDir, role: str = "", spare: str | None = None) -> list[Owned]:
-    """SIGKILL the processes with this role prefix, except the role `spare`. Returns survivors."""
+    """SIGKILL the processes with this role prefix, except the role `spare`. Returns survivors.
+
+    A supervisor that calls this keeps its own API process, which loads while it clears old remains.
+    """
     deadline = time.monotonic() + 10
     while True:  # a process may fork just before it is killed
-        survivors = [found for found in owned(state, role) if found.role != spare]
+        survivors = [
+            found for found in owned(state, role) if found.role != spare and not _is_own_api(found)
+        ]
         if not survivors or time.monotonic() >= deadline:
             return survivors
         processes = [process for process, _ in survivors]
         send(processes, signal.SIGKILL)
         wait_gone(processes, 2)
+
+
+def _is_own_api(found: Owned) -> bool:
+    with suppress(psutil.Error):
+        return found.role == API and found.process.ppid() == os.getpid()
+    return False
 
 
 def temp_prefix(state: StateDir) -> str:

@@ -31,8 +31,7 @@ def store_queues(journal: Journal, wanted: Settings) -> list[str]:
             same = stored.text == wanted.text
             warning = "`config apply` is newer than the queues file, and stays in force"
             return [] if same else [warning]
-        in_use = (job.queue for job in journal.jobs(finished=False))
-        wanted.config = with_draining(wanted.config, stored.config, in_use)
+        wanted.config = with_draining(wanted.config, stored.config, journal.queues_in_use())
         wanted.drained = stored.drained
     journal.commit(journal.next_epoch(SHIM), Changes(settings=wanted))
     return []

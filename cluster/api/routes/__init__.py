@@ -9,7 +9,7 @@ from raykorn.cluster import web
 from raykorn.cluster.api.replies import failure
 from raykorn.cluster.api.routes import cluster, events, jobs, tokens, yunikorn
 from raykorn.cluster.api.service import Service
-from raykorn.protocol.errors import BadInput, Forbidden, NotFound, RaykornError
+from raykorn.protocol.errors import BadInput, Forbidden, NotFound, RaykornError, StillStarting
 
 _STATUSES = {NotFound: 404, Forbidden: 403, BadInput: 400}
 
@@ -42,7 +42,9 @@ async def _explain(request: Request, error: Exception) -> Response:
         case ClientDisconnect():
             status, text = 400, "the body was cut short"
         case _:
-            status, text = 500, "the scheduler has a fault; see its supervisor.log"
+            status, text = 500, "the scheduler has a fault; see its api.log"
     response = failure(request.scope["path"], status, text)
     response.headers.update(getattr(error, "headers", None) or {})
+    if isinstance(error, StillStarting):
+        response.headers["Retry-After"] = "1"
     return response

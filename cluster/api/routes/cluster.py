@@ -9,7 +9,7 @@ from pydantic import Field
 
 from raykorn.cluster.api import traces
 from raykorn.cluster.api.openapi import describe, documented
-from raykorn.cluster.api.replies import page, read, reply
+from raykorn.cluster.api.replies import page, read, reply, while_connected
 from raykorn.cluster.api.routes.context import PAGE, Admin, Anyone, Count, PageSize
 from raykorn.cluster.api.usage import usage
 from raykorn.protocol.errors import BadInput
@@ -45,7 +45,7 @@ class Audit(Struct):
 @router.head("/healthz", include_in_schema=False)
 @router.get("/healthz", **documented(dict[str, bool]))
 async def health(service: Anyone) -> Response:
-    healthy = all(actor.state == "running" for actor in service.status().actors)
+    healthy = all(actor.state == "running" for actor in (await service.supervisor.status()).actors)
     return reply({"healthy": healthy}, 200 if healthy else 503)
 
 
@@ -56,7 +56,7 @@ async def openapi(request: Request) -> Response:
 
 @router.get("/v1/status", **documented(StatusView))
 async def status(service: Anyone) -> Response:
-    return reply(service.status())
+    return reply(await service.supervisor.status())
 
 
 @router.get("/v1/actors/{name}/trace", **documented(list[Span]))
@@ -91,7 +91,7 @@ async def drain(service: Admin, name: str, action: Literal["drain", "undrain"]) 
 async def history(
     service: Anyone, span: Literal["hour", "day"] = "hour", since: UnixTime = 0
 ) -> Response:
-    """Use since `up`: every 5 seconds of the last hour, or every minute of the last day."""
+    """Use so far: every 5 seconds of the last hour, or every minute of the last day."""
     samples = service.last_hour if span == "hour" else service.last_day
     return reply([sample for sample in samples if sample.time > since])
 
@@ -106,7 +106,8 @@ async def resource_hours(
     end = time.time() if until is None else until
     if end < since:
         raise BadInput("the period ends before it begins")
-    return reply(usage(service.journal, since, end, [by] if by else ["queue", "user"]))
+    columns: list[str] = [by] if by else ["queue", "user"]
+    return reply(await service.read(lambda journal: usage(journal, since, end, columns)))
 
 
 @router.get("/v1/config", **documented(dict[str, str]))
@@ -121,8 +122,8 @@ async def apply_config(request: Request, service: Admin) -> Response:
 
 
 @router.get("/v1/audit", **documented(Audit))
-async def audit(service: Admin) -> Response:
-    found = await service.audit()
+async def audit(request: Request, service: Admin) -> Response:
+    found = await while_connected(request, service.audit())
     return reply(Audit(not found, found))
 
 

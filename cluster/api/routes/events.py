@@ -63,7 +63,7 @@ async def _follow(
     """It ends if the core restarts, the token is revoked, or the reader falls too far behind."""
     yield msgspec.json.encode({"InstanceUUID": _instance(service, epoch)}) + b"\n"
     with suppress(Unavailable):
-        while not service.status().stopping:
+        while not (await service.supervisor.status()).stopping:
             current_epoch, ids = await service.actors.core(restart_timeout=2).event_ids(start, 1.0)
             if (
                 current_epoch != epoch

@@ -1,19 +1,22 @@
 """Routes that submit, show and cancel jobs, and that carry their logs and uploads."""
 
 import uuid
+from collections.abc import AsyncIterator
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Header, Query, Request, Response
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 from pydantic import Field
 
 from raykorn.cluster.api import traces
+from raykorn.cluster.api.jobs import Slice
 from raykorn.cluster.api.openapi import documented
-from raykorn.cluster.api.replies import page, read, reply
+from raykorn.cluster.api.replies import page, read, reply, while_connected, with_paging
 from raykorn.cluster.api.routes.context import PAGE, Anyone, CallersJobs, Count, PageSize, QueryText
+from raykorn.cluster.api.spool import spooled_reply
 from raykorn.protocol.jobfile import JobFile
-from raykorn.protocol.jobs import FINAL, parse_id, task_id
+from raykorn.protocol.jobs import FINAL, task_id
 from raykorn.protocol.schema import Model, Text
 from raykorn.protocol.views import DryRun, JobView, WhyView
 from raykorn.tracing.spans import Span, parse_traceparent
@@ -75,12 +78,33 @@ async def list_jobs(
     after: Count = 0,
     limit: PageSize = PAGE,
     tasks: PageSize = 0,
+    short: bool = False,
 ) -> Response:
-    """One page. `Link` names the next, and `Total-Count` counts all that match."""
+    """One page. `Link` names the next, and `Total-Count` counts all that match.
+
+    A `short` page may end before `limit`, at about 4 MiB or 10,000 tasks, and is not counted.
+    """
     filter = jobs.filter(all or state in FINAL, state, queue, user, search)
-    found = await jobs.page(filter, after, limit, order == "newest", tasks)
-    following = {"after": parse_id(found[-1].id)[0]} if found and len(found) == limit else {}
-    return page(request, found, sum(service.journal.count(filter).values()), **following)
+    if short:
+        found = await jobs.slice(filter, after, limit, order == "newest", tasks)
+        following = {"after": found.last} if found.more else {}
+        return page(request, list(map(Raw, found.jobs)), None, **following)
+
+    # Released clients take a page that is not full for the last, so this one cannot end early.
+    following = {}
+
+    async def slices() -> AsyncIterator[list[Raw]]:
+        found, left = Slice([], after, True), limit
+        while left and found.more:
+            found = await jobs.slice(filter, found.last, left, order == "newest", tasks)
+            left -= len(found.jobs)
+            yield list(map(Raw, found.jobs))
+        if limit and not left:
+            following["after"] = found.last
+
+    response = await spooled_reply(request, service.state.path, slices())
+    total = sum((await service.read(lambda journal: journal.count(filter))).values())
+    return with_paging(request, response, total, **following)
 
 
 @router.get("/counts", **documented(dict[str, int]))
@@ -92,13 +116,14 @@ async def count_jobs(
     search: QueryText = "",
 ) -> Response:
     """The jobs that are kept, by state."""
-    return reply(service.journal.count(jobs.filter(True, "", queue, user, search)))
+    filter = jobs.filter(True, "", queue, user, search)
+    return reply(await service.read(lambda journal: journal.count(filter)))
 
 
 @router.get("/ids", **documented(dict[str, str]))
 async def find_id(jobs: CallersJobs, name: QueryText = "") -> Response:
     """The job or task that stands for a Kubernetes application, or for `namespace/pod`."""
-    job, index = jobs.find(name)
+    job, index = await jobs.find(name)
     return reply({"id": job.id if index is None else task_id(job.id, index)})
 
 
@@ -117,7 +142,7 @@ async def get_job(
     wait: Annotated[float, Query(ge=0, le=60)] = 0,
 ) -> Response:
     """With one page of its tasks. `wait` holds the answer until it ends."""
-    job = await jobs.one(id, offset, limit, wait)
+    job = await while_connected(request, jobs.one(id, offset, limit, wait))
     more = limit and offset + limit < job.count and len(job.tasks) == limit
     return page(request, job, job.count, **({"offset": offset + limit} if more else {}))
 
@@ -142,7 +167,7 @@ async def log(
     tail: Count = 0,
 ) -> Response:
     """Up to 1 MiB from `offset`, or from the last `tail` bytes. `Log-Offset` says from where."""
-    start, chunk = jobs.log(id, attempt, stream, offset, tail)
+    start, chunk = await jobs.log(id, attempt, stream, offset, tail)
     headers = {"Log-Offset": str(start), "X-Content-Type-Options": "nosniff"}
     return Response(chunk, 200, headers, "application/octet-stream")
 

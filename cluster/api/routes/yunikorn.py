@@ -132,9 +132,8 @@ async def history(service: Anyone, kind: Literal["apps", "containers"]) -> Respo
 
 @router.get("/ws/v1/scheduler/healthcheck")
 async def healthcheck(service: Anyone) -> Response:
-    not_running = [
-        f"the {a.name} is {a.state}" for a in service.status().actors if a.state != "running"
-    ]
+    actors = (await service.supervisor.status()).actors
+    not_running = [f"the {a.name} is {a.state}" for a in actors if a.state != "running"]
     try:
         async with core_timeout(5):  # the recount itself takes time
             violations = [

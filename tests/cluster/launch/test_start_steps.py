@@ -15,7 +15,9 @@ from tests.support import alive, eventually, read
 pytestmark = pytest.mark.ray
 
 ACQUIRES = {"tracing": "tracer", "journal": "journal", "backend": "backend", "links": "links"}
-SCHEDULER_PROCESS = re.compile(r"ray::(Shim|Core|Dispatcher|Placeholder|Agent)|cluster\.supervisor")
+SCHEDULER_PROCESS = re.compile(
+    r"ray::(Shim|Core|Dispatcher|Placeholder|Agent)|cluster\.(supervisor|api)"
+)
 
 # `make test` runs one failure and one stop, and `make test-long` the rest of the matrix.
 SAMPLE = [("shim", "links", "failure"), ("placeholder-manager", "backend", "stop")]

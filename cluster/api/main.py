@@ -1,0 +1,80 @@
+"""The API's process, which serves HTTP and gRPC. `launch/api_supervisor.py` starts it.
+
+It reads jobs from the journal, and reaches the actors through the supervisor. So it needs no Ray,
+and no request can make the supervisor late.
+"""
+
+import asyncio
+import os
+import resource
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from raykorn.actors.runtime.actor import log_to
+from raykorn.actors.runtime.gc_tuning import tune_garbage_collector
+from raykorn.actors.runtime.lifecycle import Background, Lifecycle, repeat
+from raykorn.cluster.api.server import Server
+from raykorn.cluster.api.service import SAMPLE_EVERY, Service
+from raykorn.cluster.api.si_server import SiServer
+from raykorn.cluster.launch.channel import Channel
+from raykorn.cluster.statedir import StateDir, write_private
+from raykorn.protocol.api_calls import ApiCalls, ApiSetup
+from raykorn.protocol.errors import BadInput, RaykornError, describe
+from raykorn.protocol.tls import own_certificate
+
+MAX_OPEN_FILES = 65536  # each connection is one
+
+
+class ApiMain(ApiCalls):
+    def __init__(self, channel: Channel, listener: socket.socket) -> None:
+        self._channel = channel
+        self._listener = listener
+        self._lifecycle = Lifecycle()
+
+    async def run(self) -> None:
+        await self._channel.serve(self)
+        await self._lifecycle.stop()
+
+    async def open(self, setup: ApiSetup) -> str:
+        state, fail = StateDir(setup.state_dir), self._lifecycle.fail
+        log_to(state.logs / "api.log")
+        service = Service(setup.config, state, self._channel.other_end, setup.started)
+        sampling = Background(fail)
+        self._lifecycle.own("sampling", sampling.cancel)
+        sampling.spawn(repeat(SAMPLE_EVERY, service.take_sample))
+        server = Server(service, fail)
+        self._lifecycle.own("HTTP", server.close)
+        if tls := setup.config.api.tls:
+            write_private(state.api_cert, own_certificate(Path(tls.cert)))
+        si_server = SiServer(service)
+        self._lifecycle.own("gRPC", si_server.close)
+        grpc_address = await _open_grpc(si_server, setup)
+        await server.open(self._listener)
+        tune_garbage_collector()
+        return grpc_address
+
+    async def health(self, after: float) -> None:
+        await asyncio.sleep(after)
+        if self._lifecycle.failure:
+            raise RaykornError(describe(self._lifecycle.failure))
+
+
+async def _open_grpc(server: SiServer, setup: ApiSetup) -> str:
+    config = setup.config.grpc
+    if setup.grpc_address:
+        with suppress(BadInput):  # another program has taken the port
+            return await server.open(config.host, int(setup.grpc_address.rpartition(":")[2]))
+    return await server.open(config.host, config.port or 0)
+
+
+async def _main(channel_end: socket.socket, listener: socket.socket) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_OPEN_FILES)), hard))
+    await ApiMain(await Channel.over(channel_end), listener).run()
+    os._exit(0)  # a normal exit would wait for the queries that still run on threads
+
+
+if __name__ == "__main__":
+    asyncio.run(_main(*(socket.socket(fileno=int(number)) for number in sys.argv[1:])))

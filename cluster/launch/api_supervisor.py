@@ -1,0 +1,136 @@
+"""Starts, watches, replaces and stops the API's process.
+
+The supervisor keeps the listening socket, and each process inherits it. So the port never changes,
+and a client that connects during a restart simply waits. The process exits when its channel closes,
+which also happens when the supervisor is killed.
+"""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import psutil
+
+from raykorn.actors.runtime.lifecycle import Background, in_thread
+from raykorn.cluster.launch import processes
+from raykorn.cluster.launch.channel import Channel, ChannelClosed
+from raykorn.cluster.launch.watchdog import ProcessShare, Stalled, Watchdog
+from raykorn.cluster.statedir import StateDir
+from raykorn.protocol.api_calls import ApiCalls, ApiSetup, SupervisorCalls
+from raykorn.protocol.errors import RaykornError, describe
+
+LOAD_TIMEOUT = 120.0
+STOP_TIMEOUT = 3.0
+HEALTH_EVERY = 0.5
+STABLE_AFTER = 10.0  # a process that has run this long is replaced with no pause
+LONGEST_BACKOFF = 8.0
+
+log = logging.getLogger(__name__)
+
+
+class ApiProcess:
+    """One incarnation. It loads its modules at once, and serves from `open` on."""
+
+    def __init__(self, state: StateDir, listener: socket.socket) -> None:
+        self._socket, theirs = socket.socketpair()
+        descriptors = (theirs.fileno(), listener.fileno())
+        with theirs:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "raykorn.cluster.api.main", *map(str, descriptors)],
+                stdin=subprocess.DEVNULL,
+                env=os.environ | processes.mark(state, processes.API),
+                pass_fds=descriptors,
+            )
+        self.process = psutil.Process(self._child.pid)
+        self._channel: Channel | None = None
+        self._calls: ApiCalls  # set by `open`
+
+    async def open(self, setup: ApiSetup, supervisor: SupervisorCalls) -> str:
+        self._channel = await Channel.over(self._socket)
+        self._serving = asyncio.create_task(self._channel.serve(supervisor))
+        self._calls = self._channel.other_end
+        watchdog = Watchdog(LOAD_TIMEOUT, ProcessShare(self.process))
+        return await watchdog.wait(self._calls.open(setup))
+
+    async def watch(self, hang_timeout: float) -> None:
+        """Never returns. It raises when the process has died or hung."""
+        while True:
+            watchdog = Watchdog(HEALTH_EVERY + hang_timeout, ProcessShare(self.process))
+            await watchdog.wait(self._calls.health(HEALTH_EVERY))
+
+    async def stop(self, grace: float) -> None:
+        """The process is gone when this returns. It has `grace` seconds to finish its replies."""
+        try:
+            if self._channel:
+                self._channel.close()
+                await in_thread(partial(processes.wait_gone, [self.process], grace))
+            else:
+                self._socket.close()
+        finally:
+            processes.send([self.process], signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):
+            await in_thread(partial(self._child.wait, STOP_TIMEOUT))
+
+
+class ApiSupervisor:
+    def __init__(
+        self, state: StateDir, listener: socket.socket, fail: Callable[[BaseException], None]
+    ) -> None:
+        """The first process begins to load now, so that it does so while Ray starts."""
+        self._state = state
+        self._listener = listener
+        self._background = Background(fail)
+        self._current = ApiProcess(state, listener)
+        self.grpc_address: str | None = None
+        self.restarts = 0
+
+    @property
+    def pid(self) -> int:
+        return self._current.process.pid
+
+    async def open(self, setup: ApiSetup, supervisor: SupervisorCalls) -> None:
+        try:
+            self.grpc_address = await self._current.open(setup, supervisor)
+        except (ChannelClosed, Stalled, psutil.Error) as error:
+            cause = f"{_cause(error)}; see {self._state.logs}"
+            raise RaykornError(f"the API failed to start: {cause}") from None
+        self._background.spawn(self._keep_running(setup, supervisor))
+
+    async def stop(self) -> None:
+        """Valid however far the start got, and more than once."""
+        await self._background.cancel()
+        self._listener.close()
+        await self._current.stop(STOP_TIMEOUT)
+
+    async def _keep_running(self, setup: ApiSetup, supervisor: SupervisorCalls) -> None:
+        """Scheduling goes on without the API, so no failure of it is ever final."""
+        backoff = 0.0
+        while True:
+            began = time.monotonic()
+            try:
+                if self.restarts:
+                    self._current = ApiProcess(self._state, self._listener)
+                    setup = setup._replace(grpc_address=self.grpc_address)
+                    self.grpc_address = await self._current.open(setup, supervisor)
+                await self._current.watch(setup.config.supervisor.hang_timeout)
+            except Exception as error:
+                log.warning("the API ended, and starts again: %s", _cause(error))
+            await self._current.stop(grace=0)
+            backoff = 0.0 if time.monotonic() - began > STABLE_AFTER else backoff
+            await asyncio.sleep(backoff)
+            backoff = min(2 * backoff or 1.0, LONGEST_BACKOFF)
+            self.restarts += 1
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ChannelClosed | psutil.Error):
+        return "its process died"
+    return "it hung" if isinstance(error, Stalled) else describe(error)

@@ -1,0 +1,38 @@
+"""The calls between the supervisor and the API's process. See `cluster/launch/channel.py`."""
+
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from raykorn.protocol.actor_calls import Call
+from raykorn.protocol.backend import Inventory
+from raykorn.protocol.launch import LaunchConfig
+from raykorn.protocol.views import StatusView
+
+
+class ApiSetup(NamedTuple):
+    config: LaunchConfig
+    state_dir: Path
+    started: float  # when the scheduler started
+    grpc_address: str | None = None  # of the process before this one, whose port it keeps
+
+
+class ApiCalls(Protocol):
+    """What the supervisor asks of the API's process. See `cluster/api/main.py`."""
+
+    async def open(self, setup: ApiSetup) -> str:
+        """Begin to serve. Returns the gRPC server's address."""
+
+    async def health(self, after: float) -> None:
+        """Answers after a delay, so a caller that keeps one waiting sees a death at once."""
+
+
+class SupervisorCalls(Protocol):
+    """What the API asks of the supervisor, which alone is connected to Ray."""
+
+    async def status(self) -> StatusView: ...
+
+    async def call_actor(self, name: str, call: Call, restart_timeout: float) -> Any:
+        """Waits so long for the actor to run, and then raises Unavailable."""
+
+    async def inventory(self) -> Inventory:
+        """What really exists on the backend."""
