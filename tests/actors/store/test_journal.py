@@ -55,6 +55,15 @@ def test_only_the_oldest_finished_jobs_are_pruned_and_a_little_at_a_time(journal
     assert journal.tasks(2, range(25)) == []
 
 
+def test_only_unfinished_jobs_keep_their_logs_uploads_and_queues_in_use(journal):
+    jobs = [job(1), job(2), job(3, finished=10.0)]
+    jobs[1].spec = Spec(["true"], {}, working_dir="folder", call="call")
+    jobs[2].spec, jobs[2].queue = Spec(["true"], {}, working_dir="old"), "root.old"
+    journal.commit(0, Changes(jobs))
+    assert journal.files_in_use() == {"job-1", "job-2", "folder", "call"}
+    assert journal.queues_in_use() == ["root.q"]
+
+
 def sql(path, statement):
     with closing(sqlite3.connect(path)) as db, db:
         db.execute(statement)
@@ -72,6 +81,7 @@ DAMAGE = {
     "no format": (lambda path: sql(path, "PRAGMA user_version = 0"), "not a Raykorn journal"),
     "no cluster id": (lambda path: sql(path, "DELETE FROM meta"), "it has no cluster id"),
     "a bad record": (lambda path: sql(path, "UPDATE jobs SET body = '{'"), "is damaged"),
+    "a bad task": (lambda path: sql(path, "INSERT INTO tasks VALUES (1, 0, 1, '{')"), "is damaged"),
 }
 
 

@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import subprocess
+import time
 
 import psutil
 import pytest
@@ -92,20 +93,47 @@ def test_a_node_that_hangs_loses_its_task(restartable):
     assert not alive(pid)
 
 
-def test_a_hung_actor_is_replaced(restartable):
+def test_a_killed_api_comes_back_on_its_ports_and_no_actor_notices(restartable):
+    cluster = restartable
+    job, pid = cluster.hold("a")
+    before = cluster.get("/status")
+    os.kill(before["api_pid"], signal.SIGKILL)
+    after = cluster.get("/status")  # it waits for the next process
+    assert after == before | {"api_pid": after["api_pid"], "api_restarts": after["api_restarts"]}
+    assert (after["api_restarts"], alive(before["api_pid"])) == (before["api_restarts"] + 1, False)
+    cluster.finish("a", job)
+    assert cluster.words("a") == [pid]
+
+
+def test_a_hung_actor_or_api_is_replaced(restartable):
     cluster = restartable
     job, pid = cluster.hold("a")
     # The timeout is short only for this test, so that a stall of the machine cannot fail others.
     cluster.run("down", "--keep-tasks")
     cluster.configure(extra="supervisor: {hang_timeout: 10s}")
     cluster.up()
-    hung = cluster.actor("shim")
+    hung, api = cluster.actor("shim"), cluster.get("/status")["api_pid"]
     os.kill(hung["pid"], signal.SIGSTOP)
+    os.kill(api, signal.SIGSTOP)
     assert eventually(lambda: cluster.replaced(hung))["last_error"] == "it hung for 10s"
     assert not alive(hung["pid"])
+    assert not alive(api)
     cluster.finish("a", job)
     assert cluster.words("a") == [pid]
     cluster.run("down", "--keep-tasks")
+
+
+@pytest.mark.long
+def test_a_supervisor_that_was_suspended_replaces_nobody(cluster):
+    cluster.configure(extra="backend: simulated\nsupervisor: {hang_timeout: 3s}")
+    cluster.up()
+    before = cluster.get("/status")
+    supervisor = psutil.Process(before["supervisor_pid"])
+    supervisor.suspend()
+    time.sleep(6)  # this is the fault, and not a wait
+    supervisor.resume()
+    cluster.wait(cluster.submit_command(["sleep", 2]))
+    assert cluster.get("/status") == before
 
 
 def test_a_crash_loop_is_slowed_and_shown(restartable):

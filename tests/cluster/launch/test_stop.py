@@ -16,9 +16,9 @@ def test_down_ends_the_tasks_of_a_supervisor_that_was_killed(restartable):
     cluster = restartable
     cluster.submit("trap 'echo term >>a; exit' TERM; echo up >>a; setsid sleep 600 & sleep 600")
     eventually(lambda: cluster.words("a"))
-    supervisor = cluster.get("/status")["supervisor_pid"]
-    os.kill(supervisor, signal.SIGKILL)
-    eventually(lambda: not alive(supervisor))
+    status = cluster.get("/status")
+    os.kill(status["supervisor_pid"], signal.SIGKILL)
+    eventually(lambda: not alive(status["supervisor_pid"]) and not alive(status["api_pid"]))
     cluster.run("down")
     assert cluster.words("a") == ["up", "term"]
     cluster.assert_nothing_is_left()
