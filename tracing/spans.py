@@ -9,7 +9,6 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from raykorn.protocol.jobs import attempt_of
 
@@ -43,9 +42,6 @@ class SpanRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     attributes: Attributes | None = None  # empty strings are left out of the span
     error: str = ""
     links: tuple[str, ...] = ()  # other attempts' keys, or W3C `traceparent` values
-
-    def _replace(self, **changes: object) -> "SpanRecord":
-        return replace(self, **changes)
 
 
 class Step(NamedTuple):

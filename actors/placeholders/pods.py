@@ -1,10 +1,14 @@
 """On Kubernetes: creates the placeholder pods that the shim wants, and deletes all others."""
 
+from collections import deque
+
 from raykorn.actors.runtime.state_machine import StateMachine
 from raykorn.protocol import messages as m
 from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes.objects import Pod
 from raykorn.protocol.views import AuditSnapshot
+
+PODS_PER_TURN = 500
 
 
 class PlaceholderPods(StateMachine):
@@ -14,25 +18,25 @@ class PlaceholderPods(StateMachine):
         super().__init__(m.PLACEHOLDERS, epoch, (m.SHIM,))
         self._existing: dict[str, Pod] = {}  # those that the API server has, by namespace/name
         # The manifests of those that should exist; an empty one is kept, but not created again.
-        # This is None until a snapshot from a leading shim, and nothing is an orphan until then.
-        self._wanted: dict[str, bytes] | None = None
+        self._wanted: dict[str, bytes] = {}
+        # A leading shim has ended its snapshot. Until then, nothing is created or is an orphan.
+        self._knows_all = False
+        self._dirty: deque[str] = deque()  # the names of the pods to reconcile
+        self._now = 0.0  # the time of the last turn
 
     def on_session(self, peer: str, now: float) -> None:
-        self._wanted = None
+        self._wanted, self._knows_all = {}, False
 
     def on_message(self, message: m.Message, now: float) -> None:
         match message:
             case m.PlaceholderPodSnapshot():
-                self.synced = True
-                self._wanted = {} if message.leading else None
+                self.synced, self._knows_all = True, message.leading
                 self._want(message.pods)
-                for name in list(self._existing):
-                    self._reconcile(name)
+                self._dirty = deque(self._existing | self._wanted)
             case m.WantPods():
                 self._want(message.pods)
             case m.RemovePod():
-                if self._wanted:
-                    self._wanted.pop(message.name, None)
+                self._wanted.pop(message.name, None)
                 pod = self._existing.get(message.name)
                 self.commands.append(k.Delete(message.name, pod.metadata.uid if pod else ""))
 
@@ -44,30 +48,29 @@ class PlaceholderPods(StateMachine):
                 is_new = pod.path not in self._existing
                 self._existing[pod.path] = pod
                 if is_new or pod.is_terminated:
-                    self._reconcile(pod.path)
+                    self._dirty.append(pod.path)
             case k.Deleted(Pod() as pod) if self._existing.pop(pod.path, None):
-                self._reconcile(pod.path)
+                self._dirty.append(pod.path)
             case k.CreateFailed():
                 self.links[m.SHIM].send(m.PlaceholderLost(event.name, event.cause))
 
     def advance(self, now: float) -> None:
-        """It has no timers, and does all its work as each input arrives."""
+        self._now = now
+        for _ in range(min(len(self._dirty), PODS_PER_TURN)):
+            self._reconcile(self._dirty.popleft())
 
     def next_timer(self) -> float | None:
-        return None
+        return self._now if self._dirty else None
 
     def audit_snapshot(self) -> AuditSnapshot:
-        return AuditSnapshot(placeholders=dict.fromkeys(self._wanted or (), ""))
+        return AuditSnapshot(placeholders=dict.fromkeys(self._wanted, ""))
 
     def _want(self, pods: list[m.PlaceholderPod]) -> None:
-        if self._wanted is not None:
-            for pod in pods:
-                self._wanted[pod.name] = pod.manifest
-                if pod.name not in self._existing:
-                    self._reconcile(pod.name)
+        self._wanted.update({pod.name: pod.manifest for pod in pods})
+        self._dirty += [pod.name for pod in pods if pod.name not in self._existing]
 
     def _reconcile(self, name: str) -> None:
-        if self._wanted is None:
+        if not self._knows_all:
             return
         pod, manifest = self._existing.get(name), self._wanted.get(name)
         if pod and (manifest is None or pod.is_terminated):

@@ -1,10 +1,13 @@
 """The Ray actor around the pod shim's state machine."""
 
 import time
+from contextlib import closing
 from typing import NoReturn
 
+from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.actors.shim.journalling import JournallingActor
 from raykorn.actors.shim.pods.machine import PodShim
+from raykorn.actors.store.journal import Journal
 from raykorn.protocol.actor_calls import Closing, ShimCalls
 from raykorn.protocol.errors import BadInput, Unavailable
 from raykorn.protocol.jobs import Spec
@@ -16,11 +19,15 @@ STANDING_BY = "standing by for the Lease"
 
 class PodShimActor(JournallingActor[PodShim], ShimCalls):
     async def start_recovery(self) -> None:
-        name = self.setup.scheduler_name
-        self.machine = PodShim(self.setup.epoch, self.journal.load(), name, time.time())
+        self.machine = await in_thread(self._load)
         for event in self.backend_state:
             self.machine.on_event(event, time.time())
         self.backend_state = []
+
+    def _load(self) -> PodShim:
+        """This reads a record for every pod, so it has a thread and a connection of its own."""
+        with closing(Journal.open(self.setup.journal, writable=False)) as journal:
+            return PodShim(self.setup.epoch, journal.load(), self.setup.scheduler_name, time.time())
 
     def status_detail(self) -> str:
         return STANDING_BY if self.loop.is_running and not self.machine.leading else ""

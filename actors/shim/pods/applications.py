@@ -8,7 +8,7 @@ asked for, and the core swaps each for a placeholder.
 from collections import Counter
 
 from raykorn.actors.runtime.timers import Timers
-from raykorn.actors.shim.pods.state import App, ManagedPod, State
+from raykorn.actors.shim.pods.state import App, ManagedPod, State, Steps
 from raykorn.protocol import messages as m
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.kubernetes import backend as k
@@ -23,6 +23,8 @@ class Applications:
     def __init__(self, state: State) -> None:
         self._state = state
         self.timers: Timers[App] = Timers()  # when to remove each that has no pods
+        self._by_job: dict[int, App] = {}  # by their jobs' numbers
+        self._by_placeholder: dict[str, App] = {}  # by the placeholders that they have requested
         # By application id: the uids of pods that wait for an ending application to be removed.
         self._blocked: dict[str, set[str]] = {}
         self._unblocked: list[str] = []  # those whose application has since been removed
@@ -36,7 +38,7 @@ class Applications:
         app = state.apps.get(id)
         if is_placeholder and not (recovering or (app and pod.path in app.placeholders)):
             return None  # it is an orphan, which the placeholder manager removes
-        if app and not is_placeholder and _is_another_run(app, pod):
+        if app and not (app.ending or is_placeholder) and _is_another_run(app, pod):
             app.ending, state.dirty_apps[app] = True, None
         if app and app.ending:
             self._blocked.setdefault(id, set()).add(uid)
@@ -47,7 +49,7 @@ class Applications:
         if is_placeholder:
             app.placeholders.setdefault(pod.path, b"")
         else:
-            app.real_count += 1
+            app.real_pods[uid] = managed
         for what, named in (
             ("application ids", contract.app_ids(pod)),
             ("queues", contract.queues(pod)),
@@ -57,40 +59,56 @@ class Applications:
                 state.commands.append(k.RecordEvent(pod, "Informational", note, warns=True))
         return managed
 
+    def update_pod(self, managed: ManagedPod) -> None:
+        """The pod is dirty. Its application is too, if that may be waiting for the change."""
+        app, pod = managed.app, managed.pod
+        if managed.is_placeholder and pod.spec.node_name in self._state.nodes:
+            app.bound_placeholders.add(pod.path)
+        else:
+            app.bound_placeholders.discard(pod.path)
+        if managed.is_placeholder or app.request is None:
+            self._state.dirty_apps[app] = None
+
     def remove_pod(self, managed: ManagedPod) -> None:
         app = managed.app
         del app.pods[managed.pod.metadata.uid]
         self._state.dirty_apps[app] = None
+        app.bound_placeholders.discard(managed.pod.path)
         if not managed.is_placeholder:
-            app.real_count -= 1
+            del app.real_pods[managed.pod.metadata.uid]
         elif not (app.reserving and app.placeholders.get(managed.pod.path)):
             # Only a gang that is still reserving has its placeholders created again.
             self.remove_placeholder(app, managed.pod.path)
-        if app.reserving and app.originator and app.originator.metadata.uid not in app.pods:
-            self._replace_originator(app)
+
+    def cancel(self, job: int, index: int | None) -> Steps:
+        """Delete a job's real pods, or one of them."""
+        app = self._by_job.get(job)
+        for uid, managed in app.real_pods.items() if app else ():
+            if managed.task and index in (None, managed.task.index):
+                self._state.commands.append(k.Delete(managed.pod.path, uid))
+            yield
 
     # From the core and the placeholder manager
 
-    def accepted(self, app: App, queue: str) -> None:
+    def accepted(self, app: App, queue: str) -> Steps:
         if not app.accepted:
             assert app.job
             assert app.request
             app.accepted, app.request.queue, app.request.placed = True, queue, True
-            self._state.recorder.accept(
-                app.job, queue, [one.task for one in app.pods.values() if one.task]
-            )
-            self._state.mark_dirty(app)
+            tasks = (one.task for one in app.pods.values() if one.task)
+            yield from self._state.recorder.accept(app.job, queue, tasks)
+            yield from self._state.mark_dirty(app)
 
-    def fail(self, app: App, reason: str, message: str) -> None:
+    def fail(self, app: App, reason: str, message: str) -> Steps:
         app.failure, app.ending = (reason, message), True
-        self.abandon_gang(app)
-        for managed in app.pods.values():
-            if not managed.is_placeholder:
-                self._state.commands.append(
-                    k.RecordEvent(managed.pod, "ApplicationFailed", message, warns=True)
-                )
+        yield from self.abandon_gang(app)
+        for managed in app.real_pods.values():
+            self._state.commands.append(
+                k.RecordEvent(managed.pod, "ApplicationFailed", message, warns=True)
+            )
+            yield
 
-    def changed(self, app: App, change: m.AppChanged) -> None:
+    def changed(self, app: App, change: m.AppChanged) -> Steps:
         if not (app.accepted and app.request and app.request.task_groups and app.originator):
             return
         app.request.task_groups.deadline = change.deadline or app.request.task_groups.deadline
@@ -98,39 +116,43 @@ class Applications:
             self._record_event(app, "PlaceholderTimeOut", "the gang timed out", warns=True)
             if change.state is m.AppState.FAILING:
                 message = "its gang's placeholders were not all bound before the timeout"
-                self.fail(app, "ResourceReservationTimeout", message)
+                yield from self.fail(app, "ResourceReservationTimeout", message)
             else:
-                self.abandon_gang(app)
+                yield from self.abandon_gang(app)
 
-    def placeholder_failed(self, name: str, cause: str) -> None:
-        for app in [app for app in self._state.apps.values() if name in app.placeholders]:
+    def placeholder_failed(self, name: str, cause: str) -> Steps:
+        if app := self._by_placeholder.get(name):
             note = f"it runs without gang scheduling: {cause}"
             self._record_event(app, "PlaceholderCreateFailed", note, warns=True)
-            self.abandon_gang(app)
+            yield from self.abandon_gang(app)
 
     def remove_placeholder(self, app: App, name: str) -> None:
         if app.placeholders.pop(name, None) is not None:
+            self._by_placeholder.pop(name, None)
             self._state.placeholder_manager.send(m.RemovePod(name))
 
-    def abandon_gang(self, app: App) -> None:
+    def abandon_gang(self, app: App) -> Steps:
         """Remove its placeholders, and schedule its pods one by one."""
         for name in list(app.placeholders):
             self.remove_placeholder(app, name)
+            yield
         app.reserving, app.groups = False, []
         if app.request:
             app.request.task_groups = None
-        self._state.mark_dirty(app)
+        yield from self._state.mark_dirty(app)
 
-    # Turns
+    # Rounds
 
-    def reconcile(self, app: App) -> None:
+    def reconcile(self, app: App) -> Steps:
         if app.request is None and app.pods:
-            self._send_to_core(app)
-        if not app.real_count and (app.placeholders or app.reserving):  # only placeholders are left
+            yield from self._send_to_core(app)
+        if not app.real_pods and (app.placeholders or app.reserving):  # only placeholders are left
             app.ending |= app.reserving or not app.accepted
-            self.abandon_gang(app)
+            yield from self.abandon_gang(app)
+        if app.reserving and app.originator and app.originator.metadata.uid not in app.pods:
+            yield from self._replace_originator(app)
         if app.reserving and app.accepted:
-            self._reserve(app)
+            yield from self._reserve(app)
         if app.pods:
             self.timers.cancel(app)
         elif app.request is None or app.failure or (app.ending and app.accepted):
@@ -144,6 +166,7 @@ class Applications:
         self.timers.cancel(app)
         state.dirty_apps.pop(app, None)
         if app.job:
+            del self._by_job[app.job.number]
             state.recorder.finish(app.job, app.failure[1] if app.failure else "")
             state.core.send(m.RemoveApp(app.id, bool(app.failure)))
         self._unblocked += self._blocked.pop(app.id, ())
@@ -153,14 +176,21 @@ class Applications:
         uids, self._unblocked = self._unblocked, []
         return dict.fromkeys(uids)
 
-    def _send_to_core(self, app: App) -> None:
+    def _send_to_core(self, app: App) -> Steps:
         """The oldest real pod decides the application's queue, user and gang."""
-        state, pods = self._state, app.pods.values()
-        first = min(pods, key=lambda managed: (managed.is_placeholder, managed.pod.created)).pod
+        state, bound = self._state, []
+        oldest = next(iter((app.real_pods or app.pods).values()))
+        for managed in app.pods.values():
+            if managed.node:
+                bound.append(managed)
+            is_older = managed.pod.created < oldest.pod.created
+            if is_older and managed.is_placeholder == oldest.is_placeholder:
+                oldest = managed
+            yield
+        first = oldest.pod
         if (namespace := state.namespaces.get(first.metadata.namespace)) is None:
             return  # the watch on namespaces is behind; its event will mark the app dirty
         queue = next(iter(contract.queues(first)), "")
-        bound = [managed for managed in pods if managed.node]
         tags = contract.namespace_tags(namespace)
         request = m.AddApp(
             app.id, *contract.user_and_groups(first), queue, tags, force=bool(bound), keep=True
@@ -168,13 +198,14 @@ class Applications:
         request.since = min(first.created, state.now)
         app.request, app.originator = request, first
         app.job = state.recorder.job_for(request, first)
+        self._by_job[app.job.number] = app
         if app.job.queue:
             request.queue, request.placed = app.job.queue, True
-        self._read_gang(app, request, first, bound)
+        yield from self._read_gang(app, request, first, bound)
         state.core.send(request)
-        state.dirty_pods |= dict.fromkeys(app.pods)
+        yield from state.mark_pods_dirty(app.pods)
 
-    def _read_gang(self, app: App, request: m.AddApp, first: Pod, bound: list[ManagedPod]) -> None:
+    def _read_gang(self, app: App, request: m.AddApp, first: Pod, bound: list[ManagedPod]) -> Steps:
         try:
             if not contract.is_true(self._state.options.get("service.disableGangScheduling")):
                 app.groups = task_groups.read_groups(first)
@@ -183,7 +214,7 @@ class Applications:
                 app, "TaskGroupsError", f"it runs without gang scheduling: {error}", warns=True
             )
         if not app.groups:
-            self.abandon_gang(app)
+            yield from self.abandon_gang(app)
             return
         # After a restart, a real pod that is bound shows that the gang was complete.
         app.reserving = all(managed.is_placeholder for managed in bound)
@@ -196,27 +227,26 @@ class Applications:
         if since := min(filter(None, scheduled), default=None):
             terms.deadline = since.timestamp() + terms.timeout
 
-    def _reserve(self, app: App) -> None:
+    def _reserve(self, app: App) -> Steps:
         """Request the missing placeholders. Once all are bound, stop holding the real pods."""
         assert app.request
         state = self._state
-        existing = [managed.pod for managed in app.pods.values() if managed.is_placeholder]
         if not app.placeholders_requested:
-            self._request_placeholders(app, existing)
-        bound = {pod.path for pod in existing if pod.spec.node_name in state.nodes}
-        if bound >= app.placeholders.keys():
+            yield from self._request_placeholders(app)
+        if app.placeholders.keys() <= app.bound_placeholders:  # this compares their sizes first
             app.reserving, app.placeholders = False, dict.fromkeys(app.placeholders, b"")
             if app.request.task_groups:  # a restarted core must not fail it at the timeout
                 app.request.task_groups.hard = False
-            self._send_placeholders(app)
+            yield from self.send_placeholders(app)
             self._record_event(app, "GangReservationComplete", "every placeholder is bound")
-            state.dirty_pods |= dict.fromkeys(app.pods)
+            yield from state.mark_pods_dirty(app.pods)
 
-    def _request_placeholders(self, app: App, existing: list[Pod]) -> None:
+    def _request_placeholders(self, app: App) -> Steps:
         """Those that exist count toward their group's `minMember`, whatever their names."""
         assert app.request
         assert app.originator
         first, app.placeholders_requested = app.originator, True
+        existing = (managed.pod for managed in app.pods.values() if managed.is_placeholder)
         group_of = {pod.path: pod.metadata.annotations.get(contract.TASK_GROUP) for pod in existing}
         counts = Counter(group_of.values())
         for group in app.groups:
@@ -230,24 +260,29 @@ class Applications:
                 app.placeholders[path] = task_groups.placeholder(
                     name, app.id, app.request.queue, first, group, self._state.options
                 )
-        self._send_placeholders(app)
+                self._by_placeholder[path] = app
+                yield
+        yield from self.send_placeholders(app)
         note = f"its gang needs {len(app.placeholders)} placeholders"
         self._record_event(app, "CreatingPlaceholders", note)
 
-    def _replace_originator(self, app: App) -> None:
+    def _replace_originator(self, app: App) -> Steps:
         """Give the placeholders a new owner, or Kubernetes would garbage-collect each new one."""
-        real = (managed.pod for managed in app.pods.values() if not managed.is_placeholder)
-        if successor := next(real, None):
-            app.originator = successor
-            for name, manifest in app.placeholders.items():
-                if manifest:
-                    app.placeholders[name] = task_groups.owned_by(manifest, successor)
-            self._send_placeholders(app)
+        # The newest, so that deleting the pods in order does not repeat this for each of them.
+        app.originator = successor = next(reversed(app.real_pods.values())).pod
+        for name, manifest in app.placeholders.items():
+            if manifest:
+                app.placeholders[name] = task_groups.owned_by(manifest, successor)
+            yield
+        yield from self.send_placeholders(app)
 
-    def _send_placeholders(self, app: App) -> None:
-        self._state.placeholder_manager.send(
-            m.WantPods([m.PlaceholderPod(*pod) for pod in app.placeholders.items()])
-        )
+    def send_placeholders(self, app: App) -> Steps:
+        pods = []
+        for name, manifest in app.placeholders.items():
+            pods.append(m.PlaceholderPod(name, manifest))
+            yield
+        if pods:
+            self._state.placeholder_manager.send(m.WantPods(pods))
 
     def _record_event(self, app: App, action: str, note: str, warns: bool = False) -> None:
         if app.originator:
@@ -259,6 +294,6 @@ def _is_another_run(app: App, pod: Pod) -> bool:
     if not (app.accepted and app.originator and contract.TASK_GROUPS in pod.metadata.annotations):
         return False
     owners = pod.metadata.owner_references
-    real = (managed.pod for managed in app.pods.values() if not managed.is_placeholder)
+    real = (managed.pod for managed in reversed(app.real_pods.values()))
     same_owner = bool(owners) and owners == app.originator.metadata.owner_references
     return not same_owner and all(one.metadata.deletion_timestamp for one in real)

@@ -3,11 +3,18 @@
 The core knows nothing of label selectors. So each set of pods that some rule is about gets a tag,
 and every pod in that set carries the tag on its ask. The core counts tags by topology domain, and a
 rule becomes a condition on those counts.
+
+A new rule must find its pods, and a pod its rules, without trying every pair. So each rule is filed
+under the keys of one of its requirements, such as a label's value: the one that fewest pods and
+other rules share. Only the pods that have such a key are tried against it.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
+from raykorn.actors.runtime.timers import Timers
 from raykorn.actors.shim.pods import volumes
+from raykorn.actors.shim.pods.index import Index, Key, selector_keys
 from raykorn.actors.shim.pods.selection import (
     RuleTarget,
     Selection,
@@ -16,47 +23,67 @@ from raykorn.actors.shim.pods.selection import (
     selector,
     selects,
 )
-from raykorn.actors.shim.pods.state import State
+from raykorn.actors.shim.pods.state import State, Steps
 from raykorn.protocol.filters import EVERYWHERE, NODE_NAME, Avoid, Near, Spread
 from raykorn.protocol.kubernetes.objects import Pod, Port, SpreadConstraint
 
 ANY_ADDRESS = ("", "0.0.0.0")
+# How long pods keep getting a tag that no rule needs. Without this, each new replica of a
+# Deployment would bring its rule back, and have all the other replicas tagged again.
+KEEP_UNUSED_FOR = 60.0
+
+
+@dataclass(eq=False)
+class Rule:
+    """What the pods that have a rule about the same target share."""
+
+    target: RuleTarget
+    tag: str
+    keys: list[Key]  # every pod that it selects has one of these
+    owners: int = 0  # how many pods have it
 
 
 class InterPodRules:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._rule_counts: dict[RuleTarget, int] = {}  # how many pods have a rule about each
-        self._targets: dict[str, set[RuleTarget]] = {}  # of each pod's rules, by its uid
+        self._rules: dict[RuleTarget, Rule] = {}
+        self._rules_under: Index[Key, Rule] = Index()  # by each of their `keys`
+        self._rules_of: dict[str, list[Rule]] = {}  # by their owner's uid
+        self._unused: Timers[Rule] = Timers()  # when to forget each that has no owner
 
-    def register(self, uid: str, pod: Pod | None) -> None:
-        """Update a pod's rules, or remove them. The pods that need a new tag become dirty."""
-        before = self._targets.pop(uid, set())
-        after = set(_targets(pod) if pod else ())
-        if after:
-            self._targets[uid] = after
-        for target in after - before:
-            self._rule_counts[target] = self._rule_counts.get(target, 0) + 1
-            if self._rule_counts[target] == 1:
-                pods = self._state.pods.items()
-                self._state.dirty_pods |= {
-                    id: None for id, other in pods if self._selects(target, other)
-                }
-        for target in before - after:
-            self._rule_counts[target] -= 1
-            if not self._rule_counts[target]:
-                del self._rule_counts[target]
+    def register(self, pod: Pod) -> Steps:
+        """Update a pod's rules. The pods that a new rule affects become dirty."""
+        rules = []
+        for target in dict.fromkeys(_targets(pod)):
+            if target not in self._rules:
+                yield from self._add(target)
+            rules.append(rule := self._rules[target])
+            rule.owners += 1
+            self._unused.cancel(rule)
+        self.unregister(pod.metadata.uid)
+        if rules:
+            self._rules_of[pod.metadata.uid] = rules
+
+    def unregister(self, uid: str) -> None:
+        for rule in self._rules_of.pop(uid, ()):
+            rule.owners -= 1
+            if rule.owners:
+                continue
+            if rule.target.anti_affinity_topology:
+                self._forget(rule)
+            else:
+                self._unused.set(rule, self._state.now + KEEP_UNUSED_FOR)
+
+    def forget_unused(self) -> Steps:
+        for rule in self._unused.due(self._state.now):
+            self._forget(rule)
+            yield
 
     def tags(self, pod: Pod) -> tuple[str, ...]:
         """What other pods' rules can see of this pod."""
-        found = {
-            t.tag
-            for t in self._rule_counts
-            if not t.anti_affinity_topology and self._selects(t, pod)
-        }
-        found |= {
-            t.tag for t in self._targets.get(pod.metadata.uid, ()) if t.anti_affinity_topology
-        }
+        found = {rule.tag for rule in self._selecting(pod, anti_affinity=False)}
+        own = self._rules_of.get(pod.metadata.uid, ())
+        found |= {rule.tag for rule in own if rule.target.anti_affinity_topology}
         for port in _host_ports(pod):
             found |= {
                 _port_tag(port, ""),
@@ -76,20 +103,48 @@ class InterPodRules:
             for t in _anti_affinities(pod)
         ]
         against_it = (
-            t for t in self._rule_counts if t.anti_affinity_topology and self._selects(t, pod)
+            Avoid(rule.tag, rule.target.anti_affinity_topology, "another pod's anti-affinity")
+            for rule in self._selecting(pod, anti_affinity=True)
         )
-        rules += sorted(
-            (
-                Avoid(t.tag, t.anti_affinity_topology, "another pod's anti-affinity")
-                for t in against_it
-            ),
-            key=repr,
-        )
+        rules += sorted(against_it, key=lambda avoid: avoid.tag)
         in_use = "its ReadWriteOncePod volume, which is in use"
         return (
             *rules,
             *(Avoid(tag, EVERYWHERE, in_use) for tag in volumes.exclusive_tags(self._state, pod)),
         )
+
+    def _add(self, target: RuleTarget) -> Steps:
+        state = self._state
+
+        def sharers(keys: list[Key]) -> int:
+            return sum(len(state.pods_with[key]) + len(self._rules_under[key]) for key in keys)
+
+        keys = min((keys for one in target.selections for keys in one.lookups()), key=sharers)
+        rule = self._rules[target] = Rule(target, target.tag, keys)
+        for key in keys:
+            self._rules_under.add(key, rule)
+            for uid in state.pods_with[key]:
+                pod = state.pods[uid]
+                # An anti-affinity tags its owner. It constrains only the pods that still wait.
+                is_exempt = target.anti_affinity_topology and pod.spec.node_name
+                if not (is_exempt or uid in state.dirty_pods) and self._selects(target, pod):
+                    state.dirty_pods[uid] = None
+                yield
+
+    def _forget(self, rule: Rule) -> None:
+        del self._rules[rule.target]
+        for key in rule.keys:
+            self._rules_under.discard(key, rule)
+
+    def _selecting(self, pod: Pod, anti_affinity: bool) -> list[Rule]:
+        """A pod has at most one of a rule's keys, so no rule is found twice."""
+        return [
+            rule
+            for key in (selector_keys(pod) if self._rules else ())
+            for rule in self._rules_under[key]
+            if bool(rule.target.anti_affinity_topology) == anti_affinity
+            and self._selects(rule.target, pod)
+        ]
 
     def _selects(self, target: RuleTarget, pod: Pod) -> bool:
         namespace = self._state.namespaces.get(pod.metadata.namespace)

@@ -1,20 +1,36 @@
-"""The pod shim's state machine: routes each input, and sends a restarted actor its snapshot."""
+"""The pod shim's state machine: routes each input, and sends a restarted actor its snapshot.
 
-from typing import Any
+Theory of operation
+-------------------
+One input can concern every pod: the first listing, a namespace's new label, a restarted core. So
+input is only queued as it arrives, and is handled in *rounds*. A round takes the input that has
+gathered, reconciles what that made dirty, and sends the snapshots that are owed.
+
+A round is a generator that yields after each small step, and a turn runs at most `STEPS_PER_TURN`
+of them. Most rounds end in the turn in which they began. A long one goes on over many turns,
+between which the actor commits, sends and answers its supervisor. What arrives meanwhile waits for
+the next round, so nothing changes under a round's loops, and it acts as one long turn would.
+"""
+
+from collections import deque
+from itertools import chain, islice
 
 from raykorn.actors.runtime.state_machine import StateMachine
 from raykorn.actors.runtime.timers import earliest
-from raykorn.actors.shim.pods import asks, volumes
 from raykorn.actors.shim.pods.applications import Applications
+from raykorn.actors.shim.pods.cache import CacheUpdater
+from raykorn.actors.shim.pods.channel import Channel
 from raykorn.actors.shim.pods.reconciler import PodReconciler
 from raykorn.actors.shim.pods.recorder import Recorder
-from raykorn.actors.shim.pods.state import ManagedPod, State
+from raykorn.actors.shim.pods.state import ManagedPod, State, Steps
 from raykorn.actors.store.records import Changes
 from raykorn.protocol import messages as m
 from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes import objects as o
 from raykorn.protocol.queues.changes import with_draining
 from raykorn.protocol.views import AuditSnapshot
+
+STEPS_PER_TURN = 500  # the longest step reconciles one pod
 
 
 class PodShim(StateMachine):
@@ -23,30 +39,36 @@ class PodShim(StateMachine):
     def __init__(self, epoch: int, journalled: Changes, scheduler_name: str, now: float) -> None:
         super().__init__(m.SHIM, epoch, (m.CORE, m.PLACEHOLDERS))
         self.recorder = Recorder(journalled, self.spans, now)
-        self.state = State(
-            self.links[m.CORE], self.links[m.PLACEHOLDERS], self.commands, self.recorder
-        )
+        core, manager = Channel(self.links[m.CORE]), Channel(self.links[m.PLACEHOLDERS])
+        self.state = State(scheduler_name, core, manager, self.commands, self.recorder)
         self.applications = Applications(self.state)
         self.reconciler = PodReconciler(self.state)
         self.leading = False  # it holds the Lease, and has recovered from its first listing
-        self._scheduler_name = scheduler_name  # the `schedulerName` of our pods
-        self._gated: set[str] = set()  # uids of our pods whose scheduling gates have been reported
+        self._cache = CacheUpdater(self.state, self.applications, self.reconciler)
         self._pending_reloads: dict[int, k.Configured] = {}  # by ticket, until the core answers
         self._paused = False  # the scheduler is stopping, so nothing more is bound
 
-    # Requests
+        self._round: Steps | None = None  # the one that is under way
+        # The input that waits for a round.
+        self._channels = {m.CORE: core, m.PLACEHOLDERS: manager}
+        self._events: deque[k.Event] = deque()
+        self._cancels: deque[tuple[int, int | None]] = deque()  # each has a job and an index
+
+    # Input
+
+    def on_event(self, event: k.Event, now: float) -> None:
+        self._events.append(event)
+
+    def on_session(self, peer: str, now: float) -> None:
+        self._channels[peer].begin_session()
+
+    def on_message(self, message: m.Message, now: float) -> None:
+        sender = m.PLACEHOLDERS if isinstance(message, m.PlaceholderLost) else m.CORE
+        self._channels[sender].received.append(message)
 
     def cancel(self, job: int, index: int | None) -> None:
         """Delete a job's real pods, or one of them."""
-        for managed in self.state.managed.values():
-            task, pod = managed.task, managed.pod
-            if (
-                task
-                and task.job == job
-                and index in (None, task.index)
-                and not managed.is_placeholder
-            ):
-                self.commands.append(k.Delete(pod.path, pod.metadata.uid))
+        self._cancels.append((job, index))
 
     def pause(self) -> int:
         """Bind nothing more. Returns how many binds are under way."""
@@ -58,111 +80,118 @@ class PodShim(StateMachine):
             for one in self.state.managed.values()
         )
 
+    # Turns and rounds
+
+    def advance(self, now: float) -> None:
+        self.recorder.now = now
+        self._round = self._round or self._run_round()
+        if len(list(islice(self._round, STEPS_PER_TURN))) < STEPS_PER_TURN:
+            self._round = None
+
+    def next_timer(self) -> float | None:
+        has_mail = any(one.received or one.needs_snapshot for one in self._channels.values())
+        if self._round or self._events or self._cancels or has_mail:
+            return self.recorder.now
+        return earliest(self.reconciler.timers.deadline(), self.applications.timers.deadline())
+
+    def take_changes(self) -> Changes:
+        return self.recorder.take_changes()
+
+    def _run_round(self) -> Steps:
+        state = self.state
+
+        # 1. Handle the input. Events go first, so that a grant is judged by the latest of them.
+        for _ in range(len(self._events)):
+            yield from self._handle_event(self._events.popleft())
+        for channel in self._channels.values():
+            for message in channel.take_received():
+                yield from self._handle_message(message)
+                yield
+
+        # 2. Bring the core in line with the cache.
+        yield from self.reconciler.fire_timers()
+        yield from self.reconciler.rules.forget_unused()
+        yield from self._reconcile_dirty()
+        for app in self.applications.timers.due(state.now):
+            self.applications.remove(app)
+            yield
+
+        # 3. Cancel, now that every pod has its task.
+        for _ in range(len(self._cancels)):
+            yield from self.applications.cancel(*self._cancels.popleft())
+
+        # 4. Tell a new incarnation of another actor all that it must know.
+        if state.core.needs_snapshot:
+            yield from self._send_core_snapshot()
+        if state.placeholder_manager.needs_snapshot:
+            yield from self._send_placeholder_snapshot()
+
+    def _reconcile_dirty(self) -> Steps:
+        """Reconciling a pod or an application can make others dirty, so repeat until none is."""
+        state = self.state
+        while state.dirty_pods or state.dirty_apps:
+            for uid in list(state.dirty_pods):
+                if pod := state.pods.get(uid):
+                    yield from self.reconciler.rules.register(pod)
+                    if uid not in state.managed and state.is_ours(pod):
+                        self.applications.add_pod(pod, recovering=not self.leading)
+                    if managed := state.managed.get(uid):
+                        self.applications.update_pod(managed)
+                yield
+            while state.dirty_apps:
+                for app in list(state.dirty_apps):
+                    del state.dirty_apps[app]
+                    yield from self.applications.reconcile(app)
+                    yield
+            dirty, state.dirty_pods = state.dirty_pods, self.applications.take_unblocked()
+            # Pods that have a node go first, so that the core counts them before it grants.
+            unbound = []
+            for uid in dirty:
+                if (managed := state.managed.get(uid)) and not managed.node:
+                    unbound.append(managed)
+                elif managed:
+                    self.reconciler.reconcile(managed)
+                elif pod := state.pods.get(uid):
+                    self.reconciler.count_as_foreign(pod)
+                yield
+            for managed in unbound:
+                self.reconciler.reconcile(managed)
+                yield
+
     # The API server
 
-    def on_event(self, event: k.Event, now: float) -> None:
-        self.recorder.now = now
+    def _handle_event(self, event: k.Event) -> Steps:
         match event:
-            case k.Changed(o.Pod() as pod) if not pod.is_terminated:
-                self._pod_changed(pod)
-            case k.Changed(o.Pod() as pod) | k.Deleted(o.Pod() as pod):
-                self._pod_removed(pod)
             case k.Changed() | k.Deleted():
-                self._other_changed(event.object, isinstance(event, k.Changed))
+                yield from self._cache.apply(event.object, isinstance(event, k.Changed))
             case k.BindFailed():
                 managed = self.state.managed.get(event.uid)
                 if managed and not managed.pod.spec.node_name:
                     self.reconciler.bind_failed(managed, event.cause)
+                yield
             case k.Configured():
                 self._configure(event)
             case k.Listing():
-                self._recover(event)
+                yield from self._recover(event)
 
-    def _recover(self, listing: k.Listing) -> None:
+    def _recover(self, listing: k.Listing) -> Steps:
         """Build the whole state from the first listing, which comes with the Lease."""
+        self.state.placeholder_manager.needs_snapshot = True  # a standby's told it nothing
         if listing.settings:
             self._store_settings(listing.settings)
             self._configure(listing.settings)
-        pods = {one.metadata.uid: one for one in listing.objects if isinstance(one, o.Pod)}
-        for other in listing.objects:
-            if not isinstance(other, o.Pod):
-                self._other_changed(other, present=True)
-        for pod in sorted(pods.values(), key=lambda pod: pod.created):
-            if not pod.is_terminated:
-                self._pod_changed(pod)
-        self._reconcile_dirty()
+        pods, created = {}, {}
+        for found in listing.objects:
+            if isinstance(found, o.Pod):
+                pods[found.metadata.uid], created[found.metadata.uid] = found, found.created
+                yield
+            else:
+                yield from self._cache.apply(found, present=True)
+        for uid in sorted(created, key=created.__getitem__):
+            yield from self._cache.apply(pods[uid], present=True)
+        yield from self._reconcile_dirty()
+        yield from self.recorder.end_unmatched(pods)
         self.leading = True
-        self.recorder.end_unmatched(pods)
-        self._send_placeholder_snapshot()
-
-    def _pod_changed(self, pod: o.Pod) -> None:
-        state, uid = self.state, pod.metadata.uid
-        if pod.spec.scheduling_gates and self._is_ours(pod) and uid not in self._gated:
-            self._gated.add(uid)
-            self.commands.append(
-                k.RecordEvent(pod, "Scheduling", "it waits for its scheduling gates")
-            )
-        if pod.spec.node_name or (self._is_ours(pod) and not pod.spec.scheduling_gates):
-            self._gated.discard(uid)
-            state.pods[uid], state.dirty_pods[uid] = pod, None
-            if managed := state.managed.get(uid):
-                managed.pod = pod
-                if managed.is_placeholder:
-                    state.dirty_apps[managed.app] = None
-
-    def _pod_removed(self, pod: o.Pod) -> None:
-        state, uid = self.state, pod.metadata.uid
-        self._gated.discard(uid)
-        if state.pods.pop(uid, None):
-            self.reconciler.rules.register(uid, None)
-            self.reconciler.uncount_foreign(uid)
-            if managed := state.managed.pop(uid, None):
-                self.reconciler.remove(managed, pod)
-                self.applications.remove_pod(managed)
-
-    def _other_changed(self, changed: o.Object, present: bool) -> None:
-        state, about = self.state, changed.metadata
-        if isinstance(changed, o.Node):
-            self._node_changed(changed, present)
-            return
-        tables: dict[type, dict[str, Any]] = {
-            o.Namespace: state.namespaces,
-            o.PriorityClass: state.priority_classes,
-            o.VolumeClaim: state.claims,
-            o.Volume: state.volumes,
-        }
-        table, name = tables[type(changed)], f"{about.namespace}/{about.name}".removeprefix("/")
-        if present:
-            table[name] = changed
-        else:
-            table.pop(name, None)
-        if isinstance(changed, o.Namespace):
-            affected = (pod for pod in state.pods.values() if pod.metadata.namespace == name)
-            state.dirty_apps |= {app: None for app in state.apps.values() if app.request is None}
-        elif isinstance(changed, o.PriorityClass):
-            affected = (pod for pod in state.pods.values() if pod.spec.priority_class_name == name)
-        else:
-            affected = (pod for pod in state.pods.values() if any(volumes.claim_names(pod)))
-        state.dirty_pods |= {pod.metadata.uid: None for pod in affected}
-
-    def _node_changed(self, node: o.Node, present: bool) -> None:
-        state, name = self.state, node.metadata.name
-        old = state.nodes.get(name)
-        new = asks.for_node(node) if present else None
-        if new == old:
-            return
-        if new:
-            state.nodes[name] = new
-        else:
-            del state.nodes[name]
-        state.core.send(new or m.RemoveNode(name))
-        if not (old and new):  # the node has come or gone
-            on_node = [uid for uid, pod in state.pods.items() if pod.spec.node_name == name]
-            state.dirty_pods |= dict.fromkeys(on_node)
-            for uid in on_node:
-                if managed := state.managed.get(uid):
-                    state.dirty_apps[managed.app] = None
-                state.foreign.pop(uid, None)  # the core forgets a node's foreign work with it
 
     def _configure(self, settings: k.Configured) -> None:
         """The queues are stored only once the core has accepted them."""
@@ -178,46 +207,44 @@ class PodShim(StateMachine):
         stored.text = settings.text
         self.recorder.settings_changed = True
 
-    def _is_ours(self, pod: o.Pod) -> bool:
-        return pod.spec.scheduler_name == self._scheduler_name
-
     # The other actors
 
-    def on_session(self, peer: str, now: float) -> None:
-        self.recorder.now = now
-        if peer == m.CORE:
-            self._send_core_snapshot()
-        else:
-            self._send_placeholder_snapshot()
-
-    def _send_core_snapshot(self) -> None:
+    def _send_core_snapshot(self) -> Steps:
         state, send = self.state, self.state.core.send
+        state.core.needs_snapshot = False
         send(m.SnapshotBegin(self.recorder.settings.config))
         send(m.UsageCheckpoint(self.recorder.past_usage))
-        apps = [app for app in state.apps.values() if app.request and not app.failure]
         if self._paused:
             send(m.Pause())
-        for message in [*state.nodes.values(), *state.foreign.values()]:
+        for message in chain(state.nodes.values(), state.foreign.values()):
             send(message)
-        for app in sorted(apps, key=lambda app: not app.accepted):
-            assert app.request
-            send(app.request)
+            yield
+        for accepted in (True, False):
+            for app in state.apps.values():
+                if app.request and not app.failure and app.accepted == accepted:
+                    send(app.request)
+                yield
         # Allocations go first, so that a gang's placeholders arrive before its real pods' asks.
-        for managed in sorted(state.by_key.values(), key=lambda managed: not managed.node):
-            assert managed.ask
-            send(managed.ask)
+        for has_node in (True, False):
+            for managed in state.by_key.values():
+                assert managed.ask
+                if bool(managed.node) == has_node:
+                    send(managed.ask)
+                yield
         send(m.SnapshotEnd())
         for ticket, settings in self._pending_reloads.items():
             send(m.Reload(ticket, settings.config))
 
-    def _send_placeholder_snapshot(self) -> None:
-        wanted = (pod for app in self.state.apps.values() for pod in app.placeholders.items())
-        self.state.placeholder_manager.send(
-            m.PlaceholderPodSnapshot([m.PlaceholderPod(*pod) for pod in wanted], self.leading)
-        )
+    def _send_placeholder_snapshot(self) -> Steps:
+        """Each gang's placeholders go in a message of their own, and the snapshot ends the list."""
+        manager = self.state.placeholder_manager
+        manager.needs_snapshot = False
+        for app in self.state.apps.values():
+            yield from self.applications.send_placeholders(app)
+            yield
+        manager.send(m.PlaceholderPodSnapshot([], self.leading))
 
-    def on_message(self, message: m.Message, now: float) -> None:
-        self.recorder.now = now
+    def _handle_message(self, message: m.Message) -> Steps:
         apps, applications = self.state.apps, self.applications
         match message:
             case m.Granted() | m.Evict() | m.Dropped() | m.Nominated() | m.Explained():
@@ -225,13 +252,13 @@ class PodShim(StateMachine):
                 if managed := self.state.by_key.get(message.key):
                     self._on_message_about(managed, message)
             case m.Accepted() if app := apps.get(message.app):
-                applications.accepted(app, message.queue)
+                yield from applications.accepted(app, message.queue)
             case m.Rejected() if app := apps.get(message.app):
-                applications.fail(app, "ApplicationRejected", message.reason)
+                yield from applications.fail(app, "ApplicationRejected", message.reason)
             case m.AppChanged() if app := apps.get(message.app):
-                applications.changed(app, message)
+                yield from applications.changed(app, message)
             case m.PlaceholderLost():
-                applications.placeholder_failed(message.key, message.reason)
+                yield from applications.placeholder_failed(message.key, message.reason)
             case m.Reloaded():
                 settings = self._pending_reloads.pop(message.ticket)
                 if not message.error:
@@ -274,49 +301,7 @@ class PodShim(StateMachine):
             self.commands.append(k.Delete(pod.path, pod.metadata.uid))
             self.commands.append(k.RecordEvent(pod, "Preempted", reason, warns=True))
 
-    # Turns
-
-    def advance(self, now: float) -> None:
-        self.recorder.now = now
-        self.reconciler.fire_timers()
-        self._reconcile_dirty()
-        for app in self.applications.timers.due(now):
-            self.applications.remove(app)
-
-    def _reconcile_dirty(self) -> None:
-        """Reconciling a pod or an application can make others dirty, so repeat until none is."""
-        state = self.state
-        while state.dirty_pods or state.dirty_apps:
-            for uid in list(state.dirty_pods):
-                if pod := state.pods.get(uid):
-                    self.reconciler.rules.register(uid, pod)
-                    if uid not in state.managed and self._is_ours(pod):
-                        self.applications.add_pod(pod, recovering=not self.leading)
-            while state.dirty_apps:
-                app = next(iter(state.dirty_apps))
-                del state.dirty_apps[app]
-                self.applications.reconcile(app)
-            pods = [state.pods[uid] for uid in state.dirty_pods if uid in state.pods]
-            state.dirty_pods = self.applications.take_unblocked()
-            # Pods that have a node go first, so that the core counts them before it grants.
-            for pod in sorted(pods, key=lambda pod: not self._has_node(pod)):
-                if managed := state.managed.get(pod.metadata.uid):
-                    self.reconciler.reconcile(managed)
-                else:
-                    self.reconciler.count_as_foreign(pod)
-
-    def _has_node(self, pod: o.Pod) -> bool:
-        managed = self.state.managed.get(pod.metadata.uid)
-        return bool(managed.node if managed else pod.spec.node_name)
-
-    def next_timer(self) -> float | None:
-        dirty = self.recorder.now if self.state.dirty_pods or self.state.dirty_apps else None
-        return earliest(
-            dirty, self.reconciler.timers.deadline(), self.applications.timers.deadline()
-        )
-
-    def take_changes(self) -> Changes:
-        return self.recorder.take_changes()
+    # Queries
 
     def audit_snapshot(self) -> AuditSnapshot:
         state = self.state

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from raykorn.actors.runtime.timers import Timers
 from raykorn.actors.shim.pods import asks, volumes
 from raykorn.actors.shim.pods.inter_pod import InterPodRules
-from raykorn.actors.shim.pods.state import ManagedPod, State
+from raykorn.actors.shim.pods.state import ManagedPod, State, Steps
 from raykorn.actors.store.records import Job, Stage, Task
 from raykorn.protocol import messages as m
 from raykorn.protocol.kubernetes import backend as k
@@ -23,6 +23,7 @@ from raykorn.protocol.kubernetes.size import pod_size
 
 BIND_BACK_OFF = 10.0  # how long a pod is held after its bind has failed
 EXPLAIN_AFTER, EXPLAIN_EVERY = 1.0, 10.0  # when the core is asked why a pod still waits
+EXPLAINED_AT_ONCE = 1000  # pods in one request; a long backlog is asked about at this many a second
 UNSCHEDULABLE, SKIPPED = "Unschedulable", "SchedulingSkipped"  # autoscalers act on the first
 
 
@@ -119,19 +120,24 @@ class PodReconciler:
             reason = SKIPPED if answer.over_quota else UNSCHEDULABLE
             self._set_unscheduled(managed.pod, reason, answer.reason)
 
-    def fire_timers(self) -> None:
+    def fire_timers(self) -> Steps:
         state, waiting = self._state, []
+        interval = max(EXPLAIN_EVERY, len(self.timers) / EXPLAINED_AT_ONCE)
         for managed in self.timers.due(state.now):
             if managed.ask:
                 waiting.append(managed.ask.key)
                 # Whole seconds, so that many pods share one request.
-                self.timers.set(managed, math.ceil(state.now + EXPLAIN_EVERY))
+                self.timers.set(managed, math.ceil(state.now + interval))
             else:
                 state.dirty_pods[managed.pod.metadata.uid] = None
+            if len(waiting) == EXPLAINED_AT_ONCE:
+                state.core.send(m.Explain(waiting))
+                waiting = []
+            yield
         if waiting:
             state.core.send(m.Explain(waiting))
 
-    # The steps of `reconcile`
+    # The parts of `reconcile`
 
     def _attach_task(self, managed: ManagedPod, job: Job) -> None:
         state = self._state

@@ -4,7 +4,7 @@ The CLI and the console read these records. Recovery does not depend on them: it
 keep the ids, queues and grants that the previous shim had.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -18,7 +18,7 @@ from raykorn.protocol.messages import AddApp, PastUse
 from raykorn.tracing.spans import START, WAIT, SpanRecord
 
 # In the order in which a pod passes through them. Only a successor is queued, and no pod is one.
-_STAGES = [stage for stage in Stage if stage is not Stage.QUEUED]
+_STAGES: list[Stage] = [stage for stage in Stage if stage is not Stage.QUEUED]
 _SPAN_OF_STAGE = {Stage.WAITING: WAIT, Stage.STARTING: START}
 
 
@@ -84,11 +84,14 @@ class Recorder:
             self._spans.append(task_spans.submission(job, task))
         return task
 
-    def accept(self, job: Job, queue: str, tasks: list[Task]) -> None:
+    def accept(self, job: Job, queue: str, tasks: Iterable[Task]) -> Iterator[None]:
+        """Yields after each task."""
         if not job.queue:
             job.queue, job.accepted = queue, self.now
             self._save(job)
-            self._spans += [task_spans.submission(job, task) for task in tasks]
+            for task in tasks:
+                self._spans.append(task_spans.submission(job, task))
+                yield
 
     def update(
         self,
@@ -150,12 +153,14 @@ class Recorder:
         job.finished = self.now
         self._save(job)
 
-    def end_unmatched(self, pods: Mapping[str, Pod]) -> None:
-        """After recovery, end the records of the pods that ended while no shim was running."""
+    def end_unmatched(self, pods: Mapping[str, Pod]) -> Iterator[None]:
+        """End the records of the pods that ended while no shim was running. Yields after each."""
         for task in self._old_tasks.values():
             self.end(self._old_jobs_by_number[task.job], task, pods.get(task.uid))
+            yield
         for job in self._old_jobs.values():
             self.finish(job)
+            yield
         self._old_jobs, self._old_jobs_by_number, self._old_tasks = {}, {}, {}
 
     def checkpoint_usage(self, past: list[PastUse]) -> None:

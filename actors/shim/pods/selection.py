@@ -1,10 +1,11 @@
 """Translates Kubernetes' selectors into the core's requirements and tags."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
+from raykorn.actors.shim.pods.index import EVERY_POD, LABEL, NAMESPACE, Key
 from raykorn.protocol.filters import Requirement, Terms
 from raykorn.protocol.kubernetes.objects import (
     Expression,
@@ -29,6 +30,19 @@ class Selection(NamedTuple):
             self.namespace_selector, namespace_labels
         )
         return within and selects(self.pods, pod.metadata.labels)
+
+    def lookups(self) -> Iterator[list[Key]]:
+        """Ways to find its pods in an index: each of them has some key of every list."""
+        if self.pods is None:
+            yield []
+        for one in self.pods or ():
+            if one.operator == "In":
+                yield [(LABEL, one.key, value) for value in one.values]
+            elif one.operator == "Exists":
+                yield [(LABEL, one.key)]
+        if self.namespace_selector is None:
+            yield [(NAMESPACE, name) for name in self.namespaces]
+        yield [EVERY_POD]
 
 
 class RuleTarget(NamedTuple):

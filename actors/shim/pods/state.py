@@ -1,14 +1,20 @@
 """The state that the parts of the pod shim share."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from raykorn.actors.runtime.link import Link
+from raykorn.actors.shim.pods.channel import Channel
+from raykorn.actors.shim.pods.index import Index, Key
 from raykorn.actors.shim.pods.recorder import Recorder
 from raykorn.actors.store.records import Job, Task
 from raykorn.protocol import messages as m
 from raykorn.protocol.kubernetes.backend import Command
 from raykorn.protocol.kubernetes.objects import Namespace, Pod, PriorityClass, Volume, VolumeClaim
 from raykorn.protocol.kubernetes.task_groups import TaskGroup
+
+# Work that may be long. It yields after each small step, and the turn may end there. No input is
+# applied until it has finished, so what it iterates over does not change. Run it with `yield from`.
+Steps = Iterator[None]
 
 
 @dataclass(eq=False)
@@ -17,7 +23,7 @@ class App:
 
     id: str
     pods: dict[str, "ManagedPod"] = field(default_factory=dict)  # by uid, placeholders included
-    real_count: int = 0  # how many of them are real pods
+    real_pods: dict[str, "ManagedPod"] = field(default_factory=dict)  # the same, without those
     request: m.AddApp | None = None  # what the core was sent; None until then
     job: Job | None = None  # its record in the journal, from the time that `request` is sent
     accepted: bool = False  # the core has placed it in a queue
@@ -30,6 +36,7 @@ class App:
     # The placeholder pods that should exist, by namespace/name. The value is the pod's manifest, or
     # is empty if the pod is not to be created again.
     placeholders: dict[str, bytes] = field(default_factory=dict)
+    bound_placeholders: set[str] = field(default_factory=set)  # those on a node that exists
     placeholders_requested: bool = False  # the placeholder manager has been asked to create them
     reserving: bool = False  # its real pods are held until every placeholder is bound
 
@@ -55,8 +62,14 @@ class ManagedPod:
 
 class State:
     def __init__(
-        self, core: Link, placeholder_manager: Link, commands: list[Command], recorder: Recorder
+        self,
+        scheduler_name: str,
+        core: Channel,
+        placeholder_manager: Channel,
+        commands: list[Command],
+        recorder: Recorder,
     ) -> None:
+        self._scheduler_name = scheduler_name  # the `schedulerName` of our pods
         self.core = core
         self.placeholder_manager = placeholder_manager
         self.commands = commands  # for the API server, gathered for the next turn
@@ -65,6 +78,7 @@ class State:
 
         # The cache of the API server's objects.
         self.pods: dict[str, Pod] = {}  # by uid: every bound pod, and our own unbound ones
+        self.pods_with: Index[Key, str] = Index()  # their uids, by node, label and so on
         self.nodes: dict[str, m.SetNode] = {}  # by name, as the core was told of them
         self.namespaces: dict[str, Namespace] = {}  # by name
         self.priority_classes: dict[str, PriorityClass] = {}  # by name
@@ -77,7 +91,7 @@ class State:
         self.by_key: dict[str, ManagedPod] = {}  # those that have an ask, by its key
         self.foreign: dict[str, m.SetForeign] = {}  # by uid: bound pods that have no ask
 
-        # What the next turn must reconcile. These are sets that keep their order.
+        # What this round or the next must reconcile. These are sets that keep their order.
         self.dirty_pods: dict[str, None] = {}  # uids
         self.dirty_apps: dict[App, None] = {}
 
@@ -85,7 +99,15 @@ class State:
     def now(self) -> float:
         return self.recorder.now
 
-    def mark_dirty(self, app: App) -> None:
-        """Have the next turn reconcile this application and all its pods."""
-        self.dirty_pods |= dict.fromkeys(app.pods)
+    def is_ours(self, pod: Pod) -> bool:
+        return pod.spec.scheduler_name == self._scheduler_name
+
+    def mark_dirty(self, app: App) -> Steps:
+        """Have this application and all its pods reconciled."""
         self.dirty_apps[app] = None
+        yield from self.mark_pods_dirty(app.pods)
+
+    def mark_pods_dirty(self, uids: Iterable[str]) -> Steps:
+        for uid in uids:
+            self.dirty_pods[uid] = None
+            yield

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from raykorn.actors.shim.pods.index import claim_names
 from raykorn.actors.shim.pods.selection import node_terms
 from raykorn.actors.shim.pods.state import State
 from raykorn.protocol.filters import Requirement, Terms
@@ -11,15 +12,6 @@ BOUND = "pv.kubernetes.io/bind-completed"
 INLINE_DISKS = ("awsElasticBlockStore", "gcePersistentDisk", "iscsi", "rbd")  # they can conflict
 _NEW, _OLD = "topology.kubernetes.io/", "failure-domain.beta.kubernetes.io/"
 ZONE_LABELS = tuple(prefix + name for prefix in (_NEW, _OLD) for name in ("zone", "region"))
-
-
-def claim_names(pod: Pod) -> Iterator[str]:
-    """The namespace/name of each PersistentVolumeClaim that the pod uses."""
-    for volume in pod.spec.volumes:
-        if claim := volume.get("persistentVolumeClaim"):
-            yield f"{pod.metadata.namespace}/{claim.get('claimName')}"
-        elif "ephemeral" in volume:
-            yield f"{pod.path}-{volume.get('name')}"
 
 
 def reason_to_hold(state: State, pod: Pod) -> str:

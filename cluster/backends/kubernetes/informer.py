@@ -67,17 +67,24 @@ class Informer(Generic[Kind]):
     async def load(self) -> list[Event]:
         """List the objects, and return how they differ from the cache, deletions first."""
         found: dict[str, Kind] = {}
+        changed: list[Event] = []
         query = self._selectors | {"limit": str(PAGE_SIZE)}
         while True:
             body = await self._session.request("GET", self._path, None, timeout=120, **query)
             page = msgspec.json.decode(body, type=Page)
-            found |= {one.metadata.uid: one for one in map(self._decode, page.items or ())}
+            # Each page is compared as it comes, so that the event loop runs between them.
+            for new in map(self._decode, page.items or ()):
+                old = self.cache.get(new.metadata.uid)
+                if old is not None and old == new:
+                    found[new.metadata.uid] = old  # the actor holds this one, so keep no copy
+                else:
+                    found[new.metadata.uid] = new
+                    changed.append(Changed(new))
             if not page.metadata.continue_token:
                 break
             query["continue"] = page.metadata.continue_token
         before, self.cache, self._version = self.cache, found, page.metadata.resource_version
-        gone = [Deleted(old) for uid, old in before.items() if uid not in found]
-        return [*gone, *(Changed(new) for uid, new in found.items() if before.get(uid) != new)]
+        return [*(Deleted(old) for uid, old in before.items() if uid not in found), *changed]
 
     async def watch(self, emit: Callable[[list[Event]], None]) -> None:
         backoff = 0.05

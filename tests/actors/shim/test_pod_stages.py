@@ -1,7 +1,6 @@
 """The stages that a pod's task goes through, on the pod shim's and the core's state machines."""
 
 import re
-from collections import defaultdict
 from itertools import product
 from pathlib import Path
 
@@ -9,21 +8,15 @@ import msgspec
 import pytest
 
 import raykorn.actors
-from raykorn.actors.core.machine import Core
-from raykorn.actors.shim.pods.machine import PodShim
 from raykorn.actors.shim.pods.reconciler import BIND_BACK_OFF
 from raykorn.actors.shim.pods.recorder import Recorder
-from raykorn.actors.store.journal import Journal
-from raykorn.actors.store.records import Changes, IllegalTransition, Settings, Stage, Task
+from raykorn.actors.store.records import IllegalTransition, Stage, Task
 from raykorn.protocol import messages as m
 from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes import contract
 from raykorn.protocol.kubernetes import objects as o
-from tests.actors.core.harness import partition_config
+from tests.actors.shim.pod_rig import PodRig
 
-QUEUES = """[{name: q}, {name: owner, properties: {preemption.delay: 1s},
-             resources: {guaranteed: {vcore: 1}}}]"""
-NAMESPACE = o.Namespace(o.Metadata("ns"))
 NODE = o.Node(o.Metadata("n1", uid="n1"), status=o.NodeStatus({"cpu": "1", "pods": "9"}))
 TO_STARTING = ["waiting", "reserving", "starting"]
 
@@ -41,55 +34,6 @@ def pod(name="a", queue="root.q", node="", phase="", deleted=False):
     containers = [{"resources": {"requests": {"cpu": "1"}}}]
     spec = {"schedulerName": "raykorn", "nodeName": node, "containers": containers}
     return msgspec.convert({"metadata": metadata, "spec": spec, "status": {"phase": phase}}, o.Pod)
-
-
-class PodRig:
-    """A pod shim and a core. The test plays the API server."""
-
-    def __init__(self):
-        self.now = 1000.0
-        self.journal = Journal.in_memory()
-        self.journal.commit(0, Changes(settings=Settings(partition_config(QUEUES), "")))
-        self.core = Core(1)
-        self.commands = []
-        self.moves = defaultdict(list)  # by pod: the stages that its task has been moved to
-
-    def start_shim(self, *objects):
-        self.epoch = self.journal.next_epoch(m.SHIM)
-        self.shim = PodShim(self.epoch, self.journal.load(), "raykorn", self.now)
-        self.send(k.Listing([NAMESPACE, *objects]))
-
-    def send(self, event):
-        self.shim.on_event(event, self.now)
-        self.settle()
-
-    def settle(self):
-        while True:
-            from_shim, from_core = self.shim.turn(self.now), self.core.turn(self.now)
-            self.journal.commit(self.epoch, from_shim.changes)
-            self.commands += from_shim.commands
-            to_core = [batch for batch in from_shim.batches if batch.receiver == m.CORE]
-            for batch in to_core:
-                self.core.receive(batch, self.now)
-            for batch in from_core.batches:
-                self.shim.receive(batch, self.now)
-            if not (to_core or from_core.batches):
-                return
-
-    def wait(self, seconds):
-        for _ in range(round(seconds)):
-            self.now += 1
-            self.settle()
-
-    def task(self, name="a"):
-        job, index = self.journal.named(f"ns/{name}")
-        return self.journal.tasks(job, range(index, index + 1))[0]
-
-    def take_moves(self, name="a"):
-        return self.moves.pop(f"ns/{name}", [])
-
-    def sent(self, kind):
-        return [command for command in self.commands if isinstance(command, kind)]
 
 
 @pytest.fixture
