@@ -43,9 +43,11 @@ lint: install build/names  ## ruff, strict mypy and the import rules
 	PYTHONPATH=build/names $(BIN)/lint-imports --no-cache
 
 bench: install  ## The figures in docs/performance.md
-	$(BIN)/pip install --quiet --constraint constraints.txt 'ray[default]'
+	$(BIN)/pip install --quiet --constraint constraints.txt 'ray[default]' hyperqueue
 	$(BIN)/python benchmarks/core.py
+	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/pipeline.py
+	$(BIN)/python benchmarks/fill.py
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/console.py

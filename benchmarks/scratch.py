@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -29,6 +30,9 @@ class Raykorn:
     def up(self) -> dict:
         return self("up", "--config", "ray-config.yaml")
 
+    def actor(self, name: str) -> dict:
+        return next(actor for actor in self("status")["actors"] if actor["name"] == name)
+
     def client(self) -> Client:
         return Client(self("status")["api_url"], (self.folder / "state" / "token").read_text())
 
@@ -39,6 +43,7 @@ def scratch_cluster(config: str, more_env: dict[str, str] | None = None) -> Iter
     with tempfile.TemporaryDirectory(prefix="raykorn-bench-") as folder:
         Path(folder, "ray-config.yaml").write_text(f"{config}\napi: {{port: 0}}\n")
         raykorn = Raykorn(Path(folder), more_env or {})
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so that `down` runs
         try:
             yield raykorn
         finally:

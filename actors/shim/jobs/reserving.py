@@ -98,6 +98,7 @@ class Reserving:
         state.trace(task, RESERVE, task.since)
         self._misses.pop(task, None)
         task.reason = ""
+        state.save(task)
         if not state.jobs[task.job].spec.gang:
             self._start(task)
             return
