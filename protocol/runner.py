@@ -219,7 +219,7 @@ class AttemptRecord(TypedDict, total=False):
     grace: float
     # Written after the fork.
     pid: int
-    birth: str | None  # the process's `procfs.identity`
+    birth: str | None  # the boot id, and a time in ticks by which the process had started
     started: float
     # Written when the attempt ends.
     end: ExitRecord

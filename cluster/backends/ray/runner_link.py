@@ -6,7 +6,7 @@ The send loop and the poll loop share the node's `AgentClient`. Each has one req
 repeats it until it is answered. That is safe, because the runner ignores a command that it has
 already carried out.
 
-The send loop takes all the queued commands as one batch, so they arrive in order. A start that
+The send loop takes the queued commands in batches, so they arrive in order. A start that
 needs uploads or a Ray grant is prepared in the background, and queued when it is ready. A stop or
 a recall may overtake it. The runner then ignores the start.
 
@@ -42,6 +42,7 @@ from raykorn.protocol import backend as b
 from raykorn.protocol import runner as wire
 
 FORGET_DELAY = 0.05  # how long a `Forget` waits to share a request with another command
+MAX_BATCH = 500  # a runner that took too long over one request would be killed as hung
 RETRY_DELAY = 1.0  # after the agent has failed to reach or start a runner
 
 Emit = Callable[[list[b.Event]], None]
@@ -119,8 +120,9 @@ class RunnerLink:
     async def _send_loop(self, emit: Emit) -> None:
         while True:
             await self._should_send.wait()
-            self._should_send.clear()
-            batch, self._queued = self._queued, []
+            batch, self._queued = self._queued[:MAX_BATCH], self._queued[MAX_BATCH:]
+            if not self._queued:
+                self._should_send.clear()
             if batch:
                 if recalled := await _retry(partial(self._send, batch)):
                     emit([decode_event(answer) for answer in recalled])

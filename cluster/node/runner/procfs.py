@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import struct
+import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from raykorn.protocol import runner as wire
 
 OWNER = "RAYKORN_OWNER"  # in the environment of every process that a cluster starts
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
 
 def identity(pid: int) -> str | None:
@@ -24,6 +26,12 @@ def identity(pid: int) -> str | None:
     """
     fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split(None, 20)  # after the name
     return f"{_boot_id()}/{int(fields[19])}" if fields and fields[0] != b"Z" else None
+
+
+def birth_of_new_child() -> str:
+    """Like `identity`, with the present time. That is cheaper, and enough for `kill_recorded`."""
+    ticks = time.clock_gettime_ns(time.CLOCK_BOOTTIME) * _TICKS_PER_SECOND // 10**9
+    return f"{_boot_id()}/{ticks}"
 
 
 def read(path: str) -> bytes:
@@ -67,8 +75,12 @@ def kill_peer(connection: socket.socket) -> None:
 
 def kill_recorded(record: wire.AttemptRecord) -> None:
     """Kill an attempt's process group, if the recorded pid is still its first process."""
-    if "pid" in record and record["birth"] and identity(record["pid"]) == record["birth"]:
-        signal_group(record["pid"], signal.SIGKILL)
+    recorded, found = record.get("birth"), "pid" in record and identity(record["pid"])
+    if recorded and found:
+        (boot, ticks), (found_boot, found_ticks) = recorded.split("/"), found.split("/")
+        # A process that has reused the pid was started after the record was made.
+        if found_boot == boot and int(found_ticks) <= int(ticks):
+            signal_group(record["pid"], signal.SIGKILL)
 
 
 def signal_group(group: int, number: int) -> bool:

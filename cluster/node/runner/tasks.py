@@ -49,7 +49,7 @@ from . import leftovers, memory
 from .events import Events
 from .folder import WORK, job_of, remove_expired
 from .output import LogSettings, Output
-from .procfs import OWNER, identity, kill_recorded, signal_group
+from .procfs import OWNER, birth_of_new_child, kill_recorded, signal_group
 from .records import Records
 from .slots import Queued, Slots, slot_of
 from .spawn import Spawner
@@ -236,7 +236,7 @@ class Tasks:
             memory_limit=start["memory_limit"],
         )
         with suppress(OSError):
-            self._records.add(key, {"pid": pid, "birth": identity(pid), "started": now})
+            self._records.add(key, {"pid": pid, "birth": birth_of_new_child(), "started": now})
         self._publish({"type": "Started", "at": now, "key": key, "node": self._node}, slot)
         return None
 

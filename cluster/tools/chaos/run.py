@@ -3,7 +3,7 @@
 import signal
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
@@ -12,6 +12,8 @@ import psutil
 
 from raykorn.actors.runtime.actor import Failpoint
 from raykorn.actors.runtime.lifecycle import STOP
+from raykorn.actors.store.journal import Journal
+from raykorn.actors.store.records import Stage
 from raykorn.cluster.client.api import Api, Json
 from raykorn.cluster.launch import control, processes
 from raykorn.cluster.launch.failpoints import set_failpoint
@@ -23,6 +25,7 @@ from raykorn.protocol.errors import RaykornError, Unavailable
 from raykorn.protocol.messages import ACTORS
 
 WAIT_TIMEOUT = 120.0
+SUCCESSORS_TIMEOUT = 3.0  # on a very slow machine no task is short, so a kill goes ahead anyway
 
 
 @dataclass
@@ -33,6 +36,7 @@ class Outcome:
     kills: list[tuple[plan.Kill, float]] = field(default_factory=list)
     jobs: int = 0  # how many were submitted
     attempts: int = 0  # how many began
+    kills_with_successors: int = 0  # how many came while successors were queued on a node
     faults: list[str] = field(default_factory=list)  # none if the run passed
 
 
@@ -55,7 +59,9 @@ class Chaos:
             self._workload.begin()
             for kill in kills:
                 time.sleep(self._random.uniform(0.1, 1.0))
-                outcome.kills.append((kill, self._kill_and_recover(kill)))
+                node = self._choose_node()
+                outcome.kills_with_successors += self._wait_for_successors()
+                outcome.kills.append((kill, self._kill_and_recover(kill, node)))
                 survived(*outcome.kills[-1])
             self._check(outcome)
         except RecoveryTimeout as timeout:
@@ -76,17 +82,26 @@ class Chaos:
         with Api.at(self._state) as api:
             jobs = {job["id"]: job for job in api.jobs(finished=True, with_tasks=False)}
             audit = api.call("GET", "/audit")["differences"]
+        # Once the journal has no block, a clean audit means that Ray has none either.
+        self._wait_for("the idle blocks to be given back", lambda _: not self._has_blocks())
+        with Api.at(self._state) as api:
+            audit = dict.fromkeys(audit + api.call("GET", "/audit")["differences"])
         runs = verdict.read_task_log(self._workload.task_log.read_text())
         outcome.jobs, outcome.attempts = len(self._workload.jobs), len(runs)
         outcome.faults += verdict.faults(self._workload.jobs, jobs, runs, self._losses)
         outcome.faults += [f"audit: {difference}" for difference in audit]
 
-    def _kill_and_recover(self, kill: plan.Kill) -> float:
-        """Returns the seconds from the last process's death until a new gang has run."""
-        target, node = kill.targets[0], self._random.choice("ab")
+    def _choose_node(self) -> str:
+        """Returns once that node is ready to be killed."""
+        node = self._random.choice("ab")
         self._wait_for(
             "the nodes", lambda api: len(api.call("GET", "/nodes")) == 2 and self._node_is_up(node)
         )
+        return node
+
+    def _kill_and_recover(self, kill: plan.Kill, node: str) -> float:
+        """Returns the seconds from the last process's death until a new gang has run."""
+        target = kill.targets[0]
         if target in ACTORS:
             died = self._kill_actors(kill)
         elif target in (plan.SUPERVISOR, plan.EVERYTHING):
@@ -165,6 +180,20 @@ class Chaos:
 
         self._wait_for("the actors", have_arrived)
         return actors
+
+    def _wait_for_successors(self) -> bool:
+        """Returns whether some are queued."""
+        deadline = time.monotonic() + SUCCESSORS_TIMEOUT
+        with closing(Journal.open(self._state.journal, writable=False)) as journal:
+            while not any(task.stage is Stage.QUEUED for task in journal.live_tasks()):
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(0.05)
+        return True
+
+    def _has_blocks(self) -> bool:
+        with closing(Journal.open(self._state.journal, writable=False)) as journal:
+            return bool(journal.blocks())
 
     def _owned(self, role: str) -> list[psutil.Process]:
         return [process for process, _ in processes.owned(self._state, role)]

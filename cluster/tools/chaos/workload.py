@@ -4,6 +4,7 @@ import itertools
 import threading
 import time
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -30,11 +31,14 @@ partitions:
           - {name: serial, resources: {max: {vcore: 1}}}
           - {name: limited, resources: {max: {vcore: 2}}}
           - {name: gangs, resources: {max: {vcore: 3}}}
+          - {name: short, resources: {max: {vcore: 200m}}}
           - {name: watch}
 """
-MAX_RUNNING = {"serial": 1, "limited": 2, "gangs": 3}  # tasks, as the queues' maximums allow
+# How many tasks each queue's maximum allows.
+MAX_RUNNING = {"serial": 1, "limited": 2, "gangs": 3, "short": 2}
 TIME_LIMIT = 3  # of the jobs of the kind `deadline`
-BACKLOG = 8  # more jobs are submitted while fewer than this are unfinished
+BACKLOG = 9  # more jobs are submitted while fewer than this are unfinished
+SHORT_TASKS = 100  # in a job of the kind `short`; all but the first few run as successors
 
 # Every task runs this. $1 is the task log, and $2 is the work to do between `start` and `end`.
 _SCRIPT = """\
@@ -81,12 +85,12 @@ class Workload:
     def _feed(self) -> None:
         kinds = itertools.cycle(["serial", "limited", "gangs", "serial", "deadline"])
         while not self._over.wait(0.2):
-            try:
-                with Api.at(self._state) as api:
-                    if sum(1 for _ in api.jobs(finished=False, with_tasks=False)) < BACKLOG:
-                        self._submit_one(next(kinds))
-            except Unavailable:
-                continue
+            with suppress(Unavailable), Api.at(self._state) as api:
+                unfinished = [job["name"] for job in api.jobs(finished=False, with_tasks=False)]
+                if "short" not in unfinished:
+                    self._submit("short", "sleep 0.05", cpu=0.1, count=SHORT_TASKS)
+                if len(unfinished) < BACKLOG:
+                    self._submit_one(next(kinds))
 
     def _submit_one(self, kind: str) -> None:
         sleep = f"sleep {self._random.uniform(0.1, 1.5):.1f}"

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from raykorn.cluster.backends.ray import log_writer
+from raykorn.cluster.backends.ray import log_writer, runner_link
 from raykorn.cluster.backends.ray.agents import AgentClient
 from raykorn.cluster.backends.ray.runner_link import Files, RunnerLink
 from raykorn.cluster.node.runner.logs import Log
@@ -60,7 +60,8 @@ def upload_working_dir(node, digest):
     (node.state.uploads / digest).write_bytes(buffer.getvalue())
 
 
-def test_successors_with_a_working_directory_share_the_calls_that_stage_it(node):
+def test_successors_with_a_working_directory_share_the_calls_that_stage_it(node, monkeypatch):
+    monkeypatch.setattr(runner_link, "MAX_BATCH", 30)  # their order must hold across requests
     upload_working_dir(node, "0f")
     keys = [f"job-1.{index}.1" for index in range(200)]
 

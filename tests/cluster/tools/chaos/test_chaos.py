@@ -55,6 +55,7 @@ def test_nothing_is_lost_or_leaked_by_a_kill_at_any_moment(tmp_path, kills):
     outcome = Chaos(tmp_path, 0, lambda *_: None).run(kills, lambda *kill: print(*kill))
     assert outcome.faults == []
     assert len(outcome.kills) == len(kills) < outcome.jobs
+    assert outcome.kills_with_successors
     assert list((tmp_path / "state" / "traps").glob("*")) == [], "a failpoint was not triggered"
 
 
