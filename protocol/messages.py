@@ -82,6 +82,7 @@ class Demand(Struct, array_like=True, gc=False):
     count: int
     selector: dict[str, str]
     running: bool = False  # for an autoscaler: this is in use on a node already, and does not wait
+    gang: str = ""  # for an autoscaler: the waiting gang that needs all its demands or none
 
 
 class TaskGroups(Struct, array_like=True, gc=False):

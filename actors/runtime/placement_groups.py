@@ -67,9 +67,13 @@ class PlacementGroups:
         self._reconcile_at = 0.0  # when to list the backend's groups next
 
     @property
+    def in_flight(self) -> int:
+        return len(self._in_flight)
+
+    @property
     def is_busy(self) -> bool:
         """Whether a new order would have to wait."""
-        return len(self._in_flight) + len(self._unsent) >= MAX_IN_FLIGHT
+        return self.in_flight + len(self._unsent) >= MAX_IN_FLIGHT
 
     def create(self, command: CreatePlacementGroup, misses: int = 0) -> None:
         """`misses` are those of an order that this one replaces."""
@@ -127,7 +131,7 @@ class PlacementGroups:
     def send(self, now: float) -> None:
         """Send the orders that may go now, and a listing if one is due."""
         self.expire_in_flight(now)
-        while self._unsent and len(self._in_flight) < MAX_IN_FLIGHT:
+        while self._unsent and self.in_flight < MAX_IN_FLIGHT:
             order = self._orders[next(iter(self._unsent))]
             del self._unsent[order.command.id]
             self._in_flight.set(order.command.id, now + IN_FLIGHT_FOR)

@@ -43,4 +43,5 @@ class Timers(Generic[K]):
 
 
 def earliest(*times: float | None) -> float | None:
-    return min((time for time in times if time is not None), default=None)
+    found = [time for time in times if time is not None]
+    return min(found) if found else None

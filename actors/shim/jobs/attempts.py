@@ -278,7 +278,7 @@ class Attempts:
             else:
                 self.requeue(task, "Ray is about to remove its node")
         self.slots.advance()
-        self.reserving.advance(backlog=len(state.attempts) - len(state.placed))
+        self.reserving.advance()
 
     def next_timer(self) -> float | None:
         timers = (self.timers, self.slots.timers)

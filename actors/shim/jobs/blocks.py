@@ -168,6 +168,11 @@ class NodeBlocks:
 
     # Shrinking
 
+    @property
+    def is_filling(self) -> bool:
+        """Whether more has been used in this period than in the last."""
+        return bool(self._peak - self._last_peak)
+
     def end_period(self) -> tuple[Counter[str], set[int]]:
         """What has been needed lately: the pooled resources, and the devices."""
         # A node that has had nothing at all for one period need not wait for a second.

@@ -195,11 +195,10 @@ class Capacity:
 
     # Turns
 
-    def advance(self, backlog: int) -> None:
-        """`backlog` is how many tasks wait for a grant."""
+    def advance(self) -> None:
         now = self._state.now
         for node in self.timers.due(now):
-            self._end_period(node, backlog)
+            self._end_period(node)
         while self._changed:
             changed, self._changed = self._changed, {}
             for node in changed:
@@ -209,7 +208,7 @@ class Capacity:
         while self._may_grow and not self.groups.is_busy:
             node = next(iter(self._may_grow))
             del self._may_grow[node]
-            self._grow(node, backlog)
+            self._grow(node)
         self.groups.send(now)
 
     def next_timer(self) -> float | None:
@@ -255,15 +254,12 @@ class Capacity:
 
     # Growing
 
-    def _grow(self, node: NodeBlocks, backlog: int) -> None:
+    def _grow(self, node: NodeBlocks) -> None:
         state = self._state
         if shortfall := node.shortfall():
-            growth: Resources = dict(shortfall)
-            if first := next(iter(node.waiting), None):
-                job = state.jobs[first.job]
-                to_come = (backlog + job.spec.count - job.expanded) / len(state.nodes)
-                is_wary = state.now < node.grows_slowly_until
-                growth = node.grow_by(shortfall, 0 if is_wary else to_come)
+            is_wary = state.now < node.grows_slowly_until
+            to_come = 0 if is_wary else state.backlog / len(state.nodes)
+            growth = node.grow_by(shortfall, to_come) if node.waiting else dict(shortfall)
             self._order(node, node.split(growth, USUAL_GROUPS // len(state.nodes)))
         self._order(node, node.gpu_shortfall())
 
@@ -284,8 +280,15 @@ class Capacity:
 
     # Shrinking
 
-    def _end_period(self, node: NodeBlocks, backlog: int) -> None:
-        (lately, recent_gpus), before = node.end_period(), len(node.blocks)
+    def _end_period(self, node: NodeBlocks) -> None:
+        # A large backlog takes longer than two periods to reach the blocks that are held for it.
+        backlog, before = self._state.backlog, len(node.blocks)
+        is_filling = node.is_filling or self.groups.in_flight
+        is_early = self._may_grow or (backlog >= len(self._state.nodes) and is_filling)
+        lately, recent_gpus = node.end_period()
+        if is_early:
+            self._touch(node)
+            return
         self._remove_idle_gpus(node, recent_gpus)
         if not (node.waiting or node.replacing or lately - node.held):
             self._withdraw_orders(node, with_gpus=True)

@@ -75,6 +75,7 @@ class JobController:
         """Track a job, whether new or from the journal."""
         self._state.jobs[job.number] = self.needs_expansion[job.number] = job
         self._state.tasks[job.number] = {}
+        self._state.uncreated += job.spec.count - job.expanded
         if job.queue:
             self.jobs_per_queue[job.queue] += 1
         for id in job.waiting_for:
@@ -165,6 +166,7 @@ class JobController:
             return
         tasks = [Task(job.number, index, 1, Stage.WAITING, state.now) for index in indexes]
         job.expanded = indexes.stop
+        state.uncreated -= len(indexes)
         state.save(job)
         if job.spec.gang:
             self._open(tasks)
@@ -293,6 +295,7 @@ class JobController:
 
     def _forget(self, job: Job) -> None:
         del self._state.jobs[job.number], self._state.tasks[job.number]
+        self._state.uncreated -= job.spec.count - job.expanded
         self.needs_expansion.pop(job.number, None)
         self._ended_early.pop(job.number, None)
         self.attempts.slots.forget_job(job)

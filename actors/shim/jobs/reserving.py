@@ -87,10 +87,10 @@ class Reserving:
         for task in self.capacity.block_lost(id) if self.capacity.is_ours(id) else owners:
             self._interrupt(task, f"its placement group on node {task.node} was lost")
 
-    def advance(self, backlog: int) -> None:
+    def advance(self) -> None:
         while order := self.capacity.groups.next_miss(self._state.now):
             self._on_miss(order)
-        self.capacity.advance(backlog)
+        self.capacity.advance()
 
     def _on_covered(self, task: Task, devices: m.Devices) -> None:
         state = self._state

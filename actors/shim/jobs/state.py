@@ -36,6 +36,7 @@ class State:
         self.jobs: dict[int, Job] = {}  # the unfinished ones by number, oldest first
         self.tasks: dict[int, dict[int, Task]] = {}  # those that are not done, by job and index
         self.attempts: dict[str, Task] = {}  # the tasks whose attempt has not ended, by its key
+        self.uncreated = 0  # how many tasks the unfinished jobs have yet to create
         self.placed: dict[Task, None] = {}  # an ordered set of those that have a node
         self._placed_on: dict[str, dict[Task, None]] = {}  # the same, under each of their nodes
         # While the core is being sent a snapshot, the numbers of the jobs that are yet to go.
@@ -60,6 +61,11 @@ class State:
         self.settings_changed = False
         self.counters_changed = False
         self.uses: list[Use] = []  # the usage of the attempts that have ended
+
+    @property
+    def backlog(self) -> int:
+        """How many tasks, created or not, have yet to get a node."""
+        return self.uncreated + len(self.attempts) - len(self.placed)
 
     def move(self, task: Task, stage: Stage) -> None:
         task.move_to(stage, self.now)

@@ -5,6 +5,7 @@ from random import Random
 import pytest
 
 from raykorn.actors.runtime.placement_groups import MAX_IN_FLIGHT
+from raykorn.actors.shim.jobs import capacity, controller
 from raykorn.actors.shim.views import own_obstacle
 from raykorn.actors.store.records import Changes, Counters, Job, Stage, Task
 from raykorn.cluster.backends.simulated.costs import LIKE_RAY, Costs
@@ -59,6 +60,15 @@ def test_a_cluster_fills_although_ray_makes_only_a_few_groups_a_second():
     assert len(rig.running) == 2000
     assert {key.rpartition(".")[2] for key in rig.running} == {"1"}, "an order missed its deadline"
     assert rig.backend.groups_created < 600
+
+
+def test_blocks_are_kept_for_one_large_job_that_is_slow_to_reach_them(monkeypatch):
+    monkeypatch.setattr(controller, "WAITING_WINDOW", 100)
+    monkeypatch.setattr(capacity, "USUAL_GROUPS", 100)
+    rig = Rig(nodes=nodes(100, 8), costs=Costs(create=1 / 8), checked=False)
+    rig.submit("sleep 999", count=800)
+    rig.wait(14)
+    assert (len(rig.running), rig.backend.groups_created) == (800, 100)
 
 
 def test_an_order_that_is_withdrawn_before_its_turn_is_never_sent():
