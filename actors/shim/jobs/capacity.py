@@ -258,7 +258,8 @@ class Capacity:
         state = self._state
         if shortfall := node.shortfall():
             is_wary = state.now < node.grows_slowly_until
-            to_come = 0 if is_wary else state.backlog / len(state.nodes)
+            # Twice its even share of the backlog, since a second order costs more than idle room.
+            to_come = 0 if is_wary else 2 * state.backlog / len(state.nodes)
             growth = node.grow_by(shortfall, to_come) if node.waiting else dict(shortfall)
             self._order(node, node.split(growth, USUAL_GROUPS // len(state.nodes)))
         self._order(node, node.gpu_shortfall())
