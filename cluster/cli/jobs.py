@@ -9,7 +9,7 @@ import typer
 
 from raykorn.cluster.cli import render
 from raykorn.cluster.cli.logs import LogPrinter
-from raykorn.cluster.cli.output import AsJson, note, print_json, print_json_list
+from raykorn.cluster.cli.output import AsJson, note, print_json
 from raykorn.cluster.cli.waterfall import waterfalls
 from raykorn.cluster.client.api import Api, bounded_wait, is_task
 from raykorn.cluster.statedir import StateDir
@@ -33,7 +33,7 @@ def jobs(
     """List the unfinished jobs, with what each waits for."""
     listed = Api.find().jobs(finished, with_tasks=as_json)
     if as_json:
-        print_json_list(listed)
+        print_json(listed)
     elif views := [msgspec.convert(job, JobView) for job in listed]:
         typer.echo(render.jobs(views))
     else:
@@ -45,7 +45,7 @@ def job(id: Id, as_json: AsJson = False) -> None:
     api = Api.find()
     id = api.resolve(id)
     if as_json:
-        print_json(api.whole_job(id))
+        print_json(api.paged_job(id))
         return
     view = api.job_view(id)
     typer.echo(render.job(view))
@@ -107,7 +107,7 @@ def wait(
             if seconds_left <= 0:
                 break
     if as_json:
-        print_json_list(map(api.whole_job, awaited))
+        print_json(map(api.paged_job, awaited))
     unsuccessful = [view for view in awaited.values() if view.state != SUCCEEDED]
     for view in unsuccessful:
         state = view.state if view.state in FINAL else f"is still {view.state}"

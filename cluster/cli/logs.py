@@ -29,7 +29,7 @@ class LogPrinter:
     def print_once(self) -> None:
         self._quiet_until = float("inf")
         self._print(self._reader.so_far())
-        if not any(task.runs for task in self._job.tasks):
+        if not self._reader.has_runs:
             note(f"{self._id} has not started: {self._job.reason or self._job.state}")
 
     def follow(self) -> None:

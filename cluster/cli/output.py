@@ -31,18 +31,34 @@ def plain(text: object) -> str:
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+    """An iterator stands for a list, whose items are printed as they come and are not kept."""
+    sys.stdout.writelines(_json_pieces(value, "\n"))
+    print()
 
 
-def print_json_list(items: Iterable[object]) -> None:
-    """Print what `print_json` would for the list, but hold only one item at a time."""
-    opening = "[\n"
-    for item in items:
-        # With an indent, `json` encodes in pure Python, which is several times slower.
-        indented = msgspec.json.format(json.dumps([item]), indent=2)
-        sys.stdout.write(opening + indented.removeprefix("[\n").removesuffix("\n]"))
-        opening = ",\n"
-    print("[]" if opening == "[\n" else "\n]")
+def _json_pieces(value: object, newline: str) -> Iterator[str]:
+    """`newline` ends with the indent of the value's own line."""
+    members: Iterable[tuple[str, object]]
+    if isinstance(value, Iterator):
+        brackets, members = "[]", (("", item) for item in value)
+    elif isinstance(value, dict) and any(isinstance(item, Iterator) for item in value.values()):
+        brackets, members = "{}", ((f"{json.dumps(key)}: ", item) for key, item in value.items())
+    else:
+        yield _indented(value).replace("\n", newline)
+        return
+    before = brackets[0]
+    for label, item in members:
+        yield f"{before}{newline}  {label}"
+        yield from _json_pieces(item, f"{newline}  ")
+        before = ","
+    yield newline + brackets[1] if before == "," else brackets
+
+
+def _indented(value: object) -> str:
+    try:  # with an indent, `json` encodes in pure Python, which is several times slower
+        return msgspec.json.format(json.dumps(value), indent=2)
+    except msgspec.DecodeError:  # a path that is not UTF-8
+        return json.dumps(value, indent=2)
 
 
 def note(text: str, label: str = "") -> None:

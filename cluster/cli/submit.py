@@ -24,7 +24,7 @@ from raykorn.cluster.client.api import MAX_WAIT, Api, Json, Receipt, current_fol
 from raykorn.protocol.errors import BadInput, RaykornError, Unavailable
 from raykorn.protocol.jobs import SUCCEEDED
 from raykorn.protocol.options import COMMAND
-from raykorn.protocol.views import DryRun, JobView
+from raykorn.protocol.views import DryRun, TaskView
 
 # The status of `run` when Raykorn itself fails, as in `docker run`. Our usual statuses could be
 # mistaken for the task's own.
@@ -190,10 +190,9 @@ def _run_job(api: Api, job: Json, as_json: bool) -> int:
         note(f"cancelling {id}; interrupt again to exit without waiting")
         follow_to_end()
         return 128 + int(interrupt.args[0])
-    ended = api.whole_job(id)
     if as_json:
-        print_json(ended)
-    return _exit_status(msgspec.convert(ended, JobView))
+        print_json(api.paged_job(id))
+    return _exit_status(api.paged_job(id))
 
 
 def _raise_keyboard_interrupt(signal_number: int, _frame: object) -> None:
@@ -205,12 +204,12 @@ def _wait_for_end(api: Api, id: str) -> None:
         pass
 
 
-def _exit_status(job: JobView) -> int:
+def _exit_status(job: Json) -> int:
     """Zero, or the exit code of the first task that ended the way the job did."""
-    if job.state == SUCCEEDED:
+    if job["state"] == SUCCEEDED:
         return 0
-    note(f"{job.id} {job.state}: {job.reason}")
-    for task in job.tasks:
-        if task.state == job.state and task.exit_code:
+    note(f"{job['id']} {job['state']}: {job['reason']}")
+    for task in (msgspec.convert(task, TaskView) for task in job["tasks"]):
+        if task.state == job["state"] and task.exit_code:
             return task.exit_code
     return RUN_FAILED

@@ -189,12 +189,21 @@ class Api:
         """`job`, as its type."""
         return msgspec.convert(self.job(id, offset=offset, limit=limit, wait=wait), JobView)
 
+    def paged_job(self, id: str) -> Json:
+        """`job`, with an iterator for its `tasks` that fetches further pages as it goes."""
+        job = self.job(id)
+
+        def tasks() -> Iterator[Json]:
+            yield from job["tasks"]
+            for offset in range(PAGE, 0 if is_task(id) else job["count"], PAGE):
+                yield from self.job(id, offset=offset)["tasks"]
+
+        return job | {"tasks": tasks()}
+
     def whole_job(self, id: str) -> Json:
         """The job with all its tasks, or with the one task that `id` names."""
-        job = self.job(id)
-        while not is_task(id) and len(job["tasks"]) < job["count"]:
-            job["tasks"] += self.job(id, offset=len(job["tasks"]))["tasks"]
-        return job
+        job = self.paged_job(id)
+        return job | {"tasks": list(job["tasks"])}
 
     def whole_job_view(self, id: str) -> JobView:
         """`whole_job`, as its type."""

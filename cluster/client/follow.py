@@ -1,13 +1,13 @@
 """Reads tasks' logs in order, across attempts, until the tasks end."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from raykorn.cluster.client.api import PAGE, Api, is_task
 from raykorn.protocol.errors import NotFound, Unavailable
-from raykorn.protocol.jobs import FINAL, PENDING
+from raykorn.protocol.jobs import FINAL, PENDING, parse_id
 from raykorn.protocol.views import JobView, TaskView
 
 STREAMS = ("stdout", "stderr")
@@ -36,29 +36,29 @@ class LogReader:
         self._id = id
         self._only_attempt = attempt  # None means each task's latest attempt, and any after it
         self._on_poll = on_poll  # is called with the job each time that it is fetched
-        # The next byte to read, by task, attempt and stream.
-        self._offsets: dict[tuple[str, int, str], int] = defaultdict(int)
+        # The next byte to read, by task, and then by attempt and stream.
+        self._offsets: dict[str, Counter[tuple[int, str]]] = defaultdict(Counter)
         self._current_attempt: dict[str, int] = {}  # by task: the attempt that is being read
-        self._fully_read: set[str] = set()  # tasks that have ended, and have nothing left to read
-        self._first_unread = 0  # every task below this index is fully read
+        # By index, 1 for each task that has ended and has nothing left to read.
+        self._fully_read = bytearray()
+        self.has_runs = False  # whether any task that was read has ever reached a node
 
     def so_far(self) -> Iterator[LogChunk]:
         """What has been written until now."""
-        job = self._api.whole_job_view(self._id)
-        self._on_poll(job)
-        attempts = {attempt for task in job.tasks for attempt, _node in task.runs}
-        if self._only_attempt and self._only_attempt not in attempts:
+        job, has_attempt = self._fetch(0), False
+        for offset in range(0, 1 if is_task(self._id) else job.count, PAGE):
+            for task in (self._fetch(offset) if offset else job).tasks:
+                has_attempt |= any(attempt == self._only_attempt for attempt, _node in task.runs)
+                yield from self._read_task(task, to_end=True)
+        if self._only_attempt and not has_attempt:
             raise NotFound(f"attempt {self._only_attempt} of {self._id} has no log")
-        for task in job.tasks:
-            yield from self._read_task(task, to_end=True)
 
     def follow(self) -> Iterator[LogChunk]:
         """Until the job, or the task, has ended. It takes one chunk from each stream in turn."""
         pause, last_reply = 0.0, time.monotonic()
         while True:
             try:
-                job, tasks = self._poll(pause)
-                pause = min(pause + 0.05, 0.5)
+                tasks, pause = self._poll(pause), min(pause + 0.05, 0.5)
                 for task in tasks:
                     for chunk in self._read_task(task, to_end=task.state in FINAL):
                         pause = 0.0
@@ -69,23 +69,25 @@ class LogReader:
                 time.sleep(0.5)
                 continue
             last_reply = time.monotonic()
-            for task in tasks:
-                if task.id not in self._fully_read:
-                    break
-                self._first_unread += 1
-            if len(self._fully_read) == (1 if is_task(self._id) else job.count):
+            if self._fully_read.count(1) == (1 if is_task(self._id) else len(self._fully_read)):
                 return
 
-    def _poll(self, pause: float) -> tuple[JobView, list[TaskView]]:
-        """The job, and those of its tasks that may have output to read."""
-        job = self._api.job_view(self._id, offset=self._first_unread, wait=pause)
+    def _poll(self, wait: float) -> Iterator[TaskView]:
+        """The tasks that may have output to read, a page at a time."""
+        offset = max(self._fully_read.find(0), 0)
+        while offset >= 0:
+            page, wait = self._fetch(offset, wait).tasks, 0
+            yield from page
+            # Tasks start in order, so after a page in which none has started, no later one has.
+            if len(page) < PAGE or all(task.state == PENDING and not task.runs for task in page):
+                return
+            offset = self._fully_read.find(0, offset + PAGE)
+
+    def _fetch(self, offset: int, wait: float = 0) -> JobView:
+        job = self._api.job_view(self._id, offset=offset, wait=wait)
+        self._fully_read += bytes(job.count - len(self._fully_read))  # an application gains pods
         self._on_poll(job)
-        tasks = page = job.tasks
-        # Tasks start in order, so after a page in which none has started, no later one has.
-        while len(page) == PAGE and any(task.state != PENDING or task.runs for task in page):
-            page = self._api.job_view(self._id, offset=self._first_unread + len(tasks)).tasks
-            tasks = tasks + page
-        return job, tasks
+        return job
 
     def _api_is_up(self) -> bool:
         try:
@@ -95,8 +97,10 @@ class LogReader:
         return True
 
     def _read_task(self, task: TaskView, to_end: bool) -> Iterator[LogChunk]:
-        if task.id in self._fully_read:
+        index = parse_id(task.id)[1] or 0
+        if self._fully_read[index]:
             return
+        self.has_runs |= bool(task.runs)
         attempts = [number for number, _node in task.runs if self._only_attempt in (None, number)]
         for attempt in attempts:
             if attempt >= self._current_attempt.setdefault(task.id, attempts[-1]):
@@ -105,15 +109,17 @@ class LogReader:
                 for stream in STREAMS:
                     yield from self._read_stream(task.id, attempt, stream, to_end or is_replaced)
         if to_end:
-            self._fully_read.add(task.id)
+            self._fully_read[index] = 1
+            self._current_attempt.pop(task.id, None)
+            self._offsets.pop(task.id, None)
 
     def _read_stream(self, id: str, attempt: int, stream: str, to_end: bool) -> Iterator[LogChunk]:
         """The next chunk or, with `to_end`, all that are left."""
         while True:
-            offset = self._offsets[id, attempt, stream]
+            offset = self._offsets[id][attempt, stream]
             start, data = self._api.log(id, attempt, stream, offset)
             if data:
-                self._offsets[id, attempt, stream] = start + len(data)
+                self._offsets[id][attempt, stream] = start + len(data)
                 yield LogChunk(id, attempt, stream, data, dropped=start - offset)
             if not (data and to_end):
                 return

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.cluster.launch import processes
+from raykorn.cluster.launch.watchdog import LEAST_SHARE, machine_share
 from raykorn.cluster.node.runner.procfs import environment
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput, RaykornError
@@ -83,12 +84,13 @@ def _plan_of(pid: int) -> Plan | None:
 
 
 def wait_until_ready(plan: Plan, process: subprocess.Popen[bytes], log: Path) -> None:
-    deadline = time.monotonic() + START_TIMEOUT
+    waited = 0.0  # on a loaded machine, time counts for less
     while not all(map(_listens, (plan.ui, plan.collector))):
-        if process.poll() is not None or time.monotonic() > deadline:
+        if process.poll() is not None or waited > START_TIMEOUT:
             last = log.read_text(errors="replace").strip().rpartition("\n")[2][:400]
             raise RaykornError(f"Jaeger did not start: {last}")
         time.sleep(0.05)
+        waited += 0.05 * max(machine_share(), LEAST_SHARE)
 
 
 def _for_version_1(program: str, help: str) -> Plan:

@@ -20,6 +20,7 @@ from raykorn.cluster.api import jobs, replies, spool
 from raykorn.cluster.api.server import Server
 from raykorn.cluster.api.service import READERS, Service
 from raykorn.cluster.client.api import Api
+from raykorn.cluster.client.follow import LogReader
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput, StillStarting, Unavailable
 from raykorn.protocol.jobs import SUCCEEDED, Spec
@@ -157,6 +158,32 @@ def test_the_command_prints_page_by_page_what_it_would_print_at_once(unlike_jobs
     assert cli.run("jobs", "--all", "--json").stdout == json.dumps(whole, indent=2) + "\n"
     unlike_jobs.add(range(1, 61), done=True)
     assert cli.run("jobs", "--json").stdout == "[]\n"
+
+
+def test_a_large_job_is_printed_a_page_at_a_time(served, tmp_path):
+    served.add([1], tasks=2001, done=True)
+    cli = Cli(tmp_path)
+    cli.env["RAYKORN_URL"] = served.address
+    with served.api() as api:
+        whole = api.whole_job("1")
+    assert [task["id"] for task in whole["tasks"]] == [f"job-1.{n}" for n in range(2001)]
+    assert cli.run("job", "--json", "1").stdout == json.dumps(whole, indent=2) + "\n"
+    assert cli.run("wait", "--json", "1").stdout == json.dumps([whole], indent=2) + "\n"
+
+
+def test_following_a_job_fetches_no_page_of_tasks_that_have_been_read(served):
+    served.add([1], tasks=3500)
+    served.journal.commit(0, Changes(tasks=[task(1, n, done=True) for n in range(1, 3500)]))
+    fetched = []
+
+    def on_poll(job):
+        fetched.append(job.tasks[0].id)
+        if len(fetched) == 6:
+            served.journal.commit(0, Changes(tasks=[task(1, 0, done=True)]))
+
+    with served.api() as api:
+        assert list(LogReader(api, "1", on_poll=on_poll).follow()) == []
+    assert fetched == [f"job-1.{n}" for n in (0, 1000, 2000, 3000, 0, 0, 0)]
 
 
 def test_a_reply_above_its_bound_is_refused(unlike_jobs, monkeypatch):
