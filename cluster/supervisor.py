@@ -158,7 +158,7 @@ class Supervisor(SupervisorCalls):
         try:
             await Watchdog(START_TIMEOUT, machine_share, progress).wait(asyncio.shield(starting))
         except Stalled:
-            cause = f"the start made no progress for {START_TIMEOUT:.0f}s"
+            cause = f"{self._step} made no progress for {START_TIMEOUT:.0f}s"
             self._fail(RaykornError(f"{cause}; see {self._state.logs}"))
 
     async def _read_config(self) -> None:

@@ -31,10 +31,10 @@ def jobs(
     as_json: AsJson = False,
 ) -> None:
     """List the unfinished jobs, with what each waits for."""
-    listed = Api.find().jobs(finished, with_tasks=as_json)
+    listed = Api.find().encoded_jobs(finished, with_tasks=as_json)
     if as_json:
         print_json(listed)
-    elif views := [msgspec.convert(job, JobView) for job in listed]:
+    elif views := [msgspec.json.decode(job, type=JobView) for job in listed]:
         typer.echo(render.jobs(views))
     else:
         note("no jobs" if finished else "no unfinished jobs; --all lists the finished ones")

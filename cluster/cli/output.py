@@ -31,7 +31,7 @@ def plain(text: object) -> str:
 
 
 def print_json(value: object) -> None:
-    """An iterator stands for a list, whose items are printed as they come and are not kept."""
+    """Bytes are JSON already. An iterator stands for a list, which is printed as it comes."""
     sys.stdout.writelines(_json_pieces(value, "\n"))
     print()
 
@@ -55,6 +55,10 @@ def _json_pieces(value: object, newline: str) -> Iterator[str]:
 
 
 def _indented(value: object) -> str:
+    if isinstance(value, bytes):
+        if value.isascii() and b"\x7f" not in value:
+            return msgspec.json.format(value, indent=2).decode()
+        value = json.loads(value)  # so that `json` escapes those characters
     try:  # with an indent, `json` encodes in pure Python, which is several times slower
         return msgspec.json.format(json.dumps(value), indent=2)
     except msgspec.DecodeError:  # a path that is not UTF-8

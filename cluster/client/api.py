@@ -12,7 +12,7 @@ import re
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypedDict
@@ -33,6 +33,8 @@ RECOVERY_TIMEOUT = 600.0  # how long a cancel is repeated while the shim recover
 SMALL_UPLOAD = 2**16  # below this many bytes, sending is cheaper than asking whether it is there
 
 _ERRORS_BY_STATUS = {400: BadInput, 413: BadInput, 403: Forbidden, 404: NotFound}
+
+_split_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 Json = dict[str, Any]
 
@@ -211,11 +213,15 @@ class Api:
 
     def jobs(self, finished: bool, with_tasks: bool) -> Iterator[Json]:
         """The unfinished jobs, or all. `with_tasks` adds the first page of each one's tasks."""
+        return map(json.loads, self.encoded_jobs(finished, with_tasks))
+
+    def encoded_jobs(self, finished: bool, with_tasks: bool) -> Iterator[bytes]:
+        """`jobs`, each as the JSON that came. To print that is far cheaper than to decode it."""
         tasks = PAGE if with_tasks else 0
         query: str | None = urlencode({"all": int(finished), "tasks": tasks, "short": 1})
         while query:
             response, body = self._request("GET", f"/jobs?{query}", None, {})
-            yield from self._decode(body)
+            yield from map(bytes, self._decode(body, _split_list))
             link = re.match(r"<\?(.*?)>", response.getheader("Link", ""))
             query = link[1] if link else None
 
@@ -259,10 +265,10 @@ class Api:
         data = None if body is None else json.dumps(body).encode()
         return self._decode(self._request(method, path, data, headers or {})[1])
 
-    def _decode(self, reply: bytes) -> Any:
+    def _decode(self, reply: bytes, decode: Callable[[bytes], Any] = json.loads) -> Any:
         try:
-            return json.loads(reply)
-        except ValueError:
+            return decode(reply)
+        except (ValueError, msgspec.DecodeError):
             raise Unavailable(f"what answers at {self.url} is not Raykorn") from None
 
     def _all_pages(self, path: str) -> list[Json]:
