@@ -281,24 +281,6 @@ class Journal:
             )
         )
 
-    def last_touched(self, seconds: float = 10.0, most: int = 2000) -> list[tuple[Job, Task]]:
-        """The tasks that changed in the last `seconds` before the journal's latest change.
-
-        To stay quick, it reads at most `most` finished jobs, and as many finished tasks of a job.
-        """
-        jobs = self._all(
-            Job, "jobs WHERE finished IS NOT NULL ORDER BY finished DESC LIMIT ?", most
-        )
-        live = {job.number: job for job in self.jobs(finished=False)}
-        found = [(live[task.job], task) for task in self.live_tasks()]
-        times = [task.since for _, task in found if task.stage is not Stage.DELAYED]
-        since = max([*times, *(job.finished or 0 for job in jobs[:1])], default=0) - seconds
-        for job in [*(j for j in jobs if (j.finished or 0) >= since), *live.values()]:
-            if job.results:
-                done = "tasks WHERE job = ? AND NOT live ORDER BY idx DESC LIMIT ?"
-                found += [(job, task) for task in self._all(Task, done, job.number, most)]
-        return [(job, task) for job, task in found if task.since >= since]
-
     def tasks(self, job: int, indexes: range) -> list[Task]:
         where = "job = ? AND idx >= ? AND idx < ?"
         return self._all(
