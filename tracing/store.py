@@ -107,20 +107,6 @@ def read_traces(folder: Path, cluster: str, tasks: Sequence[str]) -> list[list[S
     return [sorted(traces[trace_id(cluster, task)], key=_display_order) for task in tasks]
 
 
-def read_trace(folder: Path, trace: str) -> list[Span]:
-    """One trace by its id. This hashes every stored key, so prefer `read_traces`."""
-    spans = []
-    for path in folder.glob("*.db"):
-        with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(path)) as db:
-            rows = db.execute("SELECT body FROM spans WHERE trace_id = ?", (trace,))
-            spans += [_decode_span(body) for (body,) in rows]
-            for cluster, keys in db.execute("SELECT cluster, keys FROM batches"):
-                for task in set(map(task_of, keys.split("\n"))):
-                    if trace_id(cluster, task) == trace:
-                        return read_traces(folder, cluster, [task])[0]
-    return sorted(spans, key=_display_order)
-
-
 def _spans_in(path: Path, cluster: str, tasks: Sequence[str]) -> Iterator[Span]:
     """Oldest first. A file may be damaged, or lack a table."""
     wanted = set(tasks)

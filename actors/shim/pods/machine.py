@@ -30,7 +30,7 @@ from raykorn.protocol.kubernetes import objects as o
 from raykorn.protocol.queues.changes import with_draining
 from raykorn.protocol.views import AuditSnapshot
 
-STEPS_PER_TURN = 500  # the longest step reconciles one pod
+STEPS_PER_TURN = 250  # the longest step reconciles one pod
 
 
 class PodShim(StateMachine):
