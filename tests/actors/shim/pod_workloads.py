@@ -145,7 +145,7 @@ def members_of_a_gang_come(rig, n):
 
 def placeholders_are_refused(rig, n):
     gangs = [gang_member(f"g{i}", 1, f"gang{i}") for i in range(EVENTS)]
-    rig.start_shim(*gangs, *(pod(f"p{i}", f"app{i}") for i in range(n // 5)))
+    rig.start_shim(*gangs, *(pod(f"p{i}", f"app{i}") for i in range(n)))
 
     def refuse():
         for create in rig.sent(k.Create):
@@ -160,7 +160,8 @@ def small_jobs_are_cancelled(rig, n):
 
     def cancel():
         for job in range(1, EVENTS + 1):
-            rig.shim.cancel(job, None)
+            with rig.meter():
+                rig.shim.cancel(job, None)
             rig.settle()
 
     return cancel
