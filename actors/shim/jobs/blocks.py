@@ -150,9 +150,8 @@ class NodeBlocks:
         if not needs:
             return []
         # Others may have parts of devices, and then a whole one may not be left.
-        shares_devices = any(
-            GPU in held for held in (self.node.foreign, *self.other_groups.values())
-        )
+        others = (self.node.foreign, *self.other_groups.values())
+        shares_devices = any(GPU in held for held in others) or bool(self._partly_held_gpus())
         free, missing = self._free_gpus(), []
         for id, ordered in self.orders.items():
             if GPU in ordered:
@@ -183,6 +182,9 @@ class NodeBlocks:
         return lately | self.demand(), recent_gpus
 
     def idle_gpu_blocks(self, recent: Iterable[int] = ()) -> list[Block]:
+        """Waiting tasks count on the whole GPUs. A part of one may only be in their way."""
+        if any(GPU in need for need in self.waiting.values()):
+            recent = self._gpu_held.keys() - self._partly_held_gpus()
         in_use = {None, *recent, *(+self._gpu_used)}
         return [block for block in self.blocks.values() if block.device not in in_use]
 
@@ -211,6 +213,9 @@ class NodeBlocks:
 
     def _free_gpus(self) -> dict[int, int]:
         return {device: held - self._gpu_used[device] for device, held in self._gpu_held.items()}
+
+    def _partly_held_gpus(self) -> set[int]:
+        return {device for device, held in self._gpu_held.items() if 0 < held < MILLI}
 
     def _size(self, block: Block) -> float:
         capacity = self.node.capacity

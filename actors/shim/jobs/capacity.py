@@ -302,9 +302,8 @@ class Capacity:
             self._touch(node)
 
     def _remove_idle_gpus(self, node: NodeBlocks, recent: Iterable[int] = ()) -> None:
-        if not any(GPU in need for need in node.waiting.values()):
-            for block in node.idle_gpu_blocks(recent):
-                self._remove(node, block)
+        for block in node.idle_gpu_blocks(recent):
+            self._remove(node, block)
 
     def _shrink(self, node: NodeBlocks, keep: Counter[str], needs_room: bool) -> None:
         """Hold no more than `keep`, as far as that is worth a new group or the room is needed."""

@@ -102,6 +102,17 @@ def test_a_task_shares_a_gpu_of_which_foreign_work_has_a_part():
     assert [start.devices for start in rig.commands_of(b.Start)] == [(0,), (1,)]
 
 
+def test_an_idle_part_of_a_gpu_does_not_keep_a_task_from_the_whole():
+    rig = Rig()
+    rig.submit("sleep 1", gpu=0.5, bundles=1)
+    rig.submit("sleep 2", gpu=0.5)
+    rig.wait(1.5)
+    rig.submit(gpu=2)
+    rig.wait(5)
+    assert {"nvidia.com/gpu": 500} in [c.resources for c in rig.commands_of(b.CreatePlacementGroup)]
+    assert rig.running == ["job-3.0.1"]
+
+
 def test_an_order_ahead_of_demand_gives_way_to_foreign_work_that_was_not_seen_yet():
     rig = Rig(
         "[{name: q, resources: {max: {vcore: 1}}}]", nodes(1, 16) + nodes(500, 0)[1:], LIKE_RAY

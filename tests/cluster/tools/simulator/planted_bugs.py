@@ -18,10 +18,13 @@ from raykorn.actors.runtime.link import Link
 from raykorn.actors.runtime.placement_groups import PlacementGroups
 from raykorn.actors.runtime.turn_loop import TurnLoop
 from raykorn.actors.shim.jobs.attempts import Attempts
+from raykorn.actors.shim.jobs.blocks import NodeBlocks
 from raykorn.actors.shim.jobs.controller import JobController
+from raykorn.actors.shim.jobs.recovery import Recovery
+from raykorn.actors.shim.jobs.reserving import Reserving
 from raykorn.actors.shim.jobs.state import State
 from raykorn.actors.store.journal import Journal, JournalError
-from raykorn.actors.store.records import Job, Outcome
+from raykorn.actors.store.records import Job, Outcome, Stage
 from raykorn.cluster.backends.simulated.cluster import SimulatedCluster
 from raykorn.cluster.tools.simulator.invariants import Invariant
 from raykorn.protocol import backend as b
@@ -132,13 +135,13 @@ def charge_a_queue_for_each_release(patch):
 
 @caught_by(Invariant.WORK_FINISHES, seed=10)
 def resend_no_start_after_a_restart(patch):
-    send_start = Attempts._send_start
+    resend = Recovery._resend
 
-    def send_only_the_first_time(self, task):
-        if task.since == self._state.now:
-            send_start(self, task)
+    def resend_all_others(self, task):
+        if task.stage is not Stage.STARTING:
+            resend(self, task)
 
-    patch(Attempts, "_send_start", send_only_the_first_time)
+    patch(Recovery, "_resend", resend_all_others)
 
 
 @caught_by(Invariant.ONE_JOB_PER_SUBMISSION, seed=0)
@@ -237,6 +240,7 @@ def ignore_the_start_record(patch):
     def start_again(self, node, command, now):
         if isinstance(command, b.Start):
             node.disk.pop(command.key, None)
+            node.slots.pop(command.key, None)
         on_node(self, node, command, now)
 
     patch(SimulatedCluster, "_on_node", start_again)
@@ -267,7 +271,7 @@ def reconcile_with_last_id(patch, last_id):
 
 
 @caught_by(Invariant.HELD_IN_RAY, seed=7)
-def take_a_successors_placement_groups_for_orphans(patch):
+def take_a_newer_shims_placement_groups_for_orphans(patch):
     reconcile_with_last_id(patch, 10**9)
 
 
@@ -282,7 +286,7 @@ def hand_over_half_a_gang(patch):
 
     def take_one_placeholder_for_all(self, event, now):
         if gang := self._reserving.get(getattr(event, "id", None)):
-            gang.ready |= {member.placement_group: event for member in gang.request.members}
+            gang.ready = len(gang.members_in) - 1
         on_event(self, event, now)
 
     patch(PlaceholderManager, "on_event", take_one_placeholder_for_all)
@@ -290,12 +294,12 @@ def hand_over_half_a_gang(patch):
 
 @caught_by(Invariant.GANG_STARTS_WHOLE, seed=0)
 def start_only_a_gangs_first_member(patch):
-    gang_placed = Attempts.gang_placed
+    gang_placed = Reserving.gang_placed
 
     def place_the_first(self, message):
-        gang_placed(self, replace(message, devices=dict([*message.devices.items()][:1])))
+        gang_placed(self, replace(message, keys=message.keys[:1]))
 
-    patch(Attempts, "gang_placed", place_the_first)
+    patch(Reserving, "gang_placed", place_the_first)
 
 
 @caught_by(Invariant.NO_NEEDLESS_STOP, seed=0)
@@ -307,3 +311,49 @@ def take_every_placement_group_for_lost(patch):
         return reconcile(self, b.PlacementGroupsListed(none_ready))
 
     patch(PlacementGroups, "reconcile", see_none_ready)
+
+
+# Blocks
+
+
+@caught_by(Invariant.HELD_IN_RAY, seed=0)
+def share_out_more_than_the_blocks_hold(patch):
+    find = NodeBlocks.find
+
+    def find_by_gpus_alone(self, need, preferred):
+        gpus = {name: amount for name, amount in need.items() if "gpu" in name}
+        return find(self, gpus if self.blocks else need, preferred)
+
+    patch(NodeBlocks, "find", find_by_gpus_alone)
+
+
+@caught_by(Invariant.NOTHING_LEFT, seed=0)
+def keep_idle_gpus(patch):
+    patch(NodeBlocks, "idle_gpu_blocks", lambda self, recent=(): [])
+
+
+# Successors
+
+
+@caught_by(Invariant.WITHIN_LIMITS, seed=0)
+def start_a_successor_beside_its_predecessor(patch):
+    on_node = SimulatedCluster._on_node
+
+    def ignore_the_slot(self, node, command, now):
+        is_start = isinstance(command, b.Start) and command.slot not in node.closed_slots
+        on_node(self, node, replace(command, slot="") if is_start else command, now)
+
+    patch(SimulatedCluster, "_on_node", ignore_the_slot)
+
+
+@caught_by(Invariant.COMMIT_BEFORE_COMMAND, seed=0)
+def give_a_successor_back_before_its_node_has_dropped_it(patch):
+    def answer_and_do_nothing(self, node, recall):
+        self._broadcast(b.Recalled(recall.slot, recall.node, recall.keys))
+
+    patch(SimulatedCluster, "_recall", answer_and_do_nothing)
+
+
+@caught_by(Invariant.WORK_FINISHES, seed=0)
+def keep_a_recalled_successor_from_the_core(patch):
+    never_send(patch, m.GiveBack)

@@ -8,9 +8,12 @@ from collections import Counter
 
 import pytest
 
+from raykorn.actors.runtime import link, placement_groups
+from raykorn.actors.shim.jobs import capacity, controller
 from raykorn.actors.shim.jobs.attempts import Attempts
 from raykorn.cluster.tools.simulator.invariants import Invariant
 from raykorn.cluster.tools.simulator.run import simulate
+from tests.actors.core.harness import seed_batches
 from tests.cluster.tools.simulator.planted_bugs import BUGS
 
 COMMAND = [sys.executable, "-m", "raykorn.cluster.simulator"]
@@ -24,7 +27,7 @@ def test_no_seed_loses_or_leaks_anything(first):
     failures = [f"--replay {r.seed}: {r.failure}" for r in results if r.failure]
     assert failures == []
     faults = sum((result.faults for result in results), Counter())
-    assert len(faults) == 15, "a kind of fault is unused"
+    assert len(faults) == 18, "a kind of fault is unused"
 
 
 def test_a_seed_replays_exactly_in_any_process():
@@ -74,3 +77,13 @@ def test_a_crash_does_not_count_as_catching_a_bug(monkeypatch):
 
 def test_each_invariant_catches_some_planted_bug():
     assert {bug.invariant for bug in BUGS.values()} == set(Invariant)
+
+
+@pytest.mark.parametrize("seeds", seed_batches(100, 20))
+def test_no_seed_fails_when_all_long_work_takes_many_turns(monkeypatch, seeds):
+    """The simulator's workloads are small, so this makes the slices small too."""
+    monkeypatch.setattr(link, "BATCH_SIZE", 3)
+    monkeypatch.setattr(controller, "JOBS_PER_TURN", 1)
+    monkeypatch.setattr(placement_groups, "MAX_IN_FLIGHT", 2)
+    monkeypatch.setattr(capacity, "USUAL_GROUPS", 1)
+    assert [f"{r.seed}: {r.failure}" for r in map(simulate, seeds) if r.failure] == []
