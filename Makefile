@@ -53,6 +53,7 @@ bench: install  ## The figures in docs/performance.md
 	$(BIN)/python benchmarks/console.py
 	$(ISOLATED) $(BIN)/python benchmarks/processes.py
 	$(BIN)/python benchmarks/pods.py
+	$(BIN)/python benchmarks/pod_shim.py 20000
 
 simulator: install  ## Many more seeds than the tests run
 	$(BIN)/python -m raykorn.cluster.simulator --seeds $(SEEDS)

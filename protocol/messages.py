@@ -377,9 +377,8 @@ class WantPods(Message):
 
 
 class PlaceholderPodSnapshot(Message):
-    """Every placeholder pod that should exist."""
+    """The `WantPods` of this session so far have named every placeholder pod that should exist."""
 
-    pods: list[PlaceholderPod]
     leading: bool  # false for a standby, which knows of no pods and so must remove none
 
 

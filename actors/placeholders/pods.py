@@ -31,7 +31,6 @@ class PlaceholderPods(StateMachine):
         match message:
             case m.PlaceholderPodSnapshot():
                 self.synced, self._knows_all = True, message.leading
-                self._want(message.pods)
                 self._dirty = deque(self._existing | self._wanted)
             case m.WantPods():
                 self._want(message.pods)

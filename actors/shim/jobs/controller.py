@@ -5,11 +5,11 @@ Its tasks are created as they are needed ("expansion"), so a job of millions of 
 """
 
 from collections import Counter, OrderedDict, defaultdict, deque
-from typing import Protocol
 
 from raykorn.actors.shim import task_spans
 from raykorn.actors.shim.jobs import translate
 from raykorn.actors.shim.jobs.attempts import LEADER_FINISHED, Attempts, leaders_succeeded
+from raykorn.actors.shim.jobs.journal_reader import JournalReader
 from raykorn.actors.shim.jobs.state import State
 from raykorn.actors.store.records import Job, Outcome, Stage, Task
 from raykorn.protocol import messages as m
@@ -24,17 +24,10 @@ LONGEST_BACKOFF = 300.0
 MAX_UNCREATED_TRACED = 100  # how many tasks get a trace if their job ends before its dependencies
 
 
-class FinishedJobs(Protocol):
-    """The journal's queries for finished jobs, which the shim does not keep in memory."""
-
-    def job(self, number: int) -> Job | None: ...
-    def job_for(self, request: str) -> Job | None: ...
-
-
 class JobController:
-    def __init__(self, state: State, finished_jobs: FinishedJobs) -> None:
+    def __init__(self, state: State, journal: JournalReader) -> None:
         self._state = state
-        self._finished_jobs = finished_jobs
+        self._journal = journal
         self._admitting: dict[str, Job] = {}  # jobs that the core has not accepted yet, by request
         # By job number: tasks that were done before their job was accepted and could be journalled.
         self._ended_early: dict[int, list[Task]] = {}
@@ -56,7 +49,7 @@ class JobController:
         if request in self._admitting:
             return
         unsaved = (job for job in state.changed_jobs.values() if job.request == request)
-        if known := next(unsaved, None) or self._finished_jobs.job_for(request):
+        if known := next(unsaved, None) or self._journal.job_for(request):
             state.replies.append((request, Receipt(known.id, known.queue, [])))
             return
         if refusal := self._reason_to_refuse(spec):
@@ -83,9 +76,7 @@ class JobController:
             if number in self._state.jobs:
                 self._dependents[id][job.number] = job
             else:  # it finished, and the previous shim did not get as far as this job
-                self._to_update.append(
-                    (job, self._finished_jobs.job(number) or _pruned(number, job))
-                )
+                self._to_update.append((job, self._journal.job(number) or _pruned(number, job)))
 
     def accepted(self, message: m.Accepted) -> None:
         state = self._state
@@ -123,7 +114,7 @@ class JobController:
             job = (
                 state.jobs.get(number)
                 or state.changed_jobs.get(number)
-                or self._finished_jobs.job(number)
+                or self._journal.job(number)
             )
             if job is None or not job.queue:
                 return BadInput(f"after: no job {id}")

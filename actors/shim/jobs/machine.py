@@ -13,10 +13,10 @@ from itertools import zip_longest
 from raykorn.actors.runtime.state_machine import StateMachine
 from raykorn.actors.shim.jobs.configuration import Configuration, ReloadRequest
 from raykorn.actors.shim.jobs.controller import JobController
+from raykorn.actors.shim.jobs.journal_reader import JournalReader
 from raykorn.actors.shim.jobs.recovery import Recovery
 from raykorn.actors.shim.jobs.snapshots import Snapshots
 from raykorn.actors.shim.jobs.state import State
-from raykorn.actors.store.journal import Journal
 from raykorn.actors.store.records import ON_A_NODE, Changes, Counters, Stage, Task
 from raykorn.protocol import backend as b
 from raykorn.protocol import messages as m
@@ -32,7 +32,7 @@ class Shim(StateMachine):
     def __init__(
         self,
         epoch: int,
-        journal: Journal,
+        journal: JournalReader,
         nodes: list[b.NodeUp],
         traceparent: Callable[[str], str],
         now: float,

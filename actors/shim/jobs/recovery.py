@@ -10,8 +10,8 @@ from typing import TypeVar
 
 from raykorn.actors.shim import task_spans
 from raykorn.actors.shim.jobs.controller import JobController
+from raykorn.actors.shim.jobs.journal_reader import JournalReader
 from raykorn.actors.shim.jobs.state import State
-from raykorn.actors.store.journal import Journal
 from raykorn.actors.store.records import Job, Outcome, Stage, Task
 from raykorn.protocol import backend as b
 
@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 class Recovery:
-    def __init__(self, state: State, jobs: JobController, journal: Journal) -> None:
+    def __init__(self, state: State, jobs: JobController, journal: JournalReader) -> None:
         self._state = state
         self._jobs = jobs
         self._attempts = jobs.attempts

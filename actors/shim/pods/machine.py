@@ -242,7 +242,7 @@ class PodShim(StateMachine):
         for app in self.state.apps.values():
             yield from self.applications.send_placeholders(app)
             yield
-        manager.send(m.PlaceholderPodSnapshot([], self.leading))
+        manager.send(m.PlaceholderPodSnapshot(self.leading))
 
     def _handle_message(self, message: m.Message) -> Steps:
         apps, applications = self.state.apps, self.applications
