@@ -1,6 +1,7 @@
 """A Ray cluster that someone else runs, and of which this machine is a node."""
 
 import asyncio
+import importlib
 import os
 import platform
 import shlex
@@ -59,8 +60,9 @@ class JoinedRay:
 
     async def check(self) -> None:
         """Name the cause if we cannot join. Ray itself retries for minutes, or ends the process."""
+        await in_thread(self._load_ray)  # on a loaded machine this alone may take long
         try:
-            await asyncio.wait_for(in_thread(self._check), JOIN_TIMEOUT)
+            await asyncio.wait_for(in_thread(self._check_head), JOIN_TIMEOUT)
         except TimeoutError:
             raise Unavailable(
                 f"what listens at {self.address} does not answer as Ray's head"
@@ -97,23 +99,23 @@ class JoinedRay:
             raise BadInput(f"ray.address is auto, but {some if found else 'no Ray node runs here'}")
         return found[0]
 
-    def _check(self) -> None:
+    def _load_ray(self) -> None:
         host, _, port = self.address.rpartition(":")
         try:
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
             raise Unavailable(f"cannot reach Ray at {self.address}: {cause}") from None
-        not_a_node = BadInput(
-            f"this machine is no node of the Ray cluster at {self.address}; run `up` on its head"
-        )
         self._raylets = [raylet for raylet in _raylets() if raylet.address.endswith(f":{port}")]
         if not self._raylets:
-            raise not_a_node
+            raise self._not_a_node()
         # Ray reads its environment on import, and must listen where the node does.
         os.environ.update(DRIVER_SETTINGS)
         if mode := self._raylets[0].env.get(LOOPBACK_MODE):
             os.environ.setdefault(LOOPBACK_MODE, mode)
+        importlib.import_module("ray")
+
+    def _check_head(self) -> None:
         from raykorn.cluster.node.private import describe_cluster
 
         try:
@@ -128,7 +130,12 @@ class JoinedRay:
             raise Unavailable(f"cannot join Ray at {self.address}: {first_line}") from None
         self._check_versions(their_ray, their_python)
         if not any(raylet.node_id in ids for raylet in self._raylets):
-            raise not_a_node
+            raise self._not_a_node()
+
+    def _not_a_node(self) -> BadInput:
+        return BadInput(
+            f"this machine is no node of the Ray cluster at {self.address}; run `up` on its head"
+        )
 
     def _check_versions(self, their_ray: str, their_python: str) -> None:
         parts = 2 if os.environ.get("RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL") == "minor" else 3

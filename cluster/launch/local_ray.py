@@ -8,11 +8,12 @@ import asyncio
 import json
 import logging
 import os
-import shutil
+import signal
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ import psutil
 from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.cluster.backends.ray.labels import BOOT_LABEL, NAME_LABEL
 from raykorn.cluster.launch import processes
+from raykorn.cluster.launch.ray_logs import keep_log
 from raykorn.cluster.statedir import StateDir, ensure_secret, write_private
 from raykorn.protocol.errors import BadInput, RaykornError
 from raykorn.protocol.launch import LaunchConfig, NodeEntry
@@ -38,14 +40,30 @@ DRIVER_SETTINGS = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # it would replace our handler of SIGTERM
 }
+# A loaded machine exceeds Ray's own limits on a start. These are beyond the supervisor's limit, and
+# a daemon that exits is noticed without them.
+_START_TIMEOUTS = {
+    "RAY_gcs_server_port_wait_time_s": "900",
+    "RAY_gcs_rpc_server_connect_timeout_s": "60",
+    "RAY_NUM_REDIS_GET_RETRIES": "450",  # a node's tries, 2 s apart, to find the head's raylet
+    "RAY_agent_register_timeout_ms": "900000",
+    "RAY_worker_register_timeout_seconds": "900",
+}
+# A dead raylet refuses a check at once, so it is known dead in three seconds. A busy one is slow to
+# answer, and has a minute.
+_HEALTH_CHECKS = {
+    "RAY_health_check_initial_delay_ms": "2000",
+    "RAY_health_check_period_ms": "1000",
+    "RAY_health_check_timeout_ms": "20000",
+    "RAY_health_check_failure_threshold": "3",
+}
 _SETTINGS = {
     **DRIVER_SETTINGS,
+    **_START_TIMEOUTS,
+    **_HEALTH_CHECKS,
     LOOPBACK_MODE: "0",
     "RAY_AUTH_MODE": "token",
     "RAY_raylet_report_resources_period_milliseconds": "10",  # freed capacity is reused sooner
-    "RAY_health_check_initial_delay_ms": "2000",
-    "RAY_health_check_period_ms": "1000",
-    "RAY_health_check_failure_threshold": "3",
     "RAY_worker_niceness": "0",
     "RAY_worker_oom_score_adjustment": "0",
     "RAY_memory_monitor_refresh_ms": "0",  # it could kill only our own actors
@@ -98,6 +116,9 @@ class LocalRay:
         self._state = state
         self._wanted = Record(address="", temp="", backend=config.backend, nodes=nodes_for(config))
         self.record = self._wanted
+        self._progress: Callable[[str], None] = lambda text: None  # tells `up`, while that waits
+        self._is_connected = False
+        self._raylets: dict[str, psutil.Process] = {}  # by node, for those that are running
 
     @property
     def address(self) -> str:
@@ -118,6 +139,7 @@ class LocalRay:
 
     async def start(self, progress: Callable[[str], None]) -> list[str]:
         """Start a cluster, unless one was adopted. Returns warnings."""
+        self._progress = progress
         if not self.address:
             await in_thread(partial(processes.sweep, self._state, progress, spare=processes.JAEGER))
             await self._launch(self._wanted.backend, self._wanted.nodes)
@@ -145,55 +167,91 @@ class LocalRay:
         if self.record.address:
             for node, launcher in zip(nodes, others, strict=True):
                 self._send_options(launcher, self._options(node))
-        for name, launcher in zip(["head", *(n.name for n in nodes)], [head, *others], strict=True):
-            await self._wait_started(name, launcher)
+        names = ["head", *map(_ray_name, nodes)]
+        await asyncio.gather(*map(self._wait_started, names, [head, *others]))
         write_private(self._state.ray, msgspec.json.encode(self.record).decode())
 
     def connect(self) -> None:
         connect(self.address, self._state)
+        self._is_connected = True
 
     def actor_environment(self) -> dict[str, Any]:
         return {}  # the head has inherited the supervisor's environment
 
     async def keep(self) -> None:
-        """Restart the nodes that die. Raises when the head dies."""
-        watchers = [
-            asyncio.create_task(self._keep_node_running(node)) for node in self.record.nodes
-        ]
+        """Restart the nodes that die. Raises when the head dies. It may begin before `connect`."""
+        watching = [self._kill_hung_nodes(), *map(self._keep_node_running, self.record.nodes)]
+        watchers = [asyncio.create_task(work) for work in watching]
         try:
-            daemons = await in_thread(self._head_daemons)
-            while all(daemon and processes.is_alive(daemon) for daemon in daemons):
+            gcs, raylet = await in_thread(self._head_daemons)
+            while _is_alive(gcs) and _is_alive(raylet):
                 await asyncio.sleep(0.5)
         finally:
             for task in watchers:
                 task.cancel()
-        raise RaykornError("Ray's head has died; `raykorn up` resumes the jobs")
+        daemon = "raylet-head" if _is_alive(gcs) else "gcs_server"
+        cause = await self._explain_death(daemon)
+        raise RaykornError(f"Ray's head has died: {cause}; `raykorn up` resumes the jobs")
 
     async def _keep_node_running(self, node: Node) -> None:
         """Restart the node whenever it dies, with a backoff if it dies soon after its start."""
-        from raykorn.cluster.backends.ray.nodes import live_nodes
-
-        pause = 1.0
+        pause, has_started = 1.0, True
         while True:
             since = time.monotonic()
-            raylet = await in_thread(partial(processes.named, self._state, node.role, "raylet"))
-            # Ray declares a hung node dead. Its tasks will run elsewhere, so it must be killed.
-            while (
-                raylet and processes.is_alive(raylet) and node.name in await in_thread(live_nodes)
-            ):
-                await asyncio.sleep(0.5)
+            if has_started:
+                self._warn(f"node {node.name} is down: {await self._wait_for_death(node)}")
             pause = 1.0 if time.monotonic() - since > 5 else min(2 * pause, 60)
-            log.warning("node %s is down, and starts again in %.0fs", node.name, pause)
+            log.warning("node %s starts again in %.0fs", node.name, pause)
             await in_thread(partial(processes.kill_all, self._state, node.role))
             await asyncio.sleep(pause)
             try:
                 launcher = await self._spawn(node.role, _visible_gpus(node))
                 self._send_options(launcher, self._options(node))
-                await self._wait_started(node.name, launcher)
+                await self._wait_started(_ray_name(node), launcher)
+                has_started = True
             except (RaykornError, OSError) as error:
-                log.warning("%s", error)
+                self._warn(str(error))
+                has_started = False
 
-    def _head_daemons(self) -> list[Any]:
+    async def _wait_for_death(self, node: Node) -> str:
+        """Returns the cause."""
+        if raylet := await in_thread(partial(processes.named, self._state, node.role, "raylet")):
+            self._raylets[node.name] = raylet
+            while processes.is_alive(raylet):
+                await asyncio.sleep(0.5)
+            del self._raylets[node.name]
+        return await self._explain_death(f"raylet-{_ray_name(node)}")
+
+    async def _kill_hung_nodes(self) -> None:
+        """Ray declares a hung node dead. Its tasks will run elsewhere, so it must be killed."""
+        while not self._is_connected:
+            await asyncio.sleep(0.5)
+        from ray.exceptions import RayError
+
+        from raykorn.cluster.backends.ray.nodes import live_nodes
+
+        while True:
+            raylets = dict(self._raylets)  # a node that starts during the call may not be listed
+            with suppress(RayError):  # the head has died
+                for name in raylets.keys() - (await in_thread(live_nodes)).keys():
+                    if processes.is_alive(raylets[name]):
+                        self._warn(f"node {name} has stopped answering Ray; killing its raylet")
+                        processes.send([raylets[name]], signal.SIGKILL)
+            await asyncio.sleep(0.5)
+
+    async def _explain_death(self, daemon: str) -> str:
+        kept, error = await self._keep_log(daemon)
+        silent = "it logged no error, so it was killed, perhaps for lack of memory"
+        return f"{error or silent} (see {kept})"
+
+    async def _keep_log(self, daemon: str) -> tuple[Path, str]:
+        return await in_thread(partial(keep_log, Path(self.record.temp), daemon, self._state.logs))
+
+    def _warn(self, text: str) -> None:
+        log.warning("%s", text)
+        self._progress(f"Ray's {text}")
+
+    def _head_daemons(self) -> list[psutil.Process | None]:
         return [processes.named(self._state, HEAD, name) for name in ("gcs_server", "raylet")]
 
     def _set_environment(self) -> None:
@@ -222,7 +280,7 @@ class LocalRay:
         others = dict(node.capacity)
         cpus, gpus, memory = (others.pop(name, None) for name in (CPU, GPU, MEMORY))
         return {
-            "node_name": f"node-{node.name}",
+            "node_name": _ray_name(node),
             "gcs_address": self.record.address,
             "num_cpus": cpus and cpus // MILLI,
             "num_gpus": gpus and gpus // MILLI,
@@ -239,7 +297,7 @@ class LocalRay:
             "temp_dir": f"{self.record.temp}/ray",
             "raylet_socket_name": f"{sockets}.raylet",
             "plasma_store_socket_name": f"{sockets}.plasma",
-            "object_store_memory": _object_store_share(len(self.record.nodes) + 1),
+            "nodes_on_machine": len(self.record.nodes) + 1,
             "include_dashboard": False,
             "include_log_monitor": False,
             "node_manager_port": 0,
@@ -252,12 +310,15 @@ class LocalRay:
         launcher.stdin.close()
 
     async def _wait_started(self, name: str, launcher: asyncio.subprocess.Process) -> None:
-        if await launcher.wait():
-            errors = self._state.logs / "ray.log"
-            last = errors.read_text(errors="replace").strip().rpartition("\n")[2]
-            raise RaykornError(
-                f"Ray's node {name} did not start: {last or 'it was killed'} (see {errors})"
-            )
+        if not await launcher.wait():
+            return
+        errors = self._state.logs / "ray.log"
+        last = errors.read_text(errors="replace").strip().rpartition("\n")[2]
+        cause, see = last or "it was killed", errors
+        if (daemon := last.partition(" ")[0]) in ("gcs_server", f"raylet-{name}"):
+            see, error = await self._keep_log(daemon)
+            cause += f": {error}" if error else ""
+        raise RaykornError(f"Ray's {name.replace('-', ' ', 1)} did not start: {cause} (see {see})")
 
 
 def connect(address: str, state: StateDir) -> None:
@@ -268,10 +329,12 @@ def connect(address: str, state: StateDir) -> None:
     ray.init(address, namespace=namespace, log_to_driver=False, logging_level=logging.WARNING)
 
 
-def _object_store_share(nodes: int) -> int:
-    """Each node's part of Ray's default object store. Memory is used only as objects fill it."""
-    whole = min(0.3 * psutil.virtual_memory().total, 0.8 * shutil.disk_usage("/dev/shm").free)
-    return max(int(whole / nodes), 100 * 2**20)
+def _ray_name(node: Node) -> str:
+    return f"node-{node.name}"
+
+
+def _is_alive(daemon: psutil.Process | None) -> bool:
+    return daemon is not None and processes.is_alive(daemon)
 
 
 def _visible_gpus(node: Node) -> dict[str, str | None]:

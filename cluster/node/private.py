@@ -4,7 +4,13 @@ This module is also shipped to nodes that have no Raykorn, so it imports only Ra
 """
 
 import json
+import os
+import socket
+import sys
+import time
 from collections.abc import Callable
+from signal import Signals
+from threading import Thread
 from typing import Any, NamedTuple
 
 import ray
@@ -31,17 +37,85 @@ class RayNode(NamedTuple):
 def start_node(options: Options, on_address: Callable[[str], None]) -> None:
     """Start a node's daemons, which outlive this process. With no `gcs_address`, it is a head.
 
-    `ray start` will not join a cluster on loopback, and no public call does.
+    `ray start` will not join a cluster on loopback, and no public call does. Ray also gives a start
+    15 s at one step and 30 s at another, whatever its settings. This waits for as long as the
+    daemons take. If one of them exits, it says so on standard error and ends this process.
     """
     from ray._private import node, parameter
 
-    class QuietNode(node.Node):
+    raylet: Any = ray._raylet
+    head, raylet_name = "gcs_address" not in options, f"raylet-{options['node_name']}"
+
+    class LocalNode(node.Node):
+        def _init_temp(self, *arguments: Any) -> None:
+            # This step comes before the start of any daemon.
+            Thread(target=self.exit_when_a_daemon_does, daemon=True).start()
+            super()._init_temp(*arguments)
+
+        def exit_when_a_daemon_does(self) -> None:
+            while True:
+                for kind, name in (("gcs_server", "gcs_server"), ("raylet", raylet_name)):
+                    for daemon in self.all_processes.get(kind, []):
+                        if (status := daemon.process.poll()) is not None:
+                            print(name, _describe_exit(status), file=sys.stderr, flush=True)
+                            os._exit(1)
+                time.sleep(0.1)
+
         def start_api_server(self, **_: Any) -> None:
             # Do not start it: even with no dashboard, it reports usage and probes for clouds.
             on_address(self.gcs_address)
 
-    head = "gcs_address" not in options
-    QuietNode(parameter.RayParams(**options), head, shutdown_at_exit=False, spawn_reaper=False)
+        def get_log_file_names(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+            if name != "raylet":
+                return super().get_log_file_names(name, *arguments, **keywords)
+            # Ray would number the raylets' logs, and copy them through a thread that loses a fatal
+            # error. So the raylet inherits the file as its standard error.
+            out, err = super().get_log_file_names(raylet_name, *arguments, **keywords)
+            os.dup2(os.open(str(err), os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+            return out, None
+
+        def start_raylet(self, *arguments: Any, **keywords: Any) -> None:
+            own_stderr = os.dup(2)
+            try:
+                super().start_raylet(*arguments, **keywords)
+            finally:
+                os.dup2(own_stderr, 2)
+
+        def start_ray_processes(self) -> None:
+            # The raylet dies if its agents are slow to tell it their ports. So it is given the one
+            # that it needs, and told that the dashboard agent's are not in use.
+            folder = self.get_session_dir_path()
+            for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
+                raylet.persist_port(folder, self.node_id, getattr(raylet, f"{port}_PORT_NAME"), -1)
+            agent_has_bound = os.path.join(
+                folder, raylet.get_port_filename(self.node_id, raylet.RUNTIME_ENV_AGENT_PORT_NAME)
+            )
+            with socket.socket() as reserved:  # it does not listen, so the agent can bind too
+                reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                reserved.bind((self.node_ip_address, 0))
+                self._ray_params.runtime_env_agent_port = reserved.getsockname()[1]
+                super().start_ray_processes()  # type: ignore[no-untyped-call]
+                while not os.path.exists(agent_has_bound):
+                    time.sleep(0.05)
+            while self.node_id not in _node_ids(self.get_gcs_client()):
+                time.sleep(0.05)
+
+    LocalNode(parameter.RayParams(**options), head, shutdown_at_exit=False, spawn_reaper=False)
+
+
+def _describe_exit(status: int) -> str:
+    return f"was killed by {Signals(-status).name}" if status < 0 else f"exited with {status}"
+
+
+def _node_ids(gcs_client: Any) -> set[str]:
+    return {id.hex() for id in gcs_client.get_all_node_info(timeout=60)}
+
+
+def available_memory() -> int:
+    """What Ray shares out on this machine: the unused part of the cgroup's limit, or the host's."""
+    from ray._private.utils import estimate_available_memory
+
+    return int(estimate_available_memory())  # type: ignore[no-untyped-call]
 
 
 def describe_cluster(address: str) -> tuple[str, str, set[str]]:
@@ -51,8 +125,7 @@ def describe_cluster(address: str) -> tuple[str, str, set[str]]:
 
     client = GcsClient(address=address)
     metadata = get_cluster_metadata(client) or {}
-    ids = {id.hex() for id in client.get_all_node_info(timeout=10)}
-    return metadata.get("ray_version", ""), metadata.get("python_version", ""), ids
+    return metadata.get("ray_version", ""), metadata.get("python_version", ""), _node_ids(client)
 
 
 def alive_nodes() -> list[RayNode]:
@@ -117,12 +190,41 @@ def kv_get(name: str) -> str:
     return (internal_kv._internal_kv_get(name) or b"").decode()
 
 
+def is_autoscaler_v2() -> bool:
+    from ray.autoscaler.v2 import utils
+
+    return utils.is_autoscaler_v2()
+
+
+def cluster_state_version() -> int:
+    """A number that grows each time that autoscaler v2, or anyone, reads the cluster's state."""
+    from ray.autoscaler.v2 import sdk
+
+    cluster = sdk.get_cluster_resource_state(internal_kv.internal_kv_get_gcs_client())
+    return int(cluster.cluster_resource_state_version)
+
+
+def request_is_accepted(version: int) -> bool | None:
+    """Whether autoscaler v2 can meet the request for resources; None until it has seen `version`.
+
+    If no autoscaler has ever reported, nothing has been refused.
+    """
+    from ray.core.generated import autoscaler_pb2
+
+    status = internal_kv.internal_kv_get_gcs_client().get_cluster_status(timeout_s=60)
+    reply = autoscaler_pb2.GetClusterStatusReply.FromString(status)  # type: ignore[attr-defined]
+    report = reply.autoscaling_state
+    if 0 < report.last_seen_cluster_resource_state_version < version:
+        return None
+    return not report.infeasible_cluster_resource_constraints
+
+
 def requested_resources() -> ResourceRequest:
     """What was last given to `request_resources`, by anyone."""
     from ray._private.ray_constants import AUTOSCALER_RESOURCE_REQUEST_CHANNEL
-    from ray.autoscaler.v2 import sdk, utils
+    from ray.autoscaler.v2 import sdk
 
-    if not utils.is_autoscaler_v2():
+    if not is_autoscaler_v2():
         stored = kv_get(AUTOSCALER_RESOURCE_REQUEST_CHANNEL.decode())
         return [(bundle, {}) for bundle in json.loads(stored or "[]")]
     found: ResourceRequest = []
@@ -133,7 +235,7 @@ def requested_resources() -> ResourceRequest:
             for selector in entry.request.label_selectors:
                 for term in selector.label_constraints:
                     operator = "in" if term.operator == _LABEL_OPERATOR_IN else "!in"
-                    labels[term.label_key] = f"{operator}({','.join(term.label_values)})"
+                    labels[term.label_key] = f"{operator}({','.join(sorted(term.label_values))})"
             found += [(dict(entry.request.resources_bundle), labels)] * entry.count
     return found
 
