@@ -56,7 +56,8 @@ class PlainRay:
         """Start a node. The first one is the head."""
         (home := self.folder / name).mkdir()
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        options |= {"gcs_address": self.address} if self.address else {"no_monitor": True}
+        as_head = {"no_monitor": "autoscaling_config" not in options}
+        options |= {"gcs_address": self.address} if self.address else as_head
         options |= {"node_name": name, "num_cpus": cpus, "node_ip_address": "127.0.0.1"}
         options |= {"object_store_memory": 100 * 2**20, "include_log_monitor": False}
         for port in ("node_manager", "min_worker", "max_worker", "dashboard_agent_listen"):

@@ -84,7 +84,7 @@ def start_node(options: Options, on_address: Callable[[str], None]) -> None:
         def start_ray_processes(self) -> None:
             # The raylet dies if its agents are slow to tell it their ports. So it is given the one
             # that it needs, and told that the dashboard agent's are not in use.
-            folder = self.get_session_dir_path()
+            folder = self._session_dir
             for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
                 raylet.persist_port(folder, self.node_id, getattr(raylet, f"{port}_PORT_NAME"), -1)
             agent_has_bound = os.path.join(
@@ -97,7 +97,7 @@ def start_node(options: Options, on_address: Callable[[str], None]) -> None:
                 super().start_ray_processes()  # type: ignore[no-untyped-call]
                 while not os.path.exists(agent_has_bound):
                     time.sleep(0.05)
-            while self.node_id not in _node_ids(self.get_gcs_client()):
+            while self.node_id not in _node_ids(self._gcs_client):
                 time.sleep(0.05)
 
     LocalNode(parameter.RayParams(**options), head, shutdown_at_exit=False, spawn_reaper=False)
@@ -115,7 +115,7 @@ def available_memory() -> int:
     """What Ray shares out on this machine: the unused part of the cgroup's limit, or the host's."""
     from ray._private.utils import estimate_available_memory
 
-    return int(estimate_available_memory())  # type: ignore[no-untyped-call]
+    return int(estimate_available_memory())
 
 
 def describe_cluster(address: str) -> tuple[str, str, set[str]]:

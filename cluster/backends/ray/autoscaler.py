@@ -5,9 +5,11 @@ someone else has put there, and withdrawing ours restores theirs.
 """
 
 import json
+import time
 from typing import TypedDict
 
 from raykorn.cluster.backends.ray.nodes import to_ray
+from raykorn.cluster.backends.ray.request_search import Request, RequestSearch
 from raykorn.cluster.node import private
 from raykorn.protocol.messages import Demand
 
@@ -19,37 +21,70 @@ class LastRequest(TypedDict):
     whole: list[str]  # the fingerprint of the request that we wrote: theirs and ours
 
 
+class Autoscaler:
+    def __init__(self, cluster: str, default_memory: int) -> None:
+        self._cluster = cluster
+        self._search = RequestSearch(default_memory)
+        self._written_at = 0  # the version of Ray's cluster state that first had our last request
+
+    def show(self, demands: list[Demand]) -> None:
+        demands = [demand for demand in demands if private.is_valid_selector(demand.selector)]
+        if not private.is_autoscaler_v2():
+            _write_request(self._cluster, self._search.without_default_memory(demands))
+            return
+        accepted = private.request_is_accepted(self._written_at) if demands else None
+        request = self._search.next_request(demands, accepted, time.monotonic())
+        if _write_request(self._cluster, request):
+            self._written_at = private.cluster_state_version()
+
+
 def show_demand(cluster: str, demands: list[Demand]) -> None:
+    Autoscaler(cluster, 0).show(demands)
+
+
+def withdraw_request(cluster: str) -> None:
+    _write_request(cluster, Request())
+
+
+def _write_request(cluster: str, request: Request) -> bool:
+    """Returns whether the cluster's request has changed."""
     kv_name = f"raykorn-{cluster}-demand"
     last: LastRequest | None = json.loads(private.kv_get(kv_name) or "null")
-    if not (demands or last):
-        return
+    if not (request or last):
+        return False
     # This is slow to import, and the actors, which load this module too, never get here.
     from ray.autoscaler.sdk import request_resources
 
     current = private.requested_resources()
     # If the request is not the one that we wrote, someone has replaced it, and all of it is theirs.
-    theirs = last["theirs"] if last and _fingerprint(current) == last["whole"] else current
-    ours = [
-        (to_ray(demand.resources), demand.selector)
-        for demand in demands
-        if private.is_valid_selector(demand.selector)
-        for _ in range(demand.count)
-    ]
-    whole = [*theirs, *ours]
-    if _fingerprint(whole) != _fingerprint(current):
+    # An earlier release left selectors out of the fingerprint.
+    forms = _fingerprint(current), _fingerprint([(bundle, {}) for bundle, _ in current])
+    theirs = last["theirs"] if last and last["whole"] in forms else current
+    whole = [*theirs, *_as_ray_stores_it(request)]
+    if has_changed := _fingerprint(whole) != forms[0]:
         private.kv_put(kv_name, json.dumps(LastRequest(theirs=theirs, whole=_fingerprint(whole))))
         request_resources(
             bundles=[bundle for bundle, _ in whole],
             bundle_label_selectors=[selector for _, selector in whole] or None,
         )
-    if not ours:
+    if not request:
         private.kv_delete(kv_name)
+    return has_changed
+
+
+def _as_ray_stores_it(request: Request) -> private.ResourceRequest:
+    bundles: private.ResourceRequest = []
+    for bundle, count in request.items():
+        labels = bundle.selector if private.is_autoscaler_v2() else ()  # v1 drops them
+        selector = {name: f"in({value})" for name, value in labels}
+        bundles += [(to_ray(dict(bundle.resources)), selector)] * count
+    return bundles
 
 
 def _fingerprint(request: private.ResourceRequest) -> list[str]:
-    """The same for two requests of the same bundles, however Ray has stored them."""
+    """The same for two requests of the same bundles, however Ray has ordered them."""
     return sorted(
         repr(sorted((name, float(amount)) for name, amount in bundle.items()))
-        for bundle, _ in request
+        + (repr(sorted(selector.items())) if selector else "")
+        for bundle, selector in request
     )

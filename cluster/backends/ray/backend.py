@@ -11,12 +11,12 @@ import ray
 from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.cluster.backends.ray import groups
 from raykorn.cluster.backends.ray.agents import STARTUP_TIMEOUT, AgentClient, Agents
-from raykorn.cluster.backends.ray.autoscaler import show_demand
+from raykorn.cluster.backends.ray.autoscaler import withdraw_request
 from raykorn.cluster.backends.ray.connection import RayConnection
 from raykorn.cluster.backends.ray.nodes import live_nodes
 from raykorn.cluster.backends.ray.runner_link import Emit, Files
 from raykorn.cluster.node.runner.folder import ADOPTED_PROTOCOLS, PROTOCOL
-from raykorn.protocol.backend import Connection, Inventory
+from raykorn.protocol.backend import Connection, Inventory, NodeUp
 from raykorn.protocol.errors import BadInput, RaykornError, describe
 
 INVENTORY_TIMEOUT = 10.0
@@ -86,7 +86,7 @@ async def tear_down(agents: Agents, keep_tasks: bool, grace: float = 0.0) -> Non
 
 def _remove_from_ray(agents: Agents, keep_tasks: bool) -> None:
     agents.remove_all()
-    show_demand(agents.cluster, [])
+    withdraw_request(agents.cluster)
     if not keep_tasks:
         for group in groups.list_groups(agents.cluster):
             ray.util.remove_placement_group(group.handle)
@@ -105,8 +105,9 @@ async def _running_attempts(agent: AgentClient) -> list[str]:
 async def _on_each_node(
     agents: Agents, call: Callable[[AgentClient], Awaitable[T]], timeout: float
 ) -> dict[str, T | BaseException]:
-    """Each node's answer or error, by its name. A node that goes away meanwhile is left out."""
-    nodes = await in_thread(live_nodes)
+    """Each node's answer or error, by its name. A node that is or goes out of reach is left out."""
+    reachable = partial(_reachable_nodes, agents)
+    nodes = await in_thread(reachable)
     calls = {
         name: asyncio.ensure_future(asyncio.wait_for(call(agents.client(node)), timeout))
         for name, node in nodes.items()
@@ -116,9 +117,20 @@ async def _on_each_node(
             _, pending = await asyncio.wait(calls.values(), timeout=1)
             if not pending:
                 break
-            for name in calls.keys() - (await in_thread(live_nodes)).keys():
+            for name in calls.keys() - (await in_thread(reachable)).keys():
                 calls.pop(name).cancel()
         return {name: task.exception() or task.result() for name, task in calls.items()}
     finally:
         for task in calls.values():
             task.cancel()
+
+
+def _reachable_nodes(agents: Agents) -> dict[str, NodeUp]:
+    """Ray starts no agent on a node that it is draining. This call blocks."""
+    nodes = live_nodes()
+    existing = agents.existing() if any(node.draining for node in nodes.values()) else set()
+    return {
+        name: node
+        for name, node in nodes.items()
+        if not node.draining or agents.name_of(node) in existing
+    }

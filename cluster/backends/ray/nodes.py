@@ -55,7 +55,9 @@ def live_nodes() -> dict[str, NodeUp]:
 def _make_name(node: private.RayNode) -> str:
     """Name a node that we did not start. Host names can repeat, so its id is included."""
     name = node.name if node.name != node.address else node.hostname.partition(".")[0]
-    return f"{re.sub(r'[^A-Za-z0-9_.-]', '-', name)[:48]}-{node.id[:6]}"
+    # The ids that Ray's fake node provider gives differ only at their ends.
+    id = node.id[-6:] if node.id.startswith("f" * 12) else node.id[:6]
+    return f"{re.sub(r'[^A-Za-z0-9_.-]', '-', name)[:48]}-{id}"
 
 
 def pinned_to(node_id: str) -> NodeAffinitySchedulingStrategy:
