@@ -51,7 +51,7 @@ class JoinedRay:
         return self._state.joined.exists()
 
     async def start(self, progress: Callable[[str], None]) -> list[str]:
-        self.address = await in_thread(self._resolve_address)
+        await self._resolve()
         if (earlier := last_joined(self._state)) not in ("", self.address):
             raise BadInput(f"tasks may still run on Ray at {earlier}; run `raykorn down` first")
         await self.check()
@@ -60,6 +60,7 @@ class JoinedRay:
 
     async def check(self) -> None:
         """Name the cause if we cannot join. Ray itself retries for minutes, or ends the process."""
+        await self._resolve()
         await in_thread(self._load_ray)  # on a loaded machine this alone may take long
         try:
             await asyncio.wait_for(in_thread(self._check_head), JOIN_TIMEOUT)
@@ -86,6 +87,9 @@ class JoinedRay:
         while processes.is_alive(raylet):
             await asyncio.sleep(0.5)
         raise RaykornError("this machine's Ray node has died; `raykorn up` resumes the jobs")
+
+    async def _resolve(self) -> None:
+        self.address = await in_thread(self._resolve_address)
 
     def _resolve_address(self) -> str:
         address = self.address

@@ -119,9 +119,12 @@ def name_prefix(cluster: str) -> str:
 
 
 def list_groups(cluster: str) -> list[ListedGroup]:
+    return [group for group in list_all_groups() if group.cluster == cluster]
+
+
+def list_all_groups() -> list[ListedGroup]:
     """This reads Ray's whole table."""
-    groups = map(_parse, ray.util.placement_group_table().values())
-    return [group for group in groups if group and group.cluster == cluster]
+    return list(filter(None, map(_parse, ray.util.placement_group_table().values())))
 
 
 def table_entry(group_id: str) -> TableEntry | None:

@@ -1,10 +1,12 @@
 """On a cluster that Raykorn did not start, whose nodes cannot import it."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -18,6 +20,7 @@ pytestmark = pytest.mark.ray
 DRAIN = "ray._raylet.GcsClient(address=ray.get_runtime_context().gcs_address).drain_node"
 PRIVATE = "__import__('raykorn.cluster.node.private', fromlist='*')"
 REQUESTED = f"sorted(bundle['CPU'] for bundle, _ in {PRIVATE}.requested_resources())"
+SELECTORS = f"sorted(labels.get('pool', '') for _, labels in {PRIVATE}.requested_resources())"
 
 
 @pytest.fixture(scope="session")
@@ -57,9 +60,13 @@ def test_waiting_work_is_shown_to_the_autoscaler_and_nodes_come_drain_and_go(
 ):
     ray("__import__('ray.autoscaler.sdk').autoscaler.sdk.request_resources(bundles=[{'CPU': 0.5}])")
     cluster.up()
+    other = cluster.submit("true", count=2, selector={"pool": "other"})
+    eventually(lambda: ray(SELECTORS) == ["", "in(other)", "in(other)"])
+    cluster.cancel(other)
     script = "echo attempt $RAYKORN_ATTEMPT; until [ -e over ]; do sleep 0.1; done"
     job = cluster.submit(script, queue="root.two", count=5, selector={"pool": "new"})
-    eventually(lambda: ray(REQUESTED) == [0.5, 1, 1])
+    eventually(lambda: ray(SELECTORS) == ["", "in(new)", "in(new)"])
+    assert ray(REQUESTED) == [0.5, 1, 1]
 
     plain_ray.add("second", 2, labels={"pool": "new"})
     eventually(lambda: cluster.output(f"{job}.0") == "attempt 1\n")
@@ -128,6 +135,48 @@ def test_tasks_outlive_the_supervisor_and_down_still_finds_them(cluster, ray):
     assert (alive(pid), len(ray.groups())) == (True, 1)
     cluster.run("down")
     assert (alive(pid), (cluster.folder / "asked").exists(), ray.groups()) == (False, True, [])
+
+
+@pytest.mark.long
+def test_a_lost_state_folder_is_reported_and_cleaned_up_but_never_a_live_schedulers(cluster, ray):
+    cluster.up()
+    old, (_, pid) = cluster.get("/status")["cluster"], cluster.hold("old")
+    clean_up = ("clean-up", old, "--config", "ray-config.yaml")
+    assert "own cluster" in cluster.refuses(*clean_up)
+    stranger = cluster.in_folder(cluster.folder / "state/uploads")
+    stranger.env["RAYKORN_STATE_DIR"] = str(cluster.folder / "elsewhere")
+    assert f"{old} is up" in stranger.refuses(*clean_up, status=1)
+
+    cluster.run("down", "--keep-tasks")
+    shutil.rmtree(cluster.state.path)
+    assert f"`raykorn clean-up {old}`" in cluster.up().stderr
+    assert (alive(pid), node(cluster, "first")["foreign"]["vcore"] >= 1) == (True, True)
+    _, new_pid = cluster.hold("new")
+    cluster.run("clean-up", old)
+    eventually(lambda: node(cluster, "first")["foreign"] == {})
+    assert (alive(pid), alive(new_pid)) == (False, True)
+    assert "has nothing of" in cluster.refuses(*clean_up)
+
+
+@pytest.mark.long
+def test_up_and_audit_succeed_with_a_draining_node_whose_deadline_is_reported(
+    cluster, plain_ray, ray
+):
+    plain_ray.add("spot", 1)
+    id = ray("next(n['NodeID'] for n in ray.nodes() if n['NodeName'] == 'spot')")
+    # Ray removes a draining node as soon as it is idle.
+    pinned = f"bundle_label_selector=[{{'ray.io/node-id': {id!r}}}]"
+    assert ray(f"(busy := ray.util.placement_group([{{'CPU': 1}}], {pinned})).wait(120)")
+    deadline = int(time.time()) + 3600
+    assert ray(f"{DRAIN}({id!r}, 2, 'the spot instance is reclaimed', {1000 * deadline})[0]")
+    try:
+        cluster.up()
+        assert node(cluster, "spot")["drained"]
+        cluster.audit()
+        assert ray(f"{PRIVATE}.draining_nodes()") == {id: deadline}
+    finally:
+        ray("ray.util.remove_placement_group(busy)")
+        plain_ray.kill("spot")
 
 
 def test_a_cluster_that_cannot_be_joined_is_refused_by_name(cluster, plain_ray, ray):
