@@ -97,6 +97,23 @@ def test_gpus_go_by_device_and_ray_counts_them_as_used(cluster):
         eventually(lambda: ray.groups() == [])
 
 
+def test_a_native_task_gets_idle_capacity_within_15_s_even_beside_a_long_task_of_ours(cluster):
+    on_b = {"selector": {"rack": "r2"}}
+    task = "ray.remote(num_cpus={}, label_selector={{'rack': 'r2'}})(lambda: 'ran').remote()".format
+    with RayObserver(cluster) as ray:
+        burst, _ = cluster.hold("burst", count=3, **on_b)  # our blocks now hold all of b's CPUs
+        eventually(lambda: len(cluster.words("burst")) == 3)
+        ray(f"ray.get({task(0)})")  # so that the start of its worker is not timed
+        script = "echo $$ >long; until [ -e long.over ]; do sleep 0.1; done"
+        long_job = cluster.submit(script, **on_b)
+        cluster.finish("burst", burst)
+        assert ray(f"len(ray.wait([{task(2)}], timeout=15)[0])") == 1
+        (pid,) = eventually(lambda: cluster.words("long"))
+        assert alive(pid)
+        cluster.finish("long", long_job)
+        assert ray(f"len(ray.wait([{task(3)}], timeout=15)[0])") == 1
+
+
 def test_selectors_and_named_resources_choose_the_node(cluster):
     for options, node in [(("--selector", "rack=r1"), "a"), (("--resource", "licence=1"), "b")]:
         assert cluster.json("run", *options, "true")["tasks"][0]["node"] == node
