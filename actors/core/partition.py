@@ -7,7 +7,7 @@ A partition begins with a snapshot from the shim, and grants nothing until that 
 from math import inf
 
 from raykorn.actors.core.model.shapes import Shape
-from raykorn.actors.core.model.state import PartitionState
+from raykorn.actors.core.model.state import PartitionState, rest_after
 from raykorn.actors.core.pending.backlog import Backlog
 from raykorn.actors.core.pending.nominations import Nominations
 from raykorn.actors.core.policies.interface import Policies
@@ -20,7 +20,7 @@ from raykorn.actors.runtime.timers import earliest
 from raykorn.protocol import messages as m
 from raykorn.protocol.queues.config import PartitionConfig
 
-REVIEW_INTERVAL = 0.5  # a review looks at all that waits, so it runs at most this often
+REVIEW_INTERVAL = 0.5  # a review runs at most this often, and less often if it took much work
 LONGEST_IDLE_WAIT = 31 * 86400.0  # see `next_event_time`; it allows for a monthly policy
 
 
@@ -38,7 +38,8 @@ class Partition:
         self._needs_pass = False  # something has happened that no pass has fully acted on
         self._wake_at: float | None = None  # the earliest that a policy asked to be woken
         self._review_at: float | None = None  # when the next review is due
-        self._last_review = -inf
+        self._no_review_before = -inf
+        self._capacity = dict(self.state.nodes.capacity)  # as it was at the last pass
         self._last_message_at = -inf
         for policy in self.policies:
             policy.on_configured()
@@ -51,7 +52,7 @@ class Partition:
             case m.Ask():
                 applications.ask(message)
                 if message.required_node:  # it reserves and preempts with no delay
-                    self._last_review = -inf
+                    self._no_review_before = -inf
             case m.Release():
                 if request := state.requests.get(message.key):
                     applications.end(request)
@@ -76,7 +77,6 @@ class Partition:
                     state.ledger.set_tags(request, message.tags)
             case m.SetNode():
                 self.backlog.node_freed(state.nodes.set(message))
-                self.backlog.rank_all_again()
             case m.RemoveNode():
                 self._remove_node(message.name)
             case m.SetForeign():
@@ -134,6 +134,11 @@ class Partition:
         # 1. Catch up with the messages that have come since the last pass.
         if applications.quota_changed:
             self._rebuild(None)
+        if self._capacity != state.nodes.capacity:
+            self._capacity = dict(state.nodes.capacity)
+            self.backlog.capacity_changed()
+            for policy in policies:
+                policy.on_capacity_changed()
         applications.update_states()
 
         # 2. Catch up with the time.
@@ -157,6 +162,7 @@ class Partition:
 
         # 5. Once nothing more can be granted, preempt and reserve for what still waits.
         if has_changed:
+            state.version += 1
             self._request_review()
         if not self._needs_pass and self._review_at is not None and self._review_at <= state.now:
             self._review()
@@ -172,26 +178,26 @@ class Partition:
 
     def _request_review(self) -> None:
         if self.backlog or self.nominations.nodes or self.state.config.quota_preemption:
-            soonest = max(self.state.now, self._last_review + REVIEW_INTERVAL)
+            soonest = max(self.state.now, self._no_review_before)
             self._review_at = earliest(self._review_at, soonest)
         else:
             self._review_at = None
 
     def _review(self) -> None:
         state = self.state
-        self._last_review, again_at = state.now, None
-        classes = list(self.backlog.all_classes())
+        work_before, again_at = state.work, None
         for policy in self.policies:
             decided_before = len(state.outbox)
-            review = policy.review(classes)
+            review = policy.review()
             self._needs_pass |= review.changed
             again_at = earliest(again_at, review.again_at)
-            if len(state.outbox) > decided_before:  # nominations move asks out of the backlog
+            if len(state.outbox) > decided_before:
                 self.successors.on_evictions(state.outbox[decided_before:])
-                classes = list(self.backlog.all_classes())
-        self._review_at = None if again_at is None else max(again_at, state.now + REVIEW_INTERVAL)
         if self._explains:
-            Reasons(self.policies).record_waited_for(classes)
+            Reasons(self.policies).record_waited_for()
+        rest = max(REVIEW_INTERVAL, rest_after(state.work - work_before))
+        self._no_review_before = state.now + rest
+        self._review_at = None if again_at is None else max(again_at, self._no_review_before)
 
     # Nodes
 
@@ -208,7 +214,6 @@ class Partition:
             policy.on_node_removed(node)
         state.ledger.forget_node(node)
         state.nodes.remove(node)
-        self.backlog.rank_all_again()
 
     def _set_foreign(self, message: m.SetForeign) -> None:
         ledger = self.state.ledger

@@ -20,6 +20,7 @@ _EVICTIONS = {
     m.Cause.TIMEOUT: e.TIMED_OUT,
     m.Cause.REPLACED: e.REPLACED,
 }
+_COUNTED_BY_QUEUE = ("allocated", "released", "completed", "failed", *m.Cause)
 
 
 class AppHistory(NamedTuple):
@@ -85,7 +86,6 @@ class History:
     def record_decisions(
         self, decisions: list[m.Message], state: PartitionState, now: float
     ) -> None:
-        reloaded = False
         for message in decisions:
             match message:
                 case m.Granted():
@@ -108,8 +108,9 @@ class History:
                     self._evicted[message.key] = _EVICTIONS[message.cause]
                     self.counts[message.cause, victim.app.queue.path] += 1
                 case m.Reloaded():
-                    reloaded = True
-        if reloaded or len(self._queues) != len(state.tree.by_path):
+                    queues = state.tree.by_path  # a dynamic one may have been configured
+                    self._queues |= {p: queues[p].dynamic for p in self._queues if p in queues}
+        if state.tree.changes != []:
             self._record_queue_changes(state, now)
 
     def resume(self, state: PartitionState) -> None:
@@ -157,17 +158,27 @@ class History:
             self._add(now, e.NODE_DRAINED, new.name, text=f"schedulable: {not new.drained}".lower())
 
     def _record_queue_changes(self, state: PartitionState, now: float) -> None:
-        before, after = self._queues, {path: q.dynamic for path, q in state.tree.by_path.items()}
-        for change, these, others in (
-            (e.Change.ADD, after, before),
-            (e.Change.REMOVE, before, after),
-        ):
-            for path in [path for path in these if path not in others]:
-                detail = e.Detail.QUEUE_DYNAMIC if these[path] else e.Detail.QUEUE_CONFIG
-                self._add(now, (e.Subject.QUEUE, change, detail), path)
-        for what, path in [key for key in self.counts if key[1] and key[1] not in after]:
-            self.counts[what, ""] += self.counts.pop((what, path))  # so totals never fall
-        self._queues = after
+        tree = state.tree
+        if tree.changes is None:  # this is a new partition, which is compared with the last
+            touched = [*tree.by_path, *self._queues]
+        else:
+            touched = tree.changes
+        tree.changes = []
+        for path in touched:
+            if path in tree.by_path and path not in self._queues:
+                self._queues[path] = tree.by_path[path].dynamic
+                self._add(now, _queue_event(e.Change.ADD, self._queues[path]), path)
+        for path in touched:
+            if path in self._queues and path not in tree.by_path:
+                self._add(now, _queue_event(e.Change.REMOVE, self._queues.pop(path)), path)
+                for what in _COUNTED_BY_QUEUE:
+                    if count := self.counts.pop((what, path), 0):
+                        self.counts[what, ""] += count  # so totals never fall
+
+
+def _queue_event(change: e.Change, is_dynamic: bool) -> e.Kind:
+    detail = e.Detail.QUEUE_DYNAMIC if is_dynamic else e.Detail.QUEUE_CONFIG
+    return (e.Subject.QUEUE, change, detail)
 
 
 def _keep(histories: OrderedDict[str, AppHistory], history: AppHistory) -> None:

@@ -4,12 +4,13 @@ A charge or a credit is lasting, and is reported to the listener. A trial moves 
 so that every check sees the cluster as it would be, tells nobody, and is undone when it ends.
 """
 
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from typing import Self
 
 from raykorn.actors.core.model.node_index import NodeIndex
 from raykorn.actors.core.model.nodes import Node
-from raykorn.actors.core.model.queues import limits_on
+from raykorn.actors.core.model.queues import Queue, limits_on
 from raykorn.actors.core.model.quota import Quota
 from raykorn.actors.core.model.records import App, Meter, Request
 from raykorn.actors.core.model.shapes import Shape
@@ -116,8 +117,14 @@ class Ledger:
         self.listener = UsageListener()
         self._nodes = nodes
         # What is charged on each node, by key. A node with nothing on it may be missing.
-        self._on_node: dict[Node, dict[str, Request]] = {}
+        self._on_node: dict[Node, dict[str, Request]] = defaultdict(dict)
         self._foreign_nodes: dict[str, Node] = {}  # the node of each foreign allocation, by key
+        # The same for each leaf that has any, by priority.
+        self._in_leaf: dict[Queue, dict[int, dict[Request, None]]] = defaultdict(
+            lambda: defaultdict(dict)
+        )
+        # The requests whose charge or end has changed, while some index wants to know.
+        self.changed: dict[Request, None] | None = None
 
     def trial(self) -> Trial:
         return Trial(self._nodes)
@@ -125,6 +132,17 @@ class Ledger:
     def requests_on(self, node: Node) -> Collection[Request]:
         """The allocations and nominations that are charged on the node, oldest first."""
         return self._on_node[node].values() if node in self._on_node else ()
+
+    def busy_leaves(self) -> Collection[Queue]:
+        return self._in_leaf.keys()
+
+    def requests_in(self, leaf: Queue) -> Mapping[int, Collection[Request]]:
+        """The allocations and nominations that are charged to the leaf, by priority."""
+        return self._in_leaf.get(leaf, {})
+
+    def note_change(self, request: Request) -> None:
+        if self.changed is not None:
+            self.changed[request] = None
 
     # Accounts
 
@@ -179,9 +197,7 @@ class Ledger:
     def charge(self, request: Request, node: Node, devices: Devices) -> None:
         app = request.app
         request.node, request.devices = node, devices
-        if node not in self._on_node:
-            self._on_node[node] = {}
-        self._on_node[node][request.key] = request
+        self._enter(request, node)
         for meter in app.meters:
             meter.before_change()
         _adjust(node, request.shape, devices, app.usage_sums, +1, True)
@@ -198,7 +214,7 @@ class Ledger:
         for meter in app.meters:
             meter.before_change()
         _adjust(node, request.shape, request.devices, app.usage_sums, -1, True)
-        del self._on_node[node][request.key]
+        self._strike(request, node)
         request.node = None
         self.capacity_freed(node)
         self.listener.usage_changed(app)
@@ -207,9 +223,9 @@ class Ledger:
     def transfer(self, old: Request, new: Request) -> None:
         """Pass a charge to an equal ask of the same application. No usage changes."""
         assert old.node
-        on_node = self._on_node[old.node]
-        del on_node[old.key]
-        on_node[new.key] = new
+        self._enter(new, old.node)
+        self._strike(old, old.node)
+        self._nodes.changed(old.node)  # its capacity will be free at another time
         new.node, new.devices, old.node = old.node, old.devices, None
 
     def set_devices(self, request: Request, devices: Devices) -> None:
@@ -224,6 +240,24 @@ class Ledger:
         _adjust_for(request, -1)
         request.shape = request.shape.with_tags(tags)
         _adjust_for(request, +1)
+
+    def _enter(self, request: Request, node: Node) -> None:
+        self._on_node[node][request.key] = request
+        self._in_leaf[request.app.queue][request.priority][request] = None
+        if self.changed is not None:
+            self.changed[request] = None
+
+    def _strike(self, request: Request, node: Node) -> None:
+        del self._on_node[node][request.key]
+        by_priority = self._in_leaf[request.app.queue]
+        peers = by_priority[request.priority]
+        del peers[request]
+        if not peers:
+            del by_priority[request.priority]
+            if not by_priority:
+                del self._in_leaf[request.app.queue]
+        if self.changed is not None:
+            self.changed[request] = None
 
     # Nodes
 

@@ -3,24 +3,28 @@
 A search need not start from the first node each time. For each shape, a cursor remembers where
 the last search stopped. The nodes before that point refused the shape, and can only have come to
 accept it by changing. So the next search looks at those of them that are in the log of changes,
-and then goes on from the cursor.
+and then goes on from the cursor. A shape with no cursor has `free_capacity.py` to rule out nodes.
 """
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from heapq import heappop, heappush
+from itertools import count, islice
 from math import inf
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from raykorn.actors.core.model.free_capacity import FreeCapacity, Shortlist
 from raykorn.actors.core.model.nodes import Node
 from raykorn.actors.core.model.ranking import Entry, Key, Ranking
 from raykorn.actors.core.model.records import Request
-from raykorn.actors.core.model.shapes import Shape
+from raykorn.actors.core.model.shapes import Amounts, Shape
 from raykorn.actors.core.model.topology import Topology
 from raykorn.protocol.messages import SetNode
 from raykorn.protocol.resources import GPU, MILLI, Resources
+
+FEW_NODES = 32  # looking at so many costs no more than asking for a shortlist
 
 NodePredicate = Callable[[Node, Shape], bool]  # a further test that a node must pass
 FindNode = Callable[[Shape, NodePredicate | None], Node | None]
@@ -58,7 +62,10 @@ class NodeIndex:
         self._unit_weights: dict[Node, tuple[tuple[str, float], ...]] = {}
         self._log: list[Node] = []  # the node of each recent change, oldest first
         self._log_start = 0  # how many changes came before the first in the log
+        self.mark = 0  # how many changes there have been
         self._cursors: WeakKeyDictionary[Shape, _Cursor] = WeakKeyDictionary()
+        self._free = FreeCapacity(self.by_name, self.changes_since)
+        self._serial = count()
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.ranking)
@@ -77,7 +84,9 @@ class NodeIndex:
 
     def set(self, message: SetNode) -> Node:
         """Add a node, or update it."""
-        node = self.by_name.get(message.name) or Node(message.name, self.topology)
+        node = self.by_name.get(message.name) or Node(
+            message.name, next(self._serial), self.topology
+        )
         self.by_name[node.name] = node
         self._resize(node, message.capacity)
         node.labels, node.taints = message.labels, message.taints
@@ -89,6 +98,7 @@ class NodeIndex:
     def remove(self, node: Node) -> None:
         self._resize(node, {})
         self.ranking.discard(node)
+        self._free.forget(node)
         del self.by_name[node.name], self._unit_weights[node]
         self.topology.nodes_changed()
 
@@ -99,7 +109,8 @@ class NodeIndex:
             free_share += free[name] * weight
         score = self._direction * int(free_share * 1e12 + 0.5)  # rounded, so that equal nodes tie
         # The number of the change tells apart two nodes that have had the same name.
-        self.ranking.put(node, (score, node.name, self._log_start + len(log)))
+        self.ranking.put(node, (score, node.name, self.mark))
+        self.mark += 1
         log.append(node)
         if len(log) > 2 * len(self.by_name):  # reading more than this costs more than a new search
             dropped = len(log) // 2
@@ -108,10 +119,11 @@ class NodeIndex:
 
     def changes_since(self, mark: int) -> tuple[Iterable[Node], int]:
         """At least the nodes that have changed since the mark, and the mark to pass next time."""
-        new_mark = self._log_start + len(self._log)
+        if mark == self.mark:
+            return (), mark
         if mark < self._log_start:
-            return self.by_name.values(), new_mark
-        return dict.fromkeys(self._log[mark - self._log_start :]), new_mark
+            return self.by_name.values(), self.mark
+        return dict.fromkeys(self._log[mark - self._log_start :]), self.mark
 
     # One node
 
@@ -125,14 +137,7 @@ class NodeIndex:
 
     def count_accepted(self, node: Node, shape: Shape) -> int:
         """How many asks of this shape the node would accept together."""
-        if not self.accepts(node, shape):
-            return 0
-        most = min(node.free[name] // amount for name, amount in shape.items)
-        if shape.gpu:
-            share = min(shape.gpu, MILLI)
-            shares = sum(max(MILLI - node.gpu_use[device], 0) // share for device in node.gpus)
-            most = min(most, shares // shape.device_count)
-        return most
+        return node.count_fitting(shape.items) if self.accepts(node, shape) else 0
 
     def reserved_for(self, node: Node) -> Request | None:
         return self.reservations[node].request if node in self.reservations else None
@@ -142,10 +147,25 @@ class NodeIndex:
 
     # Searching
 
+    def shortlist(self, amounts: Amounts) -> Shortlist | Collection[Node]:
+        """At least the nodes that have so much free. Not for use in a trial that hides changes."""
+        if len(self.by_name) <= FEW_NODES // 4:
+            return self.by_name.values()
+        return self._free.shortlist(amounts)
+
+    def in_order(self, shape: Shape) -> Iterator[Node]:
+        """At least the nodes that have enough free for the shape, in order."""
+        nodes = iter(self.ranking)
+        yield from islice(nodes, FEW_NODES)
+        if len(self.by_name) > FEW_NODES:
+            if len(shortlist := self._free.shortlist(shape.items)) < len(self.by_name) // 8:
+                nodes = iter(sorted(shortlist, key=self.ranking.entry_of.__getitem__))
+            yield from nodes
+
     def find(self, shape: Shape, allowed: NodePredicate | None = None) -> Node | None:
         """The first node in order that accepts the shape, and is allowed."""
         if allowed:
-            accepting = (node for node in self.ranking if self.accepts(node, shape))
+            accepting = (node for node in self.in_order(shape) if self.accepts(node, shape))
             return next((node for node in accepting if allowed(node, shape)), None)
         if shape.required_node:
             only = self.by_name.get(shape.required_node)
@@ -157,7 +177,7 @@ class NodeIndex:
         if self.accepts(first, shape):
             return first
         if shape.has_pod_affinity:  # a node can come to accept it without changing, so no cursor
-            return next((node for node in self.ranking if self.accepts(node, shape)), None)
+            return next((node for node in self.in_order(shape) if self.accepts(node, shape)), None)
 
         if (cursor := self._cursors.get(shape)) is None:
             cursor = self._cursors[shape] = _Cursor()
@@ -167,10 +187,10 @@ class NodeIndex:
             if self.ranking.entry_of.get(candidate) is cursor.candidates[0]:
                 return candidate
             heappop(cursor.candidates)  # the node has changed again since
-        for index in range(start, len(entries)):
-            node: Node = entries[index][-1]
+        onwards = (entries[index][-1] for index in range(start, len(entries)))
+        for node in onwards if start else self.in_order(shape):
             if self.accepts(node, shape):
-                cursor.position = entries[index][:-1]
+                cursor.position = self.ranking.entry_of[node][:-1]
                 return node
         cursor.position = (inf,)
         return None
@@ -179,7 +199,7 @@ class NodeIndex:
         """Find the changed nodes before the cursor that accept the shape. Returns its index."""
         log, entry_of = self._log, self.ranking.entry_of
         start = bisect_left(self.ranking.entries, cursor.position)
-        unseen = self._log_start + len(log) - cursor.changes_seen
+        unseen = self.mark - cursor.changes_seen
         cursor.changes_seen += unseen
         if unseen > len(log) or unseen + len(cursor.candidates) > start:
             # The log does not go back far enough, or a search from the first node is cheaper.

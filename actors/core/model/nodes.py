@@ -3,20 +3,22 @@
 from collections import defaultdict
 
 from raykorn.actors.core.model import filters
-from raykorn.actors.core.model.shapes import Shape
+from raykorn.actors.core.model.shapes import Amounts, Shape
 from raykorn.actors.core.model.topology import Topology
 from raykorn.protocol.filters import CORDON
 from raykorn.protocol.messages import Devices
-from raykorn.protocol.resources import MILLI, Resources
+from raykorn.protocol.resources import GPU, MILLI, Resources
 
 
 class Node(filters.NodeMetadata):
     __slots__ = (
-        "topology", "generation", "capacity", "drained", "gpus", "free", "gpu_use", "foreign",
+        "serial", "topology", "generation", "capacity", "drained", "gpus", "free", "gpu_use",
+        "foreign",
     )  # fmt: skip
 
-    def __init__(self, name: str, topology: Topology) -> None:
+    def __init__(self, name: str, serial: int, topology: Topology) -> None:
         super().__init__(name)
+        self.serial = serial  # its place in the order of arrival
         self.topology = topology  # the partition's, which knows the pods on other nodes
         self.generation = ""  # changes when a node leaves and returns under the same name
         self.capacity: Resources = {}
@@ -56,6 +58,21 @@ class Node(filters.NodeMetadata):
             self.gpu_use[device] + min(shape.gpu, MILLI) <= MILLI
             for device in self.pick_devices(shape)
         )
+
+    def count_fitting(self, amounts: Amounts) -> int:
+        """How many times these amounts fit beside what runs now, by resources and devices."""
+        free, most = self.free, 0
+        for name, amount in amounts:
+            count = free[name] // amount
+            if name == GPU and count > 0:
+                share = min(amount, MILLI)
+                shares = sum(max(MILLI - self.gpu_use[device], 0) // share for device in self.gpus)
+                count = min(count, shares // -(-amount // MILLI))
+            if count <= 0:
+                return 0
+            if count < most or not most:
+                most = count
+        return most
 
     def could_hold(self, shape: Shape) -> bool:
         """Whether the shape would fit if all our allocations here ended. Foreign ones stay."""

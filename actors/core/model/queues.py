@@ -50,10 +50,11 @@ class Queue(Quota):
         self.max = config.max
         self.max_apps = config.max_apps
         self.guaranteed = config.guaranteed if nonzero(config.guaranteed) else {}
-        # The next three include what the queue inherits from its parent.
+        # The next four include what the queue inherits from its parent.
         self.properties: QueueProperties = resolve_properties(
             config.properties, parent.properties if parent else None
         )
+        self.has_guarantee: bool = bool(self.guaranteed or (parent and parent.has_guarantee))
         self.template: Template | None = config.template or (parent.template if parent else None)
         self.draining: bool = config.draining or (parent is not None and parent.draining)
 
@@ -78,6 +79,8 @@ class QueueTree:
     def __init__(self, config: PartitionConfig) -> None:
         self.by_path: dict[str, Queue] = {}  # parents before their children
         self._serial = count()
+        # The paths of the queues that have come or gone, while the history wants to know.
+        self.changes: list[str] | None = None
         self.configure(config)
         self.root = self.by_path[ROOT]
 
@@ -127,6 +130,8 @@ class QueueTree:
                 return
             if queue.parent and self.by_path.pop(queue.path, None):
                 del queue.parent.children[queue.path]
+                if self.changes is not None:
+                    self.changes.append(queue.path)
 
     def prune_all(self) -> None:
         for queue in list(self.by_path.values()):
@@ -137,6 +142,8 @@ class QueueTree:
         queue = self.by_path[config.path] = Queue(config, parent, next(self._serial))
         if parent:
             parent.children[config.path] = queue
+        if self.changes is not None:
+            self.changes.append(queue.path)
         return queue
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from raykorn.actors.core.model.shapes import Shape
+from raykorn.actors.core.model.shapes import Amounts, Shape
 from raykorn.protocol.resources import Resources
 
 
@@ -26,6 +26,13 @@ class Quota:
             if name in maximum and used[name] + amount > maximum[name]:
                 return name
         return None
+
+    def has_room_for(self, amounts: Amounts) -> bool:
+        maximum, used = self.max, self.used
+        for name, amount in amounts:
+            if name in maximum and used[name] + amount > maximum[name]:
+                return False
+        return True
 
     def is_at_max_apps(self) -> bool:
         return 0 < self.max_apps <= self.running_apps

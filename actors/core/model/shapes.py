@@ -14,6 +14,8 @@ from raykorn.protocol.filters import NodeFilter
 from raykorn.protocol.messages import Ask, AskGang, Demand
 from raykorn.protocol.resources import GPU, MILLI, Resources, nonzero, total
 
+Amounts = tuple[tuple[str, int], ...]  # resources, in the form that is quickest to loop over
+
 
 class Shape:
     __slots__ = (
@@ -36,7 +38,7 @@ class Shape:
         same_required: bool = False,
     ) -> None:
         self.resources = nonzero(resources)  # for a gang, the sum over its members
-        self.items = tuple(self.resources.items())  # the same, in the form quickest to loop over
+        self.items: Amounts = tuple(self.resources.items())
         self.total_size = sum(resources.values())  # it mixes units, so it only breaks ties
         self.gpu = resources.get(GPU, 0)  # in thousandths of a device
 

@@ -1,13 +1,19 @@
 """The records of one partition, and the two decisions that change a request: grant and evict."""
 
-from collections.abc import Iterator
-
 from raykorn.actors.core.model.ledger import Ledger
 from raykorn.actors.core.model.node_index import NodeIndex
-from raykorn.actors.core.model.queues import Queue, QueueTree
+from raykorn.actors.core.model.queues import QueueTree
 from raykorn.actors.core.model.records import App, Request, RunningGang
 from raykorn.protocol.messages import Cause, Evict, Granted, Message
 from raykorn.protocol.queues.config import PartitionConfig
+
+LITTLE_WORK = 5000  # it takes some milliseconds
+REST_PER_WORK = 20e-6  # seconds, which are about ten times as long as the work takes
+
+
+def rest_after(work: int) -> float:
+    """How long to leave before doing the same again, so that it takes little of the core's time."""
+    return work * REST_PER_WORK if work > LITTLE_WORK else 0.0
 
 
 class PartitionState:
@@ -16,6 +22,10 @@ class PartitionState:
     def __init__(self, config: PartitionConfig) -> None:
         self.config = config  # the configuration in force
         self.now = 0.0  # the time of the message or pass in hand; the core reads no clock
+        self.version = 0  # grows with each pass that has something new to act on
+        # How much planning and searching has been done, in units of about one record looked at.
+        # The core reads no clock, so this is what bounds a turn.
+        self.work = 0
         self.tree = QueueTree(config)
         self.nodes = NodeIndex()
         self.ledger = Ledger(self.nodes)  # changes the usage of all these records
@@ -29,15 +39,13 @@ class PartitionState:
         self.new_grants: list[Request] = []  # not yet reflected in their applications' states
         self.outbox: list[Message] = []  # decisions that the partition has yet to return
 
-    def apps_in(self, leaf: Queue) -> Iterator[App]:
-        return (self.apps[id] for id in leaf.app_ids)
-
     def grant(self, request: Request, waited_for: str = "", since: float | None = None) -> Granted:
         """Make a charged request an allocation. The caller sends the message, if one is due."""
         node = request.node
         assert node
         request.granted, request.pending_gang = True, None
         request.since = self.now if since is None else since
+        self.ledger.note_change(request)
         if request.gang_id and not request.shape.required_node:
             request.app.running_gangs.setdefault(request.gang_id, RunningGang()).add(request)
         self.changed_apps[request.app] = None
@@ -60,6 +68,7 @@ class PartitionState:
     def mark_stopping(self, request: Request, frees_capacity: bool = True) -> None:
         """A replaced placeholder frees no capacity, because its member takes it over."""
         request.stopping = True
+        self.ledger.note_change(request)
         self.leave_running_gang(request)
         if frees_capacity:
             self.stopping[request.key] = request

@@ -1,6 +1,6 @@
 """What the backlog knows about waiting asks. `backlog.py` explains how the pieces are used.
 
-PendingQueue > EquivalenceClass > AskGroup > Request
+PendingQueue > Association > EquivalenceClass > AskGroup > Request
 """
 
 from __future__ import annotations
@@ -15,7 +15,8 @@ from raykorn.actors.core.model.queues import Queue
 from raykorn.actors.core.model.quota import Quota
 from raykorn.actors.core.model.ranking import Entry, Key, Ranking
 from raykorn.actors.core.model.records import App, Request
-from raykorn.actors.core.model.shapes import Shape
+from raykorn.actors.core.model.shapes import Amounts, Shape
+from raykorn.actors.core.pending.tree import Branch, Part
 from raykorn.protocol.resources import Resources
 
 
@@ -36,8 +37,11 @@ class Order(NamedTuple):
     rank_queue: Callable[[PendingQueue], Key] = _oldest_queue_first
     # The key of an application in this leaf.
     rank_app: Callable[[PendingApp], Key] = _oldest_app_first
-    # Turns the key of an ask group into that of its class. With None they are the same.
-    rank_class: Callable[[EquivalenceClass, Key], Key] | None = None
+    # Turns the key of an ask group into one that compares across the leaf's associations. It must
+    # keep the order within each. With None the keys are the same.
+    rank_in_leaf: Callable[[Association, Key], Key] | None = None
+    # A key for an ask of this leaf and priority that compares across the partition, for a `Screen`.
+    precedence: Callable[[Queue, int], Key] | None = None
     # Whether an application is ranked again when its usage changes.
     follows_usage: bool = False
     # Whether an application is ranked again whenever one of its asks comes or goes.
@@ -46,30 +50,17 @@ class Order(NamedTuple):
     shares_fairly: bool = False
 
 
-class Waitlist:
-    """Classes that fit, but that a policy holds back for one reason, as backfill does."""
-
-    def __init__(self, is_clear: Callable[[], bool]) -> None:
-        self.is_clear = is_clear  # whether the reason has gone
-
-
-class PolicyBlock:
-    """Classes that a policy's `blocks` has stopped are parked on the one object of this type."""
-
-
-Blocker = Quota | Shape | Waitlist | PolicyBlock  # a Shape blocks when no node accepts it
-
-
 class AskGroup:
     """One application's waiting asks that differ only in priority and age."""
 
-    __slots__ = ("key", "owner", "ask_class", "priorities", "_by_priority")
+    __slots__ = ("key", "owner", "ask_class", "priorities", "exemptions", "_by_priority")
 
     def __init__(self, key: Hashable, owner: PendingApp, ask_class: EquivalenceClass) -> None:
         self.key = key  # in its owner's `groups`
         self.owner = owner
         self.ask_class = ask_class
         self.priorities: list[int] = []  # those that its asks have, ascending
+        self.exemptions = 0  # how many a policy has given to its asks; see `Backlog.exempt`
         self._by_priority: dict[int, OrderedDict[str, Request]] = {}  # by key, oldest first
 
     def __iter__(self) -> Iterator[Request]:
@@ -105,35 +96,41 @@ class AskGroup:
         return not peers
 
 
-ClassKey = tuple[Shape, tuple[Quota, ...], bool, float, tuple[Hashable, ...]]
+ClassKey = tuple[Shape, bool, float]
 
 
-class EquivalenceClass:
-    """The ask groups of one leaf that are so alike that whatever blocks one blocks all."""
+class EquivalenceClass(Part):
+    """The ask groups of one association that are so alike that whatever blocks one blocks all."""
 
     __slots__ = (
-        "key", "pending_queue", "leaf", "shape", "limits", "starts_app", "max_runtime",
-        "policy_keys", "groups", "parked_on", "waited_for", "explained",
+        "association", "pending_queue", "leaf", "limits", "shape", "amounts", "starts_app",
+        "max_runtime", "groups", "first_entry", "priority", "exemptions", "created_in",
+        "blocker", "waited_for", "is_explained",
     )  # fmt: skip
 
-    def __init__(self, pending_queue: PendingQueue, key: ClassKey) -> None:
-        self.key = key  # in its queue's `classes`
-        self.pending_queue = pending_queue
-        self.leaf = pending_queue.queue
+    def __init__(self, association: Association, key: ClassKey, created_in: int) -> None:
+        super().__init__()
+        self.association = association
+        self.pending_queue = association.pending_queue
+        self.leaf = self.pending_queue.queue
 
         # What its asks have in common.
+        self.limits = association.limits
         self.shape = key[0]  # of one ask, or of a whole gang
-        self.limits = key[1]  # the quotas that bound their applications
-        self.starts_app = key[2]  # a grant would count one more against a `maxapplications`
-        self.max_runtime = key[3]
-        self.policy_keys = key[4]  # their applications' answers from `Policy.class_key`
+        self.amounts: Amounts = self.shape.items
+        self.starts_app = key[1]  # a grant would count one more against a `maxapplications`
+        self.max_runtime = key[2]
 
-        self.groups: Ranking[AskGroup] = Ranking()  # in the order of service; never empty
-        self.parked_on: Blocker | None = None  # None while it is in its queue's `ready`
+        self.groups: Ranking[AskGroup] = Ranking()  # in the order of service; empty once it ends
+        self.first_entry: Entry = ()  # the one in `groups` that it was last ranked by
+        self.priority: int | None = None  # of its first ask
+        self.exemptions = 0  # the sum over its groups
+        self.created_in = created_in  # a round of searches
         # What its next grant will say that it waited for: a few words, until a review writes a
         # whole sentence.
         self.waited_for = ""
-        self.explained: Blocker | None = None  # the blocker that such a sentence is about
+        self.is_explained = False  # a review has written that sentence
+        self.blocker: object = None  # the quota, shape or reservation that those words are about
 
     def first(self) -> Request:
         group: AskGroup = self.groups.entries[0][-1]
@@ -150,17 +147,46 @@ class EquivalenceClass:
 
     def rank(self, group_entry: Entry | None = None) -> Key:
         """Its key in its leaf, which comes from its first group, or from the group given."""
-        key = (group_entry or self.groups.entries[0])[:-1]
-        rank_class = self.pending_queue.order.rank_class
-        return rank_class(self, key) if rank_class else key
+        return self.association.rank(group_entry[:-1] if group_entry else self.key)
+
+
+class Scope(Branch[Any]):
+    """A branch of the backlog whose asks all count against some quotas."""
+
+    __slots__ = ("limits", "own_limits", "waited_for")
+
+    def __init__(self, limits: tuple[Quota, ...], own_limits: tuple[Quota, ...]) -> None:
+        super().__init__()
+        self.limits = limits  # those that bound every ask in it
+        self.own_limits = own_limits  # those of them that do not bound all of the branch above
+        self.waited_for = ""  # the title of the quota that it was last parked on
+
+
+class Association(Scope):
+    """The classes of one leaf that have the same limits and the same fair share, as in Slurm.
+
+    Usage moves an association as a whole, and never changes the order within it.
+    """
+
+    __slots__ = ("pending_queue", "policy_keys", "classes")
+
+    def __init__(self, owner: PendingApp) -> None:
+        leaf, limits = owner.pending_queue, owner.app.limits
+        super().__init__(limits, tuple(quota for quota in limits if quota not in leaf.limits))
+        self.pending_queue = leaf
+        self.policy_keys = owner.policy_keys  # its applications' answers from `Policy.class_key`
+        self.classes: dict[ClassKey, EquivalenceClass] = {}
+
+    def rank(self, key: Key) -> Key:
+        """The key in the leaf of one of its classes."""
+        rank_in_leaf = self.pending_queue.order.rank_in_leaf
+        return rank_in_leaf(self, key) if rank_in_leaf else key
 
 
 class PendingApp:
     """An application's part of the backlog."""
 
-    __slots__ = (
-        "app", "pending_queue", "policy_keys", "groups", "priority_counts", "priority", "rank",
-    )  # fmt: skip
+    __slots__ = ("app", "pending_queue", "policy_keys", "groups", "priorities", "priority", "rank")
 
     def __init__(
         self, app: App, pending_queue: PendingQueue, policy_keys: tuple[Hashable, ...]
@@ -169,29 +195,29 @@ class PendingApp:
         self.pending_queue = pending_queue  # its leaf's
         self.policy_keys = policy_keys  # it shares classes only with those that have the same
         self.groups: dict[Hashable, AskGroup] = {}
-        self.priority_counts: dict[int, int] = {}  # how many groups have an ask of each priority
+        self.priorities: list[int] = []  # those of each of its groups, ascending
         self.priority: int | None = None  # the highest of those; None when nothing waits
         self.rank: Key = ()  # the key of each of its groups begins with this
 
 
-class PendingQueue:
-    """A queue's part of the backlog."""
+class PendingQueue(Scope):
+    """A queue's part of the backlog. Its members are a leaf's associations, or child queues."""
 
     __slots__ = (
-        "queue", "parent", "chain", "order", "classes", "ready", "priority_counts", "priority",
-        "pending_size", "entitlement",
+        "queue", "parent", "chain", "below_root", "order", "associations", "priorities",
+        "priority", "pending_size", "entitlement",
     )  # fmt: skip
 
     def __init__(self, queue: Queue, parent: PendingQueue | None, order: Order) -> None:
+        own = (queue,) if queue.max or queue.max_apps else ()
+        super().__init__(own + parent.limits if parent else own, own)
         self.queue: Queue = queue
         self.parent = parent
         self.chain: tuple[PendingQueue, ...] = (self, *parent.chain) if parent else (self,)
+        self.below_root = dict.fromkeys(self.chain[:-1])  # all that its usage gives a new key
         self.order = order
-        self.classes: dict[ClassKey, EquivalenceClass] = {}  # a leaf's, parked or not
-        # A leaf's classes that are not parked, or a parent's children that have such a class.
-        self.ready: Ranking[Any] = Ranking()
-        # How many of its applications, or of its children, show each priority.
-        self.priority_counts: dict[int, int] = {}
+        self.associations: dict[Hashable, Association] = {}  # by their limits and policy keys
+        self.priorities: list[int] = []  # those that its applications or children show, ascending
         # The highest of those, after its offset and fence. None when nothing waits in it.
         self.priority: int | None = None
         self.pending_size = 0  # the sum of `total_size` over all that waits in it

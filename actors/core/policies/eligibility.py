@@ -45,7 +45,7 @@ def borrowers(
 
 def lower_priorities(state: PartitionState, preemptor: Request, now: float) -> Candidates:
     """What the ask may evict from its own leaf, with `raykorn.preemption.priority`."""
-    own = evictable(state, preemptor.app.queue, now)
+    own = evictable(state, preemptor.app.queue, now, below=preemptor.priority)
     return {victim: () for victim in own if eviction_unit(victim).priority < preemptor.priority}
 
 
@@ -83,15 +83,16 @@ def within_reach(
         if own.properties.preemption == "fence":
             break
         priority = own.priority_seen_by_parent(priority)
+        state.work += len(chain[height].children)
         for sibling in chain[height].children.values():
-            if sibling is own:
+            if sibling is own or not any(sibling.used.values()):
                 continue
             for leaf, ceiling in _leaves_with_ceilings(sibling, priority):
                 queues = leaf.chain[: leaf.chain.index(sibling) + 1]
                 # A guarantee that both sides share gives no right to evict from a side that has
                 # no guarantee of its own.
                 if guarantor in chain[:height] or any(queue.guaranteed for queue in queues):
-                    for victim in evictable(state, leaf, now):
+                    for victim in evictable(state, leaf, now, below=ceiling + 1):
                         if eviction_unit(victim).priority <= ceiling:
                             yield victim, queues
 
@@ -127,16 +128,19 @@ def with_its_gang(victim: Request) -> tuple[Request, ...]:
 # Minimum run times
 
 
-def evictable(state: PartitionState, leaf: Queue, now: float) -> Iterator[Request]:
-    """The leaf's allocations that may be evicted at all."""
+def evictable(
+    state: PartitionState, leaf: Queue, now: float, below: float = inf
+) -> Iterator[Request]:
+    """The leaf's allocations that may be evicted at all, from the lowest priority up to `below`."""
+    movable = _movable_in(state, leaf, below)
     if leaf.properties.min_runtime:
-        return (victim for victim in _movable_in(state, leaf) if _protected_until(victim) <= now)
-    return _movable_in(state, leaf)
+        return (victim for victim in movable if _protected_until(victim) <= now)
+    return movable
 
 
 def next_evictable_at(state: PartitionState) -> float | None:
     """When the next allocation will have had its minimum run time."""
-    leaves = (leaf for leaf in state.tree.root.leaves() if leaf.properties.min_runtime)
+    leaves = (leaf for leaf in state.ledger.busy_leaves() if leaf.properties.min_runtime)
     times = (_protected_until(victim) for leaf in leaves for victim in _movable_in(state, leaf))
     return min((time for time in times if time > state.now), default=None)
 
@@ -145,11 +149,12 @@ def _protected_until(victim: Request) -> float:
     return eviction_unit(victim).since + victim.app.queue.properties.min_runtime
 
 
-def _movable_in(state: PartitionState, leaf: Queue) -> Iterator[Request]:
+def _movable_in(state: PartitionState, leaf: Queue, below: float = inf) -> Iterator[Request]:
     if leaf.properties.preemption != "disabled":
-        for app in state.apps_in(leaf):
-            if any(app.used.values()):
-                yield from filter(_is_movable, app.requests.values())
+        by_priority = state.ledger.requests_in(leaf)
+        for priority in sorted(priority for priority in by_priority if priority < below):
+            state.work += len(by_priority[priority])
+            yield from filter(_is_movable, by_priority[priority])
 
 
 def _is_movable(request: Request) -> bool:

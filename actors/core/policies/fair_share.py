@@ -12,7 +12,7 @@ from typing import Self
 from raykorn.actors.core.model.queues import Queue
 from raykorn.actors.core.model.ranking import Key
 from raykorn.actors.core.model.records import App
-from raykorn.actors.core.pending.records import EquivalenceClass, Order, PendingQueue
+from raykorn.actors.core.pending.records import Association, Order, PendingQueue
 from raykorn.actors.core.policies.interface import Policies, Policy
 from raykorn.actors.core.policies.ordering import dominant_share, queue_key
 from raykorn.protocol.messages import Message, PastUse, UsageCheckpoint
@@ -20,6 +20,7 @@ from raykorn.protocol.resources import Resources
 
 UPDATES_PER_HALF_LIFE = 1000
 FORGOTTEN_AFTER_HALF_LIVES = 20
+UPDATES_PER_PASS = 500
 
 Owner = tuple[str, str]  # a queue's path, and a user in that leaf or "" for the queue itself
 
@@ -65,8 +66,9 @@ class FairShareOverTime(Policy):
         super().__init__(policies)
         # By name, so that the usage of a dynamic queue is remembered after the queue has gone.
         self._usages: dict[Owner, DecayedUsage] = {}
-        self._usages_of: dict[App, list[DecayedUsage]] = {}  # those that each is counted in
+        self._owners_of: dict[App, list[Owner]] = {}  # the usages that each is counted in
         self._next_update = -inf  # when the averages will have moved enough to rank all again
+        self._to_update: list[Owner] = []  # what is left of that, for the next passes
 
     def on_app_opened(self, app: App) -> None:
         half_lives = {(app.queue.path, app.user): app.queue.properties.half_life}
@@ -77,47 +79,68 @@ class FairShareOverTime(Policy):
             if half_life:
                 usage = self._usage_of(owner, half_life)
                 usage.apps += 1
-                self._usages_of.setdefault(app, []).append(usage)
+                self._owners_of.setdefault(app, []).append(owner)
                 self.state.ledger.add_meter(app, usage)
 
     def on_app_closed(self, app: App) -> None:
-        for usage in self._usages_of.pop(app, ()):
+        for owner in self._owners_of.pop(app, ()):
+            usage = self._usages[owner]
             usage.apps -= 1
             usage.idle_since = self.state.now
+            if not (usage.apps or usage.average):
+                del self._usages[owner]
+
+    def on_capacity_changed(self) -> None:
+        self._next_update = -inf
 
     def class_key(self, app: App) -> Hashable:
-        """Each user has classes of their own, so a grant moves a few classes and no application."""
+        """Each user has an association of their own, so a grant moves that and nothing in it."""
         return self._usages[app.queue.path, app.user] if app.queue.properties.half_life else None
 
     def rank(self, queue: Queue, order: Order) -> Order:
         if queue.parent and queue.parent.properties.half_life:
             order = order._replace(rank_queue=self._rank_queue)
         if queue.properties.half_life:
-            order = order._replace(rank_class=_rank_by_user, shares_fairly=True)
+            order = order._replace(rank_in_leaf=_rank_by_user, shares_fairly=True)
         return order
+
+    def next_wake(self) -> float | None:
+        return self.state.now if self._to_update else None
 
     def advance(self) -> None:
         now = self.state.now
-        if not self._usages or now < self._next_update:
+        if self._usages and now >= self._next_update and not self._to_update:
+            half_lives = {usage.half_life for usage in self._usages.values()}
+            self._next_update = now + min(half_lives) / UPDATES_PER_HALF_LIFE
+            # One that has never used anything has a share of zero at any time.
+            self._to_update = [
+                owner for owner, one in self._usages.items() if one.average or one.used
+            ]
+        for _ in range(min(len(self._to_update), UPDATES_PER_PASS)):
+            self._update(self._to_update.pop())
+
+    def _update(self, owner: Owner) -> None:
+        if (usage := self._usages.get(owner)) is None:
             return
-        shortest = min(usage.half_life for usage in self._usages.values())
-        self._next_update = now + shortest / UPDATES_PER_HALF_LIFE
-        for owner, usage in list(self._usages.items()):
-            usage.update(now)
-            forgotten_at = usage.idle_since + FORGOTTEN_AFTER_HALF_LIVES * usage.half_life
-            if not usage.apps and now > forgotten_at:
-                del self._usages[owner]
-        self.backlog.rank_all_again()
+        now, (path, user) = self.state.now, owner
+        usage.update(now)
+        if not usage.apps and now > usage.idle_since + FORGOTTEN_AFTER_HALF_LIVES * usage.half_life:
+            del self._usages[owner]
+        elif user:
+            self.backlog.rank_key_again(usage)
+        elif queue := self.state.tree.by_path.get(path):
+            self.backlog.rank_queue_again(queue)
 
     def save(self, now: float) -> list[Message]:
         # While anything runs, its average goes on changing without any event.
         self.has_unsaved_state = any(any(usage.used.values()) for usage in self._usages.values())
         past = []
         for (queue, user), usage in self._usages.items():
-            usage.update(now)
-            past.append(
-                PastUse(queue, user, usage.half_life, usage.updated_at, dict(usage.average))
-            )
+            if usage.average or usage.used:
+                usage.update(now)
+                past.append(
+                    PastUse(queue, user, usage.half_life, usage.updated_at, dict(usage.average))
+                )
         return [UsageCheckpoint(past)]
 
     def restore(self, message: Message) -> None:
@@ -138,7 +161,7 @@ class FairShareOverTime(Policy):
         if in_use := self._usages.get(owner):
             given.update(in_use.updated_at)
             in_use.average = given.average
-            self.backlog.rank_all_again()
+            self._next_update = -inf
         else:
             self._usages[owner] = given
 
@@ -160,11 +183,11 @@ class FairShareOverTime(Policy):
         return queue_key(pending, usage.share_of(pending.entitlement) if usage else 0.0)
 
 
-def _rank_by_user(ask_class: EquivalenceClass, key: Key) -> Key:
+def _rank_by_user(association: Association, key: Key) -> Key:
     """Put the user's share into a key from `app_key`, after the priority and being overdue."""
     urgency, not_overdue, *rest = key
     share = 0.0
-    for usage in ask_class.policy_keys:
+    for usage in association.policy_keys:
         if not_overdue and isinstance(usage, DecayedUsage):
-            share = usage.share_of(ask_class.pending_queue.entitlement)
+            share = usage.share_of(association.pending_queue.entitlement)
     return (urgency, not_overdue, share, *rest)

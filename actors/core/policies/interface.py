@@ -4,7 +4,7 @@ A policy overrides only the methods that it needs, and keeps its own state. Ever
 one of each policy in `table.py`, so a policy reads a queue's properties to see if it applies.
 
     what it admits            refuses
-    what it blocks            blocks, class_key, approve
+    what it blocks            blocks, class_key, approve, screen
     what it ranks             rank, goes_first
     when it acts              next_wake, advance, before_grants, review
     what it saves             save, restore, copy_from
@@ -25,7 +25,7 @@ from raykorn.actors.core.model.queues import Queue
 from raykorn.actors.core.model.records import App, Request
 from raykorn.actors.core.model.state import PartitionState
 from raykorn.actors.core.pending.backlog import Backlog
-from raykorn.actors.core.pending.hooks import BacklogHooks
+from raykorn.actors.core.pending.hooks import BacklogHooks, Screen
 from raykorn.actors.core.pending.nominations import Nominations
 from raykorn.actors.core.pending.records import EquivalenceClass, Order
 from raykorn.protocol.messages import AddApp, Message
@@ -63,6 +63,9 @@ class Listener:
     def on_class_removed(self, ask_class: EquivalenceClass) -> None:
         """A class has lost its last ask."""
 
+    def on_capacity_changed(self) -> None:
+        """Nodes have come, gone or changed size since the last pass, and so have all shares."""
+
     def on_node_removed(self, node: Node) -> None:
         """A node is about to be removed, and its allocations have ended."""
 
@@ -93,7 +96,7 @@ class Policy(Listener):
     def class_key(self, app: App) -> Hashable:
         """Applications with different keys never share a class, so each can be treated apart.
 
-        A class is ranked again when the usage of an application with its key changes.
+        Their association is ranked again when the usage of an application with its key changes.
         """
         return None
 
@@ -102,9 +105,13 @@ class Policy(Listener):
     ) -> Placement | None:
         """The last word before a grant: this placement, another, or None.
 
-        A policy that returns None must first put the class on a waitlist of the backlog.
+        A policy that returns None must first call the backlog's `hold_back`.
         """
         return placement
+
+    def screen(self) -> Screen | None:
+        """For one search of the backlog. With none, `approve` sees every class that fits."""
+        return None
 
     # What it ranks
 
@@ -124,7 +131,7 @@ class Policy(Listener):
     def next_wake(self) -> float | None:
         """When it needs a pass even if no message comes, as when `blocks` would change its answer.
 
-        It is asked after each pass. The time must be in the future.
+        It is asked after each pass. The present time asks for the next pass at once.
         """
         return None
 
@@ -134,10 +141,10 @@ class Policy(Listener):
     def before_grants(self) -> None:
         """Grant what does not wait in the backlog. It is called in each pass."""
 
-    def review(self, classes: list[EquivalenceClass]) -> Review:
-        """Preempt or reserve for what is still waiting, which is given in the order of service.
+    def review(self) -> Review:
+        """Preempt or reserve for what is still waiting. It runs at most twice a second.
 
-        This may look at everything, because it runs at most twice a second.
+        To look at the classes, use a `Sweep`, which bounds the work.
         """
         return Review()
 
@@ -198,6 +205,7 @@ class Policies:
                 rank=[p.rank for p in self._overriding("rank")],
                 class_key=[p.class_key for p in self._overriding("class_key")],
                 blocks=[p.blocks for p in self._overriding("blocks")],
+                screen=[p.screen for p in self._overriding("screen")],
                 on_ask_dequeued=[p.on_ask_dequeued for p in self._overriding("on_ask_dequeued")],
                 on_class_added=[p.on_class_added for p in self._overriding("on_class_added")],
                 on_class_removed=[p.on_class_removed for p in self._overriding("on_class_removed")],

@@ -12,10 +12,10 @@ from raykorn.actors.core.model.nodes import Node
 from raykorn.actors.core.model.records import Request
 from raykorn.actors.core.model.shapes import Shape
 from raykorn.actors.core.pending.records import EquivalenceClass
+from raykorn.actors.core.pending.sweep import Sweep
 from raykorn.actors.core.policies.backfill.policy import Backfill
 from raykorn.actors.core.policies.backfill.reservations import uses_backfill
 from raykorn.actors.core.policies.interface import Policies, Policy, Review
-from raykorn.actors.runtime.timers import earliest
 
 RESERVATION_DELAY = 2.0
 
@@ -25,6 +25,19 @@ class NodeReservations(Policy):
         super().__init__(policies)
         # The node that each ask has reserved, by the ask's key. The node index has the reverse.
         self.nodes: dict[str, Node] = {}
+        self._sweep = Sweep(self.state, self.backlog)
+        self._classes = 0  # how many waiting classes may reserve nodes
+        self._with_required_node = 0  # how many of those name their node
+
+    def on_class_added(self, ask_class: EquivalenceClass) -> None:
+        if _may_reserve(ask_class):
+            self._classes += 1
+            self._with_required_node += bool(ask_class.shape.required_node)
+
+    def on_class_removed(self, ask_class: EquivalenceClass) -> None:
+        if _may_reserve(ask_class):
+            self._classes -= 1
+            self._with_required_node -= bool(ask_class.shape.required_node)
 
     def on_ask_dequeued(self, request: Request) -> None:
         if request.key in self.nodes:
@@ -34,10 +47,12 @@ class NodeReservations(Policy):
         if holder := self.state.nodes.reserved_for(node):
             self._cancel(holder)
 
-    def review(self, classes: list[EquivalenceClass]) -> Review:
-        before = dict(self.nodes)
+    def review(self) -> Review:
+        before, again_at = dict(self.nodes), None
         self._cancel_useless()
-        again_at = self._reserve_in_order(classes)
+        if self._classes:
+            self._reserve_in_order()
+            again_at = self._sweep.again_at
         return Review(changed=self.nodes != before, again_at=again_at)
 
     def violations(self) -> Iterator[str]:
@@ -55,16 +70,18 @@ class NodeReservations(Policy):
             if is_blocked or not _is_worth_waiting_for(node, request.shape):
                 self._cancel(request)
 
-    def _reserve_in_order(self, classes: list[EquivalenceClass]) -> float | None:
-        """Returns when the next ask will have waited long enough to reserve a node."""
+    def _reserve_in_order(self) -> None:
         nodes, backfill_reservations = self.state.nodes, self.policies[Backfill].reservations
         taken = {node for other in backfill_reservations for node in other.plan.members_on}
         free = [node for node in nodes if node not in nodes.reservations and node not in taken]
         searches: dict[Shape, Iterator[Node]] = {}  # each goes on from where it last stopped
-        soonest = None
-        for ask_class in classes:
+        all_reserved = len(nodes.reservations) + len(free)
+        for ask_class in self._sweep.classes(self.backlog.all_classes()):
             shape = ask_class.shape
-            if uses_backfill(ask_class) or shape.members or self.backlog.is_blocked(ask_class):
+            if len(nodes.reservations) >= all_reserved and not self._with_required_node:
+                self._sweep.finish()
+                return
+            if not _may_reserve(ask_class) or self.backlog.is_blocked(ask_class):
                 continue
             if shape.required_node:
                 self._reserve_required_node(ask_class.first())
@@ -72,14 +89,12 @@ class NodeReservations(Policy):
             if shape not in searches:
                 searches[shape] = self._candidates(free, shape)
             for request in _first_within_quotas(ask_class, at_most=len(nodes.by_name)):
-                may_reserve_at = request.since + RESERVATION_DELAY
-                if may_reserve_at > self.state.now:
-                    soonest = earliest(soonest, may_reserve_at)
-                elif request.key not in self.nodes:
+                self.state.work += 1
+                is_due = self._sweep.has_come(request.since + RESERVATION_DELAY)
+                if is_due and request.key not in self.nodes:
                     if (node := next(searches[shape], None)) is None:
                         break
                     self._reserve(request, node)
-        return soonest
 
     def _reserve_required_node(self, request: Request) -> None:
         """It reserves at once, and takes the node from an ask that could go elsewhere."""
@@ -94,7 +109,10 @@ class NodeReservations(Policy):
 
     def _candidates(self, nodes: list[Node], shape: Shape) -> Iterator[Node]:
         reserved = self.state.nodes.reservations
-        return (n for n in nodes if n not in reserved and _is_worth_waiting_for(n, shape))
+        for node in nodes:
+            self.state.work += 1
+            if node not in reserved and _is_worth_waiting_for(node, shape):
+                yield node
 
     def _reserve(self, request: Request, node: Node) -> None:
         self.nodes[request.key] = node
@@ -108,6 +126,10 @@ class NodeReservations(Policy):
         self.state.ledger.capacity_freed(node)
         # An ask can have both kinds of reservation after a reload has turned backfill on.
         self.policies[Backfill].cancel_reservations_of(request)
+
+
+def _may_reserve(ask_class: EquivalenceClass) -> bool:
+    return not (uses_backfill(ask_class) or ask_class.shape.members)
 
 
 def _excludes(holder: Shape, other: Shape) -> bool:

@@ -20,14 +20,21 @@ class SmallestFirst(Policy):
         super().__init__(policies)
         self._overdue: set[App] = set()
         self._overdue_at: Timers[App] = Timers()  # for those that are not overdue yet
+        self._young: dict[App, None] = {}  # the same, as an ordered set
 
     def on_app_opened(self, app: App) -> None:
         if app.queue.properties.smallest_first:
             self._overdue_at.set(app, app.submitted_at + app.queue.properties.max_age)
+            self._young[app] = None
 
     def on_app_closed(self, app: App) -> None:
         self._overdue.discard(app)
         self._overdue_at.cancel(app)
+        self._young.pop(app, None)
+
+    def on_capacity_changed(self) -> None:
+        for app in self._young:
+            self.backlog.rank_again(app)
 
     def rank(self, queue: Queue, order: Order) -> Order:
         if not queue.properties.smallest_first:
@@ -42,9 +49,10 @@ class SmallestFirst(Policy):
     def advance(self) -> None:
         for app in self._overdue_at.due(self.state.now):
             self._overdue.add(app)
+            del self._young[app]
             self.state.changed_apps[app] = None
             self.backlog.rank_again(app)
-            self.backlog.clear_waitlists()
+            self.backlog.search_again()
 
     def _rank_app(self, pending: PendingApp) -> Key:
         if pending.app in self._overdue:

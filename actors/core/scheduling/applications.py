@@ -61,7 +61,7 @@ class Applications:
             return
         if config != leaf.config:
             leaf.configure(config)
-            self.quota_changed = True
+            self.quota_changed |= bool(leaf.app_ids)  # a new queue has no accounts to open again
 
         app = state.apps[message.id] = App(message, groups, leaf, next(self._serial), state.now)
         leaf.app_ids[app.id] = None

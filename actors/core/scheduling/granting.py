@@ -5,6 +5,7 @@ from raykorn.actors.core.model.node_search import Placement
 from raykorn.actors.core.model.records import Request
 from raykorn.actors.core.model.state import PartitionState
 from raykorn.actors.core.pending.backlog import Backlog
+from raykorn.actors.core.pending.sweep import WORK_PER_SHARE
 from raykorn.actors.core.policies.interface import Policies
 from raykorn.protocol.messages import GangGranted
 
@@ -15,6 +16,7 @@ STEPS_PER_PASS = 250
 
 def grant_in_order(state: PartitionState, backlog: Backlog, policies: Policies) -> bool:
     """Returns whether it ran out of steps before it ran out of work."""
+    stop_at = state.work + 2 * WORK_PER_SHARE
     for _ in range(STEPS_PER_PASS):
         # 1. Take the first ask that no quota or policy blocks, unless a policy puts another first.
         if (ask_class := backlog.next_class()) is None:
@@ -32,13 +34,15 @@ def grant_in_order(state: PartitionState, backlog: Backlog, policies: Policies) 
             backlog.mark_unplaceable(ask_class)
             continue
 
-        # 3. Let each policy move it to other nodes, or put it on a waitlist.
+        # 3. Let each policy move it to other nodes, or hold it back.
         for policy in policies.with_approve:
             if (placement := policy.approve(request, ask_class, placement)) is None:
                 break
         else:
             # 4. Charge it, and tell the shim.
-            grant(state, backlog, request, placement, ask_class.waited_for)
+            grant(state, backlog, request, placement, backlog.waited_for(ask_class))
+            if state.work >= stop_at:
+                break
     return True
 
 

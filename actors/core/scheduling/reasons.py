@@ -1,14 +1,19 @@
 """One sentence on why a class waits. A grant's trace carries it, and `why` builds on it."""
 
+from itertools import islice
+
 from raykorn.actors.core.model.shapes import Shape
-from raykorn.actors.core.pending.obstacles.nodes import node_obstacles
+from raykorn.actors.core.pending.obstacles.builder import obstacle
+from raykorn.actors.core.pending.obstacles.nodes import fits_now, node_obstacles
 from raykorn.actors.core.pending.obstacles.quotas import quota_obstacles
 from raykorn.actors.core.pending.records import EquivalenceClass
 from raykorn.actors.core.policies.interface import Policies
 from raykorn.protocol.views import Obstacle
 
 OBSTACLES_IN_A_SUMMARY = 3
-MAX_NODE_CHECKS = 10_000  # for one call of `record_waited_for`
+CLASSES_EXPLAINED = 8  # by a review, from the front of the order
+MAX_NODE_CHECKS = 20_000  # for one query; after them, the nodes are not described
+NODE_CHECKS_IN_A_REVIEW = 2000
 
 
 class Reasons:
@@ -26,17 +31,20 @@ class Reasons:
             self._summaries[ask_class] = "; ".join(obstacle.text for obstacle in found)
         return self._summaries[ask_class]
 
-    def record_waited_for(self, classes: list[EquivalenceClass]) -> None:
-        """Give each class the sentence that its next grant will carry, unless it has one."""
-        node_count = len(self._policies.state.nodes.by_name)
-        for ask_class in classes:
-            if ask_class.explained is not None:
-                continue
-            if len(self._node_obstacles) * node_count >= MAX_NODE_CHECKS:
+    def record_waited_for(self) -> None:
+        """Give the first few classes the sentence that their next grant will carry."""
+        for ask_class in islice(self._policies.backlog.all_classes(), CLASSES_EXPLAINED):
+            if self._node_checks() >= NODE_CHECKS_IN_A_REVIEW:
                 return
-            blocker = ask_class.parked_on or ask_class.blocking_quota() or ask_class.shape
-            ask_class.explained = blocker
-            ask_class.waited_for = self.summary(ask_class) or ask_class.waited_for
+            if not ask_class.is_explained:
+                ask_class.blocker = (
+                    ask_class.blocker or ask_class.blocking_quota() or ask_class.shape
+                )
+                ask_class.waited_for = self.summary(ask_class) or ask_class.waited_for
+                ask_class.is_explained = True
+
+    def _node_checks(self) -> int:
+        return len(self._node_obstacles) * len(self._policies.state.nodes.by_name)
 
     def _first_obstacles(self, ask_class: EquivalenceClass) -> list[Obstacle]:
         if found := list(quota_obstacles(ask_class, apps=())):
@@ -49,7 +57,10 @@ class Reasons:
         return [one for policy in self._policies for one in policy.explain_ask(request, ask_class)]
 
     def _on_nodes(self, shape: Shape) -> list[Obstacle]:
-        if shape not in self._node_obstacles:
+        if shape not in self._node_obstacles and self._node_checks() >= MAX_NODE_CHECKS:
+            lack = obstacle("room", "no node that it may use has enough free")
+            self._node_obstacles[shape] = [] if fits_now(self._policies.state, shape) else [lack]
+        elif shape not in self._node_obstacles:
             found = list(node_obstacles(self._policies.state, shape, with_holders=False))
             never = [obstacle for obstacle in found if obstacle.kind == "no-node"]
             by_node = [obstacle for obstacle in found if obstacle.kind != "no-node"]

@@ -154,7 +154,7 @@ class Successors:
         depth = self._depths[slot.charged.app]
         if 2 * len(slot.successors) > depth or (group := self._group_of(slot.charged)) is None:
             return
-        waited_for = group.ask_class.waited_for
+        waited_for = self._backlog.waited_for(group.ask_class)
         named = list(islice(group, depth - len(slot.successors)))
         for request in named:
             self._add(slot, request)

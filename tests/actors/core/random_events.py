@@ -3,7 +3,6 @@
 from random import Random
 
 from raykorn.actors.core.partition import Partition
-from raykorn.actors.core.pending.records import Waitlist
 from raykorn.actors.core.policies.backfill.policy import Backfill
 from raykorn.actors.core.queries.invariants import overgrants, violations
 from raykorn.cluster.tools.simulator.workload import RAYKORN_PROPERTIES
@@ -185,16 +184,12 @@ def could_start(partition, request):
     shape, reservations = ask_class.shape, partition.policies[Backfill].reservations
     if shape.same_required:
         return False  # racks have tests of their own
-    if backlog.is_halted(ask_class):
-        assert any(reservation.is_strict_in(ask_class.leaf) for reservation in reservations)
-        return False
-    if isinstance(ask_class.parked_on, Waitlist):
-        assert reservations.binding(ask_class.first(), ask_class) or any(
-            backlog.class_of(reservation.holder) is ask_class for reservation in reservations
-        ), "it is on a waitlist, but for no reservation"
-        return False
     if backlog.policy_obstacle(ask_class):
         return False
+    binding = reservations.binding(ask_class.first(), ask_class)
+    if any(reservation.forbids(ask_class) for reservation in binding):
+        return False
+    outlasted = [reservation for reservation in binding if not reservation.has_time_for(ask_class)]
     for quota in app.quotas:
         if not app.counts_as_running and 0 < quota.max_apps <= quota.running_apps:
             return False
@@ -202,7 +197,12 @@ def could_start(partition, request):
             return False
     with state.ledger.trial() as trial:
         for member in shape.members or [shape]:
-            nodes = (n for n in state.nodes.by_name.values() if state.nodes.accepts(n, member))
+            nodes = (
+                node
+                for node in state.nodes.by_name.values()
+                if state.nodes.accepts(node, member)
+                and all(reservation.allows_on(node, member) for reservation in outlasted)
+            )
             if (node := next(nodes, None)) is None:
                 return False
             trial.occupy(node, member, node.pick_devices(member))

@@ -3,7 +3,7 @@
 import pytest
 
 from raykorn.actors.core.pending.nominations import Nominations
-from raykorn.actors.core.pending.queue_order import entitlement
+from raykorn.actors.core.pending.service_order import entitlement
 from raykorn.actors.core.policies.backfill.policy import Backfill
 from raykorn.actors.core.policies.eligibility import with_its_gang
 from raykorn.actors.core.policies.node_reservations import NodeReservations

@@ -1,7 +1,7 @@
 """When and where a waiting ask will fit, if every allocation keeps to its time limit."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from math import inf
 from typing import NamedTuple
 
@@ -12,6 +12,9 @@ from raykorn.actors.core.model.quota import Quota
 from raykorn.actors.core.model.records import Request
 from raykorn.actors.core.model.shapes import Shape
 from raykorn.actors.core.model.state import PartitionState
+from raykorn.protocol.resources import Resources
+
+WORK_PER_NODE = 4
 
 MembersByNode = dict[Node, list[Shape]]
 
@@ -25,8 +28,7 @@ def earliest_start(
     state: PartitionState,
     shape: Shape,
     quotas: Iterable[Quota],
-    running: Iterable[Request],
-    ends_by: Callable[[Request], float],
+    ending: Iterator[tuple[float, Request]],
     on_nodes: bool,
 ) -> Plan | None:
     """End the running allocations one by one until the shape fits. None if it never does."""
@@ -36,24 +38,37 @@ def earliest_start(
         for name, amount in shape.items
         if name in quota.max
     }
-    # Of those with no time limit, the youngest are the likeliest to end soon.
-    ending = iter(sorted(running, key=lambda request: (ends_by(request), -request.since)))
+    if on_nodes and not _has_nodes_large_enough(state, shape):
+        return None
     start = -inf
     with state.ledger.trial() as trial:
         nodes = _FutureNodes(state, trial, shape) if on_nodes else None
         while True:
-            if max(excess.values(), default=0) <= 0:
+            if not excess or max(excess.values()) <= 0:
                 members_on = nodes.place() if nodes else {}
                 if members_on is not None:
                     return Plan(start, members_on)
-            if (request := next(ending, None)) is None:
+            if (following := next(ending, None)) is None:
                 return None
-            start = ends_by(request)
+            start, request = following
+            state.work += 1
             for quota, name in excess:
                 if quota in request.app.limits:
                     excess[quota, name] -= request.shape.resources.get(name, 0)
             if nodes:
                 nodes.vacate(request)
+
+
+def _has_nodes_large_enough(state: PartitionState, shape: Shape) -> bool:
+    """This spares a walk of all that runs for an ask that could never start."""
+    for member in shape.distinct_members():
+        for node in state.nodes.by_name.values():
+            state.work += 1
+            if node.could_hold(member):
+                break
+        else:
+            return False
+    return True
 
 
 class _FutureNodes:
@@ -69,19 +84,34 @@ class _FutureNodes:
         self._members = shape.members or (shape,)
         self._needed = Counter(self._members)  # how many members have each shape
         self._label = shape.same_label if shape.same_required else ""
-        self._vacated: set[Node] = set()  # the nodes on which something has ended
+        # The nodes on which something has ended, each with what it would then have free.
+        self._vacated: dict[Node, Resources] = {}
+        # What has ended on a node is put into the trial only once that may make room for a member.
+        self._put_off: dict[Node, list[Request]] = defaultdict(list)
         # By domain: how many members of each shape it would accept, in all and on each node.
         self._totals: dict[str, Counter[Shape]] = defaultdict(Counter)
         self._counts: dict[str, dict[Node, list[int]]] = defaultdict(dict)
         self._untried: dict[str, None] = {}  # domains whose totals have changed and are enough
-        for node in state.nodes:
+        with_room = {n for member in self._needed for n in state.nodes.shortlist(member.items)}
+        for node in sorted(with_room, key=state.nodes.ranking.entry_of.__getitem__):
             self._count(node)
 
     def vacate(self, request: Request) -> None:
-        assert request.node
-        self._trial.vacate([request])
-        self._vacated.add(request.node)
-        self._count(request.node)
+        node = request.node
+        assert node
+        if (free := self._vacated.get(node)) is None:
+            free = self._vacated[node] = node.free.copy()
+        for name, amount in request.shape.items:
+            free[name] += amount
+        self._put_off[node].append(request)
+        for member in self._needed:
+            for name, amount in member.items:
+                if free[name] < amount:
+                    break
+            else:
+                self._trial.vacate(self._put_off.pop(node))
+                self._count(node)
+                return
 
     def place(self) -> MembersByNode | None:
         while self._untried:
@@ -96,6 +126,7 @@ class _FutureNodes:
         return None
 
     def _count(self, node: Node) -> None:
+        self._state.work += WORK_PER_NODE
         domain = node.labels.get(self._label) if self._label else ""
         counts = [self._state.nodes.count_accepted(node, shape) for shape in self._needed]
         if domain is None or not any(counts):

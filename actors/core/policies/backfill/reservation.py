@@ -1,20 +1,38 @@
 """One backfill reservation: its plan, and whether another ask may start without delaying it."""
 
 from collections import Counter
+from itertools import takewhile
 from math import inf
 
 from raykorn.actors.core.model import node_search
+from raykorn.actors.core.model.node_search import Placement
 from raykorn.actors.core.model.nodes import Node
 from raykorn.actors.core.model.queues import Queue
 from raykorn.actors.core.model.quota import Quota
+from raykorn.actors.core.model.ranking import Entry, Key
 from raykorn.actors.core.model.records import Request
-from raykorn.actors.core.model.shapes import Shape
-from raykorn.actors.core.model.state import PartitionState
+from raykorn.actors.core.model.shapes import Amounts, Shape
+from raykorn.actors.core.model.state import PartitionState, rest_after
+from raykorn.actors.core.pending.hooks import LeastAsk
 from raykorn.actors.core.pending.records import EquivalenceClass
 from raykorn.actors.core.policies.backfill.earliest_start import Plan, earliest_start
-from raykorn.protocol.resources import exceeding
+from raykorn.actors.core.policies.backfill.end_times import EndTimes
+from raykorn.protocol.resources import Resources, exceeding, total
 
 MIN_STAY = 60.0  # how long a plan with no known start keeps its nodes, at least
+REPLAN_EVERY = 0.5  # seconds; a plan that is this old is only more cautious than it need be
+
+Ask = EquivalenceClass | LeastAsk
+
+
+def precedence(leaf: Queue, priority: int) -> Key:
+    """An ask that outranks another by priority has the smaller key. Each fence adds a level."""
+    within_fences: Key = ()
+    for queue in leaf.chain[:-1]:
+        if queue.properties.priority_fence:
+            within_fences = (-priority, *within_fences)
+        priority = queue.priority_seen_by_parent(priority)
+    return (-priority, *within_fences)
 
 
 class BackfillReservation:
@@ -23,13 +41,16 @@ class BackfillReservation:
     def __init__(
         self,
         state: PartitionState,
+        end_times: EndTimes,
         holder: Request,
         quota: Quota | None,
         serial: int,
         created_at: float,
     ) -> None:
         self._state = state
+        self._end_times = end_times
         self.holder = holder  # the ask, or the first member of the gang
+        self._precedence = precedence(holder.app.queue, holder.priority)
         self.shape = holder.full_shape
         self.quota = quota  # the quota that blocks the holder; None for a reservation on nodes
         self.quotas = (quota,) if quota else holder.app.limits  # those in which it holds capacity
@@ -38,46 +59,55 @@ class BackfillReservation:
 
         self.plan = Plan(inf, {})
         self.planned_at = -inf  # when the plan was last checked; -inf if it may be invalid
+        self.version = -1  # of the state at that time
+        self._rests_until = -inf  # a plan that took much work is not made again before then
         # The allocations that the plan expects the holder to preempt, and from when it may.
         self.evictions: dict[Request, float] = {}
         self._stays_until = -inf  # before then, a plan with no known start keeps its nodes
         # What will be left of each quota's resources at the planned start, beside the holder.
-        self._spare: Counter[tuple[Quota, str]] = Counter()
+        self.spare: Counter[tuple[Quota, str]] = Counter()
+        # What each planned node will gain by then, less what the holder needs there. It is valid
+        # while the node keeps the entry in the node index that is given with it.
+        self._gains: dict[Node, tuple[Entry | None, Resources]] = {}
 
     # Planning
+
+    def is_due_for_replanning(self) -> bool:
+        return self._state.now >= max(self.planned_at + REPLAN_EVERY, self._rests_until)
 
     def replan(self, evictions: dict[Request, float]) -> bool:
         """Returns whether the holder can still start. It moves only to start sooner, or if it must.
 
         `evictions` says from when the holder may preempt each allocation.
         """
-        now = self._state.now
+        state, now, work_before = self._state, self._state.now, self._state.work
         if not self._waits_only_for_capacity():
             return False
-        running = self._running_in_quota() if self.quota else self._running_on_nodes()
         self.evictions = evictions
-        new = self._plan_with(running)
+        self._gains.clear()
+        new = self._plan_for(self.quotas, self.quota)
         if new and evictions and new.start <= now:
             # It could have preempted by now and has not, so it cannot. Go by time limits alone.
             self.evictions = {}
-            new = self._plan_with(running)
+            new = self._plan_for(self.quotas, self.quota)
         if new is None:
             return False
 
-        old, self.planned_at = self.plan, now
+        old, self.planned_at, self.version = self.plan, now, state.version
         # With no known start it tries other nodes now and then, and stays twice as long each time.
         # So neither a task that never ends nor a stream of short ones keeps it waiting for ever.
         may_stay = old.start < inf or now < self._stays_until
-        if not (may_stay and old.start <= new.start and self._check_plan(running)):
+        if not (may_stay and old.start <= new.start and self._check_plan()):
             self.plan = new
             self._stays_until = now + max(now - self.created_at, MIN_STAY)
-            self._check_plan(running)
+            self._check_plan()
+        self._rests_until = now + rest_after(state.work - work_before)
         return True
 
-    def _plan_with(self, running: list[Request]) -> Plan | None:
-        return earliest_start(
-            self._state, self.shape, self.quotas, running, self._ends_by, on_nodes=not self.quota
-        )
+    def _plan_for(self, quotas: tuple[Quota, ...], only: Quota | None) -> Plan | None:
+        """Within the one quota alone, or with none, also on nodes."""
+        ending = self._end_times.in_order(only, self.evictions)
+        return earliest_start(self._state, self.shape, quotas, ending, on_nodes=only is None)
 
     def _waits_only_for_capacity(self) -> bool:
         """If it waits for anything else, holding other asks back might never let it start."""
@@ -87,24 +117,22 @@ class BackfillReservation:
         if self.quota is None:
             return True  # its own plan covers the nodes and all the quotas
         if shape.members:
-            running = self._running_on_nodes()
-            plan = earliest_start(state, shape, app.limits, running, self._ends_by, on_nodes=True)
-            return plan is not None
+            return self._plan_for(app.limits, None) is not None
         if any(exceeding(shape.resources, quota.max) for quota in app.limits):
             return False
         nodes = state.nodes
         return any(n.could_hold(shape) and not nodes.is_reserved_against(n, shape) for n in nodes)
 
-    def _check_plan(self, running: list[Request]) -> bool:
+    def _check_plan(self) -> bool:
         """Count what the plan leaves spare in each quota. Returns whether the plan still works."""
-        self._spare.clear()
+        self.spare.clear()
         for quota in self.quotas:
-            ending = [r for r in running if self._ends_in_time(r) and quota in r.app.limits]
+            freed = quota.used if self.plan.start == inf else self._freed_in(quota)
             for name, amount in self.shape.items:
                 if name in quota.max:
-                    freed = sum(request.shape.resources.get(name, 0) for request in ending)
-                    self._spare[quota, name] = quota.max[name] - quota.used[name] + freed - amount
-        if min(self._spare.values(), default=0) < 0:
+                    left = quota.max[name] - quota.used[name] - amount
+                    self.spare[quota, name] = left + freed.get(name, 0)
+        if min(self.spare.values(), default=0) < 0:
             return False
         return all(self._will_fit(node, members) for node, members in self.plan.members_on.items())
 
@@ -117,7 +145,14 @@ class BackfillReservation:
 
     # Judging other asks
 
-    def has_time_for(self, ask_class: EquivalenceClass) -> bool:
+    def is_never_outranked_by(self, precedence: Key) -> bool:
+        return self._precedence <= precedence
+
+    def screens(self, ask: LeastAsk) -> bool:
+        """An old plan rules out nothing, so that the first ask to reach `approve` renews it."""
+        return self.is_never_outranked_by(ask.precedence) and not self.is_due_for_replanning()
+
+    def has_time_for(self, ask_class: Ask) -> bool:
         """Whether an ask that started now would have ended when the holder starts.
 
         With no known start, the holder risks a delay as long as it has waited already.
@@ -126,10 +161,11 @@ class BackfillReservation:
             return self.created_at + ask_class.max_runtime <= self._state.now
         return self._state.now + ask_class.max_runtime <= self.plan.start
 
-    def is_strict_in(self, leaf: Queue) -> bool:
-        return leaf is self.holder.app.queue and leaf.properties.reservation == "strict"
+    def is_strict_in(self, leaf: Queue | None) -> bool:
+        own = self.holder.app.queue
+        return leaf is own and own.properties.reservation == "strict"
 
-    def forbids(self, ask_class: EquivalenceClass) -> bool:
+    def forbids(self, ask_class: Ask) -> bool:
         """Whether an ask of the class must wait, on whatever node it were placed."""
         if self.is_strict_in(ask_class.leaf):
             return True
@@ -141,7 +177,7 @@ class BackfillReservation:
                 return True  # it would be the last application that the quota allows
             if not self.has_time_for(ask_class) and any(
                 amount > self._spare_in(quota, name)
-                for name, amount in ask_class.shape.items
+                for name, amount in ask_class.amounts
                 if name in quota.max and name in self.shape.resources
             ):
                 return True
@@ -151,17 +187,29 @@ class BackfillReservation:
         """Whether the holder would still fit on the node beside an ask of this shape."""
         if (members := self.plan.members_on.get(node)) is None:
             return True
+        if not (shape.gpu and any(member.gpu for member in members)):
+            return self.leaves_room_for(node, shape.items)
         devices = node.pick_devices(shape)
         with self._state.ledger.trial() as trial:
             if self.plan.start < inf:
                 trial.vacate(self._ending_on(node))
             trial.occupy(node, shape, devices)
-            if shape.gpu and any(member.gpu for member in members):
-                return node_search.fill(self._state, members, [node]) is not None
-            return all(
-                node.free[name] >= sum(member.resources.get(name, 0) for member in members)
-                for name, _ in shape.items
-            )
+            return node_search.fill(self._state, members, [node]) is not None
+
+    def leaves_room_for(self, node: Node, amounts: Amounts) -> bool:
+        """The same for a planned node, by amounts alone."""
+        entry, known = self._state.nodes.ranking.entry_of.get(node), self._gains.get(node)
+        if known is None or known[0] is not entry:
+            ending = self._ending_on(node) if self.plan.start < inf else []
+            gains = Counter(total(request.shape.resources for request in ending))
+            gains.subtract(total(member.resources for member in self.plan.members_on[node]))
+            known = self._gains[node] = (entry, gains)
+        return all(node.free[name] + known[1][name] >= amount for name, amount in amounts)
+
+    def counts_on(self, ask_class: EquivalenceClass, placement: Placement) -> bool:
+        """Whether the plan uses any of the nodes or quotas that this grant would."""
+        shares_a_quota = any(quota in ask_class.limits for quota in self.quotas)
+        return shares_a_quota or any(node in self.plan.members_on for node, _ in placement)
 
     def record_grant(self, ask_class: EquivalenceClass) -> None:
         """An ask that will still run when the holder starts uses up what was spare."""
@@ -169,27 +217,25 @@ class BackfillReservation:
             for quota in self.quotas:
                 if quota in ask_class.limits:
                     for name, amount in ask_class.shape.items:
-                        self._spare[quota, name] -= amount
+                        self.spare[quota, name] -= amount
 
     def _spare_in(self, quota: Quota, name: str) -> int:
         if self.plan.start < inf:
-            return self._spare[quota, name]
+            return self.spare[quota, name]
         return quota.max[name] - quota.used[name] - self.shape.resources[name]
 
     # What runs, and when it ends
 
-    def _running_on_nodes(self) -> list[Request]:
-        state = self._state
-        return [r for node in state.nodes.by_name.values() for r in state.ledger.requests_on(node)]
-
-    def _running_in_quota(self) -> list[Request]:
-        apps = (
-            a for a in self._state.apps.values() if a.counts_as_running and self.quota in a.limits
-        )
-        return [request for app in apps for request in app.requests.values() if request.node]
+    def _freed_in(self, quota: Quota) -> Resources:
+        ending = self._end_times.in_order(quota, self.evictions)
+        in_time = list(takewhile(lambda pair: pair[0] <= self.plan.start, ending))
+        self._state.work += len(in_time)
+        return total(request.shape.resources for _, request in in_time)
 
     def _ending_on(self, node: Node) -> list[Request]:
-        return list(filter(self._ends_in_time, self._state.ledger.requests_on(node)))
+        requests = self._state.ledger.requests_on(node)
+        self._state.work += len(requests)
+        return list(filter(self._ends_in_time, requests))
 
     def _ends_in_time(self, request: Request) -> bool:
         return self._ends_by(request) <= self.plan.start

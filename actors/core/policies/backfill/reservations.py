@@ -9,8 +9,10 @@ from raykorn.actors.core.model.quota import Quota
 from raykorn.actors.core.model.records import Request
 from raykorn.actors.core.model.shapes import Shape
 from raykorn.actors.core.pending.backlog import Backlog
+from raykorn.actors.core.pending.hooks import LeastAsk
 from raykorn.actors.core.pending.records import EquivalenceClass
-from raykorn.actors.core.policies.backfill.reservation import BackfillReservation
+from raykorn.actors.core.policies.backfill.reservation import Ask, BackfillReservation
+from raykorn.actors.runtime.timers import earliest
 
 
 def uses_backfill(ask_class: EquivalenceClass) -> bool:
@@ -21,10 +23,14 @@ def uses_backfill(ask_class: EquivalenceClass) -> bool:
 
 
 class BackfillReservations:
+    """It is also the policy's `Screen`."""
+
     def __init__(self, backlog: Backlog) -> None:
         self._backlog = backlog
         self.on_nodes: dict[Hashable, BackfillReservation] = {}  # by `Shape.kind`, oldest first
         self.on_quotas: dict[Quota, BackfillReservation] = {}
+        # When a holder with no known start will have waited so long that another ask may pass it.
+        self.next_pass_at: float | None = None
 
     def __bool__(self) -> bool:
         return bool(self.on_nodes or self.on_quotas)
@@ -49,6 +55,9 @@ class BackfillReservations:
 
     def add(self, reservation: BackfillReservation) -> None:
         """It replaces the one that `get` would have returned."""
+        if replaced := self.get(reservation.shape, reservation.quota):
+            self._end(replaced)
+        self._backlog.exempt(reservation.holder, reservation)
         if reservation.quota:
             self.on_quotas[reservation.quota] = reservation
         else:
@@ -59,6 +68,13 @@ class BackfillReservations:
             del self.on_quotas[reservation.quota]
         else:
             del self.on_nodes[reservation.shape.kind]
+        self._end(reservation)
+        if not self:
+            self.next_pass_at = None
+
+    def _end(self, reservation: BackfillReservation) -> None:
+        self._backlog.end_exemption(reservation)
+        self._backlog.search_again(reservation.quotas)
 
     def relevant_to(self, limits: tuple[Quota, ...]) -> list[BackfillReservation]:
         """Those on nodes, and then those on any of these quotas, each oldest first."""
@@ -90,6 +106,31 @@ class BackfillReservations:
 
     def allow_on(self, node: Node, shape: Shape) -> bool:
         return all(reservation.allows_on(node, shape) for reservation in self.on_nodes.values())
+
+    def note_refusal(self, reservation: BackfillReservation, ask: Ask) -> None:
+        """The ask is held back for it. If time alone will change that, remember when."""
+        if reservation.plan.start == inf and not reservation.has_time_for(ask):
+            if (may_pass_at := reservation.created_at + ask.max_runtime) < inf:
+                self.next_pass_at = earliest(self.next_pass_at, may_pass_at)
+
+    def forbids(self, ask: LeastAsk) -> bool:
+        for reservation in self.relevant_to(ask.limits):
+            if reservation.screens(ask) and reservation.forbids(ask):
+                self.note_refusal(reservation, ask)
+                return True
+        return False
+
+    def keeps_off(self, ask: LeastAsk, node: Node) -> bool:
+        for reservation in self.on_nodes.values():
+            if (
+                node in reservation.plan.members_on
+                and reservation.screens(ask)
+                and not reservation.has_time_for(ask)
+                and not reservation.leaves_room_for(node, ask.member)
+            ):
+                self.note_refusal(reservation, ask)
+                return True
+        return False
 
     def outranks(self, one: Request, other: Request) -> bool:
         """By priority, or by size where the smallest go first. Fair share does not count."""

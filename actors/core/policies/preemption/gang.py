@@ -29,7 +29,7 @@ def plan_for_gang(
     excluded_nodes: Container[Node],
 ) -> Plan | None:
     usable = [node for node in state.nodes if node not in excluded_nodes]
-    selectors = list(_widening(state.ledger, selector))
+    selectors = list(_widening(state, selector))
     if gang.shape.same_label:
         domains = node_search.domains(gang.shape.same_label, usable).values()
         plans = (_plan_within(state.ledger, gang.members, selectors, nodes) for nodes in domains)
@@ -39,13 +39,13 @@ def plan_for_gang(
     return _plan_within(state.ledger, gang.members, selectors, usable)
 
 
-def _widening(ledger: Ledger, selector: VictimSelector) -> Iterator[VictimSelector]:
+def _widening(state: PartitionState, selector: VictimSelector) -> Iterator[VictimSelector]:
     """Selectors with no candidates, then with the lowest tiers, and at last with all."""
-    yield VictimSelector(ledger, {})
+    yield VictimSelector(state, {})
     candidates = selector.candidates
     lower_tiers = sorted(set(map(tier, candidates)))[:-1]
     for highest in lower_tiers[:TIERS_TRIED_APART]:
-        yield VictimSelector(ledger, {v: qs for v, qs in candidates.items() if tier(v) <= highest})
+        yield VictimSelector(state, {v: qs for v, qs in candidates.items() if tier(v) <= highest})
     yield selector
 
 

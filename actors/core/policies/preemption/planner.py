@@ -65,9 +65,7 @@ class Planner:
         state, ask_class = self._state, self._backlog.class_of(preemptor)
         if node := state.nodes.by_name.get(preemptor.shape.required_node):
             candidates = eligibility.on_required_node(state, preemptor, node)
-            return VictimSelector(state.ledger, candidates).plan(
-                preemptor, [node], excluded_nodes=()
-            )
+            return VictimSelector(state, candidates).plan(preemptor, [node], excluded_nodes=())
         for selector, by_priority in self.candidate_sets(preemptor):
             # A guarantee goes before the backfill reservations of other queues. Nothing else does.
             binding = [
@@ -83,6 +81,7 @@ class Planner:
             if preemptor.pending_gang:
                 plan = plan_for_gang(state, preemptor.pending_gang, selector, excluded_nodes)
             else:
+                state.work += len(state.nodes.by_name) // 4
                 plan = selector.plan(preemptor, state.nodes, excluded_nodes)
             if plan and (plan.victims or not by_priority):
                 return plan
@@ -98,13 +97,11 @@ class Planner:
         borrowed: eligibility.Candidates = {}
         if guarantor:
             borrowed = eligibility.borrowers(state, preemptor, guarantor, self._now)
-            candidate_sets.append(
-                CandidateSet(VictimSelector(state.ledger, borrowed), by_priority=False)
-            )
+            candidate_sets.append(CandidateSet(VictimSelector(state, borrowed), by_priority=False))
         if leaf.properties.preempts_by_priority and (
             lower := eligibility.lower_priorities(state, preemptor, self._now)
         ):
-            selector = VictimSelector(state.ledger, borrowed | lower)
+            selector = VictimSelector(state, borrowed | lower)
             candidate_sets.append(CandidateSet(selector, by_priority=True))
         return candidate_sets
 

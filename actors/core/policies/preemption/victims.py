@@ -8,6 +8,7 @@ from raykorn.actors.core.model.ledger import Ledger, Trial
 from raykorn.actors.core.model.nodes import Node
 from raykorn.actors.core.model.ranking import Key
 from raykorn.actors.core.model.records import Request
+from raykorn.actors.core.model.state import PartitionState
 from raykorn.actors.core.policies.eligibility import (
     Candidates,
     eviction_unit,
@@ -18,6 +19,7 @@ from raykorn.actors.core.policies.eligibility import (
 from raykorn.protocol.resources import GPU
 
 PLANS_COMPARED = 16
+WORK_PER_CANDIDATE = 3
 
 
 class Plan(NamedTuple):
@@ -89,8 +91,9 @@ def spare_unneeded(
 class VictimSelector:
     """Makes plans from one set of candidates. It lasts for one review."""
 
-    def __init__(self, ledger: Ledger, candidates: Candidates) -> None:
-        self._ledger = ledger
+    def __init__(self, state: PartitionState, candidates: Candidates) -> None:
+        state.work += WORK_PER_CANDIDATE * len(candidates)
+        self._state = state
         self.candidates = candidates
         self._in_order = sorted(candidates, key=eviction_order)
         self._by_node: dict[Node, list[Request]] = {}  # the same, for each node
@@ -104,6 +107,7 @@ class VictimSelector:
     ) -> Plan | None:
         """The cheapest among the first few plans that would let the ask start."""
         shape = preemptor.shape
+        self._state.work += len(self._failed)
         if any(_needs_at_least(preemptor, earlier) for earlier in self._failed):
             return None
         # If only a quota blocks the ask, a node that it already fits is tried first.
@@ -127,6 +131,7 @@ class VictimSelector:
     ) -> Plan | None:
         """`already_chosen` holds the victims that an enclosing trial has released."""
         shape, limits, local = preemptor.shape, preemptor.app.limits, self._by_node.get(node, [])
+        self._state.work += WORK_PER_CANDIDATE + len(local)
         if not node.could_hold(shape):
             return None
         for name, amount in shape.items:
@@ -143,6 +148,7 @@ class VictimSelector:
             return [name for name, amount in shape.items if node.free[name] < amount] or [GPU]
 
         def may_evict(victim: Request) -> bool:
+            self._state.work += WORK_PER_CANDIDATE
             contested, queues = contested_with(victim), self.candidates[victim]
             return (
                 victim not in already_chosen
@@ -165,7 +171,7 @@ class VictimSelector:
         by_size = sorted(local, key=lambda v: [amount_held(v, name) for name, _ in shape.items])
         for order in dict.fromkeys(map(tuple, (local, by_size[::-1], by_size))):
             victims, are_enough = choose_victims(
-                self._ledger, then_other_nodes(order), may_evict, is_enough
+                self._state.ledger, then_other_nodes(order), may_evict, is_enough
             )
             if are_enough:
                 return Plan([node], victims)

@@ -1,0 +1,169 @@
+"""Chooses which waiting asks hold the backfill reservations, and keeps their plans up to date."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from itertools import count, islice, takewhile
+
+from raykorn.actors.core.model.quota import Quota
+from raykorn.actors.core.model.records import Request
+from raykorn.actors.core.model.shapes import Shape
+from raykorn.actors.core.model.state import PartitionState
+from raykorn.actors.core.pending.backlog import Backlog
+from raykorn.actors.core.pending.records import EquivalenceClass, Scope
+from raykorn.actors.core.pending.sweep import WORK_PER_SHARE, Sweep
+from raykorn.actors.core.policies import eligibility
+from raykorn.actors.core.policies.backfill.end_times import EndTimes
+from raykorn.actors.core.policies.backfill.reservation import BackfillReservation
+from raykorn.actors.core.policies.backfill.reservations import BackfillReservations, uses_backfill
+
+MAX_ON_NODES = 16  # reservations
+MAX_AHEAD = 100  # the classes that are looked at when an ask is about to overtake them
+ALWAYS_REVIEWED = 8  # classes under quotas; after them, one of each family is enough
+
+Family = tuple[Hashable, tuple[Quota, ...]]  # a `Shape.kind`, and the limits on it
+
+
+class Holders:
+    def __init__(
+        self, state: PartitionState, backlog: Backlog, reservations: BackfillReservations
+    ) -> None:
+        self._state = state
+        self._backlog = backlog
+        self._reservations = reservations
+        self._serial = count()
+        self.end_times = EndTimes(state)
+        self.sweep = Sweep(state, backlog)
+        # How many classes that use backfill are in each family. The classes of a family compete
+        # for the same reservations.
+        self.families: Counter[Family] = Counter()
+        # The shapes and limits for which no plan was found. They are tried again at each review.
+        self._unplannable: set[tuple[Shape, tuple[Quota, ...]]] = set()
+
+    def count_class(self, ask_class: EquivalenceClass, change: int) -> None:
+        family = (ask_class.shape.kind, ask_class.limits)
+        self.families[family] += change
+        if not self.families[family]:
+            del self.families[family]
+
+    # Choosing
+
+    def reserve_in_order(self) -> None:
+        """For a review. It stops once every family has a holder that nothing could outrank."""
+        self._unplannable.clear()
+        settled: set[Family] = set()
+        best = self._backlog.precedence
+        for seen, ask_class in enumerate(self.sweep.classes(self._backlog.all_classes()), start=1):
+            reservation = self._offer(ask_class)
+            if reservation and reservation.is_never_outranked_by(best):
+                settled.add((ask_class.shape.kind, ask_class.limits))
+            if len(settled) == len(self.families) and (
+                seen >= ALWAYS_REVIEWED or not any(limits for _, limits in settled)
+            ):
+                self.sweep.finish()
+                return
+
+    def reserve_for_those_ahead(self, request: Request, ask_class: EquivalenceClass) -> None:
+        """The ask is about to be granted. Those that it overtakes must be protected first."""
+        reservations, limits = self._reservations, ask_class.limits
+        if self._backlog.is_first(ask_class):
+            return
+        if any(r.holder is request for r in reservations.relevant_to(limits)):
+            return
+        first = reservations.first
+        may_lack_one = (
+            first is None
+            or first.holder.app.queue.properties.smallest_first
+            or reservations.outranks(request, first.holder)
+        )
+        unreserved = [quota for quota in limits if quota not in reservations.on_quotas]
+        if not (may_lack_one or unreserved):
+            return
+
+        def waits_for_other_quotas(scope: Scope) -> bool:
+            return scope.is_parked and not any(quota in limits for quota in scope.own_limits)
+
+        in_order = islice(self._backlog.all_classes(skip=waits_for_other_quotas), MAX_AHEAD)
+        ahead = list(takewhile(lambda other: other is not ask_class, in_order))
+        if may_lack_one or _any_blocked_by(unreserved, ahead):
+            stop_at = self._state.work + WORK_PER_SHARE
+            for other in takewhile(lambda _: self._state.work < stop_at, ahead):
+                self._offer(other)
+
+    def _offer(self, ask_class: EquivalenceClass) -> BackfillReservation | None:
+        """Give the class the reservation that it needs, unless that has a better holder.
+
+        Returns that reservation, whoever holds it.
+        """
+        reservations, shape, limits = self._reservations, ask_class.shape, ask_class.limits
+        if not uses_backfill(ask_class) or self._backlog.policy_obstacle(ask_class):
+            return None
+        full = ask_class.blocking_quotas()
+        if ask_class.starts_app and any(quota.is_at_max_apps() for quota in full):
+            return None
+
+        # Of the quotas that block it, it reserves the one that the fewest applications share.
+        request, quota = ask_class.first(), min(full, key=lambda q: q.total_apps, default=None)
+        existing = reservations.get(shape, quota)
+        if existing and not reservations.outranks(request, existing.holder):
+            return existing
+        if quota is None:
+            if not existing and len(reservations.on_nodes) >= MAX_ON_NODES:
+                return None
+            # Reserving nodes must not be a way past the reservation on one of its quotas.
+            for other in reservations.binding(request, ask_class):
+                if other.quota and other.forbids(ask_class):
+                    return other
+        if (shape, limits) in self._unplannable:
+            return None
+        if (reservation := self.reserve(request, quota, self._state.now)) is None:
+            self._unplannable.add((shape, limits))
+        return reservation
+
+    def reserve(
+        self, holder: Request, quota: Quota | None, created_at: float
+    ) -> BackfillReservation | None:
+        """None if no plan was found."""
+        reservation = BackfillReservation(
+            self._state, self.end_times, holder, quota, next(self._serial), created_at
+        )
+        if not self._plan(reservation):
+            return None
+        self._reservations.add(reservation)
+        return reservation
+
+    # Planning
+
+    def replan_oldest(self) -> bool:
+        """For a review. Returns whether every plan is now as recent as the last change."""
+        state = self._state
+        stop_at = state.work + WORK_PER_SHARE
+        for reservation in sorted(self._reservations, key=lambda r: r.planned_at):
+            if reservation.planned_at >= state.now:
+                break
+            if state.work < stop_at:
+                self.replan(reservation)
+            elif reservation.version != state.version:
+                return False
+        return True
+
+    def replan(self, reservation: BackfillReservation) -> None:
+        old = (reservation.plan, dict(reservation.spare))
+        if not self._plan(reservation):
+            self._reservations.remove(reservation)
+        elif (reservation.plan, dict(reservation.spare)) != old:
+            self._backlog.search_again(reservation.quotas)
+
+    def _plan(self, reservation: BackfillReservation) -> bool:
+        state, holder = self._state, reservation.holder
+        if self._backlog.policy_obstacle(self._backlog.class_of(holder)):
+            return False
+        evictions = eligibility.future_victims(state, holder) if state.config.preemption else {}
+        return reservation.replan(evictions)
+
+
+def _any_blocked_by(quotas: list[Quota], classes: Iterable[EquivalenceClass]) -> bool:
+    return any(
+        quota in other.limits and quota.blocks(other.shape, other.starts_app)
+        for other in classes
+        for quota in quotas
+    )
