@@ -38,8 +38,8 @@ WORKLOADS: dict[str, tuple[str, ...]] = {
     **{name: (name,) for name in DIFFERENCES},
     "all": DIFFERENCES,
 }
-# These have no target, and run only when named. With `size`, jobs need 1 to 8 CPUs and up to 32 GiB,
-# so most grants are backfilled. With `quota`, their queue's maximum holds them back.
+# These have no target, and run only when named. With `size`, jobs need 1 to 8 CPUs and up to
+# 32 GiB, so most grants are backfilled. With `quota`, their queue's maximum holds them back.
 HARDER: dict[str, tuple[str, ...]] = {
     "size": ("size", "limit"),
     "size+users": ("size", "limit", "priority", "100 users"),

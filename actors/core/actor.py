@@ -27,6 +27,8 @@ from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.views import AuditSnapshot, Estimate, NodeView, Obstacle, QueueView, Sample
 
 ESTIMATE_TIMEOUT = 0.5
+LONG_RECOUNT = 0.1  # seconds
+RECOUNT_REST = 20  # after a long recount, the next waits so many times as long as it took
 
 
 class CoreActor(StateMachineActor[Core], CoreCalls):
@@ -35,6 +37,8 @@ class CoreActor(StateMachineActor[Core], CoreCalls):
 
     async def start_links(self) -> None:
         self.machine = Core(self.setup.epoch)
+        # By partition, the last answer of `violations` and until when it is given again.
+        self._recounts: dict[str, tuple[list[str], float]] = {}
         await super().start_links()
 
     # The shim's partition
@@ -99,6 +103,19 @@ class CoreActor(StateMachineActor[Core], CoreCalls):
     ) -> list[Json]:
         return applications.several(self._named(partition), state, queue, status)
 
+    async def application_ids(
+        self, partition: str, state: str, queue: str, status: str
+    ) -> list[str]:
+        return applications.ids(self._named(partition), state, queue, status)
+
+    async def applications_page(
+        self, partition: str, state: str, ids: list[str]
+    ) -> tuple[list[Json], int]:
+        return applications.page(self._named(partition), state, ids)
+
+    async def nodes_page(self, partition: str, after: str) -> list[Json]:
+        return nodes.page(self._named(partition), after)
+
     async def node_report(self, partition: str, name: str) -> Json:
         return nodes.one(self._named(partition), name)
 
@@ -123,7 +140,15 @@ class CoreActor(StateMachineActor[Core], CoreCalls):
         return EventIds(self.setup.epoch, range(kept.lowest_id, kept.next_id))
 
     async def violations(self, partition: str) -> list[str]:
-        return violations(self._named(partition).partition)
+        """It recounts everything, so on a large cluster one answer serves for a while."""
+        named, began = self._named(partition), time.monotonic()
+        found, good_until = self._recounts.get(named.state.config.name, ([], began))
+        if began >= good_until:
+            found = violations(named.partition)
+            took = time.monotonic() - began
+            rest = RECOUNT_REST * took if took > LONG_RECOUNT else 0.0
+            self._recounts[named.state.config.name] = (found, began + rest)
+        return found
 
     async def metrics(self, partition: str) -> PartitionMetrics:
         return partition_metrics(self._named(partition))

@@ -6,9 +6,10 @@ Other resource managers have partitions of their own, in `si/`.
 from raykorn.actors.core.history.recorded_partition import RecordedPartition
 from raykorn.actors.core.history.recorder import History
 from raykorn.actors.core.history.spans import spans_of
+from raykorn.actors.core.model.state import rest_after
 from raykorn.actors.core.partition import Partition
 from raykorn.actors.core.policies.interface import Policy
-from raykorn.actors.core.queries.demand import explained
+from raykorn.actors.core.queries.demand import Explanations
 from raykorn.actors.core.queries.invariants import violations
 from raykorn.actors.core.si.registry import ResourceManagers
 from raykorn.actors.runtime.state_machine import StateMachine
@@ -28,7 +29,8 @@ class Core(StateMachine):
         self.history = History()  # of that partition; it outlasts a new snapshot
         self.resource_managers = ResourceManagers()
         self._to_explain: list[str] = []  # keys of asks, to be answered after the next pass
-        self._saved_at = 0.0
+        self._explanations: Explanations | None = None
+        self._next_save = 0.0
 
     @property
     def partition(self) -> Partition | None:
@@ -40,6 +42,7 @@ class Core(StateMachine):
     def on_message(self, message: m.Message, now: float) -> None:
         if isinstance(message, m.SnapshotBegin):
             self.recorded = RecordedPartition(Partition(message.config), self.history)
+            self._explanations = Explanations(self.recorded.partition)
             return
         recorded = self.recorded
         assert recorded, "a session begins with a snapshot"
@@ -62,12 +65,13 @@ class Core(StateMachine):
             return
         decisions = self.recorded.schedule(now, may_grant=not self._shim.congested)
         self.spans += spans_of(decisions, now)
-        if now >= self._saved_at + SAVE_EVERY:
+        if now >= self._next_save:
+            state, work_before = self.recorded.state, self.recorded.state.work
             for policy in self._unsaved_policies():
-                self._saved_at = now
                 decisions += policy.save(now)
-        if self._to_explain:
-            decisions += explained(self.recorded.partition, self._to_explain)
+                self._next_save = now + SAVE_EVERY + rest_after(state.work - work_before)
+        if self._to_explain and self._explanations:
+            decisions += self._explanations.of(self._to_explain)
             self._to_explain = []
         for message in decisions:
             if isinstance(message, m.Inherited):
@@ -80,7 +84,7 @@ class Core(StateMachine):
         next_pass = (
             self.partition.deadline() if self.partition and not self._shim.congested else None
         )
-        next_save = self._saved_at + SAVE_EVERY if self._unsaved_policies() else None
+        next_save = self._next_save if self._unsaved_policies() else None
         return earliest(next_pass, self.resource_managers.deadline(), next_save)
 
     def audit_snapshot(self) -> AuditSnapshot:

@@ -159,10 +159,8 @@ class History:
 
     def _record_queue_changes(self, state: PartitionState, now: float) -> None:
         tree = state.tree
-        if tree.changes is None:  # this is a new partition, which is compared with the last
-            touched = [*tree.by_path, *self._queues]
-        else:
-            touched = tree.changes
+        # A new partition has no list of changes yet, and is compared with the one before.
+        touched = [*tree.by_path, *self._queues] if tree.changes is None else tree.changes
         tree.changes = []
         for path in touched:
             if path in tree.by_path and path not in self._queues:

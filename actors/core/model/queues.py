@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from raykorn.actors.core.model.quota import Quota
+from raykorn.actors.core.model.shapes import Amounts
 from raykorn.protocol.queues.config import (
     RECOVERY_QUEUE,
     ROOT,
@@ -38,6 +39,8 @@ class Queue(Quota):
         self.chain: tuple[Queue, ...] = (self, *parent.chain) if parent else (self,)
         self.children: dict[str, Queue] = {}  # by path
         self.app_ids: dict[str, None] = {}  # a leaf's applications, as an ordered set
+        # How many asks and allocations of each size a leaf has.
+        self.requested: dict[Amounts, int] = {}
         # The usage of each user and group that has a limit here and an application below.
         self.user_quotas: dict[LimitOwner, Quota] = {}
         self.dynamic = False  # a placement rule created it, and it goes with its last application

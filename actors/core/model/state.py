@@ -2,6 +2,7 @@
 
 from raykorn.actors.core.model.ledger import Ledger
 from raykorn.actors.core.model.node_index import NodeIndex
+from raykorn.actors.core.model.nodes import Node
 from raykorn.actors.core.model.queues import QueueTree
 from raykorn.actors.core.model.records import App, Request, RunningGang
 from raykorn.protocol.messages import Cause, Evict, Granted, Message
@@ -31,6 +32,7 @@ class PartitionState:
         self.ledger = Ledger(self.nodes)  # changes the usage of all these records
         self.apps: dict[str, App] = {}  # by id, oldest first
         self.requests: dict[str, Request] = {}  # every ask and allocation, by key, oldest first
+        self.nominated: dict[Request, Node] = {}  # where each ask is nominated, oldest first
         # Evicted allocations whose capacity will be free for anyone once they are released.
         self.stopping: dict[str, Request] = {}
 

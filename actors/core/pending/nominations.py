@@ -18,7 +18,7 @@ class Nominations:
     def __init__(self, state: PartitionState, backlog: Backlog) -> None:
         self._state = state
         self._backlog = backlog
-        self.nodes: dict[Request, Node] = {}  # where each ask is nominated, oldest first
+        self.nodes = state.nominated
 
     def nominate(self, preemptor: Request, nodes: list[Node]) -> None:
         """`nodes` has one node for each member."""

@@ -21,6 +21,7 @@ from raykorn.protocol.resources import Resources
 UPDATES_PER_HALF_LIFE = 1000
 FORGOTTEN_AFTER_HALF_LIVES = 20
 UPDATES_PER_PASS = 500
+WORK_PER_SAVED = 20  # it includes what the shim spends on the message
 
 Owner = tuple[str, str]  # a queue's path, and a user in that leaf or "" for the queue itself
 
@@ -141,6 +142,7 @@ class FairShareOverTime(Policy):
                 past.append(
                     PastUse(queue, user, usage.half_life, usage.updated_at, dict(usage.average))
                 )
+        self.state.work += WORK_PER_SAVED * len(past)
         return [UsageCheckpoint(past)]
 
     def restore(self, message: Message) -> None:

@@ -23,6 +23,7 @@ from raykorn.protocol.resources import GPU, MILLI
 TYPICAL_SIZES = 32  # the commonest so many sizes of ask count as typical
 RELEARN_EVERY = 2048  # asks; before the first time, also at each power of two
 MAX_RANKINGS = 256
+ROUNDED_TO_BITS = 3  # once there are more sizes than rankings; it takes off a fifth at most
 
 Size = tuple[tuple[str, int], ...]  # a shape's `items`
 
@@ -91,6 +92,7 @@ class GpuPacking(Policy):
         self._asks_seen = 0
         self._workload = _Workload(self._seen)
         self._rankings: OrderedDict[Size, _NodeRanking] = OrderedDict()  # least recently used first
+        self._rounds_sizes = False
 
     def on_request_added(self, request: Request) -> None:
         if not (request.shape.gpu and request.app.queue.properties.packs_gpus):
@@ -128,9 +130,12 @@ class GpuPacking(Policy):
     def _ranking_for(self, shape: Shape) -> _NodeRanking:
         """Only the nodes that have changed since it was last used are scored again."""
         nodes = self.state.nodes
+        if self._rounds_sizes:
+            shape = Shape({name: _rounded_down(name, amount) for name, amount in shape.items})
         ranking = self._rankings[shape.items] = self._rankings.pop(shape.items, _NodeRanking())
         if len(self._rankings) > MAX_RANKINGS:
             self._rankings.popitem(last=False)
+            self._rounds_sizes = True  # or else each new size would score every node
         changed, ranking.mark = nodes.changes_since(ranking.mark)
         for node in changed:
             if old := ranking.entry_of.pop(node, None):
@@ -142,3 +147,8 @@ class GpuPacking(Policy):
                 ranking.entry_of[node] = entry = (*score, *usual_entry)
                 insort(ranking.entries, entry)
         return ranking
+
+
+def _rounded_down(name: str, amount: int) -> int:
+    dropped = 0 if name == GPU else max(amount.bit_length() - ROUNDED_TO_BITS, 0)
+    return amount >> dropped << dropped

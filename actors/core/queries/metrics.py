@@ -6,7 +6,7 @@ from raykorn.actors.core.history.recorded_partition import RecordedPartition
 from raykorn.actors.core.history.recorder import WAIT_BUCKETS
 from raykorn.actors.core.queries.reports.common import amounts
 from raykorn.actors.core.queries.reports.nodes import deciles
-from raykorn.actors.core.queries.views import by_queue
+from raykorn.actors.core.queries.views import allocated_and_pending, by_queue
 from raykorn.protocol.metrics import Count, Histogram, PartitionMetrics, QueueResources
 from raykorn.protocol.resources import nonzero
 
@@ -28,8 +28,7 @@ def partition_metrics(source: RecordedPartition) -> PartitionMetrics:
 
 def _queue_resources(source: RecordedPartition) -> list[QueueResources]:
     state = source.state
-    allocated = by_queue(request for request in state.requests.values() if request.granted)
-    pending = by_queue(request for request in state.requests.values() if not request.granted)
+    allocated, pending = allocated_and_pending(state)
     preempting = by_queue(state.stopping.values())
     queues = [state.tree.root]
     for queue in queues:

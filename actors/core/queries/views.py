@@ -9,12 +9,12 @@ from raykorn.actors.core.model.state import PartitionState
 from raykorn.protocol.resources import MILLI, Resources, in_units, nonzero, total
 from raykorn.protocol.views import NodeView, QueueView, Sample
 
+ByQueue = dict[Queue, Counter[str]]
+
 
 def queue_views(state: PartitionState) -> list[QueueView]:
     """Depth first, each parent before its children."""
-    requests = state.requests.values()
-    used = by_queue(request for request in requests if request.granted)
-    pending = by_queue(request for request in requests if not request.granted)
+    used, pending = allocated_and_pending(state)
     return [
         QueueView(
             name=queue.path,
@@ -58,23 +58,42 @@ def node_views(state: PartitionState, offset: int, limit: int) -> list[NodeView]
 
 def sample(state: PartitionState, now: float) -> Sample:
     """It looks at no ask, so it is cheap enough to take often."""
-    used = {leaf.path: in_units(nonzero(leaf.used)) for leaf in state.tree.root.leaves()}
+    leaves = sorted(state.ledger.busy_leaves(), key=lambda leaf: leaf.serial)
     return Sample(
         now,
         len(state.apps),
         sum(len(state.ledger.requests_on(node)) for node in state.nodes.by_name.values()),
         in_units(nonzero(state.nodes.capacity)),
-        {path: amounts for path, amounts in used.items() if amounts},
+        {leaf.path: in_units(nonzero(leaf.used)) for leaf in leaves},
     )
+
+
+def allocated_and_pending(state: PartitionState) -> tuple[ByQueue, ByQueue]:
+    """What has been granted in each queue, and what has not. It looks at no ask that waits."""
+    nominated = by_queue(state.nominated)
+    allocated: ByQueue = {}
+    requested: ByQueue = defaultdict(Counter)
+    for queue in reversed(state.tree.by_path.values()):  # children before their parents
+        own = requested[queue]
+        for size, count in queue.requested.items():
+            for name, amount in size:
+                own[name] += count * amount
+        if queue.parent:
+            requested[queue.parent].update(own)
+        allocated[queue] = Counter(nonzero(queue.used))
+        if queue in nominated:
+            allocated[queue] -= nominated[queue]
+        own -= allocated[queue]
+    return allocated, requested
 
 
 def held(requests: Iterable[Request]) -> Resources:
     return total(request.shape.resources for request in requests)
 
 
-def by_queue(requests: Iterable[Request]) -> dict[Queue, Counter[str]]:
+def by_queue(requests: Iterable[Request]) -> ByQueue:
     """The resources of these requests in each queue. A request counts in its leaf and all above."""
-    sums: dict[Queue, Counter[str]] = defaultdict(Counter)
+    sums: ByQueue = defaultdict(Counter)
     for (leaf, shape), count in Counter((r.app.queue, r.shape) for r in requests).items():
         for queue in leaf.chain:
             for name, amount in shape.items:

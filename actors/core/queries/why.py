@@ -1,12 +1,15 @@
 """Answers `why`: all that keeps an application waiting, and who holds what it needs."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache, cached_property, partial
+from itertools import islice
 
 from raykorn.actors.core.model.quota import Quota
 from raykorn.actors.core.model.records import App, Request
+from raykorn.actors.core.model.shapes import Shape
 from raykorn.actors.core.partition import Partition
-from raykorn.actors.core.pending.obstacles.builder import holdings_of, obstacle
+from raykorn.actors.core.pending.obstacles.builder import GROUPS_EXPLAINED, holdings_of, obstacle
 from raykorn.actors.core.pending.obstacles.never_fits import could_ever_fit
 from raykorn.actors.core.pending.obstacles.nodes import fits_now, node_obstacles
 from raykorn.actors.core.pending.obstacles.quotas import quota_obstacles
@@ -14,6 +17,8 @@ from raykorn.actors.core.pending.records import EquivalenceClass
 from raykorn.actors.core.queries.competitors import Competitors
 from raykorn.actors.core.scheduling.reasons import Reasons
 from raykorn.protocol.views import Obstacle
+
+MAX_NODE_CHECKS = 100_000  # after so many in vain, any other shape is taken to be able to fit
 
 
 class Explainer:
@@ -27,13 +32,14 @@ class Explainer:
         # By the set of full quotas that they compete for; under None, those that compete for nodes.
         self._competitors: dict[frozenset[Quota] | None, Competitors] = {}
         self._fits_now = cache(partial(fits_now, self._state))
-        self._could_ever_fit = cache(partial(could_ever_fit, self._state))
+        self._could_ever_fit = cache(self._check_could_ever_fit)
+        self._node_checks = 0
 
     def obstacles(self, app: App, now: float) -> list[Obstacle]:
         """All of them, with their holders."""
         state, groups = self._state, self._backlog.groups_of(app)
         found = list(self._outside_the_backlog(app))
-        for group in groups:
+        for group in islice(groups, GROUPS_EXPLAINED):
             ask_class = group.ask_class
             found += quota_obstacles(ask_class, state.apps.values())
             if blocked := self._backlog.policy_obstacle(ask_class):
@@ -85,10 +91,28 @@ class Explainer:
         if all(self._backlog.is_blocked(one) and self._fits_now(one.shape) for one in own):
             full = frozenset(quota for ask_class in own for quota in ask_class.blocking_quotas())
         if full not in self._competitors:
-            self._competitors[full] = Competitors(
-                one for one in self._contenders if full is None or not full.isdisjoint(one.limits)
-            )
+            contenders = self._contenders
+            if full is not None:
+                places = {place for quota in full for place in self._places_under[quota]}
+                contenders = [contenders[place] for place in sorted(places)]
+            self._competitors[full] = Competitors(contenders)
         return self._competitors[full]
+
+    def _check_could_ever_fit(self, shape: Shape) -> bool:
+        if self._node_checks >= MAX_NODE_CHECKS:
+            return True
+        if not (could := could_ever_fit(self._state, shape)) or shape.has_node_constraints:
+            self._node_checks += len(self._state.nodes.by_name)
+        return could
+
+    @cached_property
+    def _places_under(self) -> dict[Quota, list[int]]:
+        """Where each quota's classes are among the contenders."""
+        places: dict[Quota, list[int]] = defaultdict(list)
+        for place, ask_class in enumerate(self._contenders):
+            for quota in ask_class.limits:
+                places[quota].append(place)
+        return places
 
     @cached_property
     def _contenders(self) -> list[EquivalenceClass]:

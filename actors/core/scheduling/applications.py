@@ -138,6 +138,9 @@ class Applications:
         """Every request ends here, exactly once, whether it waits or runs by then."""
         state, app, node = self._state, request.app, request.node
         del state.requests[request.key], app.requests[request.key]
+        requested, size = app.queue.requested, request.shape.items
+        if left := requested.pop(size) - 1:
+            requested[size] = left
         self._successors.leave(request)
         if request.granted:
             state.leave_running_gang(request)
@@ -178,6 +181,8 @@ class Applications:
         else:
             request = Request(ask, app, shape, next(self._serial), state.now)
             state.requests[ask.key] = app.requests[ask.key] = request
+            requested = app.queue.requested
+            requested[shape.items] = requested.get(shape.items, 0) + 1
             state.changed_apps[app] = None
             for policy in self._policies.with_on_request_added:
                 policy.on_request_added(request)

@@ -8,6 +8,7 @@ from raykorn.protocol.resources import Resources, in_units
 from raykorn.protocol.views import Holder, Obstacle
 
 MAX_LISTED = 50  # jobs, and nodes, in one obstacle
+GROUPS_EXPLAINED = 16  # of one application's different asks
 MAX_NAMED = 3  # jobs in one sentence
 
 Holdings = Iterable[tuple[str, Resources]]  # a job's id, and what it holds or wants
@@ -16,14 +17,18 @@ Holdings = Iterable[tuple[str, Resources]]  # a job's id, and what it holds or w
 def obstacle(kind: str, text: str, holdings: Holdings = (), nodes: Iterable[str] = ()) -> Obstacle:
     """Each job is listed once, with the sum of its holdings, in the order given."""
     held: dict[str, Counter[str]] = defaultdict(Counter)
+    unlisted = set()
     for job, resources in holdings:
-        held[job].update(resources)
-    holders = [Holder(job, in_units(+held[job])) for job in list(held)[:MAX_LISTED]]
+        if job in held or len(held) < MAX_LISTED:
+            held[job].update(resources)
+        else:
+            unlisted.add(job)
+    holders = [Holder(job, in_units(+amounts)) for job, amounts in held.items()]
     return Obstacle(
         kind,
         text,
         holders,
-        more_holders=len(held) - len(holders),
+        more_holders=len(unlisted),
         nodes=sorted(nodes)[:MAX_LISTED],
     )
 

@@ -109,9 +109,13 @@ class BackfillReservations:
 
     def note_refusal(self, reservation: BackfillReservation, ask: Ask) -> None:
         """The ask is held back for it. If time alone will change that, remember when."""
-        if reservation.plan.start == inf and not reservation.has_time_for(ask):
-            if (may_pass_at := reservation.created_at + ask.max_runtime) < inf:
-                self.next_pass_at = earliest(self.next_pass_at, may_pass_at)
+        may_pass_at = reservation.created_at + ask.max_runtime
+        if (
+            reservation.plan.start == inf
+            and may_pass_at < inf
+            and not reservation.has_time_for(ask)
+        ):
+            self.next_pass_at = earliest(self.next_pass_at, may_pass_at)
 
     def forbids(self, ask: LeastAsk) -> bool:
         for reservation in self.relevant_to(ask.limits):

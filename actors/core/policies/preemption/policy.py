@@ -25,12 +25,13 @@ work on them.
 
 from collections.abc import Iterator
 from functools import cache
-from itertools import takewhile
+from itertools import islice, takewhile
 from math import inf
 
 from raykorn.actors.core.model.ledger import Trial
 from raykorn.actors.core.model.queues import Queue
 from raykorn.actors.core.model.records import App, Request
+from raykorn.actors.core.pending.obstacles.builder import GROUPS_EXPLAINED
 from raykorn.actors.core.pending.records import AskGroup, EquivalenceClass
 from raykorn.actors.core.pending.sweep import WORK_PER_SHARE, Sweep
 from raykorn.actors.core.policies import eligibility
@@ -109,7 +110,7 @@ class Preemption(Policy):
         return Review(changed=len(state.outbox) > decided_before, again_at=again_at)
 
     def explain_app(self, app: App, now: float) -> Iterator[Obstacle]:
-        for group in self.backlog.groups_of(app):
+        for group in islice(self.backlog.groups_of(app), GROUPS_EXPLAINED):
             yield explain.preemption_obstacle(self.state, self._planner_at, group, now)
 
     def _planner_at(self, now: float) -> Planner:

@@ -1,12 +1,14 @@
 """Applications, in the JSON of YuniKorn's REST API."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from raykorn.actors.core.history.recorded_partition import RecordedPartition
 from raykorn.actors.core.history.recorder import AppHistory
 from raykorn.actors.core.model.records import App
 from raykorn.actors.core.policies.node_reservations import NodeReservations
 from raykorn.actors.core.queries.reports.common import (
+    PAGE_SIZE,
     amounts,
     nanoseconds,
     present,
@@ -28,13 +30,41 @@ def one(source: RecordedPartition, id: str, queue: str) -> Json:
 
 
 def several(source: RecordedPartition, state: str, queue: str, status: str) -> list[Json]:
-    history, leaf = source.history, queue_at(source, queue).path if queue else ""
-    records = {"active": history.active, "completed": history.ended, "rejected": history.rejected}
-    explainer = Explainer(source.partition)
+    explainer, records = Explainer(source.partition), _records(source, state)
+    return [_describe(source, records[id], explainer) for id in ids(source, state, queue, status)]
+
+
+def ids(source: RecordedPartition, state: str, queue: str, status: str) -> list[str]:
+    leaf = queue_at(source, queue).path if queue else ""
     return [
-        _describe(source, record, explainer)
-        for record in records[state].values()
+        id
+        for id, record in _records(source, state).items()
         if leaf in ("", record.queue) and status in ("", record.states[-1][1].lower())
+    ]
+
+
+def page(source: RecordedPartition, state: str, ids: list[str]) -> tuple[list[Json], int]:
+    """The first of these that are still in that state, and how many of the ids that took."""
+    explainer, records, apps = (
+        Explainer(source.partition),
+        _records(source, state),
+        source.state.apps,
+    )
+    described: list[Json] = []
+    size = 0
+    for taken, id in enumerate(ids):
+        if size >= PAGE_SIZE:
+            return described, taken
+        if record := records.get(id):
+            described.append(_describe(source, record, explainer))
+            size += 1 + (len(apps[id].requests) if id in apps else 0)
+    return described, len(ids)
+
+
+def _records(source: RecordedPartition, state: str) -> Mapping[str, AppHistory]:
+    history = source.history
+    return {"active": history.active, "completed": history.ended, "rejected": history.rejected}[
+        state
     ]
 
 

@@ -9,6 +9,8 @@ from raykorn.protocol.actor_calls import Json
 from raykorn.protocol.errors import NotFound, quote
 from raykorn.protocol.resources import GPU, MILLI, Resources
 
+PAGE_SIZE = 2000  # a page ends once it has so many applications or nodes, and requests of theirs
+
 
 def queue_at(source: RecordedPartition, path: str) -> Queue:
     if (queue := source.state.tree.by_path.get(path.lower())) is None:

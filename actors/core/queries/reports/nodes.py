@@ -3,6 +3,7 @@
 from raykorn.actors.core.history.recorded_partition import RecordedPartition
 from raykorn.actors.core.model.nodes import Node
 from raykorn.actors.core.queries.reports.common import (
+    PAGE_SIZE,
     amounts,
     percentages,
     present,
@@ -16,6 +17,19 @@ from raykorn.protocol.resources import GPU, MILLI, nonzero, total
 
 def all_nodes(source: RecordedPartition) -> list[Json]:
     return [_describe(source, node) for _, node in sorted(source.state.nodes.by_name.items())]
+
+
+def page(source: RecordedPartition, after: str) -> list[Json]:
+    """The first nodes whose names follow `after`. It is empty at the end."""
+    by_name, ledger = source.state.nodes.by_name, source.state.ledger
+    described: list[Json] = []
+    size = 0
+    for name in sorted(name for name in by_name if name > after):
+        described.append(_describe(source, node := by_name[name]))
+        size += 1 + len(ledger.requests_on(node)) + len(node.foreign)
+        if size >= PAGE_SIZE:
+            break
+    return described
 
 
 def one(source: RecordedPartition, name: str) -> Json:

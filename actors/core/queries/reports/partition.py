@@ -13,8 +13,8 @@ from raykorn.protocol.queues.config import Rule
 
 def summary(source: RecordedPartition) -> Json:
     state, config = source.state, source.state.config
-    granted = [request for request in state.requests.values() if request.granted]
-    used = held(granted)
+    charged = sum(len(state.ledger.requests_on(node)) for node in state.nodes)
+    used = Counter(state.tree.root.used) - Counter(held(state.nominated))
     return {
         "name": config.name,
         "state": "Active",
@@ -33,7 +33,7 @@ def summary(source: RecordedPartition) -> Json:
             **Counter(str(app.state) for app in state.apps.values()),
             "total": len(state.apps),
         },
-        "totalContainers": len(granted),
+        "totalContainers": charged - len(state.nominated),
         "totalNodes": len(state.nodes.by_name),
         "preemptionEnabled": config.preemption,
         "quotaPreemptionEnabled": config.quota_preemption,

@@ -3,15 +3,14 @@
 from raykorn.actors.core.history.recorded_partition import RecordedPartition
 from raykorn.actors.core.model.queues import Queue
 from raykorn.actors.core.queries.reports.common import amounts, percentages, present, queue_at
-from raykorn.actors.core.queries.views import by_queue
+from raykorn.actors.core.queries.views import allocated_and_pending, by_queue
 from raykorn.protocol.actor_calls import Json
 from raykorn.protocol.resources import Resources, nonzero
 
 
 def queue(source: RecordedPartition, path: str, subtree: bool) -> Json:
     state = source.state
-    used = by_queue(request for request in state.requests.values() if request.granted)
-    pending = by_queue(request for request in state.requests.values() if not request.granted)
+    used, pending = allocated_and_pending(state)
     stopping = by_queue(state.stopping.values())
 
     def maximum(queue: Queue) -> Resources:
