@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from math import inf
 
+from msgspec.structs import replace
+
 from raykorn.actors.core.model.quota import Quota
 from raykorn.actors.core.model.records import Request
 from raykorn.actors.core.model.shapes import Shape
@@ -51,7 +53,7 @@ def wanted(partition: Partition) -> list[Demand]:
 
 
 def _of_gang(first: Request) -> list[Demand]:
-    return first.full_shape.demands()
+    return [replace(demand, gang=first.key) for demand in first.full_shape.demands()]
 
 
 class Explanations:
