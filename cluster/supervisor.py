@@ -17,7 +17,7 @@ from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -118,7 +118,7 @@ class Supervisor(SupervisorCalls):
             api_restarts=self._api.restarts,
         )
 
-    async def call_actor(self, name: str, call: Call, restart_timeout: float) -> Any:
+    async def call_actor(self, name: str, call: Call, restart_timeout: float) -> bytes:
         return await self._actors.call(name, call, restart_timeout)
 
     async def inventory(self) -> Inventory:

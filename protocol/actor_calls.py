@@ -86,8 +86,11 @@ class ActorCalls(Protocol):
     async def health(self, after: float = 0.0) -> Health:
         """Answers after a delay, so a caller that keeps one waiting sees a death at once."""
 
-    async def serve(self, call: Call) -> Any:
-        """Make any other call, which then counts as progress."""
+    async def serve(self, call: Call) -> bytes:
+        """Make any other call, which then counts as progress.
+
+        The result is pickled, so that the supervisor passes even a large one on without reading it.
+        """
 
     async def stop(self, timeout: float) -> StopReport:
         """Release what it owns, however far its start got."""

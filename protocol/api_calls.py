@@ -1,7 +1,7 @@
 """The calls between the supervisor and the API's process. See `cluster/launch/channel.py`."""
 
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from raykorn.protocol.actor_calls import Call
 from raykorn.protocol.backend import Inventory
@@ -31,8 +31,8 @@ class SupervisorCalls(Protocol):
 
     async def status(self) -> StatusView: ...
 
-    async def call_actor(self, name: str, call: Call, restart_timeout: float) -> Any:
-        """Waits so long for the actor to run, and then raises Unavailable."""
+    async def call_actor(self, name: str, call: Call, restart_timeout: float) -> bytes:
+        """The pickled result. It waits so long for the actor to run, then raises Unavailable."""
 
     async def inventory(self) -> Inventory:
         """What really exists on the backend."""

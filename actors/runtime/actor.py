@@ -7,13 +7,14 @@ on one event loop.
 import asyncio
 import logging
 import os
+import pickle
 import signal
 import time
 from dataclasses import dataclass, field
 from functools import partial
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from raykorn.actors.runtime.gc_tuning import tune_garbage_collector
 from raykorn.actors.runtime.heartbeat import Heartbeat
@@ -101,10 +102,10 @@ class Actor(ActorCalls):
             self.lifecycle.state, self.lifecycle.step or self.status_detail(), os.getpid(), error
         )
 
-    async def serve(self, call: Call) -> Any:
+    async def serve(self, call: Call) -> bytes:
         self._heartbeat.beat()
         try:
-            return await call.apply(self)
+            return pickle.dumps(await call.apply(self))
         finally:
             self._heartbeat.beat()
 

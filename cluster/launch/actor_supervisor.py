@@ -128,8 +128,8 @@ class ActorSupervisor:
             for name, actor in self._actors.items()
         ]
 
-    async def call(self, name: str, call: Call, restart_timeout: float) -> Any:
-        """Waits so long for the actor to run, and then raises Unavailable."""
+    async def call(self, name: str, call: Call, restart_timeout: float) -> bytes:
+        """The pickled result. It waits so long for the actor to run, then raises Unavailable."""
         actor, deadline, pause = self._actors[name], time.monotonic() + restart_timeout, 0.05
         while True:
             try:

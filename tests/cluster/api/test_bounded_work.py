@@ -6,6 +6,7 @@ The HTTP server and the journal are real. No actor runs, so the test writes the 
 import asyncio
 import http.client
 import json
+import pickle
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -42,6 +43,7 @@ class Supervisor:
             raise Unavailable("the core is not running")
         if self.refusals:
             raise self.refusals.pop()
+        return pickle.dumps(None)
 
 
 class Served:
