@@ -26,7 +26,7 @@ from raykorn.actors.runtime.lifecycle import Background, Interrupted, Lifecycle,
 from raykorn.actors.store.journal import Filter, Journal
 from raykorn.actors.store.prepare import prepare_journal
 from raykorn.cluster.api.listener import listen, url_of
-from raykorn.cluster.launch import jaeger, processes
+from raykorn.cluster.launch import abandoned, jaeger, processes
 from raykorn.cluster.launch.actor_proxies import ActorProxies
 from raykorn.cluster.launch.api_supervisor import ApiSupervisor
 from raykorn.cluster.launch.control import STOP_SIGNALS, Mode
@@ -204,6 +204,9 @@ class Supervisor(SupervisorCalls):
         self._adopted = self._ray.adopt()
         self._lifecycle.own("Ray", self._stop_ray)
         self._warn(await self._ray.start(self._report_step))
+        if local:  # now, so that a daemon's death ends the wait for a connection
+            self._lifecycle.own("early watchers", self._background.cancel)
+            self._background.spawn(self._watch_ray())
 
     async def _connect(self) -> None:
         def load() -> None:
@@ -217,6 +220,8 @@ class Supervisor(SupervisorCalls):
 
         self._backend = make_backend(self._config, self._state, self._cluster, self._queues.text)
         self._lifecycle.own("agents and placement groups", self._dismantle)
+        if isinstance(self._ray, JoinedRay):
+            self._warn(await in_thread(partial(abandoned.warnings, self._cluster)))
 
     async def _start_actors(self) -> None:
         from raykorn.cluster.launch.actor_supervisor import ActorSupervisor
@@ -233,7 +238,8 @@ class Supervisor(SupervisorCalls):
         )
         self._lifecycle.own("actors", self._stop_actors)
         self._lifecycle.own("watchers", self._background.cancel)
-        self._background.spawn(self._watch_ray())
+        if isinstance(self._ray, JoinedRay):
+            self._background.spawn(self._watch_ray())
         await asyncio.gather(self._backend.prepare(), self._actors.start())
 
     async def _serve(self) -> None:
@@ -244,6 +250,7 @@ class Supervisor(SupervisorCalls):
         self._start_maintenance()
 
     def _start_maintenance(self) -> None:
+        from raykorn.cluster.backends.ray.autoscaler import Autoscaler
         from raykorn.cluster.launch import maintenance
 
         periodic = Background(self._fail)
@@ -251,7 +258,8 @@ class Supervisor(SupervisorCalls):
         expire = partial(maintenance.expire_files, self._state, self._config.retention.logs)
         periodic.spawn(repeat(600, partial(in_thread, expire)))
         if isinstance(self._ray, JoinedRay):
-            show_demand = partial(maintenance.tell_the_autoscaler, self._proxies, self._cluster)
+            autoscaler = Autoscaler(self._cluster, self._config.defaults.memory)
+            show_demand = partial(maintenance.tell_the_autoscaler, self._proxies, autoscaler)
             periodic.spawn(repeat(2, show_demand))
 
     def _setup(self, actor: str, failpoint: Failpoint | None) -> Setup:

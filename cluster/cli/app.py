@@ -52,6 +52,7 @@ _add("Jobs", jobs.jobs, jobs.job, jobs.why, jobs.logs, jobs.wait, jobs.cancel, j
 _add("Jobs", submit.schema)
 _add("Cluster", operate.up, operate.down, operate.status, operate.queues, operate.nodes)
 _add("Cluster", usage.usage, operate.drain, operate.undrain, access.console, access.jaeger)
+_add("Cluster", operate.clean_up)
 app.add_typer(access.token, name="token", rich_help_panel="Cluster")
 app.add_typer(config.app, name="config", rich_help_panel="Cluster")
 _add("Checks", operate.audit, chaos.chaos, config.replay)

@@ -91,6 +91,21 @@ def down(
         print("Raykorn is down." if was_running else "Raykorn was not running.")
 
 
+def clean_up(
+    cluster: Annotated[str, typer.Argument(metavar="CLUSTER_ID", help="As `up` names it.")],
+    config: Annotated[
+        Path | None,
+        typer.Option("--config", "-c", metavar="FILE", help="A ray-config.yaml with its address."),
+    ] = None,
+) -> None:
+    """Remove a lost scheduler's tasks, placement groups and agents from a joined Ray cluster."""
+    from raykorn.cluster.launch import abandoned
+    from raykorn.protocol.launch import read_launch_config
+
+    address = read_launch_config(config)[0].ray.address if config else ""
+    print(abandoned.clean_up(StateDir(), address, cluster))
+
+
 def status(as_json: AsJson = False) -> None:
     """Show the four actors, and where the API and Ray listen."""
     reply = Api.find().status()

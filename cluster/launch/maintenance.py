@@ -9,15 +9,15 @@ from pathlib import Path
 
 from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.actors.store.journal import Journal
-from raykorn.cluster.backends.ray.autoscaler import show_demand
+from raykorn.cluster.backends.ray.autoscaler import Autoscaler
 from raykorn.cluster.launch.actor_proxies import ActorProxies
 from raykorn.cluster.statedir import StateDir
 
 UPLOADS_KEPT = 3600.0  # seconds after their last use
 
 
-async def tell_the_autoscaler(actors: ActorProxies, cluster: str) -> None:
-    await in_thread(partial(show_demand, cluster, await actors.core().demand()))
+async def tell_the_autoscaler(actors: ActorProxies, autoscaler: Autoscaler) -> None:
+    await in_thread(partial(autoscaler.show, await actors.core().demand()))
 
 
 def expire_files(state: StateDir, logs_kept: float) -> None:
