@@ -58,7 +58,8 @@ class ApiProcess:
         self._serving = asyncio.create_task(self._channel.serve(supervisor))
         self._calls = self._channel.other_end
         watchdog = Watchdog(LOAD_TIMEOUT, ProcessShare(self.process))
-        return await watchdog.wait(self._calls.open(setup))
+        grpc_address: str = await watchdog.wait(self._calls.open(setup))
+        return grpc_address
 
     async def watch(self, hang_timeout: float) -> None:
         """Never returns. It raises when the process has died or hung."""

@@ -42,7 +42,7 @@ class Channel:
         self._numbers = itertools.count()
         self._awaited: dict[int, asyncio.Future[Any]] = {}  # the answers to our calls
         self._answering: dict[int, asyncio.Task[None]] = {}  # the other end's calls
-        self.other_end: Any = Proxy(self._call)  # assign it to a variable of its interface's type
+        self.other_end = Proxy(self._call)
 
     @classmethod
     async def over(cls, end: socket.socket) -> Self:
