@@ -22,7 +22,8 @@ def footprint() -> str:
     probe = client.submit([sys.executable, "-c", COUNT_GROUPS], queue="root.ml", ray=True)
     groups = b"".join(c.data for c in client.logs(probe, follow=True) if c.stream == "stdout")
     found = (process.info["environ"] or {} for process in psutil.process_iter(["environ"]))
-    return f"{int(groups)} placement group, {sum('BURST' in env for env in found)} process"
+    processes, plural = sum("BURST" in env for env in found), "s" * (int(groups) != 1)
+    return f"{int(groups)} placement group{plural}, {processes} process"
 
 
 def submit(priority: int, command: str = "true") -> str:

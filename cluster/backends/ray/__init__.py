@@ -1,5 +1,6 @@
-"""Runs tasks as processes on Ray nodes. A placement group holds the capacity of each on Ray.
+"""Runs tasks as processes on Ray nodes. Placement groups hold their capacity on Ray.
 
 A command goes from `connection.py` to its node's `runner_link.py`, and through `agents.py` to the
-agent and the runner in `cluster/node/`. Events and output come back the same way.
+agent and the runner in `cluster/node/`. Events and output come back the same way. A command for a
+placement group goes to `group_orders.py`, which calls Ray through `groups.py`.
 """

@@ -132,7 +132,7 @@ def test_tasks_outlive_the_supervisor_and_down_still_finds_them(cluster, ray):
     assert cluster.job(job)["tasks"][0]["attempt"] == 1
     os.kill(cluster.get("/status")["supervisor_pid"], signal.SIGKILL)
     eventually(lambda: not cluster.state.is_locked())
-    assert (alive(pid), len(ray.groups())) == (True, 1)
+    assert (alive(pid), bool(ray.groups())) == (True, True)
     cluster.run("down")
     assert (alive(pid), (cluster.folder / "asked").exists(), ray.groups()) == (False, True, [])
 

@@ -7,7 +7,7 @@ from ray._common.usage import usage_lib
 from ray._private import node, parameter, state, worker
 from ray._raylet import CoreWorker, InnerGcsClient
 from ray.autoscaler._private import commands
-from ray.core.generated.autoscaler_pb2 import ClusterResourceState
+from ray.core.generated.autoscaler_pb2 import AutoscalingState, ClusterResourceState
 
 from raykorn.cluster.node import private
 
@@ -51,3 +51,23 @@ def test_every_task_and_actor_is_submitted_through_one_method_with_all_its_optio
     for kind in (ray.remote_function.RemoteFunction, ray.actor.ActorClass):
         assert list(inspect.signature(kind._remote).parameters)[:3] == ["self", "args", "kwargs"]
         assert "._remote(" in inspect.getsource(kind.options)
+
+
+def test_the_steps_of_a_nodes_start_that_we_wrap_are_still_taken():
+    start = inspect.getsource(node.Node.__init__)
+    assert start.index("self._init_temp(") < start.index("self.start_head_processes(")
+    assert "self.start_ray_processes(" in start
+    assert "self.start_raylet(" in inspect.getsource(node.Node.start_ray_processes)
+    assert "self.get_log_file_names(" in inspect.getsource(node.Node.start_raylet)
+
+
+def test_a_placement_groups_id_ends_with_its_jobs():
+    assert 2 * ray.PlacementGroupID.size() == 36
+    assert private.job_of_group("0" * 28 + "01000000") == ray.JobID.from_int(1).hex()
+
+
+def test_the_autoscaler_reports_what_it_has_seen_and_refused():
+    assert {
+        "last_seen_cluster_resource_state_version",
+        "infeasible_cluster_resource_constraints",
+    } <= set(AutoscalingState.DESCRIPTOR.fields_by_name)
