@@ -1,12 +1,18 @@
 """The core alone, with its event history. docs/performance.md describes the workloads."""
 
 import argparse
+import io
 import json
+import os
 import resource
 import subprocess
 import sys
+import tarfile
+import tempfile
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
+from statistics import median
 
 import yaml
 from figures import spread
@@ -22,6 +28,8 @@ from raykorn.protocol.queues.load import load_queues
 GIB = 2**30
 SHAPES = [(0.5, 1), (1, 1), (1, 4), (2, 2), (2, 8), (3, 6), (4, 4), (4, 16)]
 ZONES = 8
+RELEASE = "3d630ef"
+BESIDE_RELEASE = ("tenants", "backlog")  # these take turns with the release's own
 Figures = dict[str, float]
 
 
@@ -168,29 +176,61 @@ WORKLOADS: dict[str, Callable[[], Figures]] = {
 }
 
 
+def unpack_release(folder: Path) -> bool:
+    """Its packages go under `raykorn`, where they are found before those that are installed."""
+    command = ["git", "-C", str(Path(__file__).parent.parent), "archive", RELEASE]
+    archive = subprocess.run(command, capture_output=True, check=False)
+    if archive.returncode:
+        print(f"not compared with the release: this clone does not have commit {RELEASE}")
+        return False
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder / "raykorn")
+    return True
+
+
+def run_once(script: Path, workload: str, **environment: str) -> Figures:
+    command = [sys.executable, script, workload, "--here"]
+    return json.loads(subprocess.check_output(command, env=os.environ | environment))
+
+
+def report(name: str, runs: list[Figures]) -> None:
+    print(f"{name:12}", "; ".join(spread([run[unit] for run in runs], unit) for unit in runs[0]))
+
+
+def measure(workload: str, runs: int, release: Path | None) -> None:
+    ours, theirs = [], []
+    for _ in range(runs):
+        ours.append(run_once(Path(__file__), workload))
+        if release:
+            script = release / "raykorn/benchmarks/core.py"
+            theirs.append(run_once(script, workload, PYTHONPATH=str(release)))
+    report(workload, ours)
+    if theirs:
+        report(f"  {RELEASE}", theirs)
+        new, old = (median(run["allocations/s"] for run in side) for side in (ours, theirs))
+        print(f"{'  ratio':12} {new / old:.2f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--here", action="store_true", help="run once, in this process")
     options = parser.parse_args()
-    for name in options.workloads:
-        if name not in WORKLOADS:
-            parser.error(f"no workload {name}")
-        if options.here:
-            tune_garbage_collector()  # as in every actor
+    if unknown := set(options.workloads) - set(WORKLOADS):
+        parser.error(f"no workload {min(unknown)}")
+    if options.here:
+        tune_garbage_collector()  # as in every actor
+        for name in options.workloads:
             figures = WORKLOADS[name]()
-            print(
-                json.dumps(
-                    figures | {"MiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
-                )
-            )
-            continue
-        command = [sys.executable, __file__, name, "--here"]
-        runs = [json.loads(subprocess.check_output(command)) for _ in range(options.runs)]
-        print(
-            f"{name:12}", "; ".join(spread([run[unit] for run in runs], unit) for unit in runs[0])
-        )
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            print(json.dumps(figures | {"MiB": peak}))
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        has_release = unpack_release(Path(folder))
+        for name in options.workloads:
+            is_compared = has_release and name in BESIDE_RELEASE
+            measure(name, options.runs, Path(folder) if is_compared else None)
 
 
 if __name__ == "__main__":

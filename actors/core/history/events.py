@@ -78,6 +78,14 @@ class Events:
         self._kept.append((now, kind, id, reference, resources, text))
         self.next_id += 1
 
+    def add_on_node(
+        self, now: float, kinds: tuple[Kind, Kind], app: str, node: str, key: str, size: Resources
+    ) -> None:
+        """An allocation's start or end is an event of its application, and one of its node."""
+        self._kept.append((now, kinds[0], app, key, size, ""))
+        self._kept.append((now, kinds[1], node, key, size, ""))
+        self.next_id += 2
+
     def since(self, start: int, count: int) -> list[Event]:
         """Up to `count` events from the one numbered `start`. Empty if that one is not kept."""
         back = self.next_id - start

@@ -4,7 +4,7 @@ It only listens to the messages that go in and come out, and is lost with the co
 """
 
 from bisect import bisect_left
-from collections import Counter, OrderedDict
+from collections import OrderedDict, defaultdict
 from typing import NamedTuple
 
 from raykorn.actors.core.history import events as e
@@ -20,6 +20,7 @@ _EVICTIONS = {
     m.Cause.TIMEOUT: e.TIMED_OUT,
     m.Cause.REPLACED: e.REPLACED,
 }
+_GRANT_EVENTS = (e.ALLOCATED, e.NODE_ALLOCATED)
 _COUNTED_BY_QUEUE = ("allocated", "released", "completed", "failed", *m.Cause)
 
 
@@ -43,7 +44,7 @@ class History:
         self.ended: OrderedDict[str, AppHistory] = OrderedDict()
         self.rejected: OrderedDict[str, AppHistory] = OrderedDict()
         # How often each thing has happened, by name and queue ("" for none or a removed one).
-        self.counts: Counter[tuple[str, str]] = Counter()
+        self.counts: dict[tuple[str, str], int] = defaultdict(int)
         self.waits = [0] * (len(WAIT_BUCKETS) + 1)  # a histogram of the time from ask to grant
         self.waited = 0.0  # the sum of those times
 
@@ -122,9 +123,9 @@ class History:
 
     def _grant(self, grant: m.Granted, state: PartitionState, now: float) -> None:
         if request := state.requests.get(grant.key):
-            self._add(now, e.ALLOCATED, request.app.id, grant.key, request.shape.resources)
-            self._add(now, e.NODE_ALLOCATED, grant.node, grant.key, request.shape.resources)
-            self.counts["allocated", request.app.queue.path] += 1
+            app, size = request.app, request.shape.resources
+            self.events.add_on_node(now, _GRANT_EVENTS, app.id, grant.node, grant.key, size)
+            self.counts["allocated", app.queue.path] += 1
             wait = now - request.asked_at if now > request.asked_at else 0.0
             self.waits[bisect_left(WAIT_BUCKETS, wait)] += 1
             self.waited += wait
@@ -133,8 +134,8 @@ class History:
         key, resources = request.key, request.shape.resources
         kind = self._evicted.pop(key, e.RELEASED)
         if request.granted and request.node:
-            self._add(now, kind, request.app.id, key, resources)
-            self._add(now, e.NODE_RELEASED, request.node.name, key, resources)
+            kinds = (kind, e.NODE_RELEASED)
+            self.events.add_on_node(now, kinds, request.app.id, request.node.name, key, resources)
             self.counts["released", request.app.queue.path] += 1
         else:
             self._add(now, e.WITHDRAWN, request.app.id, key, resources)

@@ -87,6 +87,8 @@ class Shape:
 
     def covers(self, other: Shape) -> bool:
         """Whether it is at least as large in every resource. A member counts as its whole gang."""
+        if other is self:
+            return True
         return all(self.gang_resources.get(name, 0) >= amount for name, amount in other.items)
 
 

@@ -42,6 +42,7 @@ from raykorn.actors.core.pending.service_order import (
     classes_in,
     replace_priority,
 )
+from raykorn.actors.core.pending.tree import Part
 from raykorn.protocol.views import Obstacle
 
 
@@ -131,12 +132,10 @@ class Backlog(UsageListener):
         return map(classes_in, self._order.sorted_leaves(leaves))
 
     def is_first(self, ask_class: EquivalenceClass) -> bool:
-        block, part = ask_class.above, ask_class
-        while block:
-            if block.members[0] is not part:
-                return False
-            block, part = block.above, block  # type: ignore[assignment]
-        return True
+        part: Part = ask_class
+        while part.above and part.above.members[0] is part:
+            part = part.above
+        return part.above is None
 
     def policy_obstacle(self, ask_class: EquivalenceClass) -> Obstacle | None:
         return self._hooks.obstacle(ask_class)
@@ -318,7 +317,9 @@ class Backlog(UsageListener):
             self._retry_pod_affinity()
         if not root.members:
             return None
-        self.refresh()
+        if self._stale_apps:
+            self._rank_stale_apps()
+        self._order.refresh()
         if root.failed_in == search.round or root.is_parked:
             search.last_finished = search.round
             return None
@@ -336,10 +337,13 @@ class Backlog(UsageListener):
     def refresh(self) -> None:
         """Compute the keys that are out of date, from the applications up to the root."""
         if self._stale_apps:
-            for owner in self._stale_apps:
-                self._rank_app(owner)
-            self._stale_apps.clear()
+            self._rank_stale_apps()
         self._order.refresh()
+
+    def _rank_stale_apps(self) -> None:
+        for owner in self._stale_apps:
+            self._rank_app(owner)
+        self._stale_apps.clear()
 
     def _retry_pod_affinity(self) -> None:
         search = self._search

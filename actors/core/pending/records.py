@@ -138,7 +138,7 @@ class EquivalenceClass(Part):
 
     def blocking_quota(self) -> Quota | None:
         for quota in self.limits:
-            if quota.blocks(self.shape, self.starts_app):
+            if not quota.has_room_for(self.amounts) or (self.starts_app and quota.is_at_max_apps()):
                 return quota
         return None
 

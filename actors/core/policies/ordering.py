@@ -40,7 +40,7 @@ class Ordering(Policy):
 def queue_key(pending: PendingQueue, share: float) -> Key:
     """Priority and the share in use, in the order that the parent asks for, then two tie-breaks."""
     queue, urgency = pending.queue, -(pending.priority or 0)
-    if queue.parent and queue.parent.properties.by_priority:
+    if (parent := queue.parent) and parent.properties.by_priority:
         return (urgency, share, -pending.pending_size, queue.serial)
     return (share, urgency, -pending.pending_size, queue.serial)
 
@@ -57,7 +57,7 @@ def dominant_share(used: Mapping[str, float], entitlement: Resources) -> float:
     largest = 0.0
     for name, amount in used.items():
         if amount and name in entitlement:
-            share = amount / entitlement[name] if entitlement[name] else 1.0
+            share = amount / (entitlement[name] or amount)
             if share > largest:
                 largest = share
     return largest

@@ -34,6 +34,10 @@ class Explainer:
         self._fits_now = cache(partial(fits_now, self._state))
         self._could_ever_fit = cache(self._check_could_ever_fit)
         self._node_checks = 0
+        self._with_task_groups = partition.applications.gangs
+        self._nominees: dict[App, list[Request]] = defaultdict(list)
+        for nominee in self._state.nominated:
+            self._nominees[nominee.app].append(nominee)
 
     def obstacles(self, app: App, now: float) -> list[Obstacle]:
         """All of them, with their holders."""
@@ -66,12 +70,10 @@ class Explainer:
 
     def _outside_the_backlog(self, app: App) -> Iterator[Obstacle]:
         """Of the asks that are nominated, or that wait to replace a placeholder."""
-        for request in app.requests.values():
-            if request.granted or request in self._backlog:
-                continue
-            if request.node:
-                yield self._stopping_victims(request)
-            elif request.task_group:
+        for nominee in self._nominees.get(app, ()):
+            yield self._stopping_victims(nominee)
+        for request in app.requests.values() if app in self._with_task_groups else ():
+            if request.task_group and not (request.node or request in self._backlog):
                 text = f"task group {request.task_group} waits for its placeholders"
                 yield obstacle("placeholders", text)
 

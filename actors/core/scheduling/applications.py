@@ -207,7 +207,7 @@ class Applications:
 
     def update_states(self) -> None:
         """Move each application that has changed to the state that its requests call for."""
-        state = self._state
+        state, running = self._state, AppState.RUNNING
         for request in state.new_grants:
             if state.requests.get(request.key) is not request:
                 continue
@@ -221,7 +221,9 @@ class Applications:
         while state.changed_apps:  # an update can evict placeholders, which is another change
             changed, state.changed_apps = state.changed_apps, {}
             for app in changed:
-                self._update(app)
+                # Most changes are to a running application that goes on running.
+                if app.state is not running or not app.requests or app in self.gangs:
+                    self._update(app)
 
     def fire_timers(self) -> None:
         for app, timer in self.timers.due(self._state.now):

@@ -2,6 +2,8 @@
 
 import pytest
 
+from raykorn.actors.core.model import node_index
+from raykorn.actors.core.pending import needs, tree
 from raykorn.actors.core.pending.nominations import Nominations
 from raykorn.actors.core.pending.service_order import entitlement
 from raykorn.actors.core.policies.backfill.policy import Backfill
@@ -100,6 +102,14 @@ class DecisionChecker:
             assert not fits(), f"{gang[0].key} could have been spared"
             trial.release(gang)
         self.nominations += 1
+
+
+@pytest.fixture(autouse=True)
+def as_if_large(monkeypatch):
+    """So that these small partitions use the code that only large ones otherwise reach."""
+    monkeypatch.setattr(tree, "MAX_MEMBERS", 2)
+    monkeypatch.setattr(needs, "MAX_NEEDS", 2)
+    monkeypatch.setattr(node_index, "FEW_NODES", 1)
 
 
 @pytest.fixture

@@ -28,3 +28,17 @@ def test_a_limit_on_running_jobs_bounds_the_demand_too():
         core.app(app)
         core.send(m.AskGang([m.Ask(f"{app}{n}", app, amounts(2)) for n in range(2)]))
     assert cpus(core) == 8
+
+
+def test_one_large_job_does_not_hide_a_gang_whose_demands_are_named():
+    core = Harness()
+    core.node("n1", cpu=1)
+    for app in "ab":
+        core.app(app)
+    core.send(*(m.Ask(f"a{n}", "a", amounts(1)) for n in range(1500)))
+    core.gang("b1", "b2", cpu=2)
+    assert wanted(core.partition) == [
+        m.Demand(amounts(1), 1000, {}),
+        m.Demand(amounts(2), 2, {}, gang="b1"),
+        m.Demand(amounts(1), 1, {}, running=True),
+    ]

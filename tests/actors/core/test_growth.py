@@ -1,0 +1,151 @@
+"""The work for one event does not grow with the backlog. Work is counted in function calls."""
+
+import sys
+from contextlib import contextmanager
+from functools import cache
+from itertools import count
+
+import pytest
+
+from benchmarks.growth import HARDER, WORKLOADS, Cluster
+from raykorn.actors.core.pending import sweep
+from raykorn.actors.core.queries import views
+from raykorn.actors.core.queries.demand import wanted
+from raykorn.actors.core.queries.why import Explainer
+from raykorn.actors.core.scheduling import reasons
+from raykorn.protocol import messages as m
+from tests.actors.core.harness import Harness, amounts, queue
+
+FEW, MANY = 250, 2000
+
+
+@contextmanager
+def counting():
+    """Yields a function that returns how many calls and returns there have been."""
+    events = count()
+    sys.setprofile(lambda *_: next(events))
+    try:
+        yield lambda: next(events)
+    finally:
+        sys.setprofile(None)
+
+
+def calls(action):
+    with counting() as so_far:
+        action()
+        return so_far()
+
+
+def waiting(workload, jobs, wide=False):
+    cluster = Cluster((WORKLOADS | HARDER)[workload], wide, meter=float)
+    cluster.submit(jobs)
+    return cluster
+
+
+@cache
+def calls_per_grant(workload, wide, jobs):
+    cluster = waiting(workload, jobs, wide)
+    with counting() as cluster.meter:
+        return cluster.steady(seconds=40), cluster.burst()
+
+
+def long(*workloads):
+    return [pytest.param(workload, marks=pytest.mark.long) for workload in workloads]
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize(
+    "workload", ["all", *long("limit", "memory", "priority", "user", "queue", "quota")]
+)
+def test_a_grant_costs_little_more_for_many_unlike_jobs_than_for_a_few_like_ones(workload, wide):
+    like, few, many = (
+        calls_per_grant(*case)
+        for case in (("like", wide, FEW), (workload, wide, FEW), (workload, wide, MANY))
+    )
+    for phase in range(2):
+        assert many[phase] < 1.5 * few[phase]
+        assert many[phase] < 3 * like[phase] or workload in HARDER
+
+
+def test_backfilling_among_jobs_of_all_sizes_does_not_look_at_each():
+    few, many = (calls_per_grant("size", True, jobs) for jobs in (FEW, MANY))
+    assert max(many[phase] / few[phase] for phase in range(2)) < 2
+
+
+def test_a_node_that_comes_or_goes_ranks_no_waiting_job_again():
+    def come_and_go(cluster):
+        cluster.send([m.SetNode("small", amounts(0.5), {})])
+        cluster.send([m.RemoveNode("small")])
+
+    few, many = (waiting("all", jobs) for jobs in (FEW, MANY))
+    assert calls(lambda: come_and_go(many)) < 1.5 * calls(lambda: come_and_go(few))
+
+
+def one_job(asks, running=0):
+    """Nodes of 8 CPUs are full of tasks that end one after another, and so many asks wait."""
+    core = Harness(f"[{queue(reservation='backfill', preemption_priority='enabled')}]")
+    core.app("a")
+    core.send(*(m.SetNode(f"n{n}", amounts(8), {}) for n in range(running // 8)))
+    keys = range(running + asks)
+    core.send(*(m.Ask(f"a-{n}", "a", amounts(1), max_runtime=1000 + min(n, running)) for n in keys))
+    return core
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        lambda core: views.queue_views(core.state),
+        lambda core: wanted(core.partition),
+        lambda core: core.why("a"),
+        lambda core: core.partition.handle(m.Reload(0, core.state.config), core.now),
+    ],
+    ids=["queues", "demand", "why", "reload"],
+)
+def test_a_query_or_a_reload_looks_at_no_single_ask(action):
+    few, many = one_job(10), one_job(1000)
+    action(few)  # this fills the caches of Python itself
+    assert calls(lambda: action(many)) < 1.5 * calls(lambda: action(few))
+
+
+def test_a_new_reservation_does_not_look_at_all_that_runs():
+    def turn_over(core, numbers):
+        for number in numbers:
+            core.now += 1
+            core.partition.handle(m.Release(f"a-{number}"), core.now)
+            while core.partition.deadline() == core.now:
+                core.partition.schedule(core.now)
+            assert core.backfill_reservations.first.created_at == core.now
+
+    few, many = one_job(20, running=400), one_job(20, running=3200)
+    for core in (few, many):
+        turn_over(core, range(2))
+    assert calls(lambda: turn_over(many, range(2, 12))) < 1.5 * calls(
+        lambda: turn_over(few, range(2, 12))
+    )
+
+
+def test_a_page_of_reasons_describes_only_so_many_nodes(monkeypatch):
+    monkeypatch.setattr(reasons, "MAX_NODE_CHECKS", 8)
+    cluster = waiting("memory", FEW)
+    partition = cluster.core.partition
+    explainer, apps = Explainer(partition), list(partition.state.apps.values())[-3:]
+    assert [explainer.reason(app, with_place=False) for app in apps] == [
+        *["4 nodes have less than 1 CPU free"] * 2,
+        "no node that it may use has enough free",
+    ]
+
+
+def test_a_review_in_slices_reaches_the_last_ask_and_then_rests(monkeypatch):
+    monkeypatch.setattr(sweep, "WORK_PER_SHARE", 5 * sweep.WORK_PER_CLASS)
+    core = Harness(f"[{queue(preemption_priority='enabled', reservation='backfill')}]")
+    core.node("n1", cpu=1)
+    for app in "abc":
+        core.app(app)
+    core.ask("a-1")
+    core.send(*(m.Ask(f"b-{n}", "b", amounts(2 + n), priority=9) for n in range(40)))
+    core.ask("c-1", priority=1)
+    core.wait(1.5)
+    assert core.evicted == []
+    core.wait(60)
+    assert core.evicted == ["a-1"]
+    assert core.partition.deadline() is None
