@@ -147,13 +147,19 @@ class ReportCalls(Protocol):
 
     async def application_report(self, partition: str, id: str, queue: str) -> Json: ...
 
-    async def applications_report(
+    async def application_ids(
         self, partition: str, state: str, queue: str, status: str
-    ) -> list[Json]: ...
+    ) -> list[str]: ...
+
+    async def applications_page(
+        self, partition: str, state: str, ids: list[str]
+    ) -> tuple[list[Json], int]:
+        """The first few of these that are still in that state, and how many ids it has used."""
 
     async def node_report(self, partition: str, name: str) -> Json: ...
 
-    async def nodes_report(self, partition: str) -> list[Json]: ...
+    async def nodes_page(self, partition: str, after: str) -> list[Json]:
+        """The next few nodes by name. None are left when it is empty."""
 
     async def utilization_report(self, partition: str) -> list[Json]: ...
 

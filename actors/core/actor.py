@@ -98,11 +98,6 @@ class CoreActor(StateMachineActor[Core], CoreCalls):
     async def application_report(self, partition: str, id: str, queue: str) -> Json:
         return applications.one(self._named(partition), id, queue)
 
-    async def applications_report(
-        self, partition: str, state: str, queue: str, status: str
-    ) -> list[Json]:
-        return applications.several(self._named(partition), state, queue, status)
-
     async def application_ids(
         self, partition: str, state: str, queue: str, status: str
     ) -> list[str]:
@@ -118,9 +113,6 @@ class CoreActor(StateMachineActor[Core], CoreCalls):
 
     async def node_report(self, partition: str, name: str) -> Json:
         return nodes.one(self._named(partition), name)
-
-    async def nodes_report(self, partition: str) -> list[Json]:
-        return nodes.all_nodes(self._named(partition))
 
     async def utilization_report(self, partition: str) -> list[Json]:
         return nodes.utilization(self._named(partition))

@@ -69,5 +69,20 @@ async def _pieces(value: object) -> AsyncIterator[bytes]:
                 yield separator + msgspec.json.encode(items)[1:-1]
                 separator = b","
         yield b"]"
+    elif isinstance(value, dict | list) and _has_iterator(value):
+        is_dict = isinstance(value, dict)
+        yield b"{" if is_dict else b"["
+        for key, member in value.items() if isinstance(value, dict) else enumerate(value):
+            yield separator + (msgspec.json.encode(key) + b":" if is_dict else b"")
+            async for piece in _pieces(member):
+                yield piece
+            separator = b","
+        yield b"}" if is_dict else b"]"
     else:
         yield msgspec.json.encode(value)
+
+
+def _has_iterator(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_iterator, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, AsyncIterator)

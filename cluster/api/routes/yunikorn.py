@@ -4,6 +4,7 @@ import hashlib
 import platform
 import re
 import time
+from collections.abc import AsyncIterator
 from importlib.metadata import version
 from typing import Literal
 
@@ -16,6 +17,7 @@ from raykorn.cluster.api.metrics import CONTENT_TYPE, exposition
 from raykorn.cluster.api.replies import reply
 from raykorn.cluster.api.routes.context import Anyone
 from raykorn.cluster.api.service import Service, core_timeout
+from raykorn.cluster.api.spool import spooled_reply
 from raykorn.protocol.actor_calls import Json
 from raykorn.protocol.errors import BadInput, NotFound, Unavailable, quote
 from raykorn.protocol.messages import AppState
@@ -25,6 +27,7 @@ from raykorn.protocol.yamlfile import Document
 
 router = APIRouter()
 PARTITION = "/ws/v1/partition/{partition}"
+IDS_PER_CALL = 1000
 ACTIVE = [state.lower() for state in AppState if state not in (AppState.COMPLETED, AppState.FAILED)]
 
 
@@ -64,7 +67,8 @@ async def applications(
     if state == "active" and status.lower() not in ("", *ACTIVE):
         raise BadInput(f"the status {quote(status)} is not one of {', '.join(ACTIVE)}")
     wanted = status.lower() if state == "active" else ""
-    return reply(await service.reports.applications_report(partition, state, queue, wanted))
+    pages = _applications(service, partition, state, queue, wanted)
+    return await spooled_reply(request, service.state.path, pages)
 
 
 @router.get(f"{PARTITION}/application/{{id}}")
@@ -85,8 +89,8 @@ async def queue(request: Request, service: Anyone, partition: str, queue: str) -
 
 
 @router.get(f"{PARTITION}/nodes")
-async def nodes(service: Anyone, partition: str) -> Response:
-    return reply(await service.reports.nodes_report(partition))
+async def nodes(request: Request, service: Anyone, partition: str) -> Response:
+    return await spooled_reply(request, service.state.path, _nodes(service, partition))
 
 
 @router.get(f"{PARTITION}/node/{{name}}")
@@ -192,33 +196,48 @@ async def metrics(service: Anyone) -> Response:
 
 @router.get("/ws/v1/fullstatedump")
 @router.get("/debug/fullstatedump")
-async def state_dump(service: Anyone) -> Response:
+async def state_dump(request: Request, service: Anyone) -> Response:
     reports = service.reports
     names = await reports.partitions()
-    return reply(
-        {
-            "timestamp": nanoseconds(time.time()),
-            "partitions": await _partitions(service),
-            "applications": [
-                app
-                for state in ("active", "completed", "rejected")
-                for name in names
-                for app in await reports.applications_report(name, state, queue="", status="")
-            ],
-            "appHistory": _history(service, "apps"),
-            "nodes": [
-                {"partitionName": name, "nodesInfo": await reports.nodes_report(name)}
-                for name in names
-            ],
-            "clusterInfo": await _clusters(service),
-            "containerHistory": _history(service, "containers"),
-            "queues": [await reports.queue_report(name, ROOT, subtree=True) for name in names],
-            "config": await _config(service),
-            "placementRules": [
-                {"partition": name, "rules": await reports.rules_report(name)} for name in names
-            ],
-        }
+    applications = (
+        page
+        for state in ("active", "completed", "rejected")
+        for name in names
+        async for page in _applications(service, name, state, queue="", status="")
     )
+    dump = {
+        "timestamp": nanoseconds(time.time()),
+        "partitions": await _partitions(service),
+        "applications": applications,
+        "appHistory": _history(service, "apps"),
+        "nodes": [{"partitionName": name, "nodesInfo": _nodes(service, name)} for name in names],
+        "clusterInfo": await _clusters(service),
+        "containerHistory": _history(service, "containers"),
+        "queues": [await reports.queue_report(name, ROOT, subtree=True) for name in names],
+        "config": await _config(service),
+        "placementRules": [
+            {"partition": name, "rules": await reports.rules_report(name)} for name in names
+        ],
+    }
+    return await spooled_reply(request, service.state.path, dump)
+
+
+async def _applications(
+    service: Service, partition: str, state: str, queue: str, status: str
+) -> AsyncIterator[list[Json]]:
+    """A page at a time, so that the core goes on scheduling between the pages."""
+    ids, first = await service.reports.application_ids(partition, state, queue, status), 0
+    while following := ids[first : first + IDS_PER_CALL]:
+        page, used = await service.reports.applications_page(partition, state, following)
+        yield page
+        first += used
+
+
+async def _nodes(service: Service, partition: str) -> AsyncIterator[list[Json]]:
+    after = ""
+    while page := await service.reports.nodes_page(partition, after):
+        yield page
+        after = page[-1]["nodeID"]
 
 
 async def _clusters(service: Service) -> list[Json]:

@@ -32,13 +32,15 @@ from tests.support import HANG_TIMEOUT, eventually
 
 
 class Supervisor:
-    """Its core is down, and its shim takes any call once it has refused `refusals`."""
+    """Its core is down until one is set. Its shim raises `refusals`, then takes any call."""
 
     def __init__(self):
-        self.calls, self.refusals = [], []
+        self.calls, self.refusals, self.core = [], [], None
 
     async def call_actor(self, name, call, restart_timeout):
         self.calls.append(call.method)
+        if name == "core" and self.core:
+            return pickle.dumps(await call.apply(self.core))
         if name == "core":
             raise Unavailable("the core is not running")
         if self.refusals:
@@ -81,9 +83,9 @@ class Served:
         each = [task(n, index, done) for n in numbers for index in range(tasks)]
         self.journal.commit(0, Changes(added, each))
 
-    def send(self, path):
+    def send(self, path, prefix="/v1"):
         connection = http.client.HTTPConnection(self.address, timeout=HANG_TIMEOUT)
-        connection.request("GET", f"/v1{path}", headers={"Authorization": f"Bearer {self.token}"})
+        connection.request("GET", prefix + path, headers={"Authorization": f"Bearer {self.token}"})
         return closing(connection)
 
     def pages(self, query):
@@ -186,6 +188,23 @@ def test_following_a_job_fetches_no_page_of_tasks_that_have_been_read(served):
     with served.api() as api:
         assert list(LogReader(api, "1", on_poll=on_poll).follow()) == []
     assert fetched == [f"job-1.{n}" for n in (0, 1000, 2000, 3000, 0, 0, 0)]
+
+
+def test_yunikorns_long_lists_are_put_together_from_the_cores_pages(served):
+    class Core:
+        async def application_ids(self, *_):
+            return ["a", "b", "gone", "gone", "c"]
+
+        async def applications_page(self, partition, state, ids):
+            return [{"applicationID": id} for id in ids[:2] if id != "gone"], len(ids[:2])
+
+        async def nodes_page(self, partition, after):
+            return [{"nodeID": name} for name in "abc" if name > after][:2]
+
+    served.supervisor.core = Core()
+    for path, key in (("applications/active", "applicationID"), ("nodes", "nodeID")):
+        with served.send(path, prefix="/ws/v1/partition/default/") as connection:
+            assert json.load(connection.getresponse()) == [{key: name} for name in "abc"]
 
 
 def test_a_reply_above_its_bound_is_refused(unlike_jobs, monkeypatch):

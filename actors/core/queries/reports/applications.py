@@ -29,11 +29,6 @@ def one(source: RecordedPartition, id: str, queue: str) -> Json:
     return _describe(source, record, Explainer(source.partition))
 
 
-def several(source: RecordedPartition, state: str, queue: str, status: str) -> list[Json]:
-    explainer, records = Explainer(source.partition), _records(source, state)
-    return [_describe(source, records[id], explainer) for id in ids(source, state, queue, status)]
-
-
 def ids(source: RecordedPartition, state: str, queue: str, status: str) -> list[str]:
     leaf = queue_at(source, queue).path if queue else ""
     return [

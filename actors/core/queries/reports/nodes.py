@@ -15,10 +15,6 @@ from raykorn.protocol.errors import NotFound, quote
 from raykorn.protocol.resources import GPU, MILLI, nonzero, total
 
 
-def all_nodes(source: RecordedPartition) -> list[Json]:
-    return [_describe(source, node) for _, node in sorted(source.state.nodes.by_name.items())]
-
-
 def page(source: RecordedPartition, after: str) -> list[Json]:
     """The first nodes whose names follow `after`. It is empty at the end."""
     by_name, ledger = source.state.nodes.by_name, source.state.ledger

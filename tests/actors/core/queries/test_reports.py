@@ -1,5 +1,7 @@
 """YuniKorn's JSON, from the real core."""
 
+from functools import partial
+
 import pytest
 
 from raykorn.actors.core.history import recorder
@@ -18,13 +20,17 @@ QUEUES = """[{name: p, resources: {max: {vcore: 3}}, queues: [{name: q, maxappli
     properties: {preemption.delay: 90s}, limits: [{groups: [ines], maxresources: {vcore: 2}}]}]}]"""
 
 
+def first_applications(source, state, queue, status):
+    return applications.page(source, state, applications.ids(source, state, queue, status))[0]
+
+
 REPORTS = {
     "partition": partition.summary,
     "rules": partition.rules,
     "queue": queues.queue,
     "application": applications.one,
-    "applications": applications.several,
-    "nodes": nodes.all_nodes,
+    "applications": first_applications,
+    "nodes": partial(nodes.page, after=""),
     "node": nodes.one,
     "utilization": nodes.utilization,
     "usage": usage.usage,
