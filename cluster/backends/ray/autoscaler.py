@@ -38,10 +38,6 @@ class Autoscaler:
             self._written_at = private.cluster_state_version()
 
 
-def show_demand(cluster: str, demands: list[Demand]) -> None:
-    Autoscaler(cluster, 0).show(demands)
-
-
 def withdraw_request(cluster: str) -> None:
     _write_request(cluster, Request())
 

@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.cluster.backends.ray.labels import ID_LABEL
-from raykorn.cluster.backends.ray.nodes import to_ray
+from raykorn.cluster.backends.ray.nodes import nodes_own_python, to_ray
 from raykorn.cluster.node import private
 from raykorn.protocol.backend import CreatePlacementGroup
 from raykorn.protocol.messages import Devices
@@ -173,7 +173,11 @@ async def probe_devices(
 ) -> Devices:
     """Ray picks a bundle's GPUs, and tells only a task that runs inside it."""
     inside = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=bundle)
-    probe = _probe.options(num_gpus=command.resources[GPU] / MILLI, scheduling_strategy=inside)
+    probe = _probe.options(
+        num_gpus=command.resources[GPU] / MILLI,
+        scheduling_strategy=inside,
+        runtime_env=nodes_own_python(),
+    )
     # To submit it, Ray may first export the function, or fetch the group's bundles.
     devices: Devices = await (await in_thread(probe.remote))
     return devices

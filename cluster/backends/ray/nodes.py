@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raykorn.cluster.backends.ray.labels import BOOT_LABEL, ID_LABEL, NAME_LABEL
@@ -62,3 +63,12 @@ def _make_name(node: private.RayNode) -> str:
 
 def pinned_to(node_id: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node_id, soft=False)
+
+
+def nodes_own_python() -> dict[str, str] | None:
+    """The `runtime_env` for a task or an actor that we start on another node.
+
+    On a joined cluster it would inherit our actors' Python, which only the head need have.
+    """
+    inherited = ray.get_runtime_context().runtime_env
+    return {"py_executable": ""} if inherited.get("py_executable") else None

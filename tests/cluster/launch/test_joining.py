@@ -121,6 +121,19 @@ def test_a_ray_program_and_a_call_need_no_raykorn_on_the_nodes(cluster):
 
 
 @pytest.mark.long
+def test_an_agent_that_the_shim_starts_runs_on_the_nodes_own_python(cluster, plain_ray, ray):
+    def agents():
+        return [actor for actor in ray.actors() if "-agent-first" in actor["name"]]
+
+    cluster.up()
+    eventually(lambda: not agents())  # the supervisor's has been idle, and has exited
+    cluster.hold("ours", gpu=1, selector={"pool": "first"})
+    (agent,) = agents()
+    python = f"ray.get_actor(**{agent}).__ray_call__.remote(lambda _: sys.executable)"
+    assert ray(f"ray.get({python})") == str(plain_ray.python)
+
+
+@pytest.mark.long
 def test_tasks_outlive_the_supervisor_and_down_still_finds_them(cluster, ray):
     cluster.up()
     job = cluster.submit("trap 'echo >asked; exit' TERM; echo $$ >pid; while :; do sleep 0.1; done")
