@@ -51,6 +51,8 @@ bench: install  ## The figures in docs/performance.md
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/console.py
+	$(BIN)/python benchmarks/queries.py
+	$(BIN)/python benchmarks/placement_groups.py
 	$(ISOLATED) $(BIN)/python benchmarks/processes.py
 	$(BIN)/python benchmarks/pods.py
 	$(BIN)/python benchmarks/pod_shim.py 20000

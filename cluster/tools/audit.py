@@ -39,11 +39,12 @@ def _compare(
     what: str, ours: Mapping[K, str], other: str, theirs: Mapping[K, str]
 ) -> Iterator[str]:
     """Each mapping gives the node of a key, or an empty string if it has none."""
-    for key in sorted(ours.keys() | theirs.keys()):
+    differing = [key for key, node in ours.items() if theirs.get(key) != node]
+    for key in sorted(differing + [key for key in theirs if key not in ours]):
         if key not in ours:
             yield f"{what} {key}: the {other} has it, and the shim does not"
         elif key not in theirs:
             yield f"{what} {key}: the shim has it, and the {other} does not"
-        elif ours[key] != theirs[key]:
+        else:
             here, there = (f"on {node}" if node else "waiting" for node in (ours[key], theirs[key]))
             yield f"{what} {key}: the shim has it {here}, and the {other} {there}"

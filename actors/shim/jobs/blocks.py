@@ -212,7 +212,8 @@ class NodeBlocks:
         return [block for block in self.blocks.values() if block.device is None]
 
     def _free_gpus(self) -> dict[int, int]:
-        return {device: held - self._gpu_used[device] for device, held in self._gpu_held.items()}
+        """Ray gives a device out again if its block was lost, which may not be known yet."""
+        return {gpu: min(held, MILLI) - self._gpu_used[gpu] for gpu, held in self._gpu_held.items()}
 
     def _partly_held_gpus(self) -> set[int]:
         return {device for device, held in self._gpu_held.items() if 0 < held < MILLI}

@@ -105,7 +105,8 @@ class CheckedCluster(SimulatedCluster):
                     if its_node is node:
                         on_node.update(resources)
                         on_node.update(by_device(resources, bundle.devices))
-        gpus = by_device({GPU: MILLI}, range(len(node.gpus)))
+        # Once a fault has removed a group, Ray may give its GPU to another.
+        gpus = by_device({GPU: MILLI}, () if self.removed_externally else range(len(node.gpus)))
         for what, used, most in (
             (f"queue {queue}", in_queue, self.maxima.get(queue, {})),
             (f"node {node.up.name}", on_node, node.up.capacity | gpus),

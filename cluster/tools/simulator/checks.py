@@ -52,6 +52,8 @@ def check_starts_are_held(changes: Changes, journal: Journal) -> None:
     if not starting:
         return
     blocks = {block.id: block for block in [*journal.blocks(), *changes.blocks.values()] if block}
+    if changes.blocks.keys() - blocks.keys():
+        return  # a block has come and gone within the turn, so the journal never has its size
     jobs = {job.number: job for job in [*journal.jobs(finished=False), *changes.jobs]}
     tasks = {task.id: task for task in [*journal.live_tasks(), *changes.tasks]}
     for task in starting:
