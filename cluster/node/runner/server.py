@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 
 POLL_TIMEOUT = 10.0  # a poll is answered after this long, even with nothing to report
 TICK = 0.2  # between checks of the raylet, time limits and memory limits
-MAX_BATCH_DELAY = 0.03  # the longest that a report is held back, to take in more events
+# A report makes work for every actor, so it is held back where more events are likely to join it.
+MAX_BATCH_DELAY = 0.03  # while tasks keep starting that may exit at once
+MAX_SUCCESSOR_DELAY = 0.07  # while the slots that it tells of all have successors to run
 OUTPUT_INTERVAL = 0.2  # between replies with the output of tasks that still run
 LOG_WRITER_TIMEOUT = 1.0  # if the log writer has not asked again by then, the link is told
 CLEANUP_INTERVAL = 600.0
@@ -211,14 +213,12 @@ class Server:
         return wake_at
 
     def _report_due_at(self, poll: PendingPoll, now: float) -> float:
-        """A report costs as much as several starts, so it waits where more events are likely."""
         if not self._tasks.events.has_any_since(poll.seen):
             return poll.deadline
-        latest = self._last_report_at + MAX_BATCH_DELAY
-        if self._tasks.events.latest_urgent <= poll.seen:  # each of their slots has more to run
-            return latest
-        if self._tasks.has_just_started_one():  # it may exit at once
-            return min(latest, now + QUICK_EXIT_WINDOW)
+        if self._tasks.events.latest_urgent <= poll.seen:
+            return self._last_report_at + MAX_SUCCESSOR_DELAY
+        if self._tasks.has_just_started_one():
+            return min(self._last_report_at + MAX_BATCH_DELAY, now + QUICK_EXIT_WINDOW)
         return now
 
     # Polls for output
