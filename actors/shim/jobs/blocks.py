@@ -181,6 +181,9 @@ class NodeBlocks:
         self._recent_gpus = set(+self._gpu_used)
         return lately | self.demand(), recent_gpus
 
+    def has_no_cpu_beside(self, used: Counter[str]) -> bool:
+        return used[CPU] > 0 and self.node.capacity.get(CPU, 0) - used[CPU] < MILLI
+
     def idle_gpu_blocks(self, recent: Iterable[int] = ()) -> list[Block]:
         """Waiting tasks count on the whole GPUs. A part of one may only be in their way."""
         if any(GPU in need for need in self.waiting.values()):

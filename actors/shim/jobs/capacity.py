@@ -293,7 +293,9 @@ class Capacity:
         self._remove_idle_gpus(node, recent_gpus)
         if not (node.waiting or node.replacing or lately - node.held):
             self._withdraw_orders(node, with_gpus=True)
-        self._shrink(node, lately, needs_room=False)
+        # While all its CPUs are needed, idle memory is of little use to others.
+        if not (backlog and node.has_no_cpu_beside(lately)):
+            self._shrink(node, lately, needs_room=False)
         if backlog and (len(node.blocks) < before or node.replacing):
             node.grows_slowly_until = self._state.now + SLOW_GROWTH_FOR
         if node.is_empty:
