@@ -39,6 +39,8 @@ class Partition:
         self._wake_at: float | None = None  # the earliest that a policy asked to be woken
         self._review_at: float | None = None  # when the next review is due
         self._no_review_before = -inf
+        self._shares = 1  # how many times the usual work a pass may do
+        self._stalled_in: int | None = None  # the backlog's round, if a pass ran out with no grant
         self._capacity = dict(self.state.nodes.capacity)  # as it was at the last pass
         self._last_message_at = -inf
         for policy in self.policies:
@@ -155,7 +157,7 @@ class Partition:
             policy.before_grants()
 
         # 4. Grant from the backlog, in order, until nothing fits or the pass has done its share.
-        ran_out_of_steps = grant_in_order(state, self.backlog, policies)
+        ran_out_of_steps = self._grant()
         self._needs_pass = ran_out_of_steps or bool(state.new_grants)
         self.successors.open_slots(state.new_grants)
         applications.update_states()
@@ -175,6 +177,22 @@ class Partition:
         for policy in policies.with_next_wake:
             if (wake_at := policy.next_wake()) is not None:
                 self._wake_at = earliest(self._wake_at, wake_at)
+
+    def _grant(self) -> bool:
+        """Returns whether there may be more to grant.
+
+        Each release sends the search back to the front. If more asks fail there than a pass has
+        time for, those behind them would never be reached, so such passes get longer each time.
+        """
+        has_restarted = self._stalled_in is not None and self._stalled_in != self.backlog.round
+        if has_restarted:
+            self._shares *= 2
+        ran_out_of_steps = grant_in_order(self.state, self.backlog, self.policies, self._shares)
+        if ran_out_of_steps and not self.state.new_grants:
+            self._stalled_in = self.backlog.round
+        else:
+            self._stalled_in, self._shares = None, 1
+        return ran_out_of_steps
 
     def _request_review(self) -> None:
         if self.backlog or self.nominations.nodes or self.state.config.quota_preemption:

@@ -5,19 +5,24 @@ from raykorn.actors.core.model.node_search import Placement
 from raykorn.actors.core.model.records import Request
 from raykorn.actors.core.model.state import PartitionState
 from raykorn.actors.core.pending.backlog import Backlog
-from raykorn.actors.core.pending.sweep import WORK_PER_SHARE
 from raykorn.actors.core.policies.interface import Policies
 from raykorn.protocol.messages import GangGranted
 
 # Messages, queries and a stop get their turn between passes, and the shim starts on one pass's
 # grants while the core decides the next.
 STEPS_PER_PASS = 250
+WORK_PER_PASS = 40_000  # in the units of `PartitionState.work`
 
 
-def grant_in_order(state: PartitionState, backlog: Backlog, policies: Policies) -> bool:
-    """Returns whether it ran out of steps before it ran out of work."""
-    stop_at = state.work + 2 * WORK_PER_SHARE
-    for _ in range(STEPS_PER_PASS):
+def grant_in_order(
+    state: PartitionState, backlog: Backlog, policies: Policies, shares: int = 1
+) -> bool:
+    """Returns whether it had done so many shares of work before it ran out of asks."""
+    stop_at = state.work + shares * WORK_PER_PASS
+    for _ in range(shares * STEPS_PER_PASS):
+        if state.work >= stop_at:
+            break
+
         # 1. Take the first ask that no quota or policy blocks, unless a policy puts another first.
         if (ask_class := backlog.next_class()) is None:
             return False
@@ -32,6 +37,7 @@ def grant_in_order(state: PartitionState, backlog: Backlog, policies: Policies) 
         find_node = ask_class.pending_queue.order.find_node
         if (placement := node_search.place(state, ask_class.shape, find_node)) is None:
             backlog.mark_unplaceable(ask_class)
+            state.work += len(state.nodes.by_name) + len(ask_class.shape.members)
             continue
 
         # 3. Let each policy move it to other nodes, or hold it back.
@@ -41,8 +47,6 @@ def grant_in_order(state: PartitionState, backlog: Backlog, policies: Policies) 
         else:
             # 4. Charge it, and tell the shim.
             grant(state, backlog, request, placement, backlog.waited_for(ask_class))
-            if state.work >= stop_at:
-                break
     return True
 
 

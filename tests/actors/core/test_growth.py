@@ -12,7 +12,7 @@ from raykorn.actors.core.pending import sweep
 from raykorn.actors.core.queries import views
 from raykorn.actors.core.queries.demand import wanted
 from raykorn.actors.core.queries.why import Explainer
-from raykorn.actors.core.scheduling import reasons
+from raykorn.actors.core.scheduling import granting, reasons
 from raykorn.protocol import messages as m
 from tests.actors.core.harness import Harness, amounts, queue
 
@@ -149,3 +149,21 @@ def test_a_review_in_slices_reaches_the_last_ask_and_then_rests(monkeypatch):
     core.wait(60)
     assert core.evicted == ["a-1"]
     assert core.partition.deadline() is None
+
+
+def test_constant_releases_do_not_starve_an_ask_behind_many_that_fail(monkeypatch):
+    monkeypatch.setattr(granting, "STEPS_PER_PASS", 4)
+    core = Harness()
+    for rack in "xy":
+        core.node(rack, {"rack": rack}, cpu=4, memory=100)
+    for app in "abc":
+        core.app(app)
+    core.ask(*(f"c-{n}" for n in range(8)), cpu=0.01)
+    for n in range(20):  # each would fit, if it could use both racks
+        members = [m.Ask(f"a-{n}-{i}", "a", amounts(3, memory=1 + n)) for i in range(2)]
+        core.send(m.AskGang(members, "rack", True))
+    core.partition.handle(m.Ask("b-1", "b", amounts(1)), core.now)
+    for n in range(8):
+        core.partition.handle(m.Release(f"c-{n}"), core.now)
+        core.partition.schedule(core.now)
+    assert "b-1" in core.placed
