@@ -18,8 +18,7 @@ class RecordedPartition:
         self.history.record_message(message, state, now)
         recorded = len(state.outbox)
         self.partition.handle(message, now)
-        # Any other message may have added or removed a queue, even with no decision.
-        if len(state.outbox) > recorded or not isinstance(message, (m.Ask, m.Release)):
+        if len(state.outbox) > recorded or state.tree.changes != []:
             self.history.record_decisions(state.outbox[recorded:], state, now)
 
     def schedule(self, now: float, may_grant: bool) -> list[m.Message]:

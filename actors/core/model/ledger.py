@@ -303,8 +303,9 @@ def _adjust(
         free[name] -= amount
         for used in sums:
             used[name] += amount
-    for device in devices:
-        node.gpu_use[device] += sign * min(shape.gpu, MILLI)
+    if devices:
+        for device in devices:
+            node.gpu_use[device] += sign * min(shape.gpu, MILLI)
     if shape.tags and with_tags:
         node.topology.count(node, shape.tags, sign)
 

@@ -62,6 +62,7 @@ class NodeIndex:
         self._unit_weights: dict[Node, tuple[tuple[str, float], ...]] = {}
         self._log: list[Node] = []  # the node of each recent change, oldest first
         self._log_start = 0  # how many changes came before the first in the log
+        self._longest_log = 0  # reading more than this costs more than a new search
         self.mark = 0  # how many changes there have been
         self._cursors: WeakKeyDictionary[Shape, _Cursor] = WeakKeyDictionary()
         self._free = FreeCapacity(self.by_name, self.changes_since)
@@ -88,6 +89,7 @@ class NodeIndex:
             message.name, next(self._serial), self.topology
         )
         self.by_name[node.name] = node
+        self._longest_log = 2 * len(self.by_name)
         self._resize(node, message.capacity)
         node.labels, node.taints = message.labels, message.taints
         node.generation, node.drained = message.generation, message.drained
@@ -112,7 +114,7 @@ class NodeIndex:
         self.ranking.put(node, (score, node.name, self.mark))
         self.mark += 1
         log.append(node)
-        if len(log) > 2 * len(self.by_name):  # reading more than this costs more than a new search
+        if len(log) > self._longest_log:
             dropped = len(log) // 2
             del log[:dropped]
             self._log_start += dropped

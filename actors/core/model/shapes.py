@@ -21,7 +21,7 @@ class Shape:
     __slots__ = (
         "resources", "items", "total_size", "gpu", "selector", "selector_text", "required_node",
         "filter", "tags", "has_node_constraints", "has_pod_affinity", "members", "gang_resources",
-        "same_label", "same_required", "kind", "__weakref__",
+        "same_label", "same_required", "kind", "is_valid", "__weakref__",
     )  # fmt: skip
 
     def __init__(
@@ -39,6 +39,7 @@ class Shape:
     ) -> None:
         self.resources = nonzero(resources)  # for a gang, the sum over its members
         self.items: Amounts = tuple(self.resources.items())
+        self.is_valid = min(self.resources.values(), default=0) > 0  # an ask may have it
         self.total_size = sum(resources.values())  # it mixes units, so it only breaks ties
         self.gpu = resources.get(GPU, 0)  # in thousandths of a device
 

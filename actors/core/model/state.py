@@ -47,7 +47,8 @@ class PartitionState:
         assert node
         request.granted, request.pending_gang = True, None
         request.since = self.now if since is None else since
-        self.ledger.note_change(request)
+        if self.ledger.changed is not None:
+            self.ledger.changed[request] = None
         if request.gang_id and not request.shape.required_node:
             request.app.running_gangs.setdefault(request.gang_id, RunningGang()).add(request)
         self.changed_apps[request.app] = None

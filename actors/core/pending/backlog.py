@@ -150,10 +150,10 @@ class Backlog(UsageListener):
 
     def waited_for(self, ask_class: EquivalenceClass) -> str:
         """What a grant says. A class that was only ever ruled out in bulk has no words yet."""
-        if ask_class.waited_for or ask_class.created_in > self._search.last_finished:
-            return ask_class.waited_for
-        scopes = (ask_class.association, *ask_class.pending_queue.chain)
-        return next((scope.waited_for for scope in scopes if scope.waited_for), NO_NODE)
+        if not ask_class.waited_for and ask_class.created_in <= self._search.last_finished:
+            scopes = (ask_class.association, *ask_class.pending_queue.chain)
+            ask_class.waited_for = next((s.waited_for for s in scopes if s.waited_for), NO_NODE)
+        return ask_class.waited_for
 
     # Applications and asks come and go
 
@@ -423,12 +423,12 @@ class Backlog(UsageListener):
 
     def _count_pending(self, owner: PendingApp, change: int) -> None:
         leaf = owner.pending_queue
-        self._order.stale_queues |= leaf.below_root
+        self._order.stale_queues |= (below_root := leaf.below_root)
+        for pending in below_root:
+            pending.pending_size += change
         if leaf.order.follows_asks:
             self._stale_apps[owner] = None
             self._search.round += 1  # the order decides who may pass whom
-        for pending in leaf.below_root:
-            pending.pending_size += change
 
     def _count_priority(self, owner: PendingApp, old: int | None, new: int | None) -> bool:
         """An application shows the priority of its highest ask. Returns whether that changed."""

@@ -60,7 +60,7 @@ def lower(minima: Minima, others: Minima) -> None:
     for kind, needs in others.items():
         if (known := minima.get(kind)) is None:
             minima[kind] = needs
-        elif known is not needs:
+        elif known != needs:
             for need in needs:
                 if not _has_one_below(known, need):
                     kept = [other for other in known if not all(map(le, need, other))]

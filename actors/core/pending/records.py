@@ -105,7 +105,7 @@ class EquivalenceClass(Part):
     __slots__ = (
         "association", "pending_queue", "leaf", "limits", "shape", "amounts", "starts_app",
         "max_runtime", "groups", "first_entry", "priority", "exemptions", "created_in",
-        "blocker", "waited_for", "is_explained",
+        "blocker", "waited_for", "is_explained", "_bounds",
     )  # fmt: skip
 
     def __init__(self, association: Association, key: ClassKey, created_in: int) -> None:
@@ -120,6 +120,13 @@ class EquivalenceClass(Part):
         self.amounts: Amounts = self.shape.items
         self.starts_app = key[1]  # a grant would count one more against a `maxapplications`
         self.max_runtime = key[2]
+        # The most that each quota may have in use for one more ask to fit. Every grant checks them.
+        self._bounds = [
+            (quota.used, name, quota.max[name] - amount)
+            for quota in self.limits
+            for name, amount in self.amounts
+            if name in quota.max
+        ]
 
         self.groups: Ranking[AskGroup] = Ranking()  # in the order of service; empty once it ends
         self.first_entry: Entry = ()  # the one in `groups` that it was last ranked by
@@ -137,10 +144,13 @@ class EquivalenceClass(Part):
         return group.first()
 
     def blocking_quota(self) -> Quota | None:
-        for quota in self.limits:
-            if not quota.has_room_for(self.amounts) or (self.starts_app and quota.is_at_max_apps()):
-                return quota
-        return None
+        for used, name, most in self._bounds:
+            if used[name] > most:
+                break
+        else:
+            if not self.starts_app:
+                return None
+        return next(iter(self.blocking_quotas()), None)
 
     def blocking_quotas(self) -> list[Quota]:
         return [quota for quota in self.limits if quota.blocks(self.shape, self.starts_app)]

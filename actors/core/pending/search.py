@@ -42,6 +42,7 @@ class Search:
         self._room = Room(state.nodes)
         self._screens: list[Screen] = []  # for the search in hand
         self.round = 0
+        self._searched_in = -1  # the last round in which more than the head was tried
         self.last_finished = -1  # the last round in which all that could start did so
         self.unplaceable: set[Shape] = set()  # no node accepts these, until one is freed
         self.parked_on: dict[Quota, dict[Scope, None]] = {}  # no set is empty
@@ -52,14 +53,19 @@ class Search:
     def head(self, root: PendingQueue) -> EquivalenceClass | None:
         """The very first class, unless something is known to stop it."""
         part: Any = root
-        round = self.round
-        while part.failed_in != round and not part.is_parked:
-            if type(part) is EquivalenceClass:
-                return part if self._may_be_tried(part) else None
-            part = part.members[0]
-        return None
+        if self._searched_in == self.round or self.parked_on:
+            while part.members and part.failed_in != self.round and not part.is_parked:
+                part = part.members[0]
+        else:  # no branch is marked or parked
+            while members := part.members:
+                part = members[0]
+        if part.failed_in == self.round or part.is_parked or not self._may_be_tried(part):
+            return None
+        ask_class: EquivalenceClass = part
+        return ask_class
 
     def first(self, root: PendingQueue) -> EquivalenceClass | None:
+        self._searched_in = self.round
         self._screens = [screen for make in self._hooks.screen if (screen := make())]
         found = self._first_in(root) if self._is_worth_entering(root, root) else None
         if found is None:

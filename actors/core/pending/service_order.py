@@ -75,10 +75,11 @@ class ServiceOrder:
         """Add a class, with each branch above it that was empty, or move it."""
         association = ask_class.association
         association.put(ask_class, key)
-        if association.above:
-            self.stale_associations[association] = None
-            return
         leaf = association.pending_queue
+        if association.above:
+            if len(leaf.members) > 1:
+                self.stale_associations[association] = None
+            return
         if len(leaf.members) == 1:
             self.stale_associations[leaf.first()] = None
         leaf.put(association, association.rank(key))
@@ -118,7 +119,7 @@ class ServiceOrder:
                     leaf.put(association, association.rank(association.first().key))
             self.stale_associations.clear()
         for queue in self.stale_queues:
-            if queue.above and (parent := queue.parent) and len(parent.members) > 1:
+            if (parent := queue.parent) and len(parent.members) > 1 and queue.above:
                 parent.put(queue, queue.order.rank_queue(queue))
         self.stale_queues.clear()
 

@@ -15,7 +15,7 @@ them wanting is the one to `tighten` them.
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
@@ -31,6 +31,7 @@ class Part:
     """A class, a branch, or one of a branch's blocks."""
 
     __slots__ = ("above", "key", "minima", "precedence", "is_parked", "failed_in")
+    members: Sequence[Any] = ()  # only a block has any
 
     def __init__(self) -> None:
         self.above: Block | None = None  # None for the root, and for what is not in the tree
@@ -105,6 +106,12 @@ class Branch(Block, Generic[P]):
     def put(self, member: P, key: Key) -> None:
         """Add a member, or move it. A new member's minima are for the caller to spread."""
         old, member.key = member.above, key
+        if old is self:  # the commonest case by far: a move within a branch that has no blocks
+            members, keys = self.members, self.keys
+            del keys[index := members.index(member)], members[index]
+            keys.insert(index := bisect_right(keys, key), key)
+            members.insert(index, member)
+            return
         if old:
             index = old.members.index(member)
             del old.members[index], old.keys[index]

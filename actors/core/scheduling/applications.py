@@ -172,7 +172,7 @@ class Applications:
         app = state.apps.get(ask.app)
         if app is None or app.state is AppState.FAILING:
             reason = f"there is no application {ask.app}"
-        elif not shape.items or min(shape.resources.values()) < 0:
+        elif not shape.is_valid:
             reason = "an ask needs a positive amount of something"
         elif ask.placeholder and not ask.task_group:
             reason = "a placeholder needs a task group"
