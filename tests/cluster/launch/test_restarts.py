@@ -5,6 +5,7 @@ import resource
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -134,6 +135,17 @@ def test_a_supervisor_that_was_suspended_replaces_nobody(cluster):
     supervisor.resume()
     cluster.wait(cluster.submit_command(["sleep", 2]))
     assert cluster.get("/status") == before
+
+
+@pytest.mark.long
+def test_a_core_with_a_long_queue_of_calls_is_not_replaced(cluster):
+    cluster.configure(extra="backend: simulated\nsupervisor: {hang_timeout: 2s}")
+    cluster.up()
+    job, before = cluster.submit_command(["sleep", 3600], count=1000), cluster.get("/status")
+    path = f"/ws/v1/partition/default/application/{job}"  # it describes each of the job's asks
+    with ThreadPoolExecutor(400) as threads:
+        statuses = set(threads.map(lambda _: cluster.http("GET", path)[0], range(400)))
+    assert (statuses, cluster.get("/status")) == ({200}, before)
 
 
 def test_a_crash_loop_is_slowed_and_shown(restartable):
