@@ -14,12 +14,15 @@ from tests.cluster.live import Cluster
 from tests.support import eventually
 
 PORT, MAX_WORKERS, CPUS = 6379, 2, 2
+STEPS = ("setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
 CONFIG = {
     "cluster_name": "fake",
     "max_workers": MAX_WORKERS,
     "idle_timeout_minutes": 0.1,
     "provider": {
-        "type": "fake_multinode",
+        # The type `fake_multinode` reads a file of defaults, which Ray's wheel leaves out.
+        "type": "external",
+        "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
         "gcs_address": f"127.0.0.1:{PORT}",
         "use_node_id_as_ip": True,
         "disable_node_updaters": True,
@@ -33,11 +36,15 @@ CONFIG = {
         "worker": {"resources": {"CPU": CPUS}, "node_config": {}, "max_workers": MAX_WORKERS},
     },
     "auth": {},
+    "file_mounts": {},
+    "cluster_synced_files": [],
+    **{f"{step}_commands": [] for step in STEPS},
 }
 SETTINGS = {
     "RAY_enable_autoscaler_v2": "1",
     "AUTOSCALER_UPDATE_INTERVAL_S": "1",
     "RAY_FAKE_CLUSTER": "1",
+    "RAY_NODE_TYPE_NAME": "ray.head.default",
     "RAY_CLOUD_INSTANCE_ID": FAKE_HEAD_NODE_ID,
     "RAY_OVERRIDE_NODE_ID_FOR_TESTING": FAKE_HEAD_NODE_ID,
     "RAY_enable_worker_prestart": "0",
