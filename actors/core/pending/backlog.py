@@ -383,6 +383,7 @@ class Backlog(UsageListener):
             return
         key = (ask_class.shape, ask_class.starts_app, ask_class.max_runtime)
         del ask_class.association.classes[key], self._classes[ask_class]
+        ask_class.first_entry = ()  # it would keep a cycle, for the garbage collector to find
         self._order.remove(ask_class)
         self._search.forget(ask_class)
         for on_class_removed in self._hooks.on_class_removed:

@@ -6,6 +6,7 @@ the moving average of their past share. The averages are saved in the shim's jou
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from functools import partial
 from math import inf
 from typing import Self
 
@@ -67,6 +68,8 @@ class FairShareOverTime(Policy):
         super().__init__(policies)
         # By name, so that the usage of a dynamic queue is remembered after the queue has gone.
         self._usages: dict[Owner, DecayedUsage] = {}
+        # At least those that have ever used anything. Any other has a share of zero at any time.
+        self._touched: dict[Owner, None] = {}
         self._owners_of: dict[App, list[Owner]] = {}  # the usages that each is counted in
         self._next_update = -inf  # when the averages will have moved enough to rank all again
         self._to_update: list[Owner] = []  # what is left of that, for the next passes
@@ -110,15 +113,19 @@ class FairShareOverTime(Policy):
 
     def advance(self) -> None:
         now = self.state.now
-        if self._usages and now >= self._next_update and not self._to_update:
-            half_lives = {usage.half_life for usage in self._usages.values()}
-            self._next_update = now + min(half_lives) / UPDATES_PER_HALF_LIFE
-            # One that has never used anything has a share of zero at any time.
-            self._to_update = [
-                owner for owner, one in self._usages.items() if one.average or one.used
-            ]
+        is_due = self._touched and now >= self._next_update and not self._to_update
+        if is_due and (usages := self._with_history()):
+            shortest = min(usage.half_life for usage in usages.values())
+            self._next_update = now + shortest / UPDATES_PER_HALF_LIFE
+            self._to_update = list(usages)
         for _ in range(min(len(self._to_update), UPDATES_PER_PASS)):
             self._update(self._to_update.pop())
+
+    def _with_history(self) -> dict[Owner, DecayedUsage]:
+        usages = ((owner, self._usages.get(owner)) for owner in self._touched)
+        found = {owner: one for owner, one in usages if one and (one.average or one.used)}
+        self._touched = dict.fromkeys(found)
+        return found
 
     def _update(self, owner: Owner) -> None:
         if (usage := self._usages.get(owner)) is None:
@@ -133,15 +140,14 @@ class FairShareOverTime(Policy):
             self.backlog.rank_queue_again(queue)
 
     def save(self, now: float) -> list[Message]:
+        usages, past = self._with_history(), []
         # While anything runs, its average goes on changing without any event.
-        self.has_unsaved_state = any(any(usage.used.values()) for usage in self._usages.values())
-        past = []
-        for (queue, user), usage in self._usages.items():
-            if usage.average or usage.used:
-                usage.update(now)
-                past.append(
-                    PastUse(queue, user, usage.half_life, usage.updated_at, dict(usage.average))
-                )
+        self.has_unsaved_state = any(any(usage.used.values()) for usage in usages.values())
+        for (queue, user), usage in usages.items():
+            usage.update(now)
+            past.append(
+                PastUse(queue, user, usage.half_life, usage.updated_at, dict(usage.average))
+            )
         self.state.work += WORK_PER_SAVED * len(past)
         return [UsageCheckpoint(past)]
 
@@ -159,7 +165,8 @@ class FairShareOverTime(Policy):
         self, owner: Owner, half_life: float, at: float, average: dict[str, float]
     ) -> None:
         """From that time until now, the owner counts as having used nothing."""
-        given = DecayedUsage(half_life, at, dict(average), self._on_change)
+        given = DecayedUsage(half_life, at, dict(average), partial(self._on_change, owner))
+        self._touched[owner] = None
         if in_use := self._usages.get(owner):
             given.update(in_use.updated_at)
             in_use.average = given.average
@@ -169,14 +176,16 @@ class FairShareOverTime(Policy):
 
     def _usage_of(self, owner: Owner, half_life: float) -> DecayedUsage:
         if owner not in self._usages:
-            self._usages[owner] = DecayedUsage(half_life, self.state.now, {}, self._on_change)
+            on_change = partial(self._on_change, owner)
+            self._usages[owner] = DecayedUsage(half_life, self.state.now, {}, on_change)
         usage = self._usages[owner]
         usage.update(self.state.now)
         if usage.half_life != half_life:
             usage.half_life, self._next_update = half_life, -inf
         return usage
 
-    def _on_change(self) -> float:
+    def _on_change(self, owner: Owner) -> float:
+        self._touched[owner] = None
         self.has_unsaved_state = True
         return self.state.now
 

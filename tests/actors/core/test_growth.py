@@ -1,4 +1,4 @@
-"""The work for one event does not grow with the backlog. Work is counted in function calls."""
+"""The work for one event does not grow with the backlog. Work is counted in lines of Python."""
 
 import sys
 from contextlib import contextmanager
@@ -21,16 +21,22 @@ FEW, MANY = 250, 2000
 
 @contextmanager
 def counting():
-    """Yields a function that returns how many calls and returns there have been."""
+    """Yields a function that returns how many lines have been run."""
     events = count()
-    sys.setprofile(lambda *_: next(events))
+
+    def trace(*_):
+        next(events)
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
     try:
         yield lambda: next(events)
     finally:
-        sys.setprofile(None)
+        sys.settrace(before)
 
 
-def calls(action):
+def lines(action):
     with counting() as so_far:
         action()
         return so_far()
@@ -43,7 +49,7 @@ def waiting(workload, jobs, wide=False):
 
 
 @cache
-def calls_per_grant(workload, wide, jobs):
+def lines_per_grant(workload, wide, jobs):
     cluster = waiting(workload, jobs, wide)
     with counting() as cluster.meter:
         return cluster.steady(seconds=40), cluster.burst()
@@ -59,7 +65,7 @@ def long(*workloads):
 )
 def test_a_grant_costs_little_more_for_many_unlike_jobs_than_for_a_few_like_ones(workload, wide):
     like, few, many = (
-        calls_per_grant(*case)
+        lines_per_grant(*case)
         for case in (("like", wide, FEW), (workload, wide, FEW), (workload, wide, MANY))
     )
     for phase in range(2):
@@ -68,7 +74,7 @@ def test_a_grant_costs_little_more_for_many_unlike_jobs_than_for_a_few_like_ones
 
 
 def test_backfilling_among_jobs_of_all_sizes_does_not_look_at_each():
-    few, many = (calls_per_grant("size", True, jobs) for jobs in (FEW, MANY))
+    few, many = (lines_per_grant("size", True, jobs) for jobs in (FEW, MANY))
     assert max(many[phase] / few[phase] for phase in range(2)) < 2
 
 
@@ -78,7 +84,7 @@ def test_a_node_that_comes_or_goes_ranks_no_waiting_job_again():
         cluster.send([m.RemoveNode("small")])
 
     few, many = (waiting("all", jobs) for jobs in (FEW, MANY))
-    assert calls(lambda: come_and_go(many)) < 1.5 * calls(lambda: come_and_go(few))
+    assert lines(lambda: come_and_go(many)) < 1.5 * lines(lambda: come_and_go(few))
 
 
 def one_job(asks, running=0):
@@ -104,7 +110,7 @@ def one_job(asks, running=0):
 def test_a_query_or_a_reload_looks_at_no_single_ask(action):
     few, many = one_job(10), one_job(1000)
     action(few)  # this fills the caches of Python itself
-    assert calls(lambda: action(many)) < 1.5 * calls(lambda: action(few))
+    assert lines(lambda: action(many)) < 1.5 * lines(lambda: action(few))
 
 
 def test_a_new_reservation_does_not_look_at_all_that_runs():
@@ -119,7 +125,7 @@ def test_a_new_reservation_does_not_look_at_all_that_runs():
     few, many = one_job(20, running=400), one_job(20, running=3200)
     for core in (few, many):
         turn_over(core, range(2))
-    assert calls(lambda: turn_over(many, range(2, 12))) < 1.5 * calls(
+    assert lines(lambda: turn_over(many, range(2, 12))) < 1.5 * lines(
         lambda: turn_over(few, range(2, 12))
     )
 
