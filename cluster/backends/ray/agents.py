@@ -14,7 +14,7 @@ import ray.cloudpickle
 from ray.actor import ActorHandle
 
 from raykorn.actors.runtime.lifecycle import in_thread
-from raykorn.cluster.backends.ray.nodes import pinned_to
+from raykorn.cluster.backends.ray.nodes import nodes_own_python, pinned_to
 from raykorn.cluster.node import agent, private
 from raykorn.cluster.node.agent import Agent
 from raykorn.cluster.node.runner import folder, procfs
@@ -190,6 +190,7 @@ class Agents:
             lifetime="detached",
             num_cpus=0,
             enable_task_events=False,
+            runtime_env=nodes_own_python(),
             scheduling_strategy=pinned_to(node.generation),
         )
         return cast("ActorHandle[Agent]", actor.remote(path, node.name, self.owner, node_code()))
