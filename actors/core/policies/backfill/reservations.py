@@ -87,13 +87,33 @@ class BackfillReservations:
     def binding(self, request: Request, ask_class: EquivalenceClass) -> list[BackfillReservation]:
         """Those that the ask must not delay.
 
-        An ask respects each whose holder it does not outrank. A holder respects one that is later
-        than its own only if it is outranked, so no two holders can wait for each other.
+        Age and rank can disagree, so that three holders are each ahead of the next, in a circle.
+        None of them would ever start, so they do not bind each other.
         """
         if ask_class.shape.required_node:
             return []
+        ahead = self._ahead_of(request)
+        if not (ahead and ask_class.exemptions):  # only a holder can be waited for
+            return ahead
+        ruled_out: set[Request] = set()
+        return [r for r in ahead if not self._waits_for(r.holder, request, ruled_out)]
+
+    def _waits_for(self, one: Request, other: Request, ruled_out: set[Request]) -> bool:
+        """Directly or through other holders. Those found not to are added to `ruled_out`."""
+        seen, unvisited = set(), [one]
+        while unvisited:
+            if (holder := unvisited.pop()) is other:
+                return True
+            if holder not in seen and holder not in ruled_out:
+                seen.add(holder)
+                unvisited += (reservation.holder for reservation in self._ahead_of(holder))
+        ruled_out |= seen
+        return False
+
+    def _ahead_of(self, request: Request) -> list[BackfillReservation]:
+        """Each whose holder the ask does not outrank. One later than its own must outrank it."""
         found, is_after_own = [], False
-        for reservation in self.relevant_to(ask_class.limits):
+        for reservation in self.relevant_to(request.app.limits):
             holder = reservation.holder
             is_after_own |= holder is request
             if is_after_own:

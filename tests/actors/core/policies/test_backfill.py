@@ -108,6 +108,65 @@ def test_under_strict_nothing_passes_but_a_higher_priority():
     assert list(core.placed) == ["a-1", "d-1"]
 
 
+def test_three_holders_do_not_wait_for_each_other_in_a_circle():
+    """`b` is older than `c`, which is older than `d`, which outranks only `b`."""
+    fenced = "{raykorn.reservation: backfill, priority.policy: fence}"
+    core = Harness(f"[{{name: p, properties: {fenced}}}, {{name: q, properties: {fenced}}}]")
+    core.node("n1", cpu=4, gpu=1, memory=8)
+    for app, leaf in zip("abcd", "ppqp", strict=True):
+        core.app(app, leaf)
+    core.ask("a-1", cpu=4)
+    for ask in (
+        m.Ask("b-1", "b", amounts(4)),
+        m.Ask("c-1", "c", amounts(4, gpu=1)),
+        m.Ask("d-1", "d", amounts(4, memory=1), priority=1),
+    ):
+        core.send(ask)
+        core.wait(1)
+    assert len(list(core.backfill_reservations)) == 3
+    started = []
+    for _ in range(3):
+        core.release(*core.placed)
+        core.wait(1)
+        started += core.placed
+    assert sorted(started) == ["b-1", "c-1", "d-1"]
+    assert started.index("d-1") < started.index("b-1")
+
+
+def stuck(seed):
+    """What still waits when nothing runs, of unlike jobs with no time limit that could all fit."""
+    random = Random(seed)
+
+    def properties():
+        reservation = random.choice(["backfill", "strict"])
+        order = random.choice(["", "raykorn.order: smallest-first,"])
+        fence = random.choice(["", "priority.policy: fence,"])
+        return f"properties: {{{order} {fence} raykorn.reservation: {reservation}}}"
+
+    x = f"{{name: x, {properties()}, maxapplications: 2}}"
+    y = f"{{name: y, {properties()}, resources: {{max: {{vcore: 4}}}}}}"
+    parent = f"{{name: p, resources: {{max: {{vcore: 6}}}}, queues: [{x}, {y}]}}"
+    core = Harness(f"[{parent}, {{name: z, {properties()}}}]")
+    for name in "12":
+        core.node(name, cpu=4, gpu=2, memory=8)
+    for job in range(100):
+        if job < 14:
+            size = amounts(random.randint(2, 4), random.randint(0, 1), memory=random.randint(0, 1))
+            core.app(f"j{job}", random.choice(["root.p.x", "root.p.y", "root.z"]))
+            core.send(m.Ask(f"j{job}", f"j{job}", size, priority=random.randint(0, 2)))
+        elif not core.placed:
+            break
+        core.wait(1)
+        if core.placed and (job >= 14 or random.random() < 0.3):
+            core.send(m.RemoveApp(random.choice(list(core.placed))))
+    return list(core.state.requests)
+
+
+@pytest.mark.parametrize("seeds", seed_batches(300, 50))
+def test_reservations_never_keep_an_idle_cluster_idle(seeds):
+    assert [seed for seed in seeds if stuck(seed)] == []
+
+
 def test_a_job_that_could_never_fit_holds_nothing():
     core = backfilling()
     core.ask("a-1", cpu=5)
