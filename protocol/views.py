@@ -8,6 +8,8 @@ from raykorn.protocol.messages import Devices
 
 Amounts = dict[str, float]
 
+MAX_DIFFERENCES = 1000  # that an audit lists
+
 
 class TaskView(Struct):
     id: str

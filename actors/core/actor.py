@@ -10,6 +10,7 @@ from raykorn.actors.core.history.recorded_partition import RecordedPartition
 from raykorn.actors.core.machine import Core
 from raykorn.actors.core.partition import Partition
 from raykorn.actors.core.queries import estimates, views
+from raykorn.actors.core.queries.competitors import WaitingOrder
 from raykorn.actors.core.queries.demand import wanted
 from raykorn.actors.core.queries.invariants import violations
 from raykorn.actors.core.queries.metrics import partition_metrics
@@ -27,8 +28,8 @@ from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.views import AuditSnapshot, Estimate, NodeView, Obstacle, QueueView, Sample
 
 ESTIMATE_TIMEOUT = 0.5
-LONG_RECOUNT = 0.1  # seconds
-RECOUNT_REST = 20  # after a long recount, the next waits so many times as long as it took
+LONG_QUERY = 0.05  # seconds
+QUERY_REST = 20  # the result of a long query is used again for so many times as long as it took
 
 
 class CoreActor(StateMachineActor[Core], CoreCalls):
@@ -39,6 +40,7 @@ class CoreActor(StateMachineActor[Core], CoreCalls):
         self.machine = Core(self.setup.epoch)
         # By partition, the last answer of `violations` and until when it is given again.
         self._recounts: dict[str, tuple[list[str], float]] = {}
+        self._order: WaitingOrder | None = None  # kept for a while, if it took long to make
         await super().start_links()
 
     # The shim's partition
@@ -54,9 +56,15 @@ class CoreActor(StateMachineActor[Core], CoreCalls):
         return views.sample(self._partition().state, time.time())
 
     async def reasons(self, jobs: list[str], with_place: bool) -> dict[str, str]:
-        partition = self._partition()
-        explainer, apps = Explainer(partition), partition.state.apps
-        return {job: explainer.reason(apps[job], with_place) for job in jobs if job in apps}
+        """A listing asks for a few jobs at a time, and its calls share one walk of the backlog."""
+        partition, began = self._partition(), time.monotonic()
+        order = self._order or WaitingOrder(partition)
+        explainer, apps = Explainer(partition, order), partition.state.apps
+        found = {job: explainer.reason(apps[job], with_place) for job in jobs if job in apps}
+        if with_place and not self._order and (seconds := _reused_for(began)):
+            self._order = order
+            asyncio.get_running_loop().call_later(seconds, setattr, self, "_order", None)
+        return found
 
     async def why(self, job: str) -> tuple[list[Obstacle], Estimate | None]:
         partition, now = self._partition(), time.time()
@@ -137,9 +145,7 @@ class CoreActor(StateMachineActor[Core], CoreCalls):
         found, good_until = self._recounts.get(named.state.config.name, ([], began))
         if began >= good_until:
             found = violations(named.partition)
-            took = time.monotonic() - began
-            rest = RECOUNT_REST * took if took > LONG_RECOUNT else 0.0
-            self._recounts[named.state.config.name] = (found, began + rest)
+            self._recounts[named.state.config.name] = (found, began + _reused_for(began))
         return found
 
     async def metrics(self, partition: str) -> PartitionMetrics:
@@ -200,6 +206,11 @@ class CoreActor(StateMachineActor[Core], CoreCalls):
         if not (self.machine.partition and self.machine.partition.synced):
             raise ActorUnavailable("the core is taking a snapshot from the shim")
         return self.machine.partition
+
+
+def _reused_for(began: float) -> float:
+    took = time.monotonic() - began
+    return QUERY_REST * took if took > LONG_QUERY else 0.0
 
 
 async def _estimate(passes: Iterator[Estimate | None]) -> Estimate:

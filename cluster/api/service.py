@@ -24,11 +24,10 @@ from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.launch import LaunchConfig
 from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.queues.load import Queues, load_queues
-from raykorn.protocol.views import Sample
+from raykorn.protocol.views import MAX_DIFFERENCES, Sample
 
 AUDIT_TRIES = 12
 AUDIT_PAUSE = 0.4
-MAX_DIFFERENCES = 1000
 SAMPLE_EVERY = 5.0
 READERS = 2  # threads; more would only compete with the event loop for the interpreter
 

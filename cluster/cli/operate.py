@@ -14,7 +14,7 @@ from raykorn.cluster.cli.output import AsJson, note, plain, print_json, progress
 from raykorn.cluster.client.api import Api, Json
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput
-from raykorn.protocol.views import NodeView, QueueView, StatusView
+from raykorn.protocol.views import MAX_DIFFERENCES, NodeView, QueueView, StatusView
 
 NodeNames = Annotated[list[str], typer.Argument(metavar="NODE...")]
 
@@ -172,5 +172,6 @@ def audit(as_json: AsJson = False) -> None:
     else:
         print("The core, the shim and the backend agree.")
     if not result["clean"]:
-        note(f"{len(result['differences'])} found")
+        found = len(result["differences"])  # a longer list ends with how many it leaves out
+        note(f"{found} found" if found <= MAX_DIFFERENCES else f"over {MAX_DIFFERENCES:,} found")
         raise typer.Exit(1)

@@ -232,9 +232,9 @@ class Api:
             states |= self.call("POST", "/states", {"ids": ids[first : first + PAGE]})
         return states
 
-    def cancel(self, id: str) -> bool:
+    def cancel(self, id: str, timeout: float = RECOVERY_TIMEOUT) -> bool:
         """Returns whether there was anything to cancel. It waits for a shim that is starting."""
-        deadline = time.monotonic() + RECOVERY_TIMEOUT
+        deadline = time.monotonic() + timeout
         while True:
             try:
                 return bool(self.call("POST", f"/jobs/{canonical_id(id)}/cancel")["cancelled"])

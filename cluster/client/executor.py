@@ -82,7 +82,7 @@ class JobExecutor(Executor):
     def _cancel_job_if_cancelled(self, future: JobFuture[Any]) -> None:
         if future.cancelled():
             with suppress(Unavailable), self._api() as api:
-                api.cancel(future.job)
+                api.cancel(future.job, timeout=0)  # the watcher tries again
 
     def _watch(self) -> None:
         pause, last_reply = 0.01, time.monotonic()
@@ -111,7 +111,7 @@ class JobExecutor(Executor):
             for future in futures:
                 state = states[future.job]
                 if future.cancelled() and state not in (None, *FINAL):
-                    api.cancel(future.job)  # the scheduler may have been down at the first try
+                    api.cancel(future.job, timeout=0)  # the shim may have been down until now
                 if future.cancelled() or (state == CANCELLED and future.cancel()):
                     self._complete(future, None, None)
                 elif state is None:

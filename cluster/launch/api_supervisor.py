@@ -14,8 +14,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 
 import psutil
 
@@ -26,6 +27,7 @@ from raykorn.cluster.launch.watchdog import ProcessShare, Stalled, Watchdog
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.api_calls import ApiCalls, ApiSetup, SupervisorCalls
 from raykorn.protocol.errors import RaykornError, describe
+from raykorn.protocol.launch import Listener, Tls
 
 LOAD_TIMEOUT = 120.0
 STOP_TIMEOUT = 3.0
@@ -90,6 +92,7 @@ class ApiSupervisor:
         self._listener = listener
         self._background = Background(fail)
         self._current = ApiProcess(state, listener)
+        self._tls_files = ExitStack()
         self.grpc_address: str | None = None
         self.restarts = 0
 
@@ -98,6 +101,9 @@ class ApiSupervisor:
         return self._current.process.pid
 
     async def open(self, setup: ApiSetup, supervisor: SupervisorCalls) -> None:
+        listeners = {"api": setup.config.api, "grpc": setup.config.grpc}
+        kept = {name: self._with_tls_in_memory(one) for name, one in listeners.items()}
+        setup = setup._replace(config=setup.config.model_copy(update=kept))
         try:
             self.grpc_address = await self._current.open(setup, supervisor)
         except (ChannelClosed, Stalled, psutil.Error) as error:
@@ -110,6 +116,21 @@ class ApiSupervisor:
         await self._background.cancel()
         self._listener.close()
         await self._current.stop(STOP_TIMEOUT)
+        self._tls_files.close()
+
+    def _with_tls_in_memory(self, listener: Listener) -> Listener:
+        """Each process serves the pair that `up` checked, whatever has become of its files."""
+        if not listener.tls:
+            return listener
+
+        def copy(path: str) -> str:
+            descriptor = os.memfd_create("tls")
+            self._tls_files.callback(os.close, descriptor)
+            os.write(descriptor, Path(path).read_bytes())
+            return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+        tls = Tls(cert=copy(listener.tls.cert), key=copy(listener.tls.key))
+        return listener.model_copy(update={"tls": tls})
 
     async def _keep_running(self, setup: ApiSetup, supervisor: SupervisorCalls) -> None:
         """Scheduling goes on without the API, so no failure of it is ever final."""

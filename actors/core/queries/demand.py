@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from itertools import islice
-from math import inf
+from math import ceil, inf
 
 from msgspec.structs import replace
 
@@ -17,7 +17,7 @@ from raykorn.actors.core.scheduling.reasons import Reasons
 from raykorn.protocol.messages import Demand, Explained
 from raykorn.protocol.resources import nonzero
 
-# The rest are asked for when these have started.
+# These count tasks, and a gang is never cut. The rest are asked for when these have started.
 MAX_WAITING = 4000
 MAX_OF_ONE_SHAPE = 1000  # so that one large job which can never fit does not hide the others
 
@@ -32,15 +32,16 @@ def wanted(partition: Partition) -> list[Demand]:
     left = MAX_WAITING
 
     def is_wanted(ask_class: EquivalenceClass) -> bool:
-        return shapes[ask_class.shape] < MAX_OF_ONE_SHAPE
+        return shapes[ask_class.shape] * _tasks_in(ask_class.shape) < MAX_OF_ONE_SHAPE
 
     for group, count in _lacking_only_nodes(partition.backlog, is_wanted):
         shape = group.ask_class.shape
-        count = min(count, MAX_OF_ONE_SHAPE - shapes[shape], left)
+        size = _tasks_in(shape)
+        count = min(count, ceil(min(MAX_OF_ONE_SHAPE - shapes[shape] * size, left) / size))
         shapes[shape] += count
         if shape.members:
             gangs += [one for first in islice(group, count) for one in _of_gang(first)]
-        if not (left := left - count):
+        if (left := left - count * size) <= 0:
             break
     if not shapes:
         return []
@@ -50,6 +51,10 @@ def wanted(partition: Partition) -> list[Demand]:
         for node in partition.state.nodes.by_name.values()
     )
     return [*single, *gangs, *(Demand(used, 1, {}, running=True) for used in in_use if used)]
+
+
+def _tasks_in(shape: Shape) -> int:
+    return len(shape.members) or 1
 
 
 def _of_gang(first: Request) -> list[Demand]:

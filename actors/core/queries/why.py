@@ -2,38 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cache, cached_property, partial
 from itertools import islice
 
-from raykorn.actors.core.model.quota import Quota
 from raykorn.actors.core.model.records import App, Request
-from raykorn.actors.core.model.shapes import Shape
 from raykorn.actors.core.partition import Partition
 from raykorn.actors.core.pending.obstacles.builder import GROUPS_EXPLAINED, holdings_of, obstacle
-from raykorn.actors.core.pending.obstacles.never_fits import could_ever_fit
-from raykorn.actors.core.pending.obstacles.nodes import fits_now, node_obstacles
+from raykorn.actors.core.pending.obstacles.nodes import node_obstacles
 from raykorn.actors.core.pending.obstacles.quotas import quota_obstacles
 from raykorn.actors.core.pending.records import EquivalenceClass
-from raykorn.actors.core.queries.competitors import Competitors
+from raykorn.actors.core.queries.competitors import WaitingOrder
 from raykorn.actors.core.scheduling.reasons import Reasons
 from raykorn.protocol.views import Obstacle
-
-MAX_NODE_CHECKS = 100_000  # after so many in vain, any other shape is taken to be able to fit
 
 
 class Explainer:
     """It caches its work across applications, so it is valid only until the partition changes."""
 
-    def __init__(self, partition: Partition) -> None:
+    def __init__(self, partition: Partition, order: WaitingOrder | None = None) -> None:
         self._state = partition.state
         self._backlog = partition.backlog
         self._policies = partition.policies
         self._reasons = Reasons(partition.policies)
-        # By the set of full quotas that they compete for; under None, those that compete for nodes.
-        self._competitors: dict[frozenset[Quota] | None, Competitors] = {}
-        self._fits_now = cache(partial(fits_now, self._state))
-        self._could_ever_fit = cache(self._check_could_ever_fit)
-        self._node_checks = 0
+        self._order = order or WaitingOrder(partition)
         self._with_task_groups = partition.applications.gangs
         self._nominees: dict[App, list[Request]] = defaultdict(list)
         for nominee in self._state.nominated:
@@ -52,7 +42,7 @@ class Explainer:
             for policy in self._policies:
                 found += policy.explain_ask(group.first(), ask_class)
         if groups:
-            found += self._competitors_of(app).obstacles(app)
+            found += self._order.competitors_of(app).obstacles(app)
         # In reverse, so that the list ends with preemption, which could overcome all the rest.
         for policy in reversed(list(self._policies)):
             found += policy.explain_app(app, now)
@@ -61,7 +51,7 @@ class Explainer:
     def reason(self, app: App, with_place: bool = True) -> str:
         """The first obstacles, in one sentence. Its place in the queue costs a walk of all."""
         for group in self._backlog.groups_of(app):
-            place = self._competitors_of(app).jobs_ahead(app) if with_place else ""
+            place = self._order.competitors_of(app).jobs_ahead(app) if with_place else ""
             return "; ".join(filter(None, [self.summary(group.ask_class), place]))
         return next((one.text for one in self._outside_the_backlog(app)), "")
 
@@ -84,39 +74,3 @@ class Explainer:
         victims = [victim for victim in stopping if victim.node is node] or stopping
         text = f"waiting for preempted tasks on node {node.name} to stop"
         return obstacle("victims", text, holdings_of(victims), [node.name])
-
-    def _competitors_of(self, app: App) -> Competitors:
-        """Everyone who waits. If only quotas stop the application, only those under them."""
-        own = [group.ask_class for group in self._backlog.groups_of(app)]
-        own = [ask_class for ask_class in own if self._could_ever_fit(ask_class.shape)]
-        full = None
-        if all(self._backlog.is_blocked(one) and self._fits_now(one.shape) for one in own):
-            full = frozenset(quota for ask_class in own for quota in ask_class.blocking_quotas())
-        if full not in self._competitors:
-            contenders = self._contenders
-            if full is not None:
-                places = {place for quota in full for place in self._places_under[quota]}
-                contenders = [contenders[place] for place in sorted(places)]
-            self._competitors[full] = Competitors(contenders)
-        return self._competitors[full]
-
-    def _check_could_ever_fit(self, shape: Shape) -> bool:
-        if self._node_checks >= MAX_NODE_CHECKS:
-            return True
-        if not (could := could_ever_fit(self._state, shape)) or shape.has_node_constraints:
-            self._node_checks += len(self._state.nodes.by_name)
-        return could
-
-    @cached_property
-    def _places_under(self) -> dict[Quota, list[int]]:
-        """Where each quota's classes are among the contenders."""
-        places: dict[Quota, list[int]] = defaultdict(list)
-        for place, ask_class in enumerate(self._contenders):
-            for quota in ask_class.limits:
-                places[quota].append(place)
-        return places
-
-    @cached_property
-    def _contenders(self) -> list[EquivalenceClass]:
-        """The classes that the present nodes could hold, in the order of service."""
-        return [one for one in self._backlog.all_classes() if self._could_ever_fit(one.shape)]

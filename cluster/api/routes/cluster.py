@@ -1,6 +1,8 @@
 """Routes about the cluster as a whole: status, queues, nodes, usage, config and audit."""
 
+import asyncio
 import time
+from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -11,6 +13,7 @@ from raykorn.cluster.api import traces
 from raykorn.cluster.api.openapi import describe, documented
 from raykorn.cluster.api.replies import page, read, reply, while_connected
 from raykorn.cluster.api.routes.context import PAGE, Admin, Anyone, Count, PageSize
+from raykorn.cluster.api.spool import spooled_reply
 from raykorn.cluster.api.usage import usage
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.schema import Model, Text
@@ -89,11 +92,18 @@ async def drain(service: Admin, name: str, action: Literal["drain", "undrain"]) 
 
 @router.get("/v1/history", **documented(list[Sample]))
 async def history(
-    service: Anyone, span: Literal["hour", "day"] = "hour", since: UnixTime = 0
+    request: Request, service: Anyone, span: Literal["hour", "day"] = "hour", since: UnixTime = 0
 ) -> Response:
     """Use so far: every 5 seconds of the last hour, or every minute of the last day."""
-    samples = service.last_hour if span == "hour" else service.last_day
-    return reply([sample for sample in samples if sample.time > since])
+    samples = list(service.last_hour if span == "hour" else service.last_day)
+
+    async def one_by_one() -> AsyncIterator[list[Sample]]:
+        for sample in samples:  # each names every busy queue
+            if sample.time > since:
+                yield [sample]
+                await asyncio.sleep(0)
+
+    return await spooled_reply(request, service.state.path, one_by_one())
 
 
 @router.get("/v1/usage", **documented(list[UsageView]))

@@ -6,7 +6,7 @@ someone else has put there, and withdrawing ours restores theirs.
 
 import json
 import time
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from raykorn.cluster.backends.ray.nodes import to_ray
 from raykorn.cluster.backends.ray.request_search import Request, RequestSearch
@@ -19,6 +19,7 @@ class LastRequest(TypedDict):
 
     theirs: private.ResourceRequest  # the part that someone else had requested
     whole: list[str]  # the fingerprint of the request that we wrote: theirs and ours
+    before: NotRequired[list[str]]  # that of the request before, which stays if our write fails
 
 
 class Autoscaler:
@@ -55,10 +56,12 @@ def _write_request(cluster: str, request: Request) -> bool:
     # If the request is not the one that we wrote, someone has replaced it, and all of it is theirs.
     # An earlier release left selectors out of the fingerprint.
     forms = _fingerprint(current), _fingerprint([(bundle, {}) for bundle, _ in current])
-    theirs = last["theirs"] if last and last["whole"] in forms else current
+    is_ours = last and (last["whole"] in forms or last.get("before") == forms[0])
+    theirs = last["theirs"] if last and is_ours else current
     whole = [*theirs, *_as_ray_stores_it(request)]
-    if has_changed := _fingerprint(whole) != forms[0]:
-        private.kv_put(kv_name, json.dumps(LastRequest(theirs=theirs, whole=_fingerprint(whole))))
+    record = LastRequest(theirs=theirs, whole=_fingerprint(whole), before=forms[0])
+    if has_changed := record["whole"] != forms[0]:
+        private.kv_put(kv_name, json.dumps(record))
         request_resources(
             bundles=[bundle for bundle, _ in whole],
             bundle_label_selectors=[selector for _, selector in whole] or None,

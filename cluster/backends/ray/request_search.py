@@ -11,6 +11,9 @@ first, and bisect for the longest prefix that is accepted. The next item does no
 any that is as large. We drop those and go on with the rest, which may fit another node type. Nodes
 start with each accepted request, so they do not wait for the end of the search.
 
+What already runs is searched first, in the same way. The autoscaler does not count a node that is
+draining or was joined by hand, so what runs there may fit none of its node types.
+
 The result stands for `HOLD` seconds, or until other work comes. Then it all begins again.
 """
 
@@ -72,7 +75,9 @@ class RequestSearch:
         while True:
             if (yield _in_use(self._demands) + _total(_waiting(self._demands))):
                 continue
-            in_use, waiting = _in_use(self._demands), _waiting(self._demands, self._default_memory)
+            nodes = [((bundle, 1),) for bundle in _in_use(self._demands).elements()]
+            accepted, _ = yield from _search(Counter(), sorted(nodes, key=_size))
+            in_use, waiting = _total(accepted), _waiting(self._demands, self._default_memory)
             fitting, refused = yield from _search(in_use, sorted(waiting, key=_size))
             until = self._now + HOLD
             while self._now < until and not self._has_other_work(fitting, refused):

@@ -1,16 +1,18 @@
 """The work for one event does not grow with the backlog. Work is counted in lines of Python."""
 
+import asyncio
 import sys
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from itertools import count
 
 import pytest
 
 from benchmarks.growth import HARDER, WORKLOADS, Cluster
+from raykorn.actors.core import actor
 from raykorn.actors.core.pending import sweep
-from raykorn.actors.core.queries import views
-from raykorn.actors.core.queries.demand import wanted
+from raykorn.actors.core.policies import packing
+from raykorn.actors.core.queries import demand, views
 from raykorn.actors.core.queries.why import Explainer
 from raykorn.actors.core.scheduling import granting, reasons
 from raykorn.protocol import messages as m
@@ -101,7 +103,7 @@ def one_job(asks, running=0):
     "action",
     [
         lambda core: views.queue_views(core.state),
-        lambda core: wanted(core.partition),
+        lambda core: demand.wanted(core.partition),
         lambda core: core.why("a"),
         lambda core: core.partition.handle(m.Reload(0, core.state.config), core.now),
     ],
@@ -141,6 +143,19 @@ def test_a_page_of_reasons_describes_only_so_many_nodes(monkeypatch):
     ]
 
 
+def test_the_slices_of_a_long_listing_share_one_walk_of_the_backlog(monkeypatch):
+    monkeypatch.setattr(actor, "LONG_QUERY", 0)
+    monkeypatch.setattr(actor, "QUERY_REST", 1e6)
+    cluster = waiting("all", MANY)
+    core = object.__new__(actor.CoreActor)
+    core._partition, core._order = lambda: cluster.core.partition, None
+    first, second = ([id] for id in list(cluster.core.partition.state.apps)[-2:])
+    with asyncio.Runner() as runner:
+        walking = lines(lambda: runner.run(core.reasons(first, with_place=True)))
+        cluster.steady(3)
+        assert lines(lambda: runner.run(core.reasons(second, with_place=True))) < walking / 20
+
+
 def test_a_review_in_slices_reaches_the_last_ask_and_then_rests(monkeypatch):
     monkeypatch.setattr(sweep, "WORK_PER_SHARE", 5 * sweep.WORK_PER_CLASS)
     core = Harness(f"[{queue(preemption_priority='enabled', reservation='backfill')}]")
@@ -173,3 +188,36 @@ def test_constant_releases_do_not_starve_an_ask_behind_many_that_fail(monkeypatc
         core.partition.handle(m.Release(f"c-{n}"), core.now)
         core.partition.schedule(core.now)
     assert "b-1" in core.placed
+
+
+def test_gpu_packing_does_not_score_every_node_for_each_new_size(monkeypatch):
+    monkeypatch.setattr(packing, "MAX_RANKINGS", 4)
+
+    def grant(core, numbers):
+        for n in numbers:
+            ask = m.Ask(f"a-{n}", "a", amounts(1, 0.5, memory=2**20 + n))
+            core.partition.handle(ask, core.now)
+            assert any(isinstance(one, m.Granted) for one in core.partition.schedule(core.now))
+
+    costs = []
+    for nodes in (20, 200):
+        core = Harness(f"[{queue(packing='gpu')}]")
+        core.send(*(m.SetNode(f"n{n}", amounts(8, 4, memory=2**30), {}) for n in range(nodes)))
+        core.app("a")
+        grant(core, range(17))
+        costs.append(lines(partial(grant, core, range(17, 30))))
+    assert costs[1] < 1.5 * costs[0]
+
+
+def test_a_long_backlog_that_is_explained_in_parts_is_walked_once(monkeypatch):
+    monkeypatch.setattr(demand, "LONG_WALK", 100)
+    core = Harness("[{name: q, resources: {max: {vcore: 500}}}]")
+    core.app("a")
+    core.ask(*(f"a-{n}" for n in range(600)))
+    core.wait(1)
+    core.state.now = core.now
+    explanations, answers = demand.Explanations(core.partition), []
+    first = lines(lambda: answers.extend(explanations.of(["a-499"])))
+    second = lines(lambda: answers.extend(explanations.of(["a-500"])))
+    assert [answer.over_quota for answer in answers] == [False, True]
+    assert second < first / 2

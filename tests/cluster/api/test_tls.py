@@ -1,5 +1,8 @@
 """The API and gRPC over TLS, with a certificate that does not name 127.0.0.1."""
 
+import os
+import signal
+
 import grpc
 import pytest
 
@@ -73,3 +76,13 @@ def test_grpc_answers_over_tls_only(secured):
         with channel, pytest.raises(grpc.RpcError) as refusal:
             channel.unary_unary(f"/{si.SERVICE}/RegisterResourceManager")(b"", timeout=HANG_TIMEOUT)
         assert refusal.value.code() == code
+
+
+def test_a_restarted_api_serves_the_same_certificate_though_its_files_have_gone(secured):
+    keys, before = secured.folder / "keys", secured.json("status")
+    moved = keys.rename(keys.with_name("moved"))
+    try:
+        os.kill(before["api_pid"], signal.SIGKILL)
+        assert secured.json("status")["api_restarts"] == before["api_restarts"] + 1
+    finally:
+        moved.rename(keys)

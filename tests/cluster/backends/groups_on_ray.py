@@ -45,6 +45,7 @@ def listings():
         found["unchanged"] = listing()
         with patch.object(private, "total_resources", dict):
             found["with a stale view"] = listing()
+        listing()  # the stale view made it forget the real scheduler's groups
         create(predecessor, 3)
         ray.util.remove_placement_group(lost)
         eventually(lambda: not shows(lost))

@@ -1,12 +1,15 @@
 """`RequestSearch`, judged by the scheduler of Ray's own autoscaler."""
 
 from collections import Counter
+from unittest.mock import Mock, patch
 
+import pytest
 from ray.autoscaler.v2.instance_manager.config import NodeTypeConfig
 from ray.autoscaler.v2.scheduler import ResourceDemandScheduler, SchedulingRequest
 from ray.autoscaler.v2.utils import ResourceRequestUtil
 from ray.core.generated.autoscaler_pb2 import ClusterResourceConstraint
 
+from raykorn.cluster.backends.ray import autoscaler
 from raykorn.cluster.backends.ray.nodes import to_ray
 from raykorn.cluster.backends.ray.request_search import HOLD, RequestSearch
 from raykorn.protocol.messages import Demand
@@ -77,7 +80,12 @@ def test_a_cluster_at_its_maximum_is_asked_again_only_after_a_while_or_for_other
     rounds.now += HOLD
     rounds.run(10, *full)
     assert rounds.refusals == 6
-    assert rounds.run(3, *full, tasks(1, cpus=0, gpus=1))["gpu"] == 1
+    assert rounds.run(4, *full, tasks(1, cpus=0, gpus=1))["gpu"] == 1
+
+
+def test_work_on_a_node_that_the_autoscaler_does_not_manage_holds_up_no_other():
+    on_a_node_joined_by_hand = tasks(1, gpus=1, running=True)
+    assert Rounds(CPU_NODES).run(4, tasks(40), on_a_node_joined_by_hand) == {"cpu": 5}
 
 
 def test_a_search_ends_when_its_work_is_cancelled():
@@ -85,3 +93,23 @@ def test_a_search_ends_when_its_work_is_cancelled():
     rounds.run(4, tasks(1000))
     assert rounds.run(1, tasks(3)) == {"cpu": 1}
     assert rounds.run(1) == {}
+
+
+def test_a_failed_write_does_not_make_our_request_someone_elses(monkeypatch):
+    stored, theirs = {}, ({"CPU": 7}, {})
+    requested = [theirs]
+
+    def write(bundles, bundle_label_selectors):
+        requested[:] = zip(bundles, bundle_label_selectors, strict=True)
+
+    ray = Mock(kv_get=stored.get, kv_put=stored.__setitem__, requested_resources=requested.copy)
+    monkeypatch.setattr(autoscaler, "private", ray)
+    monkeypatch.setattr("ray.autoscaler.sdk.request_resources", write)
+    ours = autoscaler.Autoscaler("cluster", DEFAULT_MEMORY)
+    ours.show([tasks(4)])
+    assert len(requested) == 5
+    failing = patch("ray.autoscaler.sdk.request_resources", side_effect=TimeoutError)
+    with failing, pytest.raises(TimeoutError):
+        ours.show([tasks(5)])
+    autoscaler.withdraw_request("cluster")
+    assert requested == [theirs]

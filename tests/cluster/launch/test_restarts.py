@@ -69,7 +69,7 @@ def test_kept_tasks_are_adopted_and_what_ended_meanwhile_is_collected(restartabl
 def test_after_sigkill_of_everything_up_resumes_and_signals_no_reused_pid(restartable):
     cluster = restartable
     job, pid = cluster.hold("a")
-    (record,) = cluster.state.nodes.glob(f"*/a/attempts/{job}.*")
+    (record,) = cluster.state.nodes.glob("*/a/records")
     eventually(lambda: f'"pid": {pid}' in record.read_text())
     cluster.kill_everything()
     with subprocess.Popen(["sleep", "600"], start_new_session=True) as stranger:

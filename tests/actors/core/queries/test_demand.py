@@ -42,3 +42,11 @@ def test_one_large_job_does_not_hide_a_gang_whose_demands_are_named():
         m.Demand(amounts(2), 2, {}, gang="b1"),
         m.Demand(amounts(1), 1, {}, running=True),
     ]
+
+
+def test_the_bound_on_demand_counts_each_member_of_a_gang():
+    core = Harness()
+    core.app("a")
+    for gang in range(10):
+        core.gang(*(f"a{gang}.{n}" for n in range(256)))
+    assert cpus(core) == 4 * 256
