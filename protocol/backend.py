@@ -100,7 +100,6 @@ class NodeUp(Record):
     foreign: Resources = {}  # held by work that Raykorn did not schedule
     draining: bool = False  # the backend is about to remove it
     drain_deadline: float | None = None  # when it will do so even if tasks still run there
-    takes_successors: bool = False  # it understands `Start.slot` and `Recall`
 
 
 class NodeDown(Record):

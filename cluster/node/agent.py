@@ -1,6 +1,6 @@
 """The Ray actor on each node. It relays requests to the runner, and stores uploads in its folder.
 
-It keeps no state, so it can be killed and replaced at any time. `AgentClient` is its only caller.
+It keeps no state, so it can be killed and replaced at any time.
 
 The class is pickled by value, because its node may have no Raykorn. At run time it may use only
 the standard library, Ray, constants, and the modules that `backends/ray/agents.py` registers. The

@@ -14,6 +14,9 @@ After each pass, every open slot is judged again: were it freed now, would it go
 If not, the slot is closed, and the shim gives back the successors that have not started. So order
 lags by one round trip and one task at most. A closed slot takes no more successors, and ends with
 its last member.
+
+A freed CPU can go only to an ask in the backlog. So while others wait, an application keeps two
+asks there for each of its allocations, and its slots are closed when it is down to one.
 """
 
 from collections.abc import Iterator
@@ -132,7 +135,7 @@ class Successors:
                 self._close(slot)
         if may_name:
             for slot in kept:
-                self._top_up(slot)
+                self._top_up(slot, waiting)
 
     def on_evictions(self, decisions: list[m.Message]) -> None:
         """A successor may have started by the time that its slot's eviction arrives."""
@@ -150,12 +153,17 @@ class Successors:
         if slot.successors:
             self._state.outbox.append(m.CloseSlot(slot.name, evicted_by))
 
-    def _top_up(self, slot: Slot) -> None:
+    def _top_up(self, slot: Slot, waiting: list[EquivalenceClass]) -> None:
         depth = self._depths[slot.charged.app]
         if 2 * len(slot.successors) > depth or (group := self._group_of(slot.charged)) is None:
             return
+        spare = group.count()
+        if any(_rivals(waiting, group)):
+            spare -= 2 * _allocations_like(slot.charged)
+        if spare <= 0:
+            return
         waited_for = self._backlog.waited_for(group.ask_class)
-        named = list(islice(group, depth - len(slot.successors)))
+        named = list(islice(group, min(depth - len(slot.successors), spare)))
         for request in named:
             self._add(slot, request)
         self._state.outbox.append(m.Successors(slot.name, [r.key for r in named], waited_for))
@@ -178,6 +186,8 @@ class Successors:
         rivals = [
             (rival, bool(rival.ask_class.blocking_quota())) for rival in _rivals(waiting, own)
         ]
+        if own and own.count() < _allocations_like(charged):
+            own = None  # too few are left to take every CPU that may be freed
         with state.ledger.trial() as trial:
             trial.release([charged])
             if not state.nodes.accepts(node, shape) or any(q.lacks(shape) for q in app.limits):
@@ -223,6 +233,12 @@ def _rivals(waiting: list[EquivalenceClass], own: AskGroup | None) -> Iterator[A
     for ask_class in waiting:
         if rival := next((group for group in ask_class.groups if group is not own), None):
             yield rival
+
+
+def _allocations_like(charged: Request) -> int:
+    """At most so many of its application's allocations have its shape."""
+    used = charged.app.used
+    return min((used[name] // amount for name, amount in charged.shape.items), default=1)
 
 
 def _goes_before(one: AskGroup, other: AskGroup) -> bool:

@@ -4,8 +4,9 @@ This is arithmetic only. `capacity.py` explains blocks, and turns these answers 
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
+from raykorn.actors.shim.jobs.gpu_blocks import GpuBlocks, Share, share_of, shares_of
 from raykorn.actors.store.records import Block, Task
 from raykorn.protocol.backend import NodeUp
 from raykorn.protocol.messages import Devices
@@ -13,7 +14,7 @@ from raykorn.protocol.resources import CPU, GPU, MEMORY, MILLI, Resources, nonze
 
 
 class NodeBlocks:
-    """GPUs are counted by device. `held` and `used` count everything else, which is pooled."""
+    """GPUs are counted in `gpus`. `held` and `used` count everything else, which is pooled."""
 
     def __init__(self, node: NodeUp) -> None:
         self.node = node  # as it was last announced
@@ -26,13 +27,11 @@ class NodeBlocks:
 
         self.held: Counter[str] = Counter()  # by the ready blocks
         self.used: Counter[str] = Counter()  # by the users
-        self._gpu_held: Counter[int] = Counter()  # thousandths, by device
-        self._gpu_used: Counter[int] = Counter()
+        self.gpus = GpuBlocks()
 
         # The most that was used in this period and in the last. `capacity.py` times the periods.
         self._peak: Counter[str] = Counter()
         self._last_peak: Counter[str] = Counter()
-        self._recent_gpus: set[int] = set()  # the devices that were used in this period
         self.grows_slowly_until = 0.0  # until then, the backlog is no guide to what it will need
         self.replacing: Block | None = None  # it goes when the orders for a smaller one are ready
 
@@ -47,15 +46,14 @@ class NodeBlocks:
         if block.device is None:
             self.held.update(block.resources)
         else:
-            self._gpu_held[block.device] += block.resources[GPU]
-            self._recent_gpus.add(block.device)
+            self.gpus.add(block)
 
     def discard(self, block: Block) -> None:
         del self.blocks[block.id]
         if block.device is None:
             self.held.subtract(block.resources)
         else:
-            self._gpu_held[block.device] -= block.resources[GPU]
+            self.gpus.discard(block)
 
     def find(self, need: Resources, preferred: Devices) -> Devices | None:
         """The GPUs with which the ready blocks have room for the need. None if they have none."""
@@ -63,9 +61,7 @@ class NodeBlocks:
         for name, amount in need.items():
             if name != GPU and used[name] + amount > held[name]:
                 return None
-        if not need.get(GPU):
-            return ()
-        return _pick_devices(self._free_gpus(), need[GPU], preferred)
+        return self.gpus.find(need, preferred) if need.get(GPU) else ()
 
     def charge(self, task: Task, need: Resources, devices: Devices) -> None:
         self.users[task] = (need, devices)
@@ -75,17 +71,24 @@ class NodeBlocks:
                 used[name] += amount
                 if used[name] > peak[name]:
                     peak[name] = used[name]
-        for device in devices:
-            self._gpu_used[device] += min(need[GPU], MILLI)
-            self._recent_gpus.add(device)
+        if devices:
+            self.gpus.charge(need, devices)
 
     def credit(self, task: Task) -> None:
         need, devices = self.users.pop(task)
         for name, amount in need.items():
             if name != GPU:
                 self.used[name] -= amount
-        for device in devices:
-            self._gpu_used[device] -= min(need[GPU], MILLI)
+        if devices:
+            self.gpus.credit(need, devices)
+
+    def users_without_gpu(self, lost: Block) -> list[Task]:
+        """The tasks that were in a block which has been discarded."""
+        if lost.device is None:
+            return []
+        share = share_of(lost)
+        users = [task for task, taken in self.users.items() if share in shares_of(*taken)]
+        return users[: self.gpus.lacking(share)]
 
     def needs(self) -> list[Resources]:
         return [*(need for need, _ in self.users.values()), *self.waiting.values()]
@@ -145,25 +148,8 @@ class NodeBlocks:
         return parts
 
     def gpu_shortfall(self) -> list[Resources]:
-        """A block for each further GPU that the waiting tasks need."""
-        needs = [need[GPU] for need in self.waiting.values() if need.get(GPU)]
-        if not needs:
-            return []
-        # Others may have parts of devices, and then a whole one may not be left.
-        others = (self.node.foreign, *self.other_groups.values())
-        shares_devices = any(GPU in held for held in others) or bool(self._partly_held_gpus())
-        free, missing = self._free_gpus(), []
-        for id, ordered in self.orders.items():
-            if GPU in ordered:
-                free[-id] = ordered[GPU]  # its device is not known yet
-        for need in needs:
-            share = min(need, MILLI)
-            while (devices := _pick_devices(free, need, ())) is None:
-                missing.append({GPU: share if shares_devices else MILLI})
-                free[max([0, *free]) + 1] = missing[-1][GPU]
-            for device in devices:
-                free[device] -= share
-        return missing
+        sizes = self.gpus.shortfall(self.waiting.values(), self.orders.values())
+        return [{GPU: size} for size in sizes]
 
     # Shrinking
 
@@ -172,24 +158,19 @@ class NodeBlocks:
         """Whether more has been used in this period than in the last."""
         return bool(self._peak - self._last_peak)
 
-    def end_period(self) -> tuple[Counter[str], set[int]]:
-        """What has been needed lately: the pooled resources, and the devices."""
+    def end_period(self) -> tuple[Counter[str], Counter[Share]]:
+        """What has been needed lately: the pooled resources, and the GPU blocks."""
         # A node that has had nothing at all for one period need not wait for a second.
         lately = self._peak | self._last_peak if +self._peak else Counter()
-        recent_gpus = self._recent_gpus
         self._last_peak, self._peak = self._peak, +self.used
-        self._recent_gpus = set(+self._gpu_used)
-        return lately | self.demand(), recent_gpus
+        return lately | self.demand(), self.gpus.end_period()
 
     def has_no_cpu_beside(self, used: Counter[str]) -> bool:
         return used[CPU] > 0 and self.node.capacity.get(CPU, 0) - used[CPU] < MILLI
 
-    def idle_gpu_blocks(self, recent: Iterable[int] = ()) -> list[Block]:
-        """Waiting tasks count on the whole GPUs. A part of one may only be in their way."""
-        if any(GPU in need for need in self.waiting.values()):
-            recent = self._gpu_held.keys() - self._partly_held_gpus()
-        in_use = {None, *recent, *(+self._gpu_used)}
-        return [block for block in self.blocks.values() if block.device not in in_use]
+    def idle_gpu_blocks(self, recent: Counter[Share] | None = None) -> list[Block]:
+        ids = self.gpus.idle(self.waiting.values(), recent or Counter())
+        return [self.blocks[id] for id in ids]
 
     def spare_blocks(self, keep: Counter[str]) -> list[Block]:
         """Pooled blocks without which so much is still held. The largest are tried first."""
@@ -214,13 +195,6 @@ class NodeBlocks:
     def _pooled_blocks(self) -> list[Block]:
         return [block for block in self.blocks.values() if block.device is None]
 
-    def _free_gpus(self) -> dict[int, int]:
-        """Ray gives a device out again if its block was lost, which may not be known yet."""
-        return {gpu: min(held, MILLI) - self._gpu_used[gpu] for gpu, held in self._gpu_held.items()}
-
-    def _partly_held_gpus(self) -> set[int]:
-        return {device for device, held in self._gpu_held.items() if 0 < held < MILLI}
-
     def _size(self, block: Block) -> float:
         capacity = self.node.capacity
         return sum(amount / (capacity.get(name) or 1) for name, amount in block.resources.items())
@@ -231,13 +205,3 @@ class NodeBlocks:
 
 def pooled(resources: Mapping[str, int]) -> Resources:
     return {name: amount for name, amount in resources.items() if amount and name != GPU}
-
-
-def _pick_devices(free: dict[int, int], need: int, preferred: Devices) -> Devices | None:
-    """The preferred devices if they have room, and otherwise the fullest that do, as the core."""
-    share, count = min(need, MILLI), -(-need // MILLI)
-    fitting = [device for device, left in free.items() if left >= share]
-    if len(fitting) < count:
-        return None
-    fitting.sort(key=lambda device: (device not in preferred, free[device], device))
-    return tuple(sorted(fitting[:count]))

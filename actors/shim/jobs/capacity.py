@@ -4,8 +4,8 @@ Theory of operation
 -------------------
 Ray is far too slow to make a placement group for each task. So the shim holds each node's capacity
 in a few groups, called blocks, and shares them out itself. A task may start once the ready blocks
-of its node cover it and all the others there. A GPU is a block of its own, because Ray picks the
-device, and learning which one is slow.
+of its node cover it and all the others there. A GPU, or a share of one, is a block of its own,
+because Ray picks the device, and learning which one is slow.
 
 Growing. A task that is not covered waits, and its node joins a queue. When Ray can take another
 order, the first node orders all that it lacks by then, and more if there is a backlog. So the
@@ -29,6 +29,7 @@ from collections.abc import Callable, Iterable
 from raykorn.actors.runtime.placement_groups import Order, PlacementGroups
 from raykorn.actors.runtime.timers import Timers, earliest
 from raykorn.actors.shim.jobs.blocks import NodeBlocks, pooled
+from raykorn.actors.shim.jobs.gpu_blocks import Share
 from raykorn.actors.shim.jobs.state import State
 from raykorn.actors.store.records import Block, Task
 from raykorn.protocol import backend as b
@@ -130,7 +131,7 @@ class Capacity:
         block = node.blocks[id]
         self._remove(node, block)
         self._changed[node] = None
-        return [task for task, (_, devices) in node.users.items() if block.device in devices]
+        return node.users_without_gpu(block)
 
     def has_room_for(self, order: Order) -> bool:
         """Whether foreign work, as far as it is known, leaves the order's node all it needs."""
@@ -181,7 +182,7 @@ class Capacity:
             self._state.changed_blocks[block.id] = None
 
     def adopt_task(self, task: Task, need: Resources) -> None:
-        """The previous shim gave the task its part. Any of that which is gone is ordered again."""
+        """The previous shim gave the task its part. Lost CPUs and memory are ordered again."""
         node = self._open(task.node)
         node.charge(task, need, task.devices)
         self._changed[node] = None
@@ -262,7 +263,10 @@ class Capacity:
             to_come = 0 if is_wary else 2 * state.backlog / len(state.nodes)
             growth = node.grow_by(shortfall, to_come) if node.waiting else dict(shortfall)
             self._order(node, node.split(growth, USUAL_GROUPS // len(state.nodes)))
-        self._order(node, node.gpu_shortfall())
+        missing = node.gpu_shortfall()
+        if missing or any(GPU in ordered for ordered in node.orders.values()):
+            self._remove_idle_gpus(node)  # they are of other sizes, and may be in the way
+        self._order(node, missing)
 
     def _order(self, node: NodeBlocks, blocks: list[Resources], misses: int = 0) -> None:
         for resources in blocks:
@@ -294,16 +298,18 @@ class Capacity:
         if not (node.waiting or node.replacing or lately - node.held):
             self._withdraw_orders(node, with_gpus=True)
         # While all its CPUs are needed, idle memory is of little use to others.
-        if not (backlog and node.has_no_cpu_beside(lately)):
+        keeps_surplus = backlog and node.has_no_cpu_beside(lately)
+        if not keeps_surplus:
             self._shrink(node, lately, needs_room=False)
         if backlog and (len(node.blocks) < before or node.replacing):
             node.grows_slowly_until = self._state.now + SLOW_GROWTH_FOR
+        will_shrink = lately != node.demand() or (keeps_surplus and node.held - lately)
         if node.is_empty:
             self._close(node)
-        elif lately != node.demand() or node.orders or node.idle_gpu_blocks():
+        elif will_shrink or node.orders or node.idle_gpu_blocks():
             self._touch(node)
 
-    def _remove_idle_gpus(self, node: NodeBlocks, recent: Iterable[int] = ()) -> None:
+    def _remove_idle_gpus(self, node: NodeBlocks, recent: Counter[Share] | None = None) -> None:
         for block in node.idle_gpu_blocks(recent):
             self._remove(node, block)
 

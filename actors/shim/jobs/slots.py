@@ -157,7 +157,7 @@ class Slots:
         if state.closing or not (first and first.stage in (Stage.STARTING, Stage.RUNNING)):
             return None
         # An older release gave each task a group of its own, which ends with it.
-        if first.placement_group or not state.nodes[first.node].takes_successors:
+        if first.placement_group:
             return None
         slot = self.by_name[name] = Slot(name, {first: None})
         return slot

@@ -18,10 +18,10 @@ a group may be reported ready while it is made, and it is corrected for those at
 
 import asyncio
 import logging
-from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
+from weakref import WeakValueDictionary
 
 import ray
 from ray.util.placement_group import PlacementGroup
@@ -68,7 +68,7 @@ class GroupOrders:
         self._last_removal: asyncio.Task[None] | None = None
         self._last_listing: asyncio.Task[None] | None = None
         # By node. GPU probes take turns, so that they share a Ray worker and do not each start one.
-        self._probe_locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._probe_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def perform(self, command: b.GroupCommand) -> None:
         spawn, removals = self._background.spawn, self._last_removal
@@ -116,7 +116,7 @@ class GroupOrders:
         self, group: PlacementGroup, command: b.CreatePlacementGroup, nodes: list[b.NodeUp]
     ) -> b.PlacementGroupReady:
         async def probe(bundle: int) -> Devices:
-            async with self._probe_locks[nodes[bundle].name]:
+            async with self._probe_locks.setdefault(nodes[bundle].name, asyncio.Lock()):
                 return await probe_devices(group, bundle, command)
 
         await group.ready()

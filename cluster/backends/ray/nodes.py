@@ -48,7 +48,6 @@ def live_nodes() -> dict[str, NodeUp]:
                 labels,
                 draining=node.id in deadlines,
                 drain_deadline=deadlines.get(node.id),
-                takes_successors=True,
             )
     return dict(sorted(nodes.items()))
 

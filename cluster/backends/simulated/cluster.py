@@ -90,7 +90,6 @@ class SimulatedCluster:
     ) -> None:
         """Start or restart a node. `prefix` sets its generation apart from another cluster's."""
         up = b.NodeUp(name, f"{prefix}{next(self._generations)}", capacity, labels)
-        up.takes_successors = True
         old = self.nodes.get(name) or Node(up)
         gpus = [MILLI] * (capacity.get(GPU, 0) // MILLI)
         self.nodes[name] = Node(

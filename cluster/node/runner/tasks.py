@@ -29,7 +29,7 @@ They are killed once their attempt has ended.
 
 An exit is kept, in memory and on disk, until `forget` says that the journal has it.
 
-A command or an ordinary exit costs the same however many tasks run. The periodic work looks at all.
+A command or an ordinary exit costs the same however many tasks run. Reports and ticks look at all.
 """
 
 from __future__ import annotations

@@ -81,14 +81,50 @@ def test_an_order_that_is_withdrawn_before_its_turn_is_never_sent():
     assert len(created) == len(removed) == MAX_IN_FLIGHT
 
 
-def test_a_gpu_is_probed_once_however_many_tasks_use_it():
+@pytest.mark.parametrize(("gpu", "other", "blocks"), [(1, 2, [1000] * 2), (0.5, 0.5, [500] * 4)])
+def test_a_gpu_is_probed_once_however_many_tasks_use_it(gpu, other, blocks):
     rig = Rig(nodes=[("n1", 8)], costs=LIKE_RAY)
-    for gpu in (1, 0.5, 2, 0.25):
-        rig.submit("sleep 0.6", gpu=gpu, count=4)
+    rig.submit("sleep 0.6", gpu=gpu, count=12)
+    rig.submit("sleep 0.6", gpu=other, count=4)
     rig.wait(12)
     assert {job.state for job in rig.journal.jobs(finished=True)} == {"succeeded"}
     sizes = [order.resources for order in rig.commands_of(b.CreatePlacementGroup)]
-    assert [size for size in sizes if "nvidia.com/gpu" in size] == [{"nvidia.com/gpu": 1000}] * 2
+    assert [size["nvidia.com/gpu"] for size in sizes if "nvidia.com/gpu" in size] == blocks
+
+
+def test_a_ray_program_gets_the_share_of_a_gpu_that_tasks_leave():
+    rig = Rig(nodes=[("n1", 8)], costs=LIKE_RAY)
+    rig.submit(gpu=0.5, count=3)
+    rig.submit("sleep 5", gpu=0.5)
+    rig.submit(gpu=0.5, bundles=1)
+    rig.wait(15)
+    assert (len(rig.running), "job-3.0.1" in rig.running) == (4, True)
+
+
+def test_a_share_of_a_gpu_is_kept_while_its_task_waits_for_a_cpu():
+    rig = Rig(nodes=[("n1", 4)], costs=LIKE_RAY, checked=False)
+    rig.submit(gpu=1, bundles=1)
+    rig.wait(15)
+    rig.backend.nodes["n1"].free["vcore"] = 0  # foreign work that no poll has shown yet
+    before = rig.backend.groups_created
+    rig.submit(gpu=0.5)
+    rig.wait(9)
+    assert rig.backend.groups_created - before <= 3
+
+
+def test_memory_that_was_kept_for_a_backlog_goes_back_when_that_is_cancelled():
+    rig, gib = Rig(nodes=[], checked=False), 2**30
+    rig.backend.boot("n1", {"vcore": 2000, "memory": 64 * gib}, {})
+    for seconds, memory, count in (("1", 30 * gib, 2), ("9999", gib, 3)):
+        spec = Spec(["sleep", seconds], {"vcore": 1000, "memory": memory}, queue="q", count=count)
+        rig.shim.submit(seconds, spec, "ines", [], rig.now)
+        rig.turn("shim")
+        rig.settle()
+    rig.wait(30)
+    assert rig.backend.nodes["n1"].free["memory"] < 10 * gib
+    rig.cancel(2, 2)
+    rig.wait(10)
+    assert rig.backend.nodes["n1"].free["memory"] == 62 * gib
 
 
 def test_a_task_shares_a_gpu_of_which_foreign_work_has_a_part():

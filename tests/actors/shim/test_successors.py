@@ -1,6 +1,7 @@
 """Short tasks are sent to their node ahead of time, and order, quotas and traces still hold."""
 
 from collections import Counter
+from random import Random
 
 import pytest
 
@@ -185,14 +186,27 @@ def test_a_restart_neither_repeats_nor_loses_a_successor(actor, outage):
     rig.assert_nothing_is_left()
 
 
-def test_a_node_that_cannot_queue_is_sent_no_successor():
-    rig = Rig(nodes=[])
-    rig.boot("n1", 2)
-    rig.backend.nodes["n1"].up.takes_successors = False
-    rig.submit("sleep 0.1", count=TASKS)
-    assert_each_ran_once(rig)
-    assert rig.messages(m.Successors)
-    assert not any(start.slot for start in rig.commands_of(b.Start))
+def test_a_lower_priority_gets_no_cpu_while_many_short_tasks_are_still_queued_on_nodes():
+    cpus, count, random = 16, 1200, Random(1)
+    rig = Rig(nodes=[("n1", 8), ("n2", 8)], checked=False)
+    spawn = rig.backend.spawn
+
+    def spawn_for_a_random_time(node, start, now):
+        spawn(node, start, now)
+        if start.key.startswith("job-1."):
+            rig.backend.timers.set(node.processes[start.key], now + random.uniform(0.01, 0.05))
+
+    rig.backend.spawn = spawn_for_a_random_time
+    rig.submit(count=count, priority=10)
+    rig.submit(count=cpus)
+    rig.held = {*TO_THE_SHIM, ("shim", "core")}  # so that each hop takes 4 ms
+    while not any(grant.key.startswith("job-2.") for grant in rig.messages(m.Granted)):
+        rig.wait(0.004)
+        for channel, length in [(one, len(rig.channels[one])) for one in sorted(rig.held)]:
+            for _ in range(length):
+                rig.step(channel)
+    assert sum(bool(start.slot) for start in rig.commands_of(b.Start)) > count / 2
+    assert count - starts(rig) <= cpus
 
 
 def test_a_successors_trace_has_each_span_once_and_in_order():
