@@ -206,7 +206,8 @@ def test_a_lower_priority_gets_no_cpu_while_many_short_tasks_are_still_queued_on
             for _ in range(length):
                 rig.step(channel)
     assert sum(bool(start.slot) for start in rig.commands_of(b.Start)) > count / 2
-    assert count - starts(rig) <= cpus
+    ended = sum(rig.shim.state.jobs[1].results.values())
+    assert count - ended <= 2 * cpus
 
 
 def test_a_successors_trace_has_each_span_once_and_in_order():
