@@ -116,8 +116,8 @@ class Ledger:
     def __init__(self, nodes: NodeIndex) -> None:
         self.listener = UsageListener()
         self._nodes = nodes
-        # What is charged on each node, by key. A node with nothing on it may be missing.
-        self._on_node: dict[Node, dict[str, Request]] = defaultdict(dict)
+        # What is charged on each node. A node with nothing on it may be missing.
+        self._on_node: dict[Node, dict[Request, None]] = defaultdict(dict)
         self._foreign_nodes: dict[str, Node] = {}  # the node of each foreign allocation, by key
         # The same for each leaf that has any, by priority.
         self._in_leaf: dict[Queue, dict[int, dict[Request, None]]] = defaultdict(
@@ -131,7 +131,7 @@ class Ledger:
 
     def requests_on(self, node: Node) -> Collection[Request]:
         """The allocations and nominations that are charged on the node, oldest first."""
-        return self._on_node[node].values() if node in self._on_node else ()
+        return self._on_node.get(node, ())
 
     def busy_leaves(self) -> Collection[Queue]:
         return self._in_leaf.keys()
@@ -242,13 +242,13 @@ class Ledger:
         _adjust_for(request, +1)
 
     def _enter(self, request: Request, node: Node) -> None:
-        self._on_node[node][request.key] = request
+        self._on_node[node][request] = None
         self._in_leaf[request.app.queue][request.priority][request] = None
         if self.changed is not None:
             self.changed[request] = None
 
     def _strike(self, request: Request, node: Node) -> None:
-        del self._on_node[node][request.key]
+        del self._on_node[node][request]
         by_priority = self._in_leaf[request.app.queue]
         peers = by_priority[request.priority]
         del peers[request]

@@ -61,18 +61,18 @@ class AskGroup:
         self.ask_class = ask_class
         self.priorities: list[int] = []  # those that its asks have, ascending
         self.exemptions = 0  # how many a policy has given to its asks; see `Backlog.exempt`
-        self._by_priority: dict[int, OrderedDict[str, Request]] = {}  # by key, oldest first
+        self._by_priority: dict[int, OrderedDict[Request, None]] = {}  # oldest first
 
     def __iter__(self) -> Iterator[Request]:
         for priority in reversed(self.priorities):
-            yield from self._by_priority[priority].values()
+            yield from self._by_priority[priority]
 
     def count(self) -> int:
         return sum(map(len, self._by_priority.values()))
 
     def first(self) -> Request:
         """The oldest ask of the highest priority."""
-        return next(iter(self._by_priority[self.priorities[-1]].values()))
+        return next(iter(self._by_priority[self.priorities[-1]]))
 
     def add(self, request: Request) -> bool:
         """Returns whether it is the only ask of its priority."""
@@ -80,16 +80,16 @@ class AskGroup:
         if is_only:
             self._by_priority[request.priority] = OrderedDict()
             insort(self.priorities, request.priority)
-        self._by_priority[request.priority][request.key] = request
+        self._by_priority[request.priority][request] = None
         return is_only
 
     def move_to_front(self, request: Request) -> None:
-        self._by_priority[request.priority].move_to_end(request.key, last=False)
+        self._by_priority[request.priority].move_to_end(request, last=False)
 
     def remove(self, request: Request) -> bool:
         """Returns whether it was the only ask of its priority."""
         peers = self._by_priority[request.priority]
-        del peers[request.key]
+        del peers[request]
         if not peers:
             del self._by_priority[request.priority]
             del self.priorities[bisect_left(self.priorities, request.priority)]

@@ -209,9 +209,10 @@ class Applications:
         """Move each application that has changed to the state that its requests call for."""
         state, running = self._state, AppState.RUNNING
         for request in state.new_grants:
-            if state.requests.get(request.key) is not request:
-                continue
             app = request.app
+            changes_nothing = app in self._has_run and not request.placeholder
+            if changes_nothing or state.requests.get(request.key) is not request:
+                continue
             if request.placeholder:
                 self._gang_of(app).on_placed(request)
             # One member in place of one placeholder does not make an incomplete gang a running one.
