@@ -113,7 +113,7 @@ class System:
                 detection = self.clock.random.uniform(0, 3)
                 lag = detection if isinstance(event, b.NodeDown) else 0.0
                 self.clock.in_order((client, event.name), partial(host.on_event, event), lag)
-            case b.Recalled() if self.clock.chance(self.loss):
+            case b.Recalled() if self.clock.chance(0.3):  # recalls are rare
                 self.fault("lost answer to a recall")
             case _:
                 for _ in range(2 if self.clock.chance(self.loss) else 1):

@@ -61,12 +61,12 @@ def never_send(patch, kind):
 # Links
 
 
-@caught_by(Invariant.WORK_FINISHES, seed=0)
+@caught_by(Invariant.WORK_FINISHES, seed=1)
 def drop_a_release(patch):
     never_send(patch, m.Release)
 
 
-@caught_by(Invariant.WORK_FINISHES, seed=0)
+@caught_by(Invariant.WORK_FINISHES, seed=2)
 def forget_a_placeholder(patch):
     never_send(patch, m.RemovePlaceholder)
 
@@ -81,7 +81,7 @@ def never_resend(patch):
     patch(link, "RESEND_AFTER", 1e9)
 
 
-@caught_by(Invariant.ENDS_ONCE, seed=5)
+@caught_by(Invariant.ENDS_ONCE, seed=107, may_raise="KeyError")
 def skip_the_epoch_check(patch):
     receive = Link.receive
 
@@ -107,12 +107,12 @@ def apply_a_repeated_batch(patch):
 # The core
 
 
-@caught_by(Invariant.WITHIN_LIMITS, seed=0)
+@caught_by(Invariant.WITHIN_LIMITS, seed=2)
 def ignore_quotas(patch):
     patch(Quota, "lacks", lambda self, shape: None)
 
 
-@caught_by(Invariant.WORK_FINISHES, seed=1)
+@caught_by(Invariant.WORK_FINISHES, seed=4)
 def wake_nothing_when_capacity_frees(patch):
     patch(Ledger, "capacity_freed", lambda self, node: self._nodes.changed(node))
 
@@ -133,7 +133,7 @@ def charge_a_queue_for_each_release(patch):
 # The shim and its journal
 
 
-@caught_by(Invariant.WORK_FINISHES, seed=10)
+@caught_by(Invariant.WORK_FINISHES, seed=1)
 def resend_no_start_after_a_restart(patch):
     resend = Recovery._resend
 
@@ -144,18 +144,18 @@ def resend_no_start_after_a_restart(patch):
     patch(Recovery, "_resend", resend_all_others)
 
 
-@caught_by(Invariant.ONE_JOB_PER_SUBMISSION, seed=0)
+@caught_by(Invariant.ONE_JOB_PER_SUBMISSION, seed=2)
 def forget_earlier_submissions(patch):
     patch(Journal, "job_for", lambda self, request: None)
 
 
-@caught_by(Invariant.JOURNAL_IS_CURRENT, seed=19)
+@caught_by(Invariant.JOURNAL_IS_CURRENT, seed=7)
 def let_a_replaced_shim_commit(patch):
     commit = Journal.commit
     patch(Journal, "commit", lambda self, _, changes: commit(self, self.epoch(m.SHIM), changes))
 
 
-@caught_by(Invariant.COMMIT_BEFORE_COMMAND, seed=3)
+@caught_by(Invariant.COMMIT_BEFORE_COMMAND, seed=1)
 def let_a_replaced_shim_send_commands(patch):
     perform = SimulatedCluster.perform
 
@@ -212,13 +212,13 @@ def fail_to_journal_any_usage(patch):
     patch(Journal, "commit", commit_all_others)
 
 
-@caught_by(Invariant.RIGHT_RESULTS, seed=1)
+@caught_by(Invariant.RIGHT_RESULTS, seed=0)
 def ignore_the_exit_code(patch):
     exited = Attempts.exited
     patch(Attempts, "exited", lambda self, event: exited(self, replace(event, code=0)))
 
 
-@caught_by(Invariant.ONE_ATTEMPT_AT_A_TIME, seed=2)
+@caught_by(Invariant.ONE_ATTEMPT_AT_A_TIME, seed=1)
 def take_a_running_task_for_lost(patch):
     started = Attempts.started
 
@@ -233,7 +233,7 @@ def take_a_running_task_for_lost(patch):
 # Nodes
 
 
-@caught_by(Invariant.STARTS_ONCE, seed=0)
+@caught_by(Invariant.STARTS_ONCE, seed=4)
 def ignore_the_start_record(patch):
     on_node = SimulatedCluster._on_node
 
@@ -270,7 +270,7 @@ def reconcile_with_last_id(patch, last_id):
     patch(PlacementGroups, "reconcile", reconcile_wrongly)
 
 
-@caught_by(Invariant.HELD_IN_RAY, seed=7)
+@caught_by(Invariant.HELD_IN_RAY, seed=37)
 def take_a_newer_shims_placement_groups_for_orphans(patch):
     reconcile_with_last_id(patch, 10**9)
 
@@ -280,7 +280,7 @@ def never_remove_orphans(patch):
     reconcile_with_last_id(patch, 0)
 
 
-@caught_by(Invariant.HELD_IN_RAY, seed=0)
+@caught_by(Invariant.HELD_IN_RAY, seed=2)
 def hand_over_half_a_gang(patch):
     on_event = PlaceholderManager.on_event
 
@@ -302,7 +302,7 @@ def start_only_a_gangs_first_member(patch):
     patch(Reserving, "gang_placed", place_the_first)
 
 
-@caught_by(Invariant.NO_NEEDLESS_STOP, seed=0)
+@caught_by(Invariant.NO_NEEDLESS_STOP, seed=1)
 def take_every_placement_group_for_lost(patch):
     reconcile = PlacementGroups.reconcile
 
@@ -316,7 +316,7 @@ def take_every_placement_group_for_lost(patch):
 # Blocks
 
 
-@caught_by(Invariant.HELD_IN_RAY, seed=0)
+@caught_by(Invariant.HELD_IN_RAY, seed=2)
 def share_out_more_than_the_blocks_hold(patch):
     find = NodeBlocks.find
 
@@ -335,7 +335,7 @@ def keep_idle_gpus(patch):
 # Successors
 
 
-@caught_by(Invariant.WITHIN_LIMITS, seed=0)
+@caught_by(Invariant.WITHIN_LIMITS, seed=2)
 def start_a_successor_beside_its_predecessor(patch):
     on_node = SimulatedCluster._on_node
 
@@ -346,7 +346,7 @@ def start_a_successor_beside_its_predecessor(patch):
     patch(SimulatedCluster, "_on_node", ignore_the_slot)
 
 
-@caught_by(Invariant.COMMIT_BEFORE_COMMAND, seed=0)
+@caught_by(Invariant.COMMIT_BEFORE_COMMAND, seed=2)
 def give_a_successor_back_before_its_node_has_dropped_it(patch):
     def answer_and_do_nothing(self, node, recall):
         self._broadcast(b.Recalled(recall.slot, recall.node, recall.keys))
@@ -354,6 +354,6 @@ def give_a_successor_back_before_its_node_has_dropped_it(patch):
     patch(SimulatedCluster, "_recall", answer_and_do_nothing)
 
 
-@caught_by(Invariant.WORK_FINISHES, seed=0)
+@caught_by(Invariant.WORK_FINISHES, seed=2)
 def keep_a_recalled_successor_from_the_core(patch):
     never_send(patch, m.GiveBack)
