@@ -29,7 +29,7 @@ GIB = 2**30
 SHAPES = [(0.5, 1), (1, 1), (1, 4), (2, 2), (2, 8), (3, 6), (4, 4), (4, 16)]
 ZONES = 8
 RELEASE = "3d630ef"
-BESIDE_RELEASE = ("tenants", "backlog")  # these take turns with the release's own
+BESIDE_RELEASE = ("tenants", "backlog", "varied")  # these take turns with the release's own
 Figures = dict[str, float]
 
 
