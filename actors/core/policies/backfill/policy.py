@@ -99,12 +99,28 @@ class Backfill(Policy):
     def goes_first(self, ask_class: EquivalenceClass) -> Request | None:
         if not self._holders.families:
             return None
-        for reservation in self.reservations.relevant_to(ask_class.limits):
+        reservations = self.reservations
+        for reservation in reservations.relevant_to(ask_class.limits):
             holder = reservation.holder
-            may_start = self.backlog.is_schedulable(self.backlog.class_of(holder))
-            if may_start and not self.reservations.outranks(ask_class.first(), holder):
-                return holder
+            if self._may_start(holder) and not reservations.outranks(ask_class.first(), holder):
+                return self._foremost(holder)
         return None
+
+    def _foremost(self, holder: Request) -> Request:
+        """The holder, or one that it would wait for, perhaps in a quota that only they share.
+
+        A refusal holds back a whole class. If the holder were tried first, it could hold back the
+        very ask that it waits for, and neither would ever start.
+        """
+        while True:
+            binding = self.reservations.binding(holder, self.backlog.class_of(holder))
+            ahead = next((r.holder for r in binding if self._may_start(r.holder)), None)
+            if ahead is None:
+                return holder
+            holder = ahead
+
+    def _may_start(self, holder: Request) -> bool:
+        return self.backlog.is_schedulable(self.backlog.class_of(holder))
 
     def approve(
         self, request: Request, ask_class: EquivalenceClass, placement: Placement

@@ -134,31 +134,47 @@ def test_three_holders_do_not_wait_for_each_other_in_a_circle():
 
 
 def stuck(seed):
-    """What still waits when nothing runs, of unlike jobs with no time limit that could all fit."""
+    """What still waits when nothing runs, of jobs with no time limit that could all fit.
+
+    Few shapes put several holders in one class, and users' limits cut across the queues'.
+    """
     random = Random(seed)
 
     def properties():
         reservation = random.choice(["backfill", "strict"])
-        order = random.choice(["", "raykorn.order: smallest-first,"])
+        order = random.choice(
+            ["", "raykorn.order: smallest-first,", "application.sort.policy: fair,"]
+        )
         fence = random.choice(["", "priority.policy: fence,"])
         return f"properties: {{{order} {fence} raykorn.reservation: {reservation}}}"
 
     x = f"{{name: x, {properties()}, maxapplications: 2}}"
     y = f"{{name: y, {properties()}, resources: {{max: {{vcore: 4}}}}}}"
     parent = f"{{name: p, resources: {{max: {{vcore: 6}}}}, queues: [{x}, {y}]}}"
-    core = Harness(f"[{parent}, {{name: z, {properties()}}}]")
+    z = f"{{name: z, {properties()}, resources: {{max: {{vcore: {random.choice([4, 8])}}}}}}}"
+    limits = random.choice(["[]", "[{limit: all, users: ['*'], maxresources: {vcore: 5}}]"])
+    core = Harness(f"[{parent}, {z}], limits: {limits}")
     for name in "12":
         core.node(name, cpu=4, gpu=2, memory=8)
+    sizes = [
+        amounts(random.randint(2, 4), random.randint(0, 1), memory=random.randint(0, 1))
+        for _ in range(random.choice([2, 14]))
+    ]
+    top_priority = random.choice([0, 2])
     for job in range(100):
         if job < 14:
-            size = amounts(random.randint(2, 4), random.randint(0, 1), memory=random.randint(0, 1))
-            core.app(f"j{job}", random.choice(["root.p.x", "root.p.y", "root.z"]))
-            core.send(m.Ask(f"j{job}", f"j{job}", size, priority=random.randint(0, 2)))
+            leaf = random.choice(["root.p.x", "root.p.y", "root.z"])
+            core.app(f"j{job}", leaf, user=random.choice(["ines", "omar"]))
+            size, priority = random.choice(sizes), random.randint(0, top_priority)
+            for task in range(random.randint(1, 3)):
+                core.send(m.Ask(f"j{job}.{task}", f"j{job}", size, priority=priority))
         elif not core.placed:
             break
         core.wait(1)
-        if core.placed and (job >= 14 or random.random() < 0.3):
-            core.send(m.RemoveApp(random.choice(list(core.placed))))
+        if core.placed and (job >= 14 or random.random() < 0.5):
+            request = core.state.requests[random.choice(list(core.placed))]
+            is_last = len(request.app.requests) == 1
+            core.send(m.RemoveApp(request.app.id) if is_last else m.Release(request.key))
     return list(core.state.requests)
 
 
