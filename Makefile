@@ -8,7 +8,7 @@ BIN := .venv/bin
 install: .venv/installed  ## Build .venv with the pinned versions
 
 .venv/installed: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Raykorn needs Python 3.11 or later; try: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10) and "Raykorn needs Python 3.10 or later; try: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@$(BIN)/python -m compileall -q protocol tracing actors cluster

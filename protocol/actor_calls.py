@@ -8,9 +8,9 @@ The supervisor repeats a call to an actor that was restarting, so every call is 
 
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import Any, Literal, NamedTuple, Protocol
 
+from raykorn.protocol.compat import StrEnum
 from raykorn.protocol.jobs import Spec
 from raykorn.protocol.messages import Accepted, AddApp, Batch, Demand, Message
 from raykorn.protocol.metrics import PartitionMetrics

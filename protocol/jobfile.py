@@ -5,9 +5,10 @@ groups, options that conflict, and the few that `Spec` stores in a combined form
 """
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from pydantic import Field, model_validator
+from typing_extensions import Self
 
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.jobs import Group, Spec

@@ -5,10 +5,10 @@ snapshot from the shim, so no message has to survive a restart.
 """
 
 import math
-from enum import StrEnum
 
 from msgspec import Struct
 
+from raykorn.protocol.compat import StrEnum
 from raykorn.protocol.filters import NodeFilter, Taint
 from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.resources import Resources

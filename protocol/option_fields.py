@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Annotated, Any, TypeVar, assert_never
+from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, create_model
+from typing_extensions import assert_never
 
 from raykorn.protocol import option_types as types
 from raykorn.protocol import schema

@@ -18,7 +18,9 @@ Protocol 1 has no slots and no `OutputRequest`: its reports carry the output. Th
 one of the two has are marked.
 """
 
-from typing import Literal, NotRequired, TypedDict, final
+from typing import Literal, final
+
+from typing_extensions import NotRequired, TypedDict
 
 # How an attempt ends
 

@@ -20,6 +20,7 @@ from raykorn.actors.core.queries.why import Explainer
 from raykorn.actors.core.si.resource_manager import ResourceManager
 from raykorn.actors.runtime.actor import ActorUnavailable
 from raykorn.actors.runtime.machine_actor import StateMachineActor
+from raykorn.actors.runtime.timeouts import async_timeout
 from raykorn.protocol.actor_calls import CoreCalls, EventIds, Json
 from raykorn.protocol.errors import BadInput, NotFound, Unavailable, quote
 from raykorn.protocol.messages import CORE, Accepted, AddApp, Demand, Message, Rejected
@@ -134,8 +135,8 @@ class CoreActor(StateMachineActor[Core], CoreCalls):
     async def event_ids(self, beyond: int, timeout: float) -> EventIds:
         self._partition()
         kept = self.machine.history.events
-        with suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
+        with suppress(asyncio.TimeoutError):
+            async with async_timeout(timeout):
                 await self.until(lambda: kept.next_id != beyond)
         return EventIds(self.setup.epoch, range(kept.lowest_id, kept.next_id))
 
@@ -182,8 +183,8 @@ class CoreActor(StateMachineActor[Core], CoreCalls):
         self, epoch: int, id: str, stream: str, reader: int
     ) -> list[bytes] | None:
         manager = self._resource_manager(epoch, id)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(1):
+        with suppress(asyncio.TimeoutError):
+            async with async_timeout(1):
                 await self.until(lambda: bool(manager.outboxes[stream]))
         self.loop.wake()  # grants may have been held back until these were read
         return manager.take(stream) if manager.readers[stream] == reader else None

@@ -4,9 +4,10 @@ import sqlite3
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
+from typing_extensions import Self
 
 from raykorn.actors.store import migrations
 from raykorn.actors.store.database import JournalError, as_journal_error, connect

@@ -25,7 +25,7 @@ from raykorn.actors.store.database import as_journal_error, connect, written_ato
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.messages import SHIM
 
-APPLICATION_ID = int.from_bytes(b"RKRN")  # marks an SQLite file as a Raykorn journal
+APPLICATION_ID = int.from_bytes(b"RKRN", "big")  # marks an SQLite file as a Raykorn journal
 
 FORMAT_1 = f"""
 PRAGMA application_id = {APPLICATION_ID};

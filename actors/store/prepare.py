@@ -1,7 +1,6 @@
 """Gets the journal ready at the start of `up`: creates it, or checks and migrates it."""
 
 import os
-import sqlite3
 import uuid
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -19,13 +18,14 @@ from raykorn.actors.store.database import (
 from raykorn.actors.store.journal import Journal
 
 # SQLite's result codes that blame the disk, the permissions or another process, and not the file.
+# SQLite's own texts, since Python 3.10 does not give the codes.
 _ACCESS_ERRORS = (
-    sqlite3.SQLITE_BUSY,
-    sqlite3.SQLITE_CANTOPEN,
-    sqlite3.SQLITE_FULL,
-    sqlite3.SQLITE_IOERR,
-    sqlite3.SQLITE_PERM,
-    sqlite3.SQLITE_READONLY,
+    "access permission denied",
+    "attempt to write a readonly database",
+    "database is locked",
+    "database or disk is full",
+    "disk I/O error",
+    "unable to open database file",
 )
 
 
@@ -94,7 +94,6 @@ def _diagnosing(path: Path) -> Iterator[None]:
         with as_journal_error(f"cannot open the journal {path}"):
             yield
     except JournalError as error:
-        extended_code = getattr(error.__cause__, "sqlite_errorcode", 0)
-        if extended_code & 0xFF in _ACCESS_ERRORS:
+        if str(error.__cause__).startswith(_ACCESS_ERRORS):
             raise
         raise migrations.damaged(path, error.__cause__) from None

@@ -4,12 +4,12 @@ Records are stored as JSON, so a field's name never changes, and a new field nee
 """
 
 from dataclasses import dataclass, field
-from enum import StrEnum
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
+from raykorn.protocol.compat import StrEnum
 from raykorn.protocol.jobs import (
     FINAL,
     PENDING,

@@ -10,6 +10,7 @@ from functools import partial
 from typing import TypeVar
 
 from raykorn.actors.runtime.lifecycle import in_thread
+from raykorn.actors.runtime.timeouts import async_timeout
 from raykorn.actors.store.journal import Journal
 from raykorn.actors.store.records import Settings
 from raykorn.cluster.api.endings import Endings
@@ -38,9 +39,9 @@ T = TypeVar("T")
 async def core_timeout(seconds: float = 3.0) -> AsyncIterator[None]:
     """Bounds calls to the core, which would otherwise wait until a hung core is replaced."""
     try:
-        async with asyncio.timeout(seconds):
+        async with async_timeout(seconds):
             yield
-    except TimeoutError:
+    except asyncio.TimeoutError:
         raise Unavailable(f"the core did not answer within {seconds:g}s") from None
 
 

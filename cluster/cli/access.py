@@ -5,7 +5,6 @@ import signal
 import subprocess
 import tempfile
 import time
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
@@ -16,6 +15,7 @@ import typer
 from raykorn.cluster.cli.output import AsJson, note, print_json, table
 from raykorn.cluster.client.api import Api, own_token
 from raykorn.cluster.statedir import StateDir
+from raykorn.protocol.compat import StrEnum
 from raykorn.protocol.errors import RaykornError
 from raykorn.protocol.views import TokenView
 

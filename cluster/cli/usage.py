@@ -3,7 +3,6 @@
 import time
 from contextlib import suppress
 from datetime import datetime
-from enum import StrEnum
 from typing import Annotated
 from urllib.parse import urlencode
 
@@ -12,6 +11,7 @@ import typer
 
 from raykorn.cluster.cli.output import AsJson, note, print_json, table
 from raykorn.cluster.client.api import Api
+from raykorn.protocol.compat import StrEnum
 from raykorn.protocol.errors import BadInput, quote
 from raykorn.protocol.resources import CPU, GPU, MEMORY, show_name
 from raykorn.protocol.units import parse_duration
@@ -69,7 +69,8 @@ def _parse_time(option: str, text: str, now: float) -> float:
     if text == "now":
         return now
     with suppress(ValueError, OverflowError):
-        return max(datetime.fromisoformat(text.strip()).timestamp(), 0)
+        date = text.strip().replace("Z", "+00:00")  # Python 3.10 does not read the Z
+        return max(datetime.fromisoformat(date).timestamp(), 0)
     with suppress(BadInput):
         if not text.strip().isdecimal():  # a bare number could be a year or seconds
             return max(now - parse_duration(text), 0)

@@ -15,10 +15,11 @@ import uuid
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypedDict
+from typing import Any, NamedTuple, TypedDict
 from urllib.parse import urlencode, urlsplit
 
 import msgspec
+from typing_extensions import Self
 
 from raykorn.cluster.client.trust import describe_connection_error, tls_context
 from raykorn.cluster.statedir import StateDir, own_name

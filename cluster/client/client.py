@@ -7,10 +7,11 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any
 from warnings import warn
 
 import msgspec
+from typing_extensions import Self, Unpack
 
 from raykorn.cluster.client.api import Api, Json, bounded_wait, current_folder, is_task, own_token
 from raykorn.cluster.client.executor import JobExecutor

@@ -17,6 +17,7 @@ from raykorn.actors.runtime.actor import Actor, ActorUnavailable, Failpoint, Set
 from raykorn.actors.runtime.heartbeat import Heartbeat
 from raykorn.actors.runtime.lifecycle import START, Background, in_thread
 from raykorn.actors.runtime.remote import proxy_for
+from raykorn.actors.runtime.timeouts import async_timeout
 from raykorn.cluster.backends.ray.nodes import pinned_to
 from raykorn.cluster.launch import processes
 from raykorn.cluster.launch.failpoints import take_failpoint
@@ -230,10 +231,10 @@ class ActorSupervisor:
         report = None
         if actor.handle is not None:
             if graceful and actor.process:
-                with suppress(TimeoutError, ray.exceptions.RayError):
-                    async with asyncio.timeout(STOP_TIMEOUT + 1):
+                with suppress(asyncio.TimeoutError, ray.exceptions.RayError):
+                    async with async_timeout(STOP_TIMEOUT + 1):
                         report = await actor.calls.stop(STOP_TIMEOUT)
-            with suppress(TimeoutError):  # Ray's head may be dead
+            with suppress(asyncio.TimeoutError):  # Ray's head may be dead
                 await asyncio.wait_for(in_thread(partial(ray.kill, actor.handle)), 2)
             actor.handle = None
         if actor.process:

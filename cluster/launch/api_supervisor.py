@@ -11,7 +11,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -26,6 +25,7 @@ from raykorn.cluster.launch.channel import Channel, ChannelClosed
 from raykorn.cluster.launch.watchdog import ProcessShare, Stalled, Watchdog
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.api_calls import ApiCalls, ApiSetup, SupervisorCalls
+from raykorn.protocol.compat import python_module
 from raykorn.protocol.errors import RaykornError, describe
 from raykorn.protocol.launch import Listener, Tls
 
@@ -46,7 +46,7 @@ class ApiProcess:
         descriptors = (theirs.fileno(), listener.fileno())
         with theirs:
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "raykorn.cluster.api.main", *map(str, descriptors)],
+                [*python_module("raykorn.cluster.api.main"), *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 env=os.environ | processes.mark(state, processes.API),
                 pass_fds=descriptors,

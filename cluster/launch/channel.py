@@ -13,7 +13,9 @@ import socket
 import struct
 from contextlib import suppress
 from enum import Enum, auto
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from raykorn.actors.runtime.remote import Proxy
 from raykorn.protocol.actor_calls import Call

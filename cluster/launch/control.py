@@ -12,7 +12,6 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ import psutil
 
 from raykorn.cluster.launch import processes
 from raykorn.cluster.statedir import StateDir
+from raykorn.protocol.compat import StrEnum, python_module
 from raykorn.protocol.errors import BadInput, RaykornError
 
 EXIT_TIMEOUT = 30.0  # `down` kills a supervisor that has no task left and takes longer to exit
@@ -113,8 +113,7 @@ def _spawn(
     env = {name: value for name, value in os.environ.items() if name != "RAYKORN_TOKEN"}
     with (state.logs / "supervisor.stderr").open("wb") as errors:
         return subprocess.Popen(
-            # -P, so that no cluster.py or ray/ in the user's folder is imported.
-            [sys.executable, "-P", "-m", "raykorn.cluster.supervisor", *map(str, arguments)],
+            [*python_module("raykorn.cluster.supervisor"), *map(str, arguments)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=errors,
@@ -200,7 +199,7 @@ def _clean_up(state: StateDir, mode: Mode, progress: Report, warn: Report) -> bo
 def _leave(state: StateDir, mode: Mode, warn: Report) -> None:
     """Remove our tasks and placement groups from a joined cluster, in a process of its own."""
     done = subprocess.run(
-        [sys.executable, "-P", "-m", "raykorn.cluster.launch.leave", state.path, mode],
+        [*python_module("raykorn.cluster.launch.leave"), state.path, mode],
         capture_output=True,
         cwd=state.logs,
         env=os.environ | processes.mark(state, processes.SUPERVISOR),

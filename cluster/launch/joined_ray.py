@@ -64,7 +64,7 @@ class JoinedRay:
         await in_thread(self._load_ray)  # on a loaded machine this alone may take long
         try:
             await asyncio.wait_for(in_thread(self._check_head), JOIN_TIMEOUT)
-        except TimeoutError:
+        except asyncio.TimeoutError:
             raise Unavailable(
                 f"what listens at {self.address} does not answer as Ray's head"
             ) from None

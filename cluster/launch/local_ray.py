@@ -9,7 +9,6 @@ import json
 import logging
 import os
 import signal
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -26,6 +25,7 @@ from raykorn.cluster.backends.ray.labels import BOOT_LABEL, NAME_LABEL
 from raykorn.cluster.launch import processes
 from raykorn.cluster.launch.ray_logs import keep_log
 from raykorn.cluster.statedir import StateDir, ensure_secret, write_private
+from raykorn.protocol.compat import python_module
 from raykorn.protocol.errors import BadInput, RaykornError
 from raykorn.protocol.launch import LaunchConfig, NodeEntry
 from raykorn.protocol.resources import CPU, GPU, MEMORY, MILLI, Resources
@@ -267,7 +267,7 @@ class LocalRay:
         env = {**os.environ, **processes.mark(self._state, role), **changes}
         with (self._state.logs / "ray.log").open("ab") as errors:
             return await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "raykorn.cluster.launch.ray_node"),
+                *python_module("raykorn.cluster.launch.ray_node"),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=errors,

@@ -60,7 +60,8 @@ class Agent:
             try:
                 writer.write(request + b"\n")
                 return await asyncio.wait_for(reader.read(), RUNNER_TIMEOUT)
-            except TimeoutError:  # the next request starts a runner that reports the tasks lost
+            except asyncio.TimeoutError:
+                # The next request starts a runner that reports the tasks lost.
                 kill_peer(writer.get_extra_info("socket"))
                 return b""
             except ConnectionError:

@@ -1,8 +1,9 @@
 """The keys of queues.yaml."""
 
-from typing import Any, Self
+from typing import Any
 
 from pydantic import Field, field_validator
+from typing_extensions import Self
 
 from raykorn.protocol.resources import LARGEST
 from raykorn.protocol.schema import Model, Text

@@ -29,7 +29,7 @@ for line in sys.stdin:
 """
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", script], env=os.environ | env, text=True, **pipes
+            [sys.executable, "-c", script], cwd="/", env=os.environ | env, text=True, **pipes
         )
 
     def __enter__(self):

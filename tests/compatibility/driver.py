@@ -11,7 +11,7 @@ import runpy
 import subprocess
 import sys
 import time
-from contextlib import chdir, closing, contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -19,6 +19,16 @@ from urllib.parse import urlsplit
 
 PROGRAM = Path(sys.executable).with_name("raykorn")
 TIMEOUT = 120
+
+
+@contextmanager
+def inside(folder):
+    before = os.getcwd()
+    os.chdir(folder)
+    try:
+        yield
+    finally:
+        os.chdir(before)
 
 
 def wait_for(condition, what):
@@ -69,7 +79,7 @@ class Driver:
 
     def run_in_process(self, *arguments):
         """For commands that start no process. They may exit with any status."""
-        with chdir(self.folder), mock.patch.dict(os.environ, self.env, clear=True):
+        with inside(self.folder), mock.patch.dict(os.environ, self.env, clear=True):
             return run_in_process(*arguments)
 
     def json(self, *arguments):

@@ -3,7 +3,7 @@
 import json
 import shlex
 import time
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 from tests.compatibility.driver import Driver, wait_for
 
@@ -147,7 +147,7 @@ def questions(raykorn, stopped):
     ids = {job["name"]: job["id"] for job in jobs}
     since, until = int(jobs[0]["submitted"]) - 60, int(stopped) + 1
     period = " ".join(
-        f"{flag} {datetime.fromtimestamp(moment, UTC).isoformat()}"
+        f"{flag} {datetime.fromtimestamp(moment, timezone.utc).isoformat()}"
         for flag, moment in (("--since", since), ("--until", until))
     )
     logs = [

@@ -6,7 +6,8 @@ so that every check sees the cluster as it would be, tells nobody, and is undone
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from typing import Self
+
+from typing_extensions import Self
 
 from raykorn.actors.core.model.node_index import NodeIndex
 from raykorn.actors.core.model.nodes import Node

@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import partial
 from math import inf
-from typing import Self
+
+from typing_extensions import Self
 
 from raykorn.actors.core.model.queues import Queue
 from raykorn.actors.core.model.ranking import Key

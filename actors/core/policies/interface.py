@@ -17,7 +17,9 @@ obstacle, and the blocked asks reserve nothing, evict nothing and are not shown 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
-from typing import NamedTuple, Self, TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
+
+from typing_extensions import Self
 
 from raykorn.actors.core.model.node_search import Placement
 from raykorn.actors.core.model.nodes import Node

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from raykorn.actors.runtime.actor import Setup
+from raykorn.actors.runtime.timeouts import async_timeout
 from raykorn.actors.shim.jobs.configuration import ReloadRequest
 from raykorn.actors.shim.jobs.machine import Shim
 from raykorn.actors.shim.journalling import JournallingActor
@@ -39,13 +40,13 @@ class ShimActor(JournallingActor[Shim], ShimCalls):
     async def submit(self, request: str, spec: Spec, user: str, groups: list[str]) -> Receipt:
         self.require_running()
         try:
-            async with asyncio.timeout(SUBMIT_TIMEOUT):
+            async with async_timeout(SUBMIT_TIMEOUT):
                 await self.until(lambda: not self.machine.state.core.congested)
                 receipt: Receipt = await self._call(
                     request, lambda: self.machine.submit(request, spec, user, groups, time.time())
                 )
                 return receipt
-        except TimeoutError:
+        except asyncio.TimeoutError:
             error = Unavailable("the core did not answer in time, so the job was not submitted")
             self.loop.on_request(lambda: self.machine.withdraw(request, error, time.time()))
             raise error from None

@@ -10,10 +10,10 @@ import logging
 import math
 import time
 from contextlib import suppress
-from datetime import UTC, datetime
-from typing import NotRequired, TypedDict
+from datetime import datetime, timezone
 
 import msgspec
+from typing_extensions import NotRequired, TypedDict
 
 from raykorn.cluster.backends.kubernetes.session import CONFLICT, NOT_FOUND, Refused, Session
 from raykorn.protocol.errors import RaykornError, Unavailable
@@ -74,7 +74,7 @@ class Lease:
             unchanged_for = time.monotonic() - self._observed_at
             if unchanged_for < spec.get("leaseDurationSeconds", self._duration):
                 return False
-        now = datetime.now(UTC).isoformat(timespec="microseconds")
+        now = datetime.now(timezone.utc).isoformat(timespec="microseconds")
         lease["spec"] = {
             "holderIdentity": self._identity,
             "leaseDurationSeconds": math.ceil(self._duration),

@@ -130,7 +130,7 @@ class Session:
                     raise Unavailable(f"the API server at {transport.host}: {text}")
                 else:
                     raise Refused(text, response.status)
-        except (aiohttp.ClientError, TimeoutError, OSError) as error:
+        except (aiohttp.ClientError, asyncio.TimeoutError, OSError) as error:
             raise Unavailable(f"cannot reach the API server: {describe(error)}") from None
 
     async def _reload_credentials(self, older_than: float) -> None:

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from functools import partial
 
 import msgspec
@@ -144,7 +144,7 @@ class Writer:
         subject = {"apiVersion": "v1", "kind": type(event.about).__name__, "uid": metadata.uid}
         body = {
             "metadata": {"name": f"{metadata.name[:200].rstrip('.-')}.{os.urandom(8).hex()}"},
-            "eventTime": datetime.now(UTC).isoformat(timespec="microseconds"),
+            "eventTime": datetime.now(timezone.utc).isoformat(timespec="microseconds"),
             "reportingController": self._scheduler,
             "reportingInstance": "raykorn",
             "regarding": subject | {"namespace": metadata.namespace, "name": metadata.name},
@@ -181,7 +181,7 @@ def _status_patch(change: k.SetUnscheduled) -> dict[str, object]:
         "message": change.message,
     }
     if change.pod.condition("PodScheduled").status != "False":
-        condition["lastTransitionTime"] = datetime.now(UTC).isoformat(timespec="seconds")
+        condition["lastTransitionTime"] = datetime.now(timezone.utc).isoformat(timespec="seconds")
     failed = {"phase": "Failed", "reason": change.reason, "message": change.message}
     return {
         "metadata": {"resourceVersion": change.pod.metadata.resource_version},

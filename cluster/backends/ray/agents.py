@@ -14,6 +14,7 @@ import ray.cloudpickle
 from ray.actor import ActorHandle
 
 from raykorn.actors.runtime.lifecycle import in_thread
+from raykorn.actors.runtime.timeouts import async_timeout
 from raykorn.cluster.backends.ray.nodes import nodes_own_python, pinned_to
 from raykorn.cluster.node import agent, private
 from raykorn.cluster.node.agent import Agent
@@ -120,13 +121,13 @@ class AgentClient:
             try:
                 handle = await self.handle()
                 remote_method = getattr(handle, method.__name__)
-                async with asyncio.timeout(None if timeout is None else timeout + startup):
+                async with async_timeout(None if timeout is None else timeout + startup):
                     answer: T = await remote_method.remote(*arguments, **keywords)
                 self._handle = handle
                 return answer
             except ray.exceptions.RayTaskError as error:
                 raise OSError(f"node {self.node}: {error.cause}") from None
-            except TimeoutError:
+            except asyncio.TimeoutError:
                 log.warning("the agent of node %s is not responding; replacing it", self.node)
                 await in_thread(partial(ray.kill, handle))
             except (ray.exceptions.RayError, ValueError) as error:

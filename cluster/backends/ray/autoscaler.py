@@ -6,7 +6,8 @@ someone else has put there, and withdrawing ours restores theirs.
 
 import json
 import time
-from typing import NotRequired, TypedDict
+
+from typing_extensions import NotRequired, TypedDict
 
 from raykorn.cluster.backends.ray.nodes import to_ray
 from raykorn.cluster.backends.ray.request_search import Request, RequestSearch

@@ -41,7 +41,7 @@ class RayBackend:
         for name, answer in answers.items():
             if isinstance(answer, RaykornError):
                 raise answer
-            if isinstance(answer, TimeoutError):
+            if isinstance(answer, asyncio.TimeoutError):
                 raise RaykornError(f"no agent started on node {name} within {STARTUP_TIMEOUT:.0f}s")
             if isinstance(answer, BaseException):
                 raise RaykornError(f"cannot start an agent on node {name}: {describe(answer)}")

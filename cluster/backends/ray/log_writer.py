@@ -5,7 +5,6 @@ has output to copy, and it ends with the shim. It keeps no state: a runner offer
 it has been acknowledged, and a log skips the bytes that it has already.
 """
 
-import asyncio
 import base64
 import logging
 import threading
@@ -18,6 +17,7 @@ import ray
 from ray.actor import ActorHandle
 
 from raykorn.actors.runtime.lifecycle import in_thread
+from raykorn.actors.runtime.timeouts import async_timeout
 from raykorn.cluster.backends.ray.agents import CALL_TIMEOUT, AgentClient
 from raykorn.cluster.backends.ray.nodes import pinned_to
 from raykorn.cluster.node.agent import Agent
@@ -38,7 +38,7 @@ class LogWriter:
         stored: list[wire.LogPosition] = []
         while True:
             request = msgspec.json.encode(wire.OutputRequest(protocol=PROTOCOL, stored=stored))
-            async with asyncio.timeout(CALL_TIMEOUT):
+            async with async_timeout(CALL_TIMEOUT):
                 line: bytes = await agent.ask.remote(request)
             if not line.endswith(b"\n"):
                 return

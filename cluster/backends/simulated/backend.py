@@ -61,7 +61,7 @@ class SimulatedClusterActor:
                 return _encode(events)
             self._changed.clear()
             deadline = self._cluster.timers.deadline()
-            with suppress(TimeoutError):
+            with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), deadline and deadline - now)
         raise ConnectionError(f"the {client[0]} of epoch {client[1]} has been replaced")
 

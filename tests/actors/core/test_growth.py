@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cache, partial
 from itertools import count
 
@@ -150,10 +150,11 @@ def test_the_slices_of_a_long_listing_share_one_walk_of_the_backlog(monkeypatch)
     core = object.__new__(actor.CoreActor)
     core._partition, core._order = lambda: cluster.core.partition, None
     first, second = ([id] for id in list(cluster.core.partition.state.apps)[-2:])
-    with asyncio.Runner() as runner:
-        walking = lines(lambda: runner.run(core.reasons(first, with_place=True)))
+    with closing(asyncio.new_event_loop()) as loop:
+        walking = lines(lambda: loop.run_until_complete(core.reasons(first, with_place=True)))
         cluster.steady(3)
-        assert lines(lambda: runner.run(core.reasons(second, with_place=True))) < walking / 20
+        again = lines(lambda: loop.run_until_complete(core.reasons(second, with_place=True)))
+        assert again < walking / 20
 
 
 def test_a_review_in_slices_reaches_the_last_ask_and_then_rests(monkeypatch):

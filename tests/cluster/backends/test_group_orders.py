@@ -1,6 +1,7 @@
 """`GroupOrders`, against a Ray whose every call ends only when the test lets it."""
 
 import asyncio
+from contextlib import closing
 from functools import partial
 from types import SimpleNamespace
 
@@ -66,14 +67,14 @@ class SlowRay:
 
 @pytest.fixture
 def ray(monkeypatch):
-    with asyncio.Runner() as runner:
-        ray = SlowRay(runner.get_loop())
+    with closing(asyncio.new_event_loop()) as loop:
+        ray = SlowRay(loop)
         monkeypatch.setattr(group_orders, "in_thread", lambda call: call())
         monkeypatch.setattr(
             group_orders, "probe_devices", lambda _, __, command: ray.call(f"probe {command.id}")
         )
         yield ray
-        runner.run(ray.background.cancel())
+        loop.run_until_complete(ray.background.cancel())
     assert ray.failures == []
 
 

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from raykorn.actors.runtime.timeouts import async_timeout
 from raykorn.cluster.backends.ray import log_writer, runner_link
 from raykorn.cluster.backends.ray.agents import AgentClient
 from raykorn.cluster.backends.ray.runner_link import Files, RunnerLink
@@ -46,7 +47,7 @@ async def linked(node, is_local=False):
     made = Linked(node, is_local)
     made.link.open(made.reports.put_nowait, pause_when_idle=False)
     try:
-        async with asyncio.timeout(60):
+        async with async_timeout(60):
             yield made
     finally:
         await made.link.close()

@@ -20,7 +20,7 @@ def cli(tmp_path):
 
 def modules_loaded_by(module):
     script = f"import sys, {module}; print(*sys.modules)"
-    return set(subprocess.check_output([sys.executable, "-P", "-c", script], text=True).split())
+    return set(subprocess.check_output([sys.executable, "-c", script], text=True, cwd="/").split())
 
 
 @pytest.mark.parametrize("command", ["status", "jobs", "queues", "audit", "submit true", "wait 1"])

@@ -93,7 +93,7 @@ class LocalNode:
                 request = json.dumps({"protocol": PROTOCOL, "stored": stored}).encode()
                 try:
                     reply = await asyncio.wait_for(self.new_agent().ask(request), 0.3)
-                except TimeoutError:  # the runner holds the request, as it has no more
+                except asyncio.TimeoutError:  # the runner holds the request, as it has no more
                     return size
                 chunks = json.loads(reply)["logs"]
                 size += sum(len(chunk["data"]) for chunk in chunks)

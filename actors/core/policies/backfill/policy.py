@@ -25,7 +25,8 @@ What was held back is searched again when capacity is freed or a plan changes.
 
 from collections.abc import Iterator
 from math import inf
-from typing import Self
+
+from typing_extensions import Self
 
 from raykorn.actors.core.model import node_search
 from raykorn.actors.core.model.node_search import Placement
