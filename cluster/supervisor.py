@@ -40,11 +40,13 @@ from raykorn.protocol.api_calls import ApiSetup, SupervisorCalls
 from raykorn.protocol.backend import Inventory
 from raykorn.protocol.errors import BadInput, RaykornError, Unavailable, describe
 from raykorn.protocol.launch import LaunchConfig, read_launch_config
+from raykorn.protocol.runner import SessionRequest, SessionState
 from raykorn.protocol.views import StatusView
 from raykorn.tracing.export import chosen_exporter
 from raykorn.tracing.tracer import Tracer
 
 if TYPE_CHECKING:
+    from raykorn.cluster.backends.ray.session_relay import SessionRelay
     from raykorn.cluster.launch.actor_supervisor import ActorSupervisor
 
 START_TIMEOUT = 180.0  # for each step of the start, as a `Watchdog` counts time
@@ -67,6 +69,7 @@ class Supervisor(SupervisorCalls):
         self._stop_requested = asyncio.Event()  # by a signal or by a failure
         self._mode = Mode.STOP  # what the stop does with running tasks
         self._proxies = ActorProxies(self.call_actor)
+        self._sessions: SessionRelay | None = None  # only the Ray backend has them
         self._step = ""  # of the start, as it was last reported to `up`
         self._adopted = False  # whether Ray was running already, perhaps with tasks
         self._was_ready = False  # whether the start finished
@@ -123,6 +126,13 @@ class Supervisor(SupervisorCalls):
 
     async def inventory(self) -> Inventory:
         return await self._backend.inventory()
+
+    async def ask_session(
+        self, node: str, generation: str, request: SessionRequest
+    ) -> SessionState | None:
+        if self._sessions is None:
+            raise BadInput(f"the {self._config.backend} backend has no interactive sessions")
+        return await self._sessions.ask(node, generation, request)
 
     # Starting
 
@@ -216,9 +226,10 @@ class Supervisor(SupervisorCalls):
             self._ray.connect()
 
         await in_thread(load)
-        from raykorn.cluster.launch.backends import make_backend
+        from raykorn.cluster.launch.backends import make_backend, make_session_relay
 
         self._backend = make_backend(self._config, self._state, self._cluster, self._queues.text)
+        self._sessions = make_session_relay(self._config, self._state, self._cluster)
         self._lifecycle.own("agents and placement groups", self._dismantle)
         if isinstance(self._ray, JoinedRay):
             self._warn(await in_thread(partial(abandoned.warnings, self._cluster)))
@@ -245,7 +256,8 @@ class Supervisor(SupervisorCalls):
     async def _serve(self) -> None:
         self._lifecycle.own("API", self._api.stop)  # again, so that it stops before the actors
         self._lifecycle.own("API address", partial(self._state.api_url.unlink, missing_ok=True))
-        await self._api.open(ApiSetup(self._config, self._state.path, time.time()), self)
+        path = (await in_thread(self._ray.node_environment)).get("PATH", "")
+        await self._api.open(ApiSetup(self._config, self._state.path, time.time(), path), self)
         write_private(self._state.api_url, self._url)
         self._start_maintenance()
 

@@ -124,6 +124,9 @@ class ShimCalls(AuditCalls, Protocol):
     async def cancel(self, job: int, index: int | None, reason: str, obstacle: str) -> None:
         """Cancel a job, or one task of it. `obstacle` is what it waited for, for its trace."""
 
+    async def delete_submission(self, job: int) -> None:
+        """Hide a finished job from Ray's Jobs API, and let its submission id be used again."""
+
     async def reload(self, config: PartitionConfig, text: str) -> list[str]:
         """Apply a queues.yaml. Returns what changed."""
 

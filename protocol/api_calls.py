@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from raykorn.protocol.actor_calls import Call
 from raykorn.protocol.backend import Inventory
 from raykorn.protocol.launch import LaunchConfig
+from raykorn.protocol.runner import SessionRequest, SessionState
 from raykorn.protocol.views import StatusView
 
 
@@ -13,6 +14,7 @@ class ApiSetup(NamedTuple):
     config: LaunchConfig
     state_dir: Path
     started: float  # when the scheduler started
+    node_path: str = ""  # the PATH of this machine's Ray node, which its tasks inherit
     grpc_address: str | None = None  # of the process before this one, whose port it keeps
 
 
@@ -36,3 +38,8 @@ class SupervisorCalls(Protocol):
 
     async def inventory(self) -> Inventory:
         """What really exists on the backend."""
+
+    async def ask_session(
+        self, node: str, generation: str, request: SessionRequest
+    ) -> SessionState | None:
+        """Pass a request to a node's runner. None means that it has no such session."""

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct, field
 
+from raykorn.protocol.jobs import RayJob, Window
 from raykorn.protocol.messages import Devices
 from raykorn.protocol.resources import Resources
 
@@ -57,6 +58,11 @@ class Start(Record):
     # For a successor, the key of the attempt that was granted the slot. Any other attempt has a
     # slot of its own, named by its own key.
     slot: str = ""
+    environment: str = ""  # the digest of the submitter's exported environment
+    resources: Resources = {}  # those other than CPUs, memory and GPUs, which may be accelerators
+    pty: Window | None = None  # it gets a terminal of this size
+    input: bool = False  # its standard input is a pipe, which a client fills
+    ray_job: RayJob | None = None
 
 
 class Recall(Record):
@@ -122,6 +128,7 @@ class Started(Record):
     key: str
     node: str
     at: float  # when the process started, by the node's clock
+    warnings: list[str] = []  # for its user; the event is repeated when there is a new one
 
 
 class Exited(Record):
@@ -135,7 +142,9 @@ class Exited(Record):
     timed_out: bool = False  # the runner did so because of its time limit
     excess_memory: int = 0  # if it was killed for its memory limit, the bytes that it was using
     lost: bool = False  # it went down with its node or runner, or never ran
-    error: str = ""  # why it could not be started
+    error: str = ""  # why it could not be started, or was refused
+    disconnected: bool = False  # the runner stopped it because its session's client had gone
+    warnings: list[str] = []  # for its user
 
 
 class Recalled(Record):

@@ -27,6 +27,14 @@ class Unavailable(RaykornError):
     exit_status = 3
 
 
+class Unauthorized(Unavailable):
+    """The scheduler does not know the caller's token, so waiting for it will not help."""
+
+
+class SessionLost(RaykornError):
+    """An interactive session has ended without its process's exit code."""
+
+
 class StillStarting(Unavailable):
     """An actor has not finished its start, and nothing shows that it will not."""
 

@@ -11,11 +11,11 @@ from pydantic import Field, model_validator
 from typing_extensions import Self
 
 from raykorn.protocol.errors import BadInput
-from raykorn.protocol.jobs import Group, Spec
+from raykorn.protocol.jobs import DEFAULT_WINDOW, Group, Spec
 from raykorn.protocol.option_fields import with_options
 from raykorn.protocol.option_types import Quantity
 from raykorn.protocol.options import COMMAND, MAX_GANG, MAX_TASKS, OPTIONS
-from raykorn.protocol.resources import CPU, GPU, MEMORY, nonzero
+from raykorn.protocol.resources import CPU, GPU, MEMORY, MILLI, nonzero
 from raykorn.protocol.schema import Model, Report, Text
 from raykorn.protocol.units import parse_amount
 from raykorn.protocol.yamlfile import Document, read_text
@@ -25,9 +25,10 @@ MAX_GROUPS = 64
 _GROUP_OPTIONS = {name: o for name, o in ({"command": COMMAND} | OPTIONS).items() if o.per_group}
 _WHOLE_JOB_OPTIONS = {name: option for name, option in OPTIONS.items() if not option.per_group}
 
-# These have no field of their own in `Spec`. The first three are part of `resources`, and a Ray
-# program is a job with `bundles`. Every other option is passed to `Spec` by its name.
-_COMBINED_OPTIONS = {"cpu", "memory", "gpu", "ray"}
+# These have no field of their own in `Spec`. The first three are part of `resources`, a Ray
+# program is a job with `bundles`, and an export is an `environment`. Every other option is passed
+# to `Spec` by its name.
+_COMBINED_OPTIONS = {"cpu", "memory", "gpu", "ray", "export"}
 
 
 @with_options(_GROUP_OPTIONS)
@@ -73,6 +74,10 @@ class JobFile(TaskSettings):
         [], max_length=MAX_GROUPS, description="Several kinds of task, such as driver and workers."
     )
     gang: bool | None
+    torch: bool
+    export: bool | None
+    pty: bool
+    retries: int
     ray: bool
     bundles: int | None
     same: str
@@ -82,7 +87,7 @@ class JobFile(TaskSettings):
 
     @property
     def is_gang(self) -> bool:
-        return bool(self.groups) if self.gang is None else self.gang
+        return bool(self.groups or self.torch) if self.gang is None else self.gang
 
     @property
     def task_count(self) -> int:
@@ -114,6 +119,12 @@ class JobFile(TaskSettings):
             found.append("bundles are for a Ray program; set ray too")
         if self.ray and (self.is_gang or self.groups):
             found.append("a Ray program cannot be a gang; give it bundles")
+        if self.torch and (self.groups or not self.is_gang):
+            found.append("torch is for a gang of like members, so it takes count and no groups")
+        if self.torch and self.gpu % MILLI:
+            found.append("with torch, each member needs whole GPUs")
+        if self.pty and self.retries:
+            found.append("a job with a terminal is not retried")
         if self.same and self.prefer_same:
             found.append("choose one of same and prefer_same")
         if (self.same or self.prefer_same) and not (self.is_gang or self.ray):
@@ -135,6 +146,7 @@ class JobFile(TaskSettings):
             groups=groups,
             gang=self.is_gang,
             bundles=(self.bundles or 1) if self.ray else 0,
+            pty=DEFAULT_WINDOW if self.pty else None,
             submitted_from=submitted_from,
             call=call,
         )
@@ -145,8 +157,9 @@ def read_job_file(path: Path, overrides: dict[str, Any]) -> dict[str, Any]:
     """Check a job file, and return its keys and unparsed values with `overrides` applied."""
     document = Document(read_text(path), str(path))
     if isinstance(document.data, dict):
-        # The file may be incomplete without these two, so it is checked with them.
-        document.data |= {key: overrides[key] for key in ("command", "ray") if key in overrides}
+        # The file may be incomplete without these, so it is checked with them.
+        completing = overrides.keys() & {"command", "ray", "gang", "torch"}
+        document.data |= {key: overrides[key] for key in completing}
     report = Report(document)
     job = report.validate(JobFile)
     report.conclude()

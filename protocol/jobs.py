@@ -1,6 +1,7 @@
 """A job as it is stored after validation, and the ids of jobs, tasks and attempts."""
 
 import re
+from typing import Any
 
 from msgspec import Struct
 
@@ -10,6 +11,23 @@ from raykorn.protocol.resources import Resources
 PENDING, RUNNING = "pending", "running"
 SUCCEEDED, FAILED, CANCELLED = "succeeded", "failed", "cancelled"
 FINAL = (SUCCEEDED, FAILED, CANCELLED)
+CLIENT_GONE = "its client's connection was lost"  # why an interactive job was cancelled
+
+# A job's idempotency key is `USER/KEY`. For Ray's Jobs API it is one of these, and then its
+# submission id, or the job's number once it has been deleted there.
+RAY_REQUEST, DELETED_REQUEST = "/ray/", "/deleted/"
+
+Window = tuple[int, int]  # a terminal's rows and columns
+DEFAULT_WINDOW = (24, 80)
+
+
+class RayJob(Struct, frozen=True):
+    """What only a job from Ray's Jobs API has. Its entrypoint is the command's last word."""
+
+    submission_id: str
+    metadata: dict[str, str] = {}
+    runtime_env: dict[str, Any] = {}  # as it was submitted
+    py_modules: dict[str, str] = {}  # each one's digest, by its package's file name
 
 
 class Group(Struct, frozen=True, omit_defaults=True):
@@ -53,6 +71,12 @@ class Spec(Group, frozen=True):
     working_dir: str = ""  # the digest of an uploaded folder, to run in a copy of
     call: str = ""  # the digest of an uploaded Python call, which runs in place of the command
     caller: str = ""  # the submitter's W3C trace context
+    torch: bool = False  # its members see what torchrun gives its workers
+    environment: str = ""  # the digest of the submitter's exported environment
+    # With either of these, a client is connected to its first task, and it ends if that goes.
+    pty: Window | None = None  # that task has a terminal, which starts at this size
+    input: bool = False  # that task's standard input is a pipe, which the client fills
+    ray_job: RayJob | None = None
 
     def group(self, index: int) -> Group:
         """The group of the task with this index."""

@@ -3,13 +3,16 @@
 import ipaddress
 import os
 import re
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from raykorn.protocol import tls
 from raykorn.protocol.errors import quote
+from raykorn.protocol.option_fields import with_options
+from raykorn.protocol.options import OPTIONS
 from raykorn.protocol.resources import CPU, DIVISIBLE, MEMORY, MILLI, Resources, canonical
 from raykorn.protocol.schema import Bytes, Model, Report, Seconds, Text
 from raykorn.protocol.units import parse_amount
@@ -90,6 +93,7 @@ def _parse_capacity(resources: dict[str, str]) -> Resources:
 class RaySection(Model):
     address: Text = "local"  # "local" starts a cluster; "auto" or host:port joins a running one
     nodes: list[NodeEntry] = []  # of a local cluster
+    unconfined: Literal["warn", "refuse"] = "warn"  # for a task that joins it without --ray
 
     @field_validator("address")
     @classmethod
@@ -124,8 +128,18 @@ class KubernetesSection(Model):
     lease: Seconds = Field(15.0, ge=3)  # the duration of the leader's Lease
 
 
+@with_options({name: OPTIONS[name] for name in ("gpu", "memory", "bundles", "queue")})
+class RayJobDefaults(Model):
+    """The options of a job from Ray's Jobs API whose metadata does not give them."""
+
+    cpu: Annotated[int, BeforeValidator(partial(parse_amount, CPU))] = Field(4 * MILLI, gt=0)
+    gpu: int
+
+
 class Defaults(Model):
     memory: Bytes = 128 * 2**20  # charged to a task that asks for no memory
+    export: bool = False  # whether a task gets its submitter's environment, if the job does not say
+    ray_job: RayJobDefaults = Field(default_factory=lambda: RayJobDefaults.model_validate({}))
 
 
 class Retention(Model):

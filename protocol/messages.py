@@ -146,6 +146,7 @@ class AskGang(Message):
     members: list[Ask]
     same: str = ""  # a node label that should have the same value on all their nodes
     same_required: bool = False  # if so, the gang waits until that is possible
+    prefers_even: bool = False  # its members are alike, and each node should have as many
 
 
 class PastUse(Struct, array_like=True, gc=False):

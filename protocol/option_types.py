@@ -13,6 +13,8 @@ from msgspec import Struct
 class Switch(Struct, frozen=True):
     """True or false. Its flag takes no value."""
 
+    can_be_negated: bool = False  # it also has a `--no-` flag, since its default may be true
+
 
 class Integer(Struct, frozen=True):
     """A whole number, within the bounds that are given."""

@@ -42,7 +42,7 @@ Amount = float | str  # a number, or text with a unit
 PathName = str | os.PathLike[str]
 
 
-def _parse_variable_name(name: str) -> str:
+def parse_variable_name(name: str) -> str:
     if not name or "=" in name:
         raise ValueError(f"{quote(name)} cannot name an environment variable")
     return name
@@ -121,6 +121,15 @@ class JobOptions(TypedDict, total=False):
             for_executor=False,
         ),
     ]
+    torch: Annotated[
+        bool,
+        Option(
+            Switch(),
+            default=False,
+            help="A gang whose members see what torchrun gives its workers.",
+            for_executor=False,
+        ),
+    ]
     same: Annotated[
         str,
         Option(
@@ -173,7 +182,7 @@ class JobOptions(TypedDict, total=False):
             Duration(allow_zero=False),
             default=None,
             metavar="TIME",
-            help="Stop an attempt after this time, such as 90s or 1h30m.",
+            help="Stop an attempt after this time, such as 90s, 1h30m, 01:30:00 or 1-12:00:00.",
         ),
     ]
     grace: Annotated[
@@ -188,12 +197,29 @@ class JobOptions(TypedDict, total=False):
     env: Annotated[
         Mapping[str, str],
         Option(
-            MapOf(Text(parse=_parse_variable_name), Text()),
+            MapOf(Text(parse=parse_variable_name), Text()),
             default={},
             metavar="K=V",
             help="Set an environment variable; K alone passes on yours.",
             description="Environment variables.",
             per_group=True,
+        ),
+    ]
+    export: Annotated[
+        bool,
+        Option(
+            Switch(can_be_negated=True),
+            default=None,
+            help="Give tasks your environment and virtualenv. The cluster sets the default.",
+        ),
+    ]
+    pty: Annotated[
+        bool,
+        Option(
+            Switch(),
+            default=False,
+            help="For run: give the first task a terminal, connected to yours.",
+            for_executor=False,
         ),
     ]
     cwd: Annotated[

@@ -8,17 +8,18 @@ the node's agent, and the runner's `Server` handles it:
     CommandRequest   CommandReply  RunnerLink    _run_commands
     PollRequest      Report        RunnerLink    _answer_polls
     OutputRequest    OutputReply   LogWriter     _answer_output_polls
+    SessionRequest   SessionReply  SessionRelay  `SessionRequests`
 
 These are TypedDicts because the runner is shipped to nodes that have neither Raykorn nor msgspec.
 The shipped code imports this module only under TYPE_CHECKING, so it must hold nothing but types.
 
 A runner outlives an upgrade of the scheduler, so this is a released format. A change that an older
 runner or scheduler would misread needs a new `PROTOCOL` in `cluster/node/runner/folder.py`.
-Protocol 1 has no slots and no `OutputRequest`: its reports carry the output. The fields that only
-one of the two has are marked.
+Protocol 1 has no slots, no sessions and no `OutputRequest`: its reports carry the output. The
+fields that only one of the two has are marked.
 """
 
-from typing import Literal, final
+from typing import Any, Literal, final
 
 from typing_extensions import NotRequired, TypedDict
 
@@ -35,7 +36,9 @@ class Outcome(TypedDict, total=False):
     timed_out: bool  # the runner did so because of its time limit
     excess_memory: int  # the bytes that it used when it was killed for its memory limit
     lost: bool  # it went down with its node or runner, or never ran
-    error: str  # why it could not be started
+    error: str  # why it could not be started, or was refused
+    disconnected: bool  # protocol 2: the runner stopped it because its session's client had gone
+    warnings: list[str]  # protocol 2: for its user
 
 
 class ExitRecord(Outcome):
@@ -61,8 +64,20 @@ class RayGrantVariable(RayGrant):
     usual: dict[str, int]  # the CRC-32 of each variable that the node's workers have anyway
 
 
+class RayJob(TypedDict):
+    """What `cluster/node/ray_job.py` needs of a job that came by Ray's Jobs API."""
+
+    submission_id: str
+    metadata: dict[str, str]
+    runtime_env: dict[str, Any]  # as it was submitted
+    py_modules: dict[str, str]  # each one's digest, by its package's file name
+
+
+Window = tuple[int, int]  # a terminal's rows and columns
+
+
 class Start(TypedDict):
-    """The fields of `backend.Start`, and two that the link adds."""
+    """The fields of `backend.Start`, and three that the link adds."""
 
     type: Literal["Start"]
     key: str
@@ -78,9 +93,16 @@ class Start(TypedDict):
     working_dir: str
     call: str
     confine_to: int
-    slot: NotRequired[str]  # only for a successor, and so never in protocol 1
     grant: NotRequired[RayGrant]  # only for a Ray program
     failure: NotRequired[Outcome]  # it could not be prepared: record this, and start nothing
+    # These are only in protocol 2, and only where they apply.
+    slot: NotRequired[str]
+    environment: NotRequired[str]
+    resources: NotRequired[dict[str, int]]
+    pty: NotRequired[Window]
+    input: NotRequired[bool]
+    ray_job: NotRequired[RayJob]
+    refuses_unconfined: NotRequired[bool]  # kill it if it joins the Ray cluster with no grant
 
 
 class Recall(TypedDict):
@@ -112,6 +134,7 @@ class Started(TypedDict):
     at: float
     key: str
     node: str
+    warnings: NotRequired[list[str]]  # protocol 2; the event is repeated when there is a new one
 
 
 class Exited(ExitRecord):
@@ -208,8 +231,43 @@ class OutputReply(TypedDict):
     logs: list[LogChunk]  # if there are none, the sender stops asking until a `Report` says so
 
 
-Request = StatusRequest | CommandRequest | PollRequest | OutputRequest
-Reply = Status | CommandReply | Report | OutputReply
+class Exec(TypedDict):
+    command: list[str]
+    env: dict[str, str]  # added to the task's
+    pty: NotRequired[Window]
+
+
+@final
+class SessionRequest(TypedDict):
+    """Every action renews the session's lease, and may be repeated."""
+
+    protocol: int
+    key: str  # the attempt's
+    session: str  # its name, which is that key for the attempt's own session
+    action: Literal["exec", "read", "write", "await-reader", "resize", "renew", "close"]
+    exec: NotRequired[Exec]
+    offset: NotRequired[int]  # for a read, how much output has been read; for a write, its place
+    data: NotRequired[str]  # for a write, in base64
+    last: NotRequired[bool]  # for a write: the input ends with it
+    window: NotRequired[Window]  # for a resize
+
+
+class SessionState(TypedDict):
+    received: int  # how many bytes of input have been taken
+    input_closed: bool  # no more will be
+    has_reader: bool  # the process has read some of its piped input
+    output: list[tuple[str, str]]  # for a read: each piece's stream, and its bytes in base64
+    offset: int  # for the next read
+    code: int | None  # for a read: the exit code, if the process has ended and this is all
+
+
+@final
+class SessionReply(TypedDict):
+    state: SessionState | None  # None if there is no such session
+
+
+Request = StatusRequest | CommandRequest | PollRequest | OutputRequest | SessionRequest
+Reply = Status | CommandReply | Report | OutputReply | SessionReply
 
 # On disk
 

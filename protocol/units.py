@@ -20,6 +20,9 @@ _QUOTA = re.compile(r"([0-9]{1,24})\s*(m|k|[MGTPE]|[KMGTPE]i)?")
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _SECONDS |= {"d": 86400, "w": 7 * 86400}
 _DURATION_PART = re.compile(rf"({_NUMBER})\s*({'|'.join(_SECONDS)})\s*")
+# As in Slurm, `1-12:30` is days, hours and minutes, while `12:30` is minutes and seconds.
+_WITH_DAYS = re.compile(r"(?P<d>[0-9]+)-(?P<h>[0-9]+)(?::(?P<m>[0-9]+)(?::(?P<s>[0-9]+))?)?")
+_WITHOUT_DAYS = re.compile(r"(?:(?P<h>[0-9]+):)?(?P<m>[0-9]+):(?P<s>[0-9]+)")
 LONGEST = 100 * 365 * 86400  # the longest duration, in seconds
 
 
@@ -67,12 +70,16 @@ def _bounded(amount: int, value: object) -> int:
 
 
 def parse_duration(value: object) -> float:
-    """Read `90`, `90s` or `1h30m` as seconds."""
+    """Read `90`, `90s` or `1h30m` as seconds, and Slurm's forms that have a colon or a dash."""
     text = str(value).strip().lower()
     if re.fullmatch(_NUMBER, text):
         text += "s"
+    elif clock := _WITH_DAYS.fullmatch(text) or _WITHOUT_DAYS.fullmatch(text):
+        text = "".join(f"{count}{unit}" for unit, count in clock.groupdict().items() if count)
     if not text or len(text) > 100 or _DURATION_PART.sub("", text):
-        raise BadInput(f"{quote(value)} is not a duration; write, for example, 90s or 1h30m")
+        raise BadInput(
+            f"{quote(value)} is not a duration; write, for example, 90s, 1h30m or 01:30:00"
+        )
     seconds = sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(text))
     if seconds > LONGEST:
         raise BadInput(f"{quote(value)} is more than 100 years")

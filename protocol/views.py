@@ -62,6 +62,11 @@ class JobView(Struct):
     same: str = ""
     prefer_same: str = ""
     user_groups: list[str] = []
+    torch: bool = False
+    export: bool = False  # its tasks have the submitter's environment
+    pty: bool = False
+    submission_id: str = ""  # for a job from Ray's Jobs API
+    warnings: list[str] = []  # from the nodes that have run it
 
 
 class Holder(Struct):
@@ -189,3 +194,26 @@ class AuditSnapshot(Struct):
     placeholders: dict[Any, str] = {}  # the node of each, by its group's id or its pod's name
     nodes: list[str] = []
     violations: list[str] = []  # the core's own invariants that do not hold
+
+
+class DefaultsView(Struct):
+    """What a client must know before it submits."""
+
+    export: bool  # whether a job that does not say gets its submitter's environment
+    python: str  # the first Python on the PATH of the scheduler's node, if there is one
+
+
+class SessionStarted(Struct):
+    task: str
+    session: str
+
+
+class SessionView(Struct):
+    """The reply to any request of a session. Only a read has `output` and `code`."""
+
+    received: int  # how many bytes of input have been taken
+    input_closed: bool  # no more will be
+    has_reader: bool  # the process has read some of its piped input
+    output: list[tuple[str, bytes]]  # each piece's stream, and its bytes
+    offset: int  # for the next read
+    code: int | None  # the exit code, once the process has ended and this is the last output

@@ -49,6 +49,11 @@ def job_view(job: Job, first_pending: Task | None, obstacle: str) -> JobView:
         user_groups=job.groups,
         same=job.spec.same,
         prefer_same=job.spec.prefer_same,
+        torch=job.spec.torch,
+        export=bool(job.spec.environment),
+        pty=bool(job.spec.pty),
+        submission_id=job.spec.ray_job.submission_id if job.spec.ray_job else "",
+        warnings=job.warnings,
     )
 
 

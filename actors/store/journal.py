@@ -13,12 +13,16 @@ from raykorn.actors.store import migrations
 from raykorn.actors.store.database import JournalError, as_journal_error, connect
 from raykorn.actors.store.records import Block, Changes, Counters, Job, Settings, Stage, Task
 from raykorn.actors.store.usage import TOTALLED, Step, periods_covering, steps
-from raykorn.protocol.jobs import RUNNING, job_id
+from raykorn.protocol.jobs import DELETED_REQUEST, RAY_REQUEST, RUNNING, job_id
 from raykorn.protocol.messages import SHIM, PastUse
 
 __all__ = ["Filter", "Journal", "JournalError"]
 
 _JSON = "CAST(body AS TEXT)"
+# Tasks start in order, so with the limit this seldom reads any that wait.
+_RUNNING_TASKS = f"""tasks INDEXED BY live_tasks WHERE live AND job = ?
+    AND json_extract({_JSON}, '$.started') IS NOT NULL
+    AND json_extract({_JSON}, '$.stage') != ? LIMIT ?"""
 
 T = TypeVar("T")
 _encode = msgspec.json.Encoder().encode
@@ -33,6 +37,7 @@ class Filter(NamedTuple):
     user: str = ""  # the submitter
     search: str = ""  # part of the id or the name; a job with no name is matched by its program
     searcher: str = ""  # if set, only this user's jobs are matched by their program
+    from_ray: bool = False  # only those that Ray's Jobs API lists
 
     def sql(self) -> tuple[str, list[str]]:
         """A WHERE clause, and the values of its parameters."""
@@ -40,6 +45,7 @@ class Filter(NamedTuple):
             "state = ?": self.state,
             "instr(queue || '.', ? || '.') = 1": self.queue,
             "user = ?": self.user,
+            "instr(request, ?) = 1": RAY_REQUEST if self.from_ray else "",
             "instr(lower('job-' || number || ' ' || name), lower(?))": self.search,
         }
         used = {term: [value] for term, value in terms.items() if value}
@@ -111,6 +117,10 @@ class Journal:
                 " queue = excluded.queue, body = excluded.body",
                 map(_job_row, changes.jobs),
             )
+            for job in changes.jobs:
+                if job.request.startswith(DELETED_REQUEST):
+                    rename = "UPDATE jobs SET request = ? WHERE number = ?"
+                    self._db.execute(rename, (job.request, job.number))
             self._db.executemany(
                 "INSERT OR REPLACE INTO tasks VALUES (?, ?, ?, ?)",
                 [(t.job, t.index, t.stage is not Stage.DONE, _encode(t)) for t in changes.tasks],
@@ -268,10 +278,15 @@ class Journal:
     def files_in_use(self) -> set[str]:
         """The ids of the unfinished jobs, which name their logs, and their uploads' digests."""
         rows = self._db.execute(
-            f"""SELECT number, json_extract({_JSON}, '$.spec.working_dir'),
-                json_extract({_JSON}, '$.spec.call') FROM jobs WHERE finished IS NULL"""
+            f"""SELECT number, json_extract({_JSON}, '$.spec.working_dir', '$.spec.call',
+                '$.spec.environment', '$.spec.ray_job.py_modules')
+                FROM jobs WHERE finished IS NULL"""
         )
-        return {name for number, *uploads in rows for name in (job_id(number), *uploads) if name}
+        names: set[str] = set()
+        for number, uploads in rows:
+            *digests, modules = msgspec.json.decode(uploads)
+            names.update(filter(None, [job_id(number), *digests, *(modules or {}).values()]))
+        return names
 
     def count(self, filter: Filter) -> dict[str, int]:
         """How many jobs match, by state."""
@@ -320,14 +335,13 @@ class Journal:
             Task, f"tasks INDEXED BY live_tasks WHERE {where} LIMIT ?", job, *left_out, limit
         )
 
+    def first_running_task(self, job: int) -> Task | None:
+        return self._one(Task, _RUNNING_TASKS, job, Stage.ENDED, 1)
+
     def running_tasks(self) -> Iterator[tuple[Job, Task]]:
         """Those that have started and not ended, each with its job."""
-        # Tasks start in order, so with the limit this seldom reads any that wait.
-        where = f"""live AND job = ? AND json_extract({_JSON}, '$.started') IS NOT NULL
-                    AND json_extract({_JSON}, '$.stage') != ?"""
-        source = f"tasks INDEXED BY live_tasks WHERE {where} LIMIT ?"
         for job, _ in self.scan(Filter(finished=True, state=RUNNING), 0, -1, newest_first=False):
-            for task in self._all(Task, source, job.number, Stage.ENDED, job.running):
+            for task in self._all(Task, _RUNNING_TASKS, job.number, Stage.ENDED, job.running):
                 yield job, task
 
     def usage(self, since: int, until: int) -> list[Step]:

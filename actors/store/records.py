@@ -75,6 +75,16 @@ class Bundle(Struct, frozen=True, array_like=True):
     devices: Devices  # the indexes of its GPUs on that node
 
 
+class TorchRank(Struct, frozen=True, array_like=True):
+    """Where a member of a `--torch` gang stands. As under torchrun, a node's ranks are adjacent."""
+
+    rank: int
+    node_rank: int
+    node_count: int
+    local_count: int  # how many members its node has
+    local_devices: Devices  # the GPUs of those members, in the order of their ranks
+
+
 class Task(Struct, omit_defaults=True, eq=False):
     """A task and its current attempt. Times are seconds since the Unix epoch."""
 
@@ -99,6 +109,7 @@ class Task(Struct, omit_defaults=True, eq=False):
     placeholder: int = 0  # until its gang starts, the id of the gang's group on its node
     slot: str = ""  # for a successor, the key of the attempt that was granted its slot
     local_rank: int = 0  # its position among its gang's members on the same node
+    torch: TorchRank | None = None
     started: float | None = None  # when its process started, or its pod was seen bound
     finished: float | None = None  # when the attempt ended
     exit_code: int | None = None  # 128 plus the signal for a process that was killed
@@ -158,6 +169,7 @@ class Job(Struct, omit_defaults=True, eq=False):
     address: tuple[str, int] = ("", 0)  # a gang's rendezvous: its first member's host and a port
     started: float | None = None  # when its first task started
     finished: float | None = None  # when it reached a final state
+    warnings: list[str] = []  # the first few that its nodes have given
     app: str = ""  # for pods, their application's id, by which the core knows the job
 
     @property

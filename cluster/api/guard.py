@@ -11,6 +11,7 @@ from raykorn.protocol.uploads import MAX_UPLOAD
 MAX_BODY = 2 * 2**20
 OPEN_PATHS = ("/", "/healthz")
 CONSOLE = "/console/"  # its files hold no data
+UPLOADS = ("/v1/uploads/", "/api/packages/")
 READ_ONLY_POSTS = ("/v1/states", "/ws/v1/validate-conf")
 
 
@@ -29,12 +30,12 @@ class Guard:
             refusal = failure(path, 401, "the token is missing or wrong; `raykorn token` prints it")
             refusal.headers["WWW-Authenticate"] = "Bearer"
             return refusal
-        only_reads = scope["method"] in ("GET", "HEAD") or path in READ_ONLY_POSTS
+        only_reads = scope.get("method", "GET") in ("GET", "HEAD") or path in READ_ONLY_POSTS
         if caller and caller.role == READER and not only_reads:
             return failure(path, 403, "this token may only read")
         if "transfer-encoding" in headers:
             return failure(path, 411, "a body needs a Content-Length")
-        max_size = MAX_UPLOAD if path.startswith("/v1/uploads/") else MAX_BODY
+        max_size = MAX_UPLOAD if path.startswith(UPLOADS) else MAX_BODY
         if int(headers.get("content-length", 0)) > max_size:
             return failure(path, 413, f"a body has at most {max_size // 2**20} MiB")
         return None

@@ -13,6 +13,7 @@ from raykorn.actors.shim.jobs import translate
 from raykorn.actors.shim.views import job_view, own_obstacles, task_view
 from raykorn.actors.store.journal import Filter, Journal
 from raykorn.actors.store.records import Job, Stage, Task
+from raykorn.cluster.api import log_text
 from raykorn.cluster.api.service import Service, core_timeout
 from raykorn.cluster.api.tokens import ADMIN, Caller, os_groups
 from raykorn.cluster.node.runner.logs import Log
@@ -20,6 +21,7 @@ from raykorn.protocol.actor_calls import Receipt
 from raykorn.protocol.errors import BadInput, Forbidden, NotFound, Unavailable
 from raykorn.protocol.jobs import CANCELLED, FAILED, Spec, attempt_key, job_id, parse_id, task_id
 from raykorn.protocol.queues.config import ROOT, path_and_ancestors
+from raykorn.protocol.uploads import MAX_ENVIRONMENT
 from raykorn.protocol.views import DryRun, Estimate, JobView, Obstacle, WhyView
 
 LOG_CHUNK = 2**20
@@ -52,6 +54,11 @@ class Jobs:
         self._core_answers = True  # a long listing waits only once for a core that does not
 
     async def submit(self, request: str, spec: Spec) -> Receipt:
+        """`request` is an idempotency key among the caller's own."""
+        return await self.submit_as(f"{self._caller.user}/{request}", spec)
+
+    async def submit_as(self, request: str, spec: Spec) -> Receipt:
+        """`request` is an idempotency key among everyone's."""
         service, user = self._service, self._caller.user
         if (await service.supervisor.status()).stopping:
             raise Unavailable("the scheduler is stopping, and takes no new jobs")
@@ -59,8 +66,13 @@ class Jobs:
             await service.uploads.require("working_dir", spec.working_dir, as_folder=True)
         if spec.call:
             await service.uploads.require("call", spec.call, as_folder=False)
-        own_request = f"{user}/{request}"
-        return await service.actors.shim().submit(own_request, spec, user, self._groups())
+        if spec.environment:
+            await service.uploads.require("environment", spec.environment, as_folder=False)
+            if service.uploads.size(spec.environment) > MAX_ENVIRONMENT:
+                raise BadInput(
+                    f"an exported environment has at most {MAX_ENVIRONMENT // 2**20} MiB"
+                )
+        return await service.actors.shim().submit(request, spec, user, self._groups())
 
     async def dry_run(self, spec: Spec) -> DryRun:
         """Where and when the job would start. It raises what a real submission would."""
@@ -142,6 +154,17 @@ class Jobs:
         with self._journal.snapshot():
             return view(self._journal)
 
+    async def views(self, jobs: list[Job]) -> list[JobView]:
+        """Of jobs that the caller may access, each with its first task."""
+        reasons = await self._reasons(jobs)
+
+        def read(journal: Journal) -> list[JobView]:
+            # The jobs are read again, so that each agrees with its task.
+            current = (journal.job(job.number) or job for job in jobs)
+            return [self._view(journal, job, range(1), reasons) for job in current]
+
+        return await self._service.read(read)
+
     async def why(self, id: str) -> WhyView:
         job, index = await self.find(id)
         view = await self.one(id, 0, 0, 0)
@@ -192,7 +215,7 @@ class Jobs:
         """An offset, and the log's bytes from there. The offset skips what has been dropped."""
         job, index = await self.find(id)
         index = index or 0
-        task = self._task(job, index)
+        task = self.task(job, index)
         if task and task.pod:
             namespace, pod = task.pod.split("/")
             raise NotFound(f"a pod's log is with its kubelet: kubectl logs -n {namespace} {pod}")
@@ -200,12 +223,16 @@ class Jobs:
         if attempt and attempt > latest:
             raise NotFound(f"attempt {attempt} of {task_id(job.id, index)} has no log")
         log = Log(self._service.output, attempt_key(job.id, index, attempt or latest), stream)
-        return log.read(max(offset, log.end() - tail) if tail else offset, LOG_CHUNK)
+        start = max(offset, log.end() - tail) if tail else offset
+        if stream == "result":
+            return log.read(start, LOG_CHUNK)
+        is_live = task is not None and task.attempt == (attempt or latest) and not task.finished
+        return log_text.read(log, start, LOG_CHUNK, is_cut=start > offset, has_ended=not is_live)
 
     async def find(self, id: str) -> tuple[Job, int | None]:
         number, index = await self._parse(id)
         job = _existing(self._journal, number)
-        if not self._may_access(job):
+        if not self.may_access(job):
             raise Forbidden(f"{job.id} belongs to {job.user}")
         if index is not None and index >= job.spec.count:
             raise NotFound(f"no task {task_id(job.id, index)}; the last is .{job.spec.count - 1}")
@@ -221,7 +248,7 @@ class Jobs:
                 return found
             raise
 
-    def _may_access(self, job: Job) -> bool:
+    def may_access(self, job: Job) -> bool:
         if self._caller.role == ADMIN or self._caller.user == job.user:
             return True
         return not self._administered.isdisjoint(path_and_ancestors(job.queue))
@@ -237,11 +264,11 @@ class Jobs:
         by_os = self._service.partition.group_resolver == "os"
         return self._caller.groups or (os_groups(self._caller.user) if by_os else [])
 
-    def _task(self, job: Job, index: int) -> Task | None:
+    def task(self, job: Job, index: int) -> Task | None:
         return next(iter(self._journal.tasks(job.number, range(index, index + 1))), None)
 
     def _has_ended(self, job: Job, index: int | None) -> bool:
-        task = None if index is None else self._task(job, index)
+        task = None if index is None else self.task(job, index)
         return job.finished is not None or bool(task and task.stage is Stage.DONE)
 
     async def _reasons(self, jobs: list[Job], with_place: bool = True) -> dict[str, str]:
@@ -257,7 +284,7 @@ class Jobs:
 
     def _listed(self, journal: Journal, job: Job, tasks: int, reasons: dict[str, str]) -> JobView:
         """For another user's job, whatever could reveal its command is left out."""
-        if self._may_access(job):
+        if self.may_access(job):
             return self._view(journal, job, range(tasks), reasons)
         return self._redacted(job, reasons)
 
@@ -279,6 +306,7 @@ class Jobs:
             groups=[],
             selector={},
             user_groups=[],
+            warnings=[],
             reason=reason,
         )
 

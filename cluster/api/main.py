@@ -40,7 +40,9 @@ class ApiMain(ApiCalls):
     async def open(self, setup: ApiSetup) -> str:
         state, fail = StateDir(setup.state_dir), self._lifecycle.fail
         log_to(state.logs / "api.log")
-        service = Service(setup.config, state, self._channel.other_end, setup.started)
+        service = Service(
+            setup.config, state, self._channel.other_end, setup.started, setup.node_path
+        )
         sampling = Background(fail)
         self._lifecycle.own("sampling", sampling.cancel)
         sampling.spawn(repeat(SAMPLE_EVERY, service.take_sample))

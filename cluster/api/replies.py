@@ -73,6 +73,8 @@ def with_paging(
 
 def failure(path: str, status: int, text: str) -> Response:
     text = text.encode(errors="replace").decode()
+    if path.startswith("/api/"):  # Ray's client prints the body as it is
+        return Response(text, status, {"X-Content-Type-Options": "nosniff"}, "text/plain")
     if path.startswith(("/ws/", "/debug/")):
         return reply({"status_code": status, "message": text, "description": text}, status)
     return reply({"error": text}, status)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import uvicorn
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from raykorn.actors.runtime.lifecycle import Background
 from raykorn.cluster.api.guard import Guard
@@ -25,7 +26,9 @@ class Server:
         config = uvicorn.Config(
             Guard(create_app(service), service.tokens),
             lifespan="off",
-            ws="none",
+            ws="websockets-sansio",
+            ws_max_size=2**10,  # only logs use a WebSocket, and their readers send nothing
+            ws_ping_interval=None,  # Ray's client answers pings only while it is reading
             log_config=None,
             access_log=False,
             server_header=False,
@@ -44,6 +47,10 @@ class Server:
         self._serving = self._background.spawn(self._server.serve([listener]))
 
     async def close(self) -> None:
+        for connection in list(self._server.server_state.connections):
+            if isinstance(connection, WebSocketsSansIOProtocol):
+                # Ray's client would take an orderly close for the end of its job.
+                connection.transport.abort()
         self._server.should_exit = True
         if self._serving:
             await asyncio.wait([self._serving])

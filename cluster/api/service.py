@@ -2,6 +2,7 @@
 
 import asyncio
 import heapq
+import shutil
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -25,7 +26,7 @@ from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.launch import LaunchConfig
 from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.queues.load import Queues, load_queues
-from raykorn.protocol.views import MAX_DIFFERENCES, Sample
+from raykorn.protocol.views import MAX_DIFFERENCES, DefaultsView, Sample
 
 AUDIT_TRIES = 12
 AUDIT_PAUSE = 0.4
@@ -47,7 +48,12 @@ async def core_timeout(seconds: float = 3.0) -> AsyncIterator[None]:
 
 class Service:
     def __init__(
-        self, config: LaunchConfig, state: StateDir, supervisor: SupervisorCalls, started: float
+        self,
+        config: LaunchConfig,
+        state: StateDir,
+        supervisor: SupervisorCalls,
+        started: float,
+        node_path: str = "",
     ) -> None:
         self.config = config
         self.state = state
@@ -62,6 +68,9 @@ class Service:
         self.spans = state.spans
         self.output = state.output / self.cluster
         self.uploads = Uploads(state.uploads)
+        self.ray_submissions: set[str] = set()  # the submission ids that are being submitted
+        pythons = (shutil.which(name, path=node_path) for name in ("python", "python3"))
+        self.defaults = DefaultsView(config.defaults.export, next(filter(None, pythons), ""))
         self.tokens = Tokens(state)
         self.last_hour: deque[Sample] = deque(maxlen=round(3600 / SAMPLE_EVERY))
         self.last_day: deque[Sample] = deque(maxlen=24 * 60)

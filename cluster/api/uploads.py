@@ -6,7 +6,8 @@ import os
 import re
 import tempfile
 import zipfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -27,20 +28,41 @@ class Uploads:
         return True
 
     async def store(self, digest: str, body: AsyncIterator[bytes]) -> None:
-        path, found = self._path(digest), hashlib.sha256()
-        try:
-            with tempfile.NamedTemporaryFile(dir=self._folder, prefix=".") as draft:
-                async for chunk in body:
-                    found.update(chunk)
-                    draft.write(chunk)
-                if found.hexdigest() != digest:
-                    raise BadInput(f"the body's SHA-256 is {found.hexdigest()}, not {digest}")
+        self._path(digest)  # a wrong name is refused before the body is read
+        await self._store(body, expected=digest)
+
+    async def store_named(self, name: str, body: AsyncIterator[bytes]) -> None:
+        """For a client that has names of its own. A name is a small file that holds the digest."""
+        digest = await self._store(body)
+        with _reporting_failure():
+            self._name_path(name).write_text(digest)
+
+    def named(self, name: str) -> str:
+        """The upload's digest, or nothing if there is none. This counts as a use of both."""
+        with suppress(FileNotFoundError):
+            digest = self._name_path(name).read_text()
+            if re.fullmatch(DIGEST, digest) and self.has(digest):
+                os.utime(self._name_path(name))
+                return digest
+        return ""
+
+    async def _store(self, body: AsyncIterator[bytes], expected: str = "") -> str:
+        found = hashlib.sha256()
+        with (
+            _reporting_failure(),
+            tempfile.NamedTemporaryFile(dir=self._folder, prefix=".") as draft,
+        ):
+            async for chunk in body:
+                found.update(chunk)
+                draft.write(chunk)
+            if expected not in ("", digest := found.hexdigest()):
+                raise BadInput(f"the body's SHA-256 is {digest}, not {expected}")
+            if not self.has(digest):
                 draft.flush()
                 await asyncio.to_thread(os.fsync, draft.fileno())  # a job will rely on it
-                if not self.has(digest):
-                    os.link(draft.name, path)
-        except OSError as error:
-            raise Unavailable(f"cannot store the upload: {error.strerror}") from None
+                with suppress(FileExistsError):
+                    os.link(draft.name, self._path(digest))
+        return digest
 
     async def require(self, field: str, digest: str, as_folder: bool) -> None:
         if not (re.fullmatch(DIGEST, digest) and self.has(digest)):
@@ -48,10 +70,24 @@ class Uploads:
         if as_folder and (problem := await asyncio.to_thread(_archive_problem, self._path(digest))):
             raise BadInput(f"{field}: {problem}")
 
+    def size(self, digest: str) -> int:
+        return self._path(digest).stat().st_size
+
+    def _name_path(self, name: str) -> Path:
+        return self._folder / f"name-{hashlib.sha256(name.encode()).hexdigest()}"
+
     def _path(self, digest: str) -> Path:
         if not re.fullmatch(DIGEST, digest):
             raise BadInput(f"{quote(digest)} is not a SHA-256 in hex")
         return self._folder / digest
+
+
+@contextmanager
+def _reporting_failure() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Unavailable(f"cannot store the upload: {error.strerror}") from None
 
 
 @lru_cache(maxsize=256)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from raykorn.cluster.cli import access, chaos, config, jobs, operate, submit, usage, whatif
+from raykorn.cluster.cli import access, chaos, config, jobs, operate, run, submit, usage, whatif
 
 app = typer.Typer(
     name="raykorn",
@@ -47,7 +47,8 @@ def _add(panel: str, *commands: Callable[..., None]) -> None:
 # Flags after the job's program belong to that program, even where the -- is left out.
 _STOP_AT_COMMAND = {"allow_interspersed_args": False}
 app.command(rich_help_panel="Jobs", context_settings=_STOP_AT_COMMAND)(submit.submit)
-app.command(rich_help_panel="Jobs", context_settings=_STOP_AT_COMMAND)(submit.run)
+app.command(rich_help_panel="Jobs", context_settings=_STOP_AT_COMMAND)(run.run)
+app.command("exec", rich_help_panel="Jobs")(run.exec_)
 _add("Jobs", jobs.jobs, jobs.job, jobs.why, jobs.logs, jobs.wait, jobs.cancel, jobs.trace)
 _add("Jobs", submit.schema)
 _add("Cluster", operate.up, operate.down, operate.status, operate.queues, operate.nodes)

@@ -43,24 +43,24 @@ def with_job_flags(command: Command) -> Command:
 
 def _parameter(name: str) -> inspect.Parameter:
     option = OPTIONS[name]
+    negation = f"/--no-{name}" if option.type == Switch(can_be_negated=True) else ""
     flag = typer.Option(
-        flag_of(name),
+        flag_of(name) + negation,
         help=option.help,
         metavar=option.metavar,
         rich_help_panel=option.panel,
         show_default=False,
     )
     annotation: Any
-    default: bool | None
     match option.type:
         case Switch():
-            annotation, default = Annotated[bool, flag], False
+            annotation = Annotated[bool | None, flag]
         case ListOf() | MapOf():
-            annotation, default = Annotated[list[str] | None, flag], None
+            annotation = Annotated[list[str] | None, flag]
         case _:
-            annotation, default = Annotated[str | None, flag], None
+            annotation = Annotated[str | None, flag]
     return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
 
 
@@ -68,7 +68,7 @@ def given_options(flags: Mapping[str, FlagValue]) -> Json:
     """The options whose flags were given, as keys and values of a job file."""
     options: Json = {}
     for name, value in flags.items():
-        if value is None or value is False or value == []:
+        if value is None or value == []:
             continue
         if isinstance(value, list) and isinstance(OPTIONS[name].type, MapOf):
             pairs = _with_own_variables(value) if name == "env" else value

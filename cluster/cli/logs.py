@@ -2,15 +2,21 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from raykorn.cluster.cli.output import note
 from raykorn.cluster.client.api import Api, is_task
 from raykorn.cluster.client.follow import LogChunk, LogReader
+from raykorn.cluster.client.outage import OUTAGE_TIMEOUT
 from raykorn.protocol.jobs import PENDING
+from raykorn.protocol.units import show_duration
 from raykorn.protocol.views import JobView
 
 MAX_LINE = 2**16  # a longer line is printed in pieces
+
+
+def say_outage() -> None:
+    note(f"the scheduler does not answer; waiting up to {show_duration(OUTAGE_TIMEOUT)} for it")
 
 
 class LogPrinter:
@@ -18,9 +24,16 @@ class LogPrinter:
 
     _job: JobView  # as the reader last fetched it, which it does before it yields anything
 
-    def __init__(self, api: Api, id: str, attempt: int | None = None) -> None:
+    def __init__(
+        self,
+        api: Api,
+        id: str,
+        attempt: int | None = None,
+        on_poll: Callable[[JobView], None] = lambda job: None,
+    ) -> None:
         self._id = id
-        self._reader = LogReader(api, id, attempt, on_poll=self._on_poll)
+        self._reader = LogReader(api, id, attempt, self.on_poll, say_outage)
+        self._also_on_poll = on_poll
         self._attempts: dict[str, int] = {}  # by task: the attempt that was printed last
         self._partial_lines: dict[tuple[str, str], bytes] = {}  # by task and stream
         self._pending_reason = ""  # the reason for waiting that was printed last
@@ -35,9 +48,10 @@ class LogPrinter:
     def follow(self) -> None:
         self._print(self._reader.follow())
 
-    def _on_poll(self, job: JobView) -> None:
+    def on_poll(self, job: JobView) -> None:
         """Say why the job is pending, each time that the reason changes."""
         self._job = job
+        self._also_on_poll(job)
         has_new_reason = job.reason != self._pending_reason
         is_waiting = job.state == PENDING and not job.reason.startswith("starting")
         if is_waiting and has_new_reason and time.monotonic() > self._quiet_until:

@@ -72,6 +72,7 @@ def job(job: JobView) -> str:
         "Submitted": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(job.submitted)),
     }
     lines = [f"{name:10} {plain(text)}" for name, text in facts.items()]
+    lines += [f"{'Warning':10} {plain(text)}" for text in job.warnings]
     header = ("TASK", "POD", "GROUP", "STATE", "ATTEMPT", "NODE", "GPUS", "TIME", "EXIT", "REASON")
     return "\n".join([*lines, "", table(header, map(_task_row, job.tasks))])
 
@@ -84,7 +85,7 @@ def _commands_and_needs(job: JobView) -> dict[str, str]:
         }
     needs = f"{job.count * (job.bundles or 1)} x {amounts(job.resources)}"
     if job.gang:
-        needs = f"gang of {needs}"
+        needs = f"{'torch ' if job.torch else ''}gang of {needs}"
     elif job.bundles:
         needs = f"Ray program with {needs}"
     return {"Command": shlex.join(job.command), "Needs": needs}

@@ -1,8 +1,6 @@
-"""`submit`, `run` and `schema`."""
+"""`submit` and `schema`, and the steps of a submission that `run` shares."""
 
 import json
-import os
-import signal
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,17 +16,13 @@ from raykorn.cluster.cli.job_flags import (
     in_terms_of_flags,
     with_job_flags,
 )
-from raykorn.cluster.cli.logs import LogPrinter
-from raykorn.cluster.cli.output import AsJson, note, plain, print_json, warn
-from raykorn.cluster.client.api import MAX_WAIT, Api, Json, Receipt, current_folder
-from raykorn.protocol.errors import BadInput, RaykornError, Unavailable
-from raykorn.protocol.jobs import SUCCEEDED
+from raykorn.cluster.cli.output import AsJson, plain, print_json, warn
+from raykorn.cluster.client.api import Api, Json, Receipt, current_folder, is_on
+from raykorn.cluster.client.export import upload_environment
+from raykorn.cluster.client.hints import bare_time_limit, hints
+from raykorn.protocol.errors import BadInput
 from raykorn.protocol.options import COMMAND
-from raykorn.protocol.views import DryRun, TaskView
-
-# The status of `run` when Raykorn itself fails, as in `docker run`. Our usual statuses could be
-# mistaken for the task's own.
-RUN_FAILED = 125
+from raykorn.protocol.views import DryRun
 
 CommandArgument = Annotated[
     list[str] | None,
@@ -66,39 +60,18 @@ def submit(
     **flags: FlagValue,
 ) -> None:
     """Queue a job, and print its id."""
-    job = _describe_job(command, file, flags)
+    job = describe_job(command, file, flags)
+    if is_on(job.get("pty")):
+        raise BadInput("--pty is for `raykorn run`, since someone must be at the terminal")
     api = Api.find()
     if dry_run:
-        _print_dry_run(api, job, as_json)
+        print_dry_run(api, job, as_json)
         return
-    receipt = _submit_job(api, api.with_folders(job))
+    receipt = submit_job(api, prepare_job(api, job), {})
     if as_json:
         print_json(receipt)
     else:
         print(receipt["id"])
-
-
-@with_job_flags
-def run(
-    command: CommandArgument = None,
-    file: FileFlag = None,
-    *,
-    dry_run: DryRunFlag = False,
-    as_json: AsJson = False,
-    **flags: FlagValue,
-) -> None:
-    """Queue a job and stream its output. Exits with its status; Ctrl-C cancels it."""
-    try:
-        job = _describe_job(command, file, flags)
-        api = Api.find()
-        if dry_run:
-            _print_dry_run(api, job, as_json)
-            return
-        status = _run_job(api, api.with_folders(job), as_json)
-    except RaykornError as error:
-        error.exit_status = RUN_FAILED
-        raise
-    raise typer.Exit(status)
 
 
 def schema() -> None:
@@ -108,7 +81,7 @@ def schema() -> None:
     print_json(json_schema())
 
 
-def _describe_job(
+def describe_job(
     command: list[str] | None, file: Path | None, flags: Mapping[str, FlagValue]
 ) -> Json:
     """The job that the command line describes, with a job file's keys."""
@@ -124,15 +97,24 @@ def _describe_job(
     return options
 
 
-def _submit_job(api: Api, job: Json) -> Receipt:
+def prepare_job(api: Api, job: Json) -> Json:
+    """Warn of the usual slips, and upload the job's folder."""
+    _print_hints(api, job)
+    return api.with_folders(job)
+
+
+def submit_job(api: Api, job: Json, extras: Json) -> Receipt:
+    """`extras` are further fields of the API's body."""
     with _errors_in_terms_of_flags(job):
-        receipt = api.submit(job, current_folder())
+        environment = upload_environment(api, job)
+        receipt = api.submit(job, current_folder(), environment=environment, **extras)
     for warning in receipt["warnings"]:
         warn(warning)
     return receipt
 
 
-def _print_dry_run(api: Api, job: Json, as_json: bool) -> None:
+def print_dry_run(api: Api, job: Json, as_json: bool) -> None:
+    _print_hints(api, job)
     with _errors_in_terms_of_flags(job):
         reply = api.dry_run(job)
     result = msgspec.convert(reply, DryRun)
@@ -144,6 +126,11 @@ def _print_dry_run(api: Api, job: Json, as_json: bool) -> None:
         print(f"It would go to {plain(result.queue)}. {render.estimate(result.estimate)}")
 
 
+def _print_hints(api: Api, job: Json) -> None:
+    for hint in (*hints(api, job), *bare_time_limit(job)):
+        warn(hint)
+
+
 @contextmanager
 def _errors_in_terms_of_flags(job: Json) -> Iterator[None]:
     try:
@@ -153,63 +140,3 @@ def _errors_in_terms_of_flags(job: Json) -> Iterator[None]:
         raise BadInput("an argument or a variable is not UTF-8 text") from None
     except BadInput as error:
         raise BadInput(in_terms_of_flags(str(error))) from None
-
-
-def _run_job(api: Api, job: Json, as_json: bool) -> int:
-    """Submit the job and follow it to its end. Returns the status to exit with."""
-    interrupts = {signal.SIGINT, signal.SIGTERM}
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # it is ignored under nohup
-        interrupts.add(signal.SIGHUP)
-    # Block these signals until the job's id is known, as the job could not be cancelled before.
-    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, interrupts)
-    for number in interrupts:
-        signal.signal(number, _raise_keyboard_interrupt)
-    id = _submit_job(api, job)["id"]
-    printer = LogPrinter(api, id)
-
-    def follow_to_end() -> None:
-        if as_json:
-            _wait_for_end(api, id)
-        else:
-            printer.follow()
-
-    try:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
-        follow_to_end()
-    except OSError as error:  # our output is closed or full, so nobody would see the job's
-        api.cancel(id)
-        if isinstance(error, BrokenPipeError):
-            os._exit(128 + signal.SIGPIPE)
-        raise RaykornError(
-            f"cannot write the output, so {id} is cancelled: {error.strerror}"
-        ) from None
-    except Unavailable as error:
-        raise Unavailable(f"{error}; {id} goes on, and `raykorn logs -f {id}` follows it") from None
-    except KeyboardInterrupt as interrupt:
-        api.cancel(id)
-        note(f"cancelling {id}; interrupt again to exit without waiting")
-        follow_to_end()
-        return 128 + int(interrupt.args[0])
-    if as_json:
-        print_json(api.paged_job(id))
-    return _exit_status(api.paged_job(id))
-
-
-def _raise_keyboard_interrupt(signal_number: int, _frame: object) -> None:
-    raise KeyboardInterrupt(signal_number)
-
-
-def _wait_for_end(api: Api, id: str) -> None:
-    while api.job_view(id, limit=0, wait=MAX_WAIT).finished is None:
-        pass
-
-
-def _exit_status(job: Json) -> int:
-    """Zero, or the exit code of the first task that ended the way the job did."""
-    if job["state"] == SUCCEEDED:
-        return 0
-    note(f"{job['id']} {job['state']}: {job['reason']}")
-    for task in (msgspec.convert(task, TaskView) for task in job["tasks"]):
-        if task.state == job["state"] and task.exit_code:
-            return task.exit_code
-    return RUN_FAILED

@@ -13,6 +13,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
@@ -23,17 +24,26 @@ from typing_extensions import Self
 
 from raykorn.cluster.client.trust import describe_connection_error, tls_context
 from raykorn.cluster.statedir import StateDir, own_name
-from raykorn.protocol.errors import BadInput, Forbidden, NotFound, StillStarting, Unavailable, quote
+from raykorn.protocol.errors import (
+    BadInput,
+    Forbidden,
+    NotFound,
+    StillStarting,
+    Unauthorized,
+    Unavailable,
+    quote,
+)
 from raykorn.protocol.jobs import job_id, parse_id, task_id
-from raykorn.protocol.views import JobView
+from raykorn.protocol.views import DefaultsView, JobView
 
 PAGE = 1000  # the most items that the API returns at once
 MAX_WAIT = 30  # the most seconds that we ask the API to hold a request for a job's end
 TIMEOUT = 75.0  # longer than the API waits for anything
 RECOVERY_TIMEOUT = 600.0  # how long a cancel is repeated while the shim recovers its tasks
+REMEMBER_FOR = 5.0  # seconds; it spares a stream of submissions two requests each
 SMALL_UPLOAD = 2**16  # below this many bytes, sending is cheaper than asking whether it is there
 
-_ERRORS_BY_STATUS = {400: BadInput, 413: BadInput, 403: Forbidden, 404: NotFound}
+_ERRORS_BY_STATUS = {400: BadInput, 413: BadInput, 401: Unauthorized, 403: Forbidden, 404: NotFound}
 
 _split_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
@@ -77,6 +87,18 @@ class Api:
 
     def __init__(self, url: str, token: str, pinned_certificate: str = "") -> None:
         """With `pinned_certificate`, the server's own, no other certificate is trusted."""
+        if not (token.isascii() and token.isprintable()):
+            raise BadInput("RAYKORN_TOKEN has characters that no token has")
+        self.token = token
+        self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+        self._state: StateDir | None = None  # the folder in which the scheduler was found
+        # What the scheduler has said or has got, until the monotonic time `_remembered_until`.
+        self._defaults: DefaultsView | None = None
+        self._last_upload = ""
+        self._remembered_until = 0.0
+        self._connect_to(url, pinned_certificate)
+
+    def _connect_to(self, url: str, pinned_certificate: str) -> None:
         self.url = url
         self._pinned_certificate = pinned_certificate
         is_https = url.lower().startswith("https://")
@@ -90,10 +112,7 @@ class Api:
             self._connection = self._new_connection()
         except (KeyError, ValueError, http.client.InvalidURL):
             raise BadInput(f"RAYKORN_URL: {quote(url)} is not like http://127.0.0.1:9080") from None
-        if not (token.isascii() and token.isprintable()):
-            raise BadInput("RAYKORN_TOKEN has characters that no token has")
         self._prefix = parts.path.rstrip("/")
-        self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
 
     @classmethod
     def find(cls) -> "Api":
@@ -106,16 +125,23 @@ class Api:
     @classmethod
     def at(cls, state: StateDir, token: str | None = None) -> "Api":
         """The scheduler that runs in this state folder."""
-        # Another program may have taken a dead supervisor's port, and must not be sent the token.
-        if not state.is_locked():
-            raise Unavailable(
-                f"the scheduler is not running in {state.path}; start it with `raykorn up`"
-            )
-        try:
-            url = state.api_url.read_text()
-            return cls(url, token or own_token(state), _local_certificate(state, url))
-        except OSError:
-            raise Unavailable("the scheduler is starting or stopping; try again shortly") from None
+        url, certificate = _address_in(state)
+        api = cls(url, token or own_token(state), certificate)
+        api._state = state
+        return api
+
+    def clone(self) -> "Api":
+        """Another connection to the same scheduler, for another thread."""
+        api = Api(self.url, self.token, self._pinned_certificate)
+        api._state = self._state
+        return api
+
+    def find_again(self) -> None:
+        """After an outage. A scheduler that was found in its state folder may have a new port."""
+        if self._state:
+            address = _address_in(self._state)
+            self.close()
+            self._connect_to(*address)
 
     def is_at(self, state: StateDir) -> bool:
         """Whether the state folder's scheduler still has this address and certificate."""
@@ -137,12 +163,28 @@ class Api:
     def close(self) -> None:
         self._connection.close()
 
-    def submit(self, job: Json, submitted_from: str = "", call: str = "") -> Receipt:
+    def submit(
+        self, job: Json, submitted_from: str = "", call: str = "", **extras: object
+    ) -> Receipt:
         """`job` has a job file's keys. `submit` in `cluster/api/routes/jobs.py` receives it."""
-        body = {"job": job, "submitted_from": submitted_from, "call": call}
+        body: Json = {"job": job, "submitted_from": submitted_from, "call": call}
+        body |= {name: value for name, value in extras.items() if value}  # a release lacks these
         headers = {"Idempotency-Key": uuid.uuid4().hex, **_trace_headers()}
         receipt: Receipt = self.call("POST", "/jobs", body, headers)
         return receipt
+
+    def defaults(self) -> DefaultsView | None:
+        """None if the scheduler is of a release that has none."""
+        self._forget_if_old()
+        if self._defaults is None:
+            with suppress(NotFound):
+                self._defaults = msgspec.convert(self.call("GET", "/defaults"), DefaultsView)
+        return self._defaults
+
+    def _forget_if_old(self) -> None:
+        if self._remembered_until < (now := time.monotonic()):
+            self._defaults, self._last_upload = None, ""
+            self._remembered_until = now + REMEMBER_FOR
 
     def dry_run(self, job: Json) -> Json:
         reply: Json = self.call("POST", "/dry-runs", {"job": job})
@@ -163,9 +205,15 @@ class Api:
         """Returns the digest by which a job refers to the upload."""
         digest = hashlib.sha256(data).hexdigest()
         if len(data) < SMALL_UPLOAD or not self.has_upload(digest):
-            headers = {"Content-Type": "application/octet-stream"}
-            self._request("PUT", f"/uploads/{digest}", data, headers)
+            self.send("PUT", f"/uploads/{digest}", data)
         return digest
+
+    def upload_once(self, data: bytes) -> str:
+        """`upload`, for what many submissions in a row have in common."""
+        self._forget_if_old()
+        if self._last_upload != hashlib.sha256(data).hexdigest():
+            self._last_upload = self.upload(data)
+        return self._last_upload
 
     def has_upload(self, digest: str) -> bool:
         """Asking counts as a use of the upload, and so delays its deletion."""
@@ -266,6 +314,10 @@ class Api:
         data = None if body is None else json.dumps(body).encode()
         return self._decode(self._request(method, path, data, headers or {})[1])
 
+    def send(self, method: str, path: str, data: bytes) -> bytes:
+        """`call`, with bytes each way."""
+        return self._request(method, path, data, {"Content-Type": "application/octet-stream"})[1]
+
     def _decode(self, reply: bytes, decode: Callable[[bytes], Any] = json.loads) -> Any:
         try:
             return decode(reply)
@@ -318,6 +370,20 @@ class Api:
         self._connection = self._new_connection()
 
 
+def _address_in(state: StateDir) -> tuple[str, str]:
+    """The URL of the scheduler that runs in this folder, and its certificate if it has one."""
+    # Another program may have taken a dead supervisor's port, and must not be sent the token.
+    if not state.is_locked():
+        raise Unavailable(
+            f"the scheduler is not running in {state.path}; start it with `raykorn up`"
+        )
+    try:
+        url = state.api_url.read_text()
+        return url, _local_certificate(state, url)
+    except OSError:
+        raise Unavailable("the scheduler is starting or stopping; try again shortly") from None
+
+
 def _local_certificate(state: StateDir, url: str) -> str:
     return state.api_cert.read_text() if url.startswith("https:") else ""
 
@@ -338,6 +404,11 @@ def current_folder() -> str:
         return os.getcwd().encode().decode()
     except (OSError, UnicodeError):
         return ""
+
+
+def is_on(switch: object) -> bool:
+    """Whether the API will read this value, which may be a job file's text, as true."""
+    return str(switch).lower() in ("true", "t", "yes", "y", "on", "1")
 
 
 def bounded_wait(seconds_left: float) -> float:

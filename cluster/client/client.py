@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from subprocess import CompletedProcess
 from typing import Any
 from warnings import warn
 
@@ -15,10 +16,14 @@ from typing_extensions import Self, Unpack
 
 from raykorn.cluster.client.api import Api, Json, bounded_wait, current_folder, is_task, own_token
 from raykorn.cluster.client.executor import JobExecutor
+from raykorn.cluster.client.export import upload_environment
 from raykorn.cluster.client.follow import LogChunk, LogReader
+from raykorn.cluster.client.hints import hints
+from raykorn.cluster.client.input import Input
+from raykorn.cluster.client.session import Session, kept_alive, wait_for_first_task
 from raykorn.cluster.statedir import StateDir
-from raykorn.protocol.errors import BadInput
-from raykorn.protocol.jobs import FINAL
+from raykorn.protocol.errors import BadInput, JobFailed
+from raykorn.protocol.jobs import DEFAULT_WINDOW, FINAL
 from raykorn.protocol.options import OPTIONS, JobOptions, PathName
 from raykorn.protocol.views import JobView
 
@@ -56,8 +61,10 @@ class Client:
 
             spec = read_job_file(Path(spec), {})
         with self._api() as api:
-            receipt = api.submit(_prepare_job(api, spec), current_folder())
-        for warning in receipt["warnings"]:
+            job = _as_json(spec)
+            slips, job = hints(api, job), api.with_folders(job)
+            receipt = api.submit(job, current_folder(), environment=upload_environment(api, job))
+        for warning in (*slips, *receipt["warnings"]):
             warn(f"{receipt['id']}: {warning}", stacklevel=2)
         return receipt["id"]
 
@@ -95,13 +102,35 @@ class Client:
             reader = LogReader(api, id, attempt)
             yield from reader.follow() if follow else reader.so_far()
 
+    def exec(
+        self, id: str, command: Sequence[PathName], input: bytes = b"", pty: bool = False
+    ) -> CompletedProcess[bytes]:
+        """Run a command beside a running task, and return its exit code and its output."""
+        arguments = _as_json({"command": command})["command"]
+        with self._api() as api:
+            session = Session.start_exec(api, id, arguments, DEFAULT_WINDOW if pty else None)
+            with kept_alive(api, session.path):
+                return _complete(session, arguments, input)
+
+    def attach(self, id: str, input: bytes = b"") -> CompletedProcess[bytes]:
+        """Be the terminal of a job that was submitted with `pty`, until the job ends."""
+        with self._api() as api:
+            if not (job := api.job_view(id, limit=0)).pty:
+                raise BadInput(f"{job.id} has no terminal; submit it with pty=True")
+            with kept_alive(api, f"/jobs/{job.id}"):
+                if (session := wait_for_first_task(api, job.id)) is None:
+                    raise JobFailed(f"{job.id} did not start: {self.job(job.id).reason}")
+                result = _complete(session, job.command, input)
+                self.wait(job.id)
+                return result
+
     def executor(self, **options: Unpack[JobOptions]) -> JobExecutor:
         """A `concurrent.futures.Executor` that runs each call as a job with these options."""
         allowed = {name for name, option in OPTIONS.items() if option.for_executor}
         if refused := options.keys() - allowed:
             raise BadInput(f"an executor takes no option {', '.join(sorted(refused))}")
         with self._api() as api:
-            return JobExecutor(self._api, _prepare_job(api, options))
+            return JobExecutor(self._api, api.with_folders(_as_json(options)))
 
     @contextmanager
     def _api(self) -> Iterator[Api]:
@@ -121,13 +150,22 @@ class Client:
                 self._idle.append(api)
 
 
-def _prepare_job(api: Api, spec: Mapping[str, Any]) -> Json:
-    """The job as the API takes it: plain JSON, with its folder made absolute or uploaded."""
+def _complete(session: Session, command: list[str], input: bytes) -> CompletedProcess[bytes]:
+    output = {"stdout": bytearray(), "stderr": bytearray()}
+    try:
+        session.send_input(Input.of_bytes(input))
+        code = session.copy_output(lambda stream, data: output[stream].extend(data))
+    finally:
+        session.close()
+    return CompletedProcess(command, code, bytes(output["stdout"]), bytes(output["stderr"]))
+
+
+def _as_json(spec: Mapping[str, Any]) -> Json:
     try:
         job: Json = json.loads(json.dumps(spec, default=_to_json))
     except (TypeError, ValueError) as error:
         raise BadInput(f"the job cannot be sent: {error}") from None
-    return api.with_folders(job)
+    return job
 
 
 def _to_json(value: Any) -> object:

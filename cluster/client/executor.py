@@ -13,12 +13,13 @@ from typing import Any, ParamSpec, TypeVar
 import cloudpickle
 
 from raykorn.cluster.client.api import Api, Json, current_folder
+from raykorn.cluster.client.export import upload_environment
+from raykorn.cluster.client.outage import OUTAGE_TIMEOUT
+from raykorn.cluster.node.runner.exported import CALL_PYTHON
 from raykorn.protocol.errors import BadInput, JobFailed, RaykornError, Unavailable
 from raykorn.protocol.jobs import CANCELLED, FINAL, PENDING
 from raykorn.protocol.uploads import MAX_UPLOAD
 from raykorn.protocol.views import TaskView
-
-OUTAGE_TIMEOUT = 300.0  # after the scheduler has been down for this many seconds, futures fail
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -59,7 +60,8 @@ class JobExecutor(Executor):
             if digest := self._options.get("working_dir"):
                 api.has_upload(digest)  # keeps the upload from being deleted as unused
             job = {"command": [f"{name}()"], **self._options}
-            receipt = api.submit(job, current_folder(), call=api.upload(call))
+            environment = upload_environment(api, job, {CALL_PYTHON: sys.executable})
+            receipt = api.submit(job, current_folder(), api.upload(call), environment=environment)
         future: JobFuture[T] = JobFuture(receipt["id"])
         future.add_done_callback(lambda _: self._cancel_job_if_cancelled(future))
         with self._lock:

@@ -1,17 +1,19 @@
 """Reads tasks' logs in order, across attempts, until the tasks end."""
 
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 from raykorn.cluster.client.api import PAGE, Api, is_task
-from raykorn.protocol.errors import NotFound, Unavailable
+from raykorn.cluster.client.outage import despite_outage
+from raykorn.protocol.errors import NotFound
 from raykorn.protocol.jobs import FINAL, PENDING, parse_id
 from raykorn.protocol.views import JobView, TaskView
 
 STREAMS = ("stdout", "stderr")
-OUTAGE_TIMEOUT = 60.0  # how many seconds `follow` waits for an actor to come back
+
+T = TypeVar("T")
 
 
 class LogChunk(NamedTuple):
@@ -31,11 +33,14 @@ class LogReader:
         id: str,
         attempt: int | None = None,
         on_poll: Callable[[JobView], None] = lambda job: None,
+        on_outage: Callable[[], None] = lambda: None,
     ) -> None:
         self._api = api
         self._id = id
         self._only_attempt = attempt  # None means each task's latest attempt, and any after it
         self._on_poll = on_poll  # is called with the job each time that it is fetched
+        self._on_outage = on_outage  # is called when `follow` has begun to wait for the scheduler
+        self._follows = False
         # The next byte to read, by task, and then by attempt and stream.
         self._offsets: dict[str, Counter[tuple[int, str]]] = defaultdict(Counter)
         self._current_attempt: dict[str, int] = {}  # by task: the attempt that is being read
@@ -55,20 +60,14 @@ class LogReader:
 
     def follow(self) -> Iterator[LogChunk]:
         """Until the job, or the task, has ended. It takes one chunk from each stream in turn."""
-        pause, last_reply = 0.0, time.monotonic()
+        pause = 0.0
+        self._follows = True
         while True:
-            try:
-                tasks, pause = self._poll(pause), min(pause + 0.05, 0.5)
-                for task in tasks:
-                    for chunk in self._read_task(task, to_end=task.state in FINAL):
-                        pause = 0.0
-                        yield chunk
-            except Unavailable:
-                if time.monotonic() - last_reply > OUTAGE_TIMEOUT or not self._api_is_up():
-                    raise
-                time.sleep(0.5)
-                continue
-            last_reply = time.monotonic()
+            tasks, pause = self._poll(pause), min(pause + 0.05, 0.5)
+            for task in tasks:
+                for chunk in self._read_task(task, to_end=task.state in FINAL):
+                    pause = 0.0
+                    yield chunk
             if self._fully_read.count(1) == (1 if is_task(self._id) else len(self._fully_read)):
                 return
 
@@ -84,17 +83,16 @@ class LogReader:
             offset = self._fully_read.find(0, offset + PAGE)
 
     def _fetch(self, offset: int, wait: float = 0) -> JobView:
-        job = self._api.job_view(self._id, offset=offset, wait=wait)
+        job = self._request(partial(self._api.job_view, self._id, offset=offset, wait=wait))
         self._fully_read += bytes(job.count - len(self._fully_read))  # an application gains pods
         self._on_poll(job)
         return job
 
-    def _api_is_up(self) -> bool:
-        try:
-            self._api.status()
-        except Unavailable:
-            return False
-        return True
+    def _request(self, request: Callable[[], T]) -> T:
+        """While following, a scheduler that has answered once is waited for."""
+        if self._follows and self._fully_read:
+            return despite_outage(self._api, request, self._on_outage)
+        return request()
 
     def _read_task(self, task: TaskView, to_end: bool) -> Iterator[LogChunk]:
         index = parse_id(task.id)[1] or 0
@@ -117,7 +115,7 @@ class LogReader:
         """The next chunk or, with `to_end`, all that are left."""
         while True:
             offset = self._offsets[id][attempt, stream]
-            start, data = self._api.log(id, attempt, stream, offset)
+            start, data = self._request(partial(self._api.log, id, attempt, stream, offset))
             if data:
                 self._offsets[id][attempt, stream] = start + len(data)
                 yield LogChunk(id, attempt, stream, data, dropped=start - offset)

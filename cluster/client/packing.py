@@ -1,4 +1,4 @@
-"""Zips a working directory. The same files give the same bytes, so they are uploaded once."""
+"""Zips a working directory. Unchanged files give the same bytes, so they are uploaded once."""
 
 import io
 import os
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
+from raykorn.cluster.node import archives
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.resources import MEMORY, show_amount
 from raykorn.protocol.uploads import MAX_FILES, MAX_UNPACKED, MAX_UPLOAD
@@ -31,15 +32,13 @@ def pack(folder: Path) -> bytes:
             raise _too_large(folder, sizes, show_amount(MEMORY, MAX_UNPACKED))
         with zipfile.ZipFile(archive, "w") as files:
             for path in sizes:
-                _add(files, path, str(path.relative_to(folder)))
+                archives.add(files, path, _name_of(path, folder))
                 if archive.tell() > MAX_UPLOAD:
                     raise _too_large(
                         folder, sizes, f"{show_amount(MEMORY, MAX_UPLOAD)} when packed"
                     )
     except OSError as error:
         raise BadInput(f"working directory: {error.filename}: {error.strerror}") from None
-    except UnicodeError:
-        raise BadInput(f"working directory: {str(path)!a} is not named in UTF-8") from None
     return archive.getvalue()
 
 
@@ -74,18 +73,24 @@ def _is_ignored(path: Path, rules: Rules) -> bool:
     """As in git, the innermost ignore file that has a matching pattern decides."""
     slash = "/" if path.is_dir() else ""
     for folder, patterns in reversed(rules):
-        ignored = patterns.check_file(f"{path.relative_to(folder)}{slash}").include
+        name = os.fsencode(path.relative_to(folder)).decode(
+            errors="replace"
+        )  # as patterns are read
+        ignored = patterns.check_file(name + slash).include
         if ignored is not None:
             return ignored
     return False
 
 
-def _add(files: zipfile.ZipFile, path: Path, name: str) -> None:
-    """The entry has no modification time, and of the mode only whether it is executable."""
-    entry = zipfile.ZipInfo(f"{name}/" if path.is_dir() else name)
-    entry.external_attr = (0o755 if path.stat().st_mode & 0o100 else 0o644) << 16
-    content = path.read_bytes() if path.is_file() else b""
-    files.writestr(entry, content, zipfile.ZIP_DEFLATED, compresslevel=1)
+def _name_of(path: Path, folder: Path) -> str:
+    name = os.fsencode(path.relative_to(folder))
+    try:
+        return name.decode()
+    except UnicodeError:
+        raise BadInput(
+            f"working directory: {name.decode(errors='backslashreplace')} is not named in UTF-8;"
+            " rename it, or list it in .raykornignore"
+        ) from None
 
 
 def _too_large(folder: Path, sizes: dict[Path, int], limit: str) -> BadInput:

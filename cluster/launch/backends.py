@@ -9,6 +9,8 @@ from raykorn.actors.placeholders.actor import PlaceholderActor, PlaceholderPodsA
 from raykorn.actors.runtime.actor import Actor
 from raykorn.actors.shim.jobs.actor import ShimActor
 from raykorn.actors.shim.pods.actor import PodShimActor
+from raykorn.cluster.backends.ray.agents import Agents
+from raykorn.cluster.backends.ray.session_relay import SessionRelay
 from raykorn.cluster.launch.local_ray import THIS_MACHINE
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.backend import Backend
@@ -34,10 +36,17 @@ def make_backend(config: LaunchConfig, state: StateDir, cluster: str, queues: st
         usual = {CPU: (os.cpu_count() or 1) * MILLI, MEMORY: 64 * 2**30}
         nodes = config.ray.nodes or [THIS_MACHINE]
         return SimulatedBackend(cluster, [(n.name, usual | n.capacity, n.labels) for n in nodes])
-    from raykorn.cluster.backends.ray.agents import Agents
     from raykorn.cluster.backends.ray.backend import RayBackend
     from raykorn.cluster.backends.ray.runner_link import Files
 
-    folder = state.nodes / cluster if config.ray.address == "local" else None
     files = Files(state.uploads, state.output / cluster, config.retention.log_size)
-    return RayBackend(Agents(cluster, state.owner, folder), files)
+    return RayBackend(_agents(config, state, cluster), files, config.ray.unconfined == "refuse")
+
+
+def make_session_relay(config: LaunchConfig, state: StateDir, cluster: str) -> SessionRelay | None:
+    return SessionRelay(_agents(config, state, cluster)) if config.backend == "ray" else None
+
+
+def _agents(config: LaunchConfig, state: StateDir, cluster: str) -> Agents:
+    folder = state.nodes / cluster if config.ray.address == "local" else None
+    return Agents(cluster, state.owner, folder)

@@ -78,6 +78,10 @@ class JoinedRay:
         mark = processes.mark(self._state, processes.ACTOR)
         return {"py_executable": shlex.quote(sys.executable), "env_vars": ours | mark}
 
+    def node_environment(self) -> dict[str, str]:
+        """That of this machine's node. The others' may differ."""
+        return self._raylets[0].env
+
     async def keep(self) -> None:
         """Never returns. It raises when the node that runs the four actors dies."""
         import ray

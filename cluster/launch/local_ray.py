@@ -23,7 +23,9 @@ import psutil
 from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.cluster.backends.ray.labels import BOOT_LABEL, NAME_LABEL
 from raykorn.cluster.launch import processes
+from raykorn.cluster.launch.gpu_masks import gpu_masks, mask_warnings
 from raykorn.cluster.launch.ray_logs import keep_log
+from raykorn.cluster.node.runner.procfs import environment
 from raykorn.cluster.statedir import StateDir, ensure_secret, write_private
 from raykorn.protocol.compat import python_module
 from raykorn.protocol.errors import BadInput, RaykornError
@@ -143,10 +145,11 @@ class LocalRay:
         if not self.address:
             await in_thread(partial(processes.sweep, self._state, progress, spare=processes.JAEGER))
             await self._launch(self._wanted.backend, self._wanted.nodes)
-        elif self.record.backend != self._wanted.backend:
+            return mask_warnings(os.environ, _gpus_by_node(self.record.nodes))
+        if self.record.backend != self._wanted.backend:
             running = self.record.backend
             raise BadInput(f"a {running} cluster still runs here; run `raykorn down` first")
-        elif self.record.nodes != self._wanted.nodes:
+        if self.record.nodes != self._wanted.nodes:
             return ["the nodes that still run differ from the configuration, and stay until `down`"]
         return []
 
@@ -158,7 +161,7 @@ class LocalRay:
         # A second guard: with this file in its home, Ray's head does not look for a cloud.
         Path(temp, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         head = await self._spawn(HEAD, {"HOME": temp})
-        others = [await self._spawn(node.role, _visible_gpus(node)) for node in nodes]
+        others = [await self._spawn(node.role, self._gpu_masks(node)) for node in nodes]
         assert head.stdout
         head_options = {"node_name": "head", "num_cpus": 0, "num_gpus": 0, "no_monitor": True}
         # One log monitor serves the whole machine. It brings workers' output to their driver.
@@ -177,6 +180,11 @@ class LocalRay:
 
     def actor_environment(self) -> dict[str, Any]:
         return {}  # the head has inherited the supervisor's environment
+
+    def node_environment(self) -> dict[str, str]:
+        """That of the `up` that started Ray, which may have been an earlier one."""
+        _, raylet = self._head_daemons()
+        return environment(raylet.pid) if raylet else {}
 
     async def keep(self) -> None:
         """Restart the nodes that die. Raises when the head dies. It may begin before `connect`."""
@@ -205,7 +213,7 @@ class LocalRay:
             await in_thread(partial(processes.kill_all, self._state, node.role))
             await asyncio.sleep(pause)
             try:
-                launcher = await self._spawn(node.role, _visible_gpus(node))
+                launcher = await self._spawn(node.role, self._gpu_masks(node))
                 self._send_options(launcher, self._options(node))
                 await self._wait_started(_ray_name(node), launcher)
                 has_started = True
@@ -251,6 +259,9 @@ class LocalRay:
         log.warning("%s", text)
         self._progress(f"Ray's {text}")
 
+    def _gpu_masks(self, node: Node) -> dict[str, str]:
+        return gpu_masks(os.environ, _gpus_by_node(self.record.nodes), node.name)
+
     def _head_daemons(self) -> list[psutil.Process | None]:
         return [processes.named(self._state, HEAD, name) for name in ("gcs_server", "raylet")]
 
@@ -262,8 +273,8 @@ class LocalRay:
         own = {"RAY_AUTH_TOKEN_PATH": str(self._state.ray_token), "RAY_TMPDIR": self.record.temp}
         os.environ.update(_SETTINGS | own)
 
-    async def _spawn(self, role: str, changes: dict[str, str | None]) -> asyncio.subprocess.Process:
-        """Start `ray_node`, which waits for its options. A change to None unsets a variable."""
+    async def _spawn(self, role: str, changes: dict[str, str]) -> asyncio.subprocess.Process:
+        """Start `ray_node`, which waits for its options."""
         env = {**os.environ, **processes.mark(self._state, role), **changes}
         with (self._state.logs / "ray.log").open("ab") as errors:
             return await asyncio.create_subprocess_exec(
@@ -272,7 +283,7 @@ class LocalRay:
                 stdout=asyncio.subprocess.PIPE,
                 stderr=errors,
                 cwd=self.record.temp,
-                env={name: value for name, value in env.items() if value is not None},
+                env=env,
                 start_new_session=True,
             )
 
@@ -329,17 +340,13 @@ def connect(address: str, state: StateDir) -> None:
     ray.init(address, namespace=namespace, log_to_driver=False, logging_level=logging.WARNING)
 
 
+def _gpus_by_node(nodes: list[Node]) -> dict[str, int]:
+    return {node.name: node.capacity.get(GPU, 0) // MILLI for node in nodes}
+
+
 def _ray_name(node: Node) -> str:
     return f"node-{node.name}"
 
 
 def _is_alive(daemon: psutil.Process | None) -> bool:
     return daemon is not None and processes.is_alive(daemon)
-
-
-def _visible_gpus(node: Node) -> dict[str, str | None]:
-    """Ray refuses more GPUs than are visible, but declared ones need not exist."""
-    visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
-    if node.capacity.get(GPU, 0) > MILLI * len(visible):
-        return {"CUDA_VISIBLE_DEVICES": None}
-    return {}

@@ -15,16 +15,15 @@ import json
 import os
 import shutil
 import socket
-import stat
 import sys
 import tempfile
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import ray
 
+from raykorn.cluster.node import archives
 from raykorn.cluster.node.runner.folder import CODE, LOCK, SOCKET, UPLOADS, WORK, read_records
 from raykorn.cluster.node.runner.procfs import OWNER, kill_peer
 from raykorn.cluster.node.runner.server import POLL_TIMEOUT
@@ -144,7 +143,7 @@ class Agent:
         target = self._subfolder(WORK) / job
         if not target.exists():
             with _atomic_folder(target) as draft:
-                await asyncio.to_thread(_unzip, self._folder / UPLOADS / digest, draft)
+                await asyncio.to_thread(archives.unpack, self._folder / UPLOADS / digest, draft)
         os.utime(target)
 
     def _subfolder(self, name: str) -> Path:
@@ -213,12 +212,3 @@ def _atomic_folder(target: Path) -> Iterator[Path]:
             draft.rename(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-
-
-def _unzip(archive: Path, target: Path) -> None:
-    with zipfile.ZipFile(archive) as files:
-        for entry in files.infolist():
-            path = files.extract(entry, target)  # it keeps every name within the target
-            mode = entry.external_attr >> 16
-            if mode & stat.S_IXUSR:
-                os.chmod(path, 0o755)

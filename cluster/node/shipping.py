@@ -17,6 +17,7 @@ def node_code() -> dict[str, bytes]:
     files = {f"{PACKAGE}/{path.relative_to(here)}": path for path in modules}
     # Python imports this by itself when the folder is on a Ray program's PYTHONPATH.
     files["sitecustomize.py"] = files.pop(f"{PACKAGE}/confine/sitecustomize.py")
+    files["ray_job/entrypoint.py"] = here / "ray_job.py"
     # A Python call gets the scheduler's cloudpickle, from a folder that no other task sees.
     files["call/call.py"] = here / "call.py"
     for path in Path(cloudpickle.__file__).parent.glob("*.py"):

@@ -1,5 +1,6 @@
 """Finds a node for an ask, or for every member of an atomic gang at once, in a trial."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from raykorn.actors.core.model.node_index import FindNode, NodePredicate
@@ -20,13 +21,63 @@ def place(
         node = find(shape, allowed)
         return None if node is None else [(node, node.pick_devices(shape))]
     if shape.same_label:
-        return _place_in_one_domain(state, shape, allowed)
+        placement = _place_in_one_domain(state, shape, allowed)
+    else:
+        placement = _place_anywhere(state, members, find, allowed)
+    if placement and shape.prefers_even:
+        return _evened(state, shape, placement, allowed)
+    return placement
+
+
+def _place_anywhere(
+    state: PartitionState, members: Sequence[Shape], find: FindNode, allowed: NodePredicate | None
+) -> Placement | None:
     placement = _place_members(state, members, lambda member: find(member, allowed))
     # If equal members fit at all, they fit in any order of nodes. Spreading members of different
     # sizes can leave only fragments where packing them would not, so those get a second try.
     if len(placement) < len(members) and len(set(members)) > 1:
         placement = _place_members(state, members, lambda m: _tightest_fit(state, m, allowed))
     return placement if len(placement) == len(members) else None
+
+
+def _evened(
+    state: PartitionState, gang: Shape, placement: Placement, allowed: NodePredicate | None
+) -> Placement:
+    """As many members on each node, on as few nodes as possible; or else the placement as it is."""
+    counts = Counter(node for node, _ in placement)
+    if len(set(counts.values())) == 1:
+        return placement
+    member, size, label = gang.members[0], len(gang.members), gang.same_label
+    values = {node.labels.get(label) for node in counts}
+    room = {
+        node: state.nodes.count_accepted(node, member)
+        for node in state.nodes
+        if node.labels.get(label) in values and (not allowed or allowed(node, member))
+    }
+    tightest_first = sorted(room, key=room.__getitem__)
+    for each in (n for n in range(min(size, max(room.values())), 0, -1) if size % n == 0):
+        chosen = [node for node in tightest_first if room[node] >= each][: size // each]
+        if len(chosen) * each == size and (even := _place_on(state, member, chosen, each, allowed)):
+            return even
+    return placement
+
+
+def _place_on(
+    state: PartitionState,
+    member: Shape,
+    nodes: list[Node],
+    each: int,
+    allowed: NodePredicate | None,
+) -> Placement | None:
+    turns = (node for node in nodes for _ in range(each))
+
+    def find(shape: Shape) -> Node | None:
+        node = next(turns)
+        fits = state.nodes.accepts(node, shape) and (not allowed or allowed(node, shape))
+        return node if fits else None
+
+    placement = _place_members(state, [member] * (each * len(nodes)), find, reorder=False)
+    return placement if len(placement) == each * len(nodes) else None
 
 
 def fill(

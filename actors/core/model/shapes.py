@@ -21,7 +21,7 @@ class Shape:
     __slots__ = (
         "resources", "items", "total_size", "gpu", "selector", "selector_text", "required_node",
         "filter", "tags", "has_node_constraints", "has_pod_affinity", "members", "gang_resources",
-        "same_label", "same_required", "kind", "is_valid", "__weakref__",
+        "same_label", "same_required", "prefers_even", "kind", "is_valid", "__weakref__",
     )  # fmt: skip
 
     def __init__(
@@ -36,6 +36,7 @@ class Shape:
         gang_resources: Resources | None = None,
         same_label: str = "",
         same_required: bool = False,
+        prefers_even: bool = False,
     ) -> None:
         self.resources = nonzero(resources)  # for a gang, the sum over its members
         self.items: Amounts = tuple(self.resources.items())
@@ -57,6 +58,7 @@ class Shape:
         self.gang_resources = gang_resources or self.resources
         self.same_label = same_label  # a gang's nodes should all have one value of this label
         self.same_required = same_required  # it waits rather than span several values
+        self.prefers_even = prefers_even  # each of its nodes should have as many members
 
         # Shapes of one kind want the same resources from the same nodes, in whatever amounts.
         self.kind: Hashable = (frozenset(resources), self.selector_text, filter)
@@ -123,6 +125,11 @@ class Shapes:
         resources = total(ask.resources for ask in gang.members)
         members = tuple(self.of(ask, resources) for ask in gang.members)
         shape = Shape(
-            resources, members=members, same_label=gang.same, same_required=gang.same_required
+            resources,
+            members=members,
+            same_label=gang.same,
+            same_required=gang.same_required,
+            prefers_even=gang.prefers_even,
         )
-        return self._known.setdefault((members, gang.same, gang.same_required), shape)
+        key = (members, gang.same, gang.same_required, gang.prefers_even)
+        return self._known.setdefault(key, shape)

@@ -112,7 +112,8 @@ def _snapshot(state: PartitionState) -> Iterator[m.Message]:
                 yield _as_ask(request)
             elif gang.members[0] is request:
                 members = list(map(_as_ask, gang.members))
-                yield m.AskGang(members, gang.shape.same_label, gang.shape.same_required)
+                shape = gang.shape
+                yield m.AskGang(members, shape.same_label, shape.same_required, shape.prefers_even)
 
 
 def _as_ask(request: Request) -> m.Ask:

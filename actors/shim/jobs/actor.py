@@ -56,6 +56,9 @@ class ShimActor(JournallingActor[Shim], ShimCalls):
             lambda: self.machine.cancel(job, index, reason, time.time(), obstacle)
         )
 
+    async def delete_submission(self, job: int) -> None:
+        self.apply_and_commit(lambda: self.machine.delete_submission(job))
+
     async def reload(self, config: PartitionConfig, text: str) -> list[str]:
         self.require_running()
         request = ReloadRequest(uuid.uuid4().hex, config, text)

@@ -27,6 +27,7 @@ from raykorn.protocol import messages as m
 from raykorn.tracing.spans import RESERVE, START, WAIT
 
 RUNS_KEPT = 20  # how many attempts `Task.runs` lists
+WARNINGS_KEPT = 5  # for each job
 LEADER_FINISHED = "stopped, as its leader had finished"
 DRAIN_MARGIN = 2.0  # seconds in which a stop reaches a node that Ray is about to remove
 
@@ -101,6 +102,12 @@ class Attempts:
                 state.trace(task, START, task.since, at)
                 state.move(task, Stage.RUNNING)
 
+    def note_warnings(self, key: str, warnings: list[str]) -> None:
+        if warnings and (task := self._state.attempts.get(key)):
+            job = self._state.jobs[task.job]
+            job.warnings = [*dict.fromkeys(job.warnings + warnings)][:WARNINGS_KEPT]
+            self._state.save(job)
+
     def send_start(self, task: Task) -> None:
         state = self._state
         state.commands.append(
@@ -173,6 +180,7 @@ class Attempts:
             return
         if event.started is not None:
             self.started(event.key, event.node, event.started)
+        self.note_warnings(event.key, event.warnings)
         task.exit_code, task.signal, task.finished = event.code, event.signal, event.at
         if event.lost:
             reason = event.error or f"it was lost on node {task.node}"

@@ -14,8 +14,17 @@ from raykorn.actors.shim.jobs.state import State
 from raykorn.actors.store.records import Job, Outcome, Stage, Task
 from raykorn.protocol import messages as m
 from raykorn.protocol.actor_calls import Receipt
+from raykorn.protocol.backend import Exited
 from raykorn.protocol.errors import BadInput, RaykornError, Unavailable
-from raykorn.protocol.jobs import CANCELLED, FAILED, SUCCEEDED, Spec, parse_id
+from raykorn.protocol.jobs import (
+    CANCELLED,
+    CLIENT_GONE,
+    DELETED_REQUEST,
+    FAILED,
+    SUCCEEDED,
+    Spec,
+    parse_id,
+)
 
 WAITING_WINDOW = 1000  # how many tasks of one job may exist and not be running
 MAX_LIVE_TASKS = 1_000_000  # with so many unfinished jobs and tasks, submissions are refused
@@ -197,6 +206,12 @@ class JobController:
             self.attempts.interrupt(task, Outcome.CANCELLED, reason)
         self._finish_job_if_done(job)
 
+    def exited(self, event: Exited) -> None:
+        """If the node has stopped a task because its client had gone, the whole job ends."""
+        if event.disconnected and (task := self._state.attempts.get(event.key)):
+            self.cancel(task.job, None, CLIENT_GONE)
+        self.attempts.exited(event)
+
     def _retry_or_finish(self, tasks: list[Task]) -> None:
         """Decide whether a task or a gang tries again, now that its attempt has ended."""
         job = self._state.jobs[tasks[0].job]
@@ -207,6 +222,10 @@ class JobController:
         outcomes = {task.outcome for task in tasks}
         failures = tasks[0].failures
         if any(task.cancel for task in tasks) or outcomes == {Outcome.SUCCEEDED}:
+            self._finish_tasks(job, tasks)
+        elif job.spec.pty and Outcome.INTERRUPTED in outcomes and _has_had_terminal(tasks):
+            # A new shell in its place would surprise whoever was typing.
+            self.cancel(job.number, None, _blamed(tasks, Outcome.INTERRUPTED).reason)
             self._finish_tasks(job, tasks)
         # If nothing failed or was interrupted, the gang was stopped because of a member that then
         # succeeded. The others were cut short, so that counts as an interruption too.
@@ -220,7 +239,7 @@ class JobController:
             self._finish_tasks(job, tasks)
 
     def _retry(self, tasks: list[Task], cause: Outcome, failures: int, delay: float) -> None:
-        blamed = max(tasks, key=lambda task: (task.outcome is cause, bool(task.reason)))
+        blamed = _blamed(tasks, cause)
         who = f"{blamed.id}: " if len(tasks) > 1 else ""
         reason = f"attempt {blamed.attempt} ended: {who}{blamed.reason}"
         now = self._state.now
@@ -284,6 +303,13 @@ class JobController:
         state.core.send(m.RemoveApp(job.id, job.state == FAILED))
         self._forget(job)
 
+    def delete_submission(self, number: int) -> None:
+        """Hide a finished job from Ray's Jobs API, and let its submission id be used again."""
+        job = self._state.changed_jobs.get(number) or self._journal.job(number)
+        if job and job.finished is not None:
+            job.request = f"{DELETED_REQUEST}{number}"
+            self._state.save(job)
+
     def _forget(self, job: Job) -> None:
         del self._state.jobs[job.number], self._state.tasks[job.number]
         self._state.uncreated -= job.spec.count - job.expanded
@@ -311,6 +337,14 @@ class JobController:
         else:
             ending = "failed" if job.state == FAILED else "was cancelled"
             self.cancel(dependent.number, None, f"it was to run after {job.id}, which {ending}")
+
+
+def _blamed(tasks: list[Task], cause: Outcome) -> Task:
+    return max(tasks, key=lambda task: (task.outcome is cause, bool(task.reason)))
+
+
+def _has_had_terminal(tasks: list[Task]) -> bool:
+    return tasks[0].index == 0 and tasks[0].started is not None
 
 
 def _pruned(number: int, dependent: Job) -> Job:

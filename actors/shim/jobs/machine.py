@@ -83,6 +83,9 @@ class Shim(StateMachine):
         self.jobs.cancel(job, index, reason)
         self.state.obstacles = {}
 
+    def delete_submission(self, job: int) -> None:
+        self.jobs.delete_submission(job)
+
     def reload(self, request: ReloadRequest) -> None:
         self._configuration.reload(request)
 
@@ -175,10 +178,11 @@ class Shim(StateMachine):
                 self._reserving.group_ready(event)
             case b.Started():
                 self.attempts.started(event.key, event.node, event.at)
+                self.attempts.note_warnings(event.key, event.warnings)
                 if (task := state.attempts.get(event.key)) and task.job in state.jobs:
                     self.jobs.needs_expansion[task.job] = state.jobs[task.job]
             case b.Exited():
-                self.attempts.exited(event)
+                self.jobs.exited(event)
             case b.Recalled():
                 self.attempts.recalled(event)
             case b.PlacementGroupsListed():

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from raykorn.actors.runtime.placement_groups import Order
-from raykorn.actors.shim.jobs import translate
+from raykorn.actors.shim.jobs import translate, variables
 from raykorn.actors.shim.jobs.capacity import Capacity
 from raykorn.actors.shim.jobs.state import State
 from raykorn.actors.store.records import Job, Stage, Task
@@ -153,11 +153,10 @@ class Reserving:
         job = state.jobs[gang[0].job]
         job.address = message.address
         state.save(job)
-        members_on: Counter[str] = Counter()
+        variables.assign_ranks(job, gang)
         for task in gang:
             self.capacity.take_placeholder(task, job.resources(task))
-            task.placeholder, task.local_rank = 0, members_on[task.node]
-            members_on[task.node] += 1
+            task.placeholder = 0
             self._start(task)
 
     def _take_gpus(self, job: Job, gang: list[Task]) -> None:

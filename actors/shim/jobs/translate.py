@@ -3,14 +3,16 @@
 import math
 from signal import Signals
 
+from raykorn.actors.shim.jobs import variables
 from raykorn.actors.shim.jobs.blocks import pooled
 from raykorn.actors.store.records import Job, Outcome, Stage, Task
 from raykorn.protocol import messages as m
 from raykorn.protocol.backend import CreatePlacementGroup, Exited, Start
-from raykorn.protocol.resources import MEMORY, Resources, show_amount
+from raykorn.protocol.resources import CPU, GPU, MEMORY, Resources, show_amount
 from raykorn.protocol.units import show_duration
 
 START_ALLOWANCE = 2.0  # seconds from a grant to a process, with plenty to spare
+_STANDARD = (CPU, MEMORY, GPU)
 _SIGNALS = {signal.value: signal.name for signal in Signals}
 
 
@@ -40,7 +42,8 @@ def asks(job: Job, tasks: list[Task]) -> list[m.Message]:
     for ask in found:
         ask.gang_id = tasks[0].id
     if tasks[0].stage is Stage.WAITING:
-        return [m.AskGang(found, spec.same or spec.prefer_same, same_required=bool(spec.same))]
+        label = spec.same or spec.prefer_same
+        return [m.AskGang(found, label, same_required=bool(spec.same), prefers_even=spec.torch)]
     return [*found]
 
 
@@ -93,35 +96,13 @@ def placeholders(job: Job, gang: list[Task]) -> m.PlaceGang:
 def start(job: Job, task: Task, traceparent: str) -> Start:
     """The command that starts the attempt's process, with the environment that it is given."""
     spec = job.spec
-    group, group_index = spec.locate(task.index)
-    variables: dict[str, object] = {
-        "RAYKORN_JOB_ID": job.id,
-        "RAYKORN_JOB_USER": job.user,
-        "RAYKORN_TASK_INDEX": task.index,
-        "RAYKORN_TASK_COUNT": spec.count,
-        "RAYKORN_ATTEMPT": task.attempt,
-        "TRACEPARENT": traceparent,
-    }
-    if spec.groups:
-        variables |= {
-            "RAYKORN_GROUP": group.name,
-            "RAYKORN_GROUP_INDEX": group_index,
-            "RAYKORN_GROUP_COUNT": group.count,
-        }
-    if spec.gang:
-        variables |= {
-            "RANK": task.index,
-            "WORLD_SIZE": spec.count,
-            "LOCAL_RANK": group.env.get("LOCAL_RANK", task.local_rank),
-            "MASTER_ADDR": job.address[0],
-            "MASTER_PORT": job.address[1],
-        }
+    group, is_first = spec.group(task.index), task.index == 0
     return Start(
         key=task.key,
         node=task.node,
         command=group.command,
-        env=group.env | {name: str(value) for name, value in variables.items()},
-        devices=task.devices,
+        env=variables.of_task(job, task, traceparent),
+        devices=task.torch.local_devices if task.torch else task.devices,
         cwd=spec.cwd,
         fallback_cwd=spec.submitted_from,
         grace=spec.grace,
@@ -131,6 +112,11 @@ def start(job: Job, task: Task, traceparent: str) -> Start:
         call=spec.call,
         confine_to=task.placement_group if spec.bundles else 0,
         slot=task.slot,
+        environment=spec.environment,
+        resources={name: n for name, n in group.resources.items() if name not in _STANDARD},
+        pty=spec.pty if is_first else None,
+        input=spec.input and is_first,
+        ray_job=spec.ray_job,
     )
 
 
@@ -143,6 +129,8 @@ def ending(job: Job, task: Task, event: Exited) -> tuple[Outcome, str]:
         amounts = (event.excess_memory, job.resources(task)[MEMORY])
         used, asked = (show_amount(MEMORY, amount) for amount in amounts)
         return Outcome.FAILED, f"it used {used} of memory, and had asked for {asked}"
+    if event.error and not task.cancel:
+        return Outcome.FAILED, event.error
     if event.stopped and task.outcome:
         return task.outcome, task.reason
     if event.stopped:

@@ -35,6 +35,9 @@ class PodShimActor(JournallingActor[PodShim], ShimCalls):
     async def submit(self, request: str, spec: Spec, user: str, groups: list[str]) -> NoReturn:
         raise BadInput("this scheduler binds pods; create them with kubectl")
 
+    async def delete_submission(self, job: int) -> NoReturn:
+        raise BadInput("this scheduler binds pods, and has no Ray jobs")
+
     async def reload(self, config: PartitionConfig, text: str) -> NoReturn:
         raise BadInput("on Kubernetes, queues.yaml is changed in the ConfigMap yunikorn-configs")
 

@@ -7,7 +7,7 @@ from starlette.requests import ClientDisconnect
 
 from raykorn.cluster import web
 from raykorn.cluster.api.replies import failure
-from raykorn.cluster.api.routes import cluster, events, jobs, tokens, yunikorn
+from raykorn.cluster.api.routes import cluster, events, jobs, ray_jobs, sessions, tokens, yunikorn
 from raykorn.cluster.api.service import Service
 from raykorn.protocol.errors import BadInput, Forbidden, NotFound, RaykornError, StillStarting
 
@@ -21,9 +21,9 @@ def create_app(service: Service) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
-    for own in (jobs, cluster, tokens):
+    for own in (jobs, sessions, cluster, tokens):
         app.include_router(own.router)
-    for other in (yunikorn, events, web):
+    for other in (yunikorn, events, ray_jobs, web):
         app.include_router(other.router, include_in_schema=False)
     for kind in (RaykornError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _explain)

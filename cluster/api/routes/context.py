@@ -2,7 +2,8 @@
 
 from typing import Annotated
 
-from fastapi import Depends, Query, Request
+from fastapi import Depends, Query
+from starlette.requests import HTTPConnection
 
 from raykorn.cluster.api.jobs import Jobs
 from raykorn.cluster.api.service import Service
@@ -11,17 +12,17 @@ from raykorn.cluster.api.tokens import require_admin
 PAGE = 1000
 
 
-async def _service(request: Request) -> Service:
+async def _service(request: HTTPConnection) -> Service:
     service: Service = request.app.state.service
     return service
 
 
-async def _as_admin(request: Request) -> Service:
+async def _as_admin(request: HTTPConnection) -> Service:
     require_admin(request.user)
     return await _service(request)
 
 
-async def _jobs(request: Request) -> Jobs:
+async def _jobs(request: HTTPConnection) -> Jobs:
     return Jobs(await _service(request), request.user)
 
 

@@ -14,11 +14,13 @@ from raykorn.cluster.api.jobs import Slice
 from raykorn.cluster.api.openapi import documented
 from raykorn.cluster.api.replies import page, read, reply, while_connected, with_paging
 from raykorn.cluster.api.routes.context import PAGE, Anyone, CallersJobs, Count, PageSize, QueryText
+from raykorn.cluster.api.routes.sessions import Window
 from raykorn.cluster.api.spool import spooled_reply
+from raykorn.protocol.errors import BadInput
 from raykorn.protocol.jobfile import JobFile
-from raykorn.protocol.jobs import FINAL, task_id
+from raykorn.protocol.jobs import FINAL, Spec, task_id
 from raykorn.protocol.schema import Model, Text
-from raykorn.protocol.views import DryRun, JobView, WhyView
+from raykorn.protocol.views import DefaultsView, DryRun, JobView, WhyView
 from raykorn.tracing.spans import Span, parse_traceparent
 
 router = APIRouter(prefix="/v1")
@@ -30,6 +32,20 @@ class Submission(Model):
     job: JobFile
     submitted_from: Text = ""
     call: Text = ""
+    environment: Text = Field("", description="For export: the digest of an upload of `env -0`.")
+    input: bool = Field(False, description="The first task's standard input comes by a session.")
+    window: Window | None = Field(None, description="For pty: the terminal's first size.")
+
+    def spec(self, default_memory: int) -> Spec:
+        if self.job.export and not self.environment:
+            raise BadInput("environment: export needs the digest of an upload of `env -0`")
+        spec = self.job.spec(default_memory, self.submitted_from, self.call)
+        return replace(
+            spec,
+            environment="" if self.job.export is False else self.environment,
+            input=self.input and not spec.pty,
+            pty=(self.window.rows, self.window.columns) if spec.pty and self.window else spec.pty,
+        )
 
 
 class Ids(Model):
@@ -50,11 +66,16 @@ async def submit(
     idempotency_key: Annotated[str, Header(max_length=200)] = "",
     traceparent: Annotated[str, Header()] = "",
 ) -> Response:
-    body = await read(request, Submission)
-    spec = body.job.spec(service.config.defaults.memory, body.submitted_from, body.call)
+    spec = (await read(request, Submission)).spec(service.config.defaults.memory)
     if parse_traceparent(traceparent):
         spec = replace(spec, caller=traceparent)
     return reply(Submitted(*await jobs.submit(idempotency_key or uuid.uuid4().hex, spec)), 201)
+
+
+@router.get("/defaults", **documented(DefaultsView))
+async def defaults(service: Anyone) -> Response:
+    """What a client must know before it submits."""
+    return reply(service.defaults)
 
 
 @router.post("/dry-runs", **documented(DryRun, Submission))

@@ -16,7 +16,7 @@ from ray.actor import ActorHandle
 from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.actors.runtime.timeouts import async_timeout
 from raykorn.cluster.backends.ray.nodes import nodes_own_python, pinned_to
-from raykorn.cluster.node import agent, private
+from raykorn.cluster.node import agent, archives, private
 from raykorn.cluster.node.agent import Agent
 from raykorn.cluster.node.runner import folder, procfs
 from raykorn.cluster.node.shipping import node_code
@@ -35,7 +35,8 @@ MAX_LOOKUPS = 8  # each takes a thread, and every node needs one when a shim sta
 P = ParamSpec("P")
 T = TypeVar("T")
 
-for _module in (agent, folder, private, procfs):  # a node may have no Raykorn to import these from
+# A node may have no Raykorn to import these from.
+for _module in (agent, archives, folder, private, procfs):
     ray.cloudpickle.register_pickle_by_value(_module)
 
 _AgentActor = ray.remote(Agent)
@@ -68,13 +69,16 @@ class AgentClient:
         """It stops its tasks and exits. The next request starts another."""
         await self._ask_runner({"close": True})
 
-    # A runner of another protocol answers these two with its status, and does nothing else.
+    # A runner of another protocol answers these three with its status, and does nothing else.
 
     async def send_commands(self, request: wire.CommandRequest) -> wire.CommandReply | wire.Status:
         return cast(wire.CommandReply | wire.Status, await self._ask_runner(request))
 
     async def poll(self, request: wire.PollRequest) -> wire.Report | wire.Status:
         return cast(wire.Report | wire.Status, await self._ask_runner(request))
+
+    async def ask_session(self, request: wire.SessionRequest) -> wire.SessionReply | wire.Status:
+        return cast(wire.SessionReply | wire.Status, await self._ask_runner(request))
 
     async def _ask_runner(self, request: wire.Request) -> object:
         line = msgspec.json.encode(request)

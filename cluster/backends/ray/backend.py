@@ -29,11 +29,14 @@ T = TypeVar("T")
 class RayBackend:
     agents: Agents
     files: Files
+    refuses_unconfined: bool = False  # `ray.unconfined` is `refuse`
 
     def connect(
         self, owner: str, epoch: int, emit: Emit, fail: Callable[[BaseException], None]
     ) -> Connection:
-        return RayConnection(self.agents, self.files, owner, epoch, emit, fail)
+        return RayConnection(
+            self.agents, self.files, self.refuses_unconfined, owner, epoch, emit, fail
+        )
 
     async def prepare(self) -> None:
         """Start each node's agent and runner, or check the version of a runner that is there."""

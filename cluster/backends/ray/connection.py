@@ -25,6 +25,7 @@ class RayConnection:
         self,
         agents: Agents,
         files: Files,
+        refuses_unconfined: bool,
         owner: str,
         epoch: int,
         emit: Emit,
@@ -32,6 +33,7 @@ class RayConnection:
     ) -> None:
         self._agents = agents
         self._files = files
+        self._refuses_unconfined = refuses_unconfined
         self._owner = owner  # the actor's name
         self._epoch = epoch
         self._emit = emit
@@ -81,7 +83,14 @@ class RayConnection:
             self._background.spawn(self._links.pop(name).close())
         for name in current.keys() - self._links.keys():
             agent = self._agents.client(current[name])
-            link = RunnerLink(agent, self._epoch, self._files, self._describe_grant, self._fail)
+            link = RunnerLink(
+                agent,
+                self._epoch,
+                self._files,
+                self._describe_grant,
+                self._fail,
+                self._refuses_unconfined,
+            )
             link.open(self._emit, pause_when_idle=self._agents.on_joined_cluster)
             self._links[name] = link
         changed = [node for name, node in current.items() if previous.get(name) != node]

@@ -36,6 +36,21 @@ def encode_start(start: b.Start) -> wire.Start:
     }
     if start.slot not in ("", start.key):
         encoded["slot"] = start.slot
+    if start.environment:
+        encoded["environment"] = start.environment
+    if start.resources:
+        encoded["resources"] = start.resources
+    if start.pty:
+        encoded["pty"] = start.pty
+    if start.input:
+        encoded["input"] = True
+    if job := start.ray_job:
+        encoded["ray_job"] = wire.RayJob(
+            submission_id=job.submission_id,
+            metadata=job.metadata,
+            runtime_env=job.runtime_env,
+            py_modules=job.py_modules,
+        )
     return encoded
 
 
@@ -43,7 +58,9 @@ def decode_event(event: wire.Event | wire.Recalled) -> b.NodeEvent:
     if event["type"] == "Recalled":
         return b.Recalled(slot=event["slot"], node=event["node"], keys=event["keys"])
     if event["type"] == "Started":
-        return b.Started(key=event["key"], node=event["node"], at=event["at"])
+        return b.Started(
+            key=event["key"], node=event["node"], at=event["at"], warnings=event.get("warnings", [])
+        )
     return b.Exited(
         key=event["key"],
         node=event["node"],
@@ -56,4 +73,6 @@ def decode_event(event: wire.Event | wire.Recalled) -> b.NodeEvent:
         excess_memory=event.get("excess_memory", 0),
         lost=event.get("lost", False),
         error=event.get("error", ""),
+        disconnected=event.get("disconnected", False),
+        warnings=event.get("warnings", []),
     )

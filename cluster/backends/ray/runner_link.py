@@ -33,7 +33,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from raykorn.actors.runtime.lifecycle import Background, in_thread
-from raykorn.cluster.backends.ray import log_writer
+from raykorn.cluster.backends.ray import log_writer, protocol_1
 from raykorn.cluster.backends.ray.agents import AgentClient
 from raykorn.cluster.backends.ray.runner_codec import decode_event, encode_command, encode_start
 from raykorn.cluster.backends.ray.staging import Stager
@@ -68,11 +68,13 @@ class RunnerLink:
         files: Files,
         describe_grant: Callable[[b.Start], Awaitable[wire.RayGrant]],
         fail: Callable[[BaseException], None],
+        refuses_unconfined: bool = False,
     ) -> None:
         self._agent = agent
         self._epoch = epoch  # the shim's, by which the runner ignores a replaced shim
         self._files = files
         self._describe_grant = describe_grant  # raises LookupError if the placement group is gone
+        self._refuses_unconfined = refuses_unconfined  # `ray.unconfined` is `refuse`
         self._queued: list[wire.Command] = []  # the next batch
         self._should_send = asyncio.Event()  # wakes the send loop
         self._should_poll = asyncio.Event()  # clear only while polling is paused
@@ -99,7 +101,10 @@ class RunnerLink:
         elif command.confine_to:
             self._background.spawn(self._add_grant(command))
         else:
-            self._stager.add(encode_start(command))
+            start = encode_start(command)
+            if self._refuses_unconfined:
+                start["refuses_unconfined"] = True
+            self._stager.add(start)
 
     async def _add_grant(self, start: b.Start) -> None:
         """A start that cannot be prepared is sent too, so that its exit is recorded as usual."""
@@ -137,7 +142,9 @@ class RunnerLink:
             if not reply["running"]:  # only this loop starts tasks, so none is ended by this
                 await self._agent.close_runner()
                 continue
-            understood, recalled = _without_successors(batch)
+            understood, recalled = await in_thread(
+                partial(protocol_1.downgrade, batch, self._files.uploads)
+            )
             reply = await self._agent.send_commands(self._command_request(1, understood))
             if "protocol" not in reply:  # otherwise the runner has been replaced meanwhile
                 return recalled
@@ -189,24 +196,6 @@ class RunnerLink:
                 await log_writer.copy_output(self._agent, self._files.logs, self._files.log_size)
             except OSError as error:  # the runner will say again that it has output
                 log.warning("%s", error)
-
-
-def _without_successors(
-    batch: list[wire.Command],
-) -> tuple[list[wire.Command], list[wire.Recalled]]:
-    """The commands that protocol 1 has, and the answers that give every successor back."""
-    understood: list[wire.Command] = []
-    recalled: list[wire.Recalled] = []
-    for command in batch:
-        if command["type"] == "Recall":
-            slot, keys = command["slot"], command["keys"]
-        elif command["type"] == "Start" and "slot" in command:
-            slot, keys = command["slot"], [command["key"]]
-        else:
-            understood.append(command)
-            continue
-        recalled.append({"type": "Recalled", "slot": slot, "node": command["node"], "keys": keys})
-    return understood, recalled
 
 
 async def _retry(call: Callable[[], Awaitable[T]]) -> T:

@@ -1,4 +1,4 @@
-"""Gets the files of a node's starts to that node: pickled calls, and working directories.
+"""Gets the files of a node's starts to that node: working directories, calls and environments.
 
 The starts that wait are staged together, in one call to the agent. Only a large upload takes calls
 of its own. What has been staged is remembered for a while, so the later tasks of a job cost none.
@@ -12,10 +12,11 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.cluster.backends.ray.agents import AgentClient
-from raykorn.cluster.node.runner.folder import job_of
+from raykorn.cluster.node.runner.folder import job_of, uploads_of
 from raykorn.protocol import runner as wire
 
 SMALL_UPLOAD_BYTES = 2**18  # sending this much is quicker than asking whether the node has it
@@ -23,7 +24,11 @@ UPLOAD_CHUNK_BYTES = 8 * 2**20
 MAX_JOBS_IN_BATCH = 16  # none of a batch starts until all of it has been unpacked
 REMEMBER_FOR = 60.0  # far less than the time after which a node deletes unused files
 
-Needs = tuple[str, str, str]  # a job, with the digests of its working directory and its call
+
+class Needs(NamedTuple):
+    job: str
+    working_dir: str  # the digest of the upload that the job gets a copy of, if any
+    uploads: tuple[str, ...]  # the digests of all its uploads
 
 
 class Stager:
@@ -41,13 +46,13 @@ class Stager:
         self._expires_at = 0.0  # the monotonic time at which those two are emptied
 
     def add(self, start: wire.Start) -> None:
-        if not (start["working_dir"] or start["call"]):
+        if not (uploads := uploads_of(start)):
             self._ready(start)
             return
         if self._expires_at <= (now := time.monotonic()):
             self._staged, self._uploaded, self._expires_at = set(), set(), now + REMEMBER_FOR
-        needs = job_of(start["key"]), start["working_dir"], start["call"]
-        if needs in self._staged:
+        needs = Needs(job_of(start["key"]), start["working_dir"], uploads)
+        if needs in self._staged or (not needs.working_dir and self._uploaded.issuperset(uploads)):
             self._ready(start)
         else:
             self._waiting.setdefault(needs, []).append(start)
@@ -59,7 +64,8 @@ class Stager:
             batch = list(islice(self._waiting, MAX_JOBS_IN_BATCH))
             errors = await self._stage(batch)
             for needs in batch:
-                error = next((errors[name] for name in needs if name in errors), None)
+                names = (needs.job, *needs.uploads)
+                error = next((errors[name] for name in names if name in errors), None)
                 if error is None:
                     self._staged.add(needs)
                 for start in self._waiting.pop(needs):
@@ -71,7 +77,7 @@ class Stager:
 
     async def _stage(self, batch: list[Needs]) -> dict[str, str]:
         """Returns the error of each job or digest that has one."""
-        digests = {digest for _, *both in batch for digest in both if digest} - self._uploaded
+        digests = {digest for needs in batch for digest in needs.uploads} - self._uploaded
         small = await in_thread(partial(self._read_small, digests))
         errors: dict[str, str] = {}
         for digest in digests - small.keys():

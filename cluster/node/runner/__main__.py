@@ -18,6 +18,8 @@ def main(folder: Path, node: str, owner: str, raylet_pid: int) -> None:
     if os.fork():  # Ray kills an actor's direct children, but not their orphans
         return
     os.setsid()
+    # The agent's event loop may pass on descriptors of its own, which every task would inherit.
+    os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
     lock = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

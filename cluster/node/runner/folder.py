@@ -26,6 +26,13 @@ def job_of(key: str) -> str:
     return key.partition(".")[0]
 
 
+def uploads_of(start: wire.Start) -> tuple[str, ...]:
+    """The digests of the uploads that must be on the node before this attempt starts."""
+    modules = start["ray_job"]["py_modules"] if "ray_job" in start else {}
+    named = (start["working_dir"], start["call"], start.get("environment"), *modules.values())
+    return tuple(filter(None, named))
+
+
 def read_records(folder: Path) -> Iterator[tuple[str, wire.AttemptRecord]]:
     """The key and the record of each attempt that has not been forgotten."""
     return iter(read_merged(folder)["attempts"].items())

@@ -5,26 +5,39 @@ from __future__ import annotations
 import os
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Collection
 from contextlib import suppress
 
-from .procfs import OWNER, children, environment
+from .procfs import OWNER, children, environment, with_descendants
+from .running import RunningTask
 
 
-def find_orphans(owner_prefix: str, key_by_pid: Mapping[int, str]) -> dict[str, list[int]]:
-    """The processes that became our children when their parents died, by their attempts' keys.
+def find_orphans(owner_prefix: str, tasks: Collection[RunningTask]) -> dict[str, list[int]]:
+    """Our children other than tasks' first processes, by their attempts' keys.
 
-    `key_by_pid` has the first process of each running attempt. An orphan's attempt is found by its
-    session, or else by its environment. The key is empty for one that has changed both.
+    They are what `exec` started, and the processes whose parents have died. One's attempt is found
+    by its session, its pid or its environment. The key is empty if none of these tells.
     """
+    key_by_session = {task.pid: task.key for task in tasks}
     orphans: dict[str, list[int]] = {}
     for pid in children(os.getpid()):
-        if pid not in key_by_pid:
+        if pid not in key_by_session:
             with suppress(OSError):
-                key = key_by_pid.get(os.getsid(pid))
+                key = key_by_session.get(os.getsid(pid))
+                key = key or next((task.key for task in tasks if pid in task.known_pids), "")
                 key = key or environment(pid).get(OWNER, "").removeprefix(owner_prefix)
                 orphans.setdefault(key, []).append(pid)
     return orphans
+
+
+def kill_session(leader: int) -> None:
+    """Kill a child of ours, with its descendants and the orphans of its session."""
+    roots = []
+    for pid in children(os.getpid()):
+        with suppress(OSError):
+            if os.getsid(pid) == leader:
+                roots.append(pid)
+    kill(with_descendants(roots))
 
 
 def kill_all_owned(owner_prefix: str) -> None:

@@ -3,16 +3,14 @@
 import os
 from contextlib import suppress
 
-from .procfs import children, read
+from .procfs import read, with_descendants
 
 PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 
 
 def usage_if_over_limit(roots: list[int], limit: int) -> int:
     """The bytes that these processes and their descendants use, or 0 if within the limit."""
-    pids = list(roots)
-    for pid in pids:  # the list grows as we walk it
-        pids += children(pid)
+    pids = with_descendants(roots)
     # The resident size is cheap to read, and is never less than the proportional size.
     if sum(map(_resident_size, pids)) <= limit:
         return 0

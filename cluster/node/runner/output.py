@@ -49,6 +49,7 @@ class Stream:
     is_shared: bool = False  # the log is the scheduler's own, so there is nothing to copy
     cap: int = 0
     pipe: int | None = None  # the end that we read, until it is closed
+    is_open: bool = True  # its attempt has not ended
     end: int = 0  # how many bytes the task has written
     copied: int = 0  # the offset that the scheduler has acknowledged
 
@@ -78,19 +79,30 @@ class Output:
             os.set_blocking(pipe, False)
             self._selector.register(pipe, selectors.EVENT_READ, partial(self._read, streams[name]))
 
+    def append(self, key: str, name: str, data: bytes | memoryview) -> None:
+        """Add to a stream of an attempt that has not ended, as if its process had written it."""
+        stream = self._streams[key][name]
+        with suppress(OSError):  # a full disk must not stop the task
+            stream.log.write(stream.end, data, stream.cap)
+        stream.end += len(data)
+        self._note_if_uncopied(stream)
+
     def adopt(self, key: str) -> None:
         """Offer the logs that an earlier runner left for this attempt."""
         streams = self._streams[key] = {}
         for name in STREAMS:
             log = Log(self._folder, key, name)
-            streams[name] = Stream(key, name, log, end=log.end())
+            streams[name] = Stream(key, name, log, is_open=False, end=log.end())
             self._note_if_uncopied(streams[name])
 
     def close(self, key: str) -> None:
         """Read what is left in an attempt's pipes, and close them."""
         for stream in self._streams.get(key, {}).values():
             self._read(stream)  # a chunk is at least as large as a pipe, so once is enough
-            self._close(stream)
+            self._close_pipe(stream)
+            stream.is_open = False
+            self.uncopied_open.pop(stream, None)
+            self._note_if_uncopied(stream)
 
     def forget(self, key: str) -> None:
         for stream in self._streams.pop(key, {}).values():
@@ -129,7 +141,7 @@ class Output:
 
     def _note_if_uncopied(self, stream: Stream) -> None:
         if stream.copied < stream.end and not stream.is_shared:
-            (self.uncopied_closed if stream.pipe is None else self.uncopied_open)[stream] = None
+            (self.uncopied_open if stream.is_open else self.uncopied_closed)[stream] = None
 
     # Pipes
 
@@ -141,12 +153,9 @@ class Output:
         except BlockingIOError:
             return
         if not size:
-            self._close(stream)
+            self._close_pipe(stream)
             return
-        with suppress(OSError):  # a full disk must not stop the task
-            stream.log.write(stream.end, _BUFFER[:size], stream.cap)
-        stream.end += size
-        self._note_if_uncopied(stream)
+        self.append(stream.key, stream.name, _BUFFER[:size])
         if stream.end >= CHUNK_BYTES:
             self._enlarge(stream.pipe)
 
@@ -156,11 +165,9 @@ class Output:
             with suppress(OSError):
                 fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, CHUNK_BYTES)
 
-    def _close(self, stream: Stream) -> None:
+    def _close_pipe(self, stream: Stream) -> None:
         if stream.pipe is not None:
             self._selector.unregister(stream.pipe)
             self._large_pipes.discard(stream.pipe)
             os.close(stream.pipe)
             stream.pipe = None
-            self.uncopied_open.pop(stream, None)
-            self._note_if_uncopied(stream)

@@ -52,8 +52,12 @@ def _boot_id() -> str:
 
 
 def environment(pid: int) -> dict[str, str]:
-    entries = read(f"/proc/{pid}/environ").split(b"\0")
-    pairs = (os.fsdecode(entry).partition("=") for entry in entries)
+    return parse_environment(read(f"/proc/{pid}/environ"))
+
+
+def parse_environment(data: bytes) -> dict[str, str]:
+    """Read variables in the form that `env -0` prints."""
+    pairs = (os.fsdecode(entry).partition("=") for entry in data.split(b"\0"))
     return {name: value for name, _, value in pairs if name}
 
 
@@ -63,6 +67,13 @@ def children(pid: int) -> list[int]:
         for thread in os.listdir(f"/proc/{pid}/task"):
             found += map(int, read(f"/proc/{pid}/task/{thread}/children").split())
     return found
+
+
+def with_descendants(roots: list[int]) -> list[int]:
+    pids = list(roots)
+    for pid in pids:  # the list grows as we walk it
+        pids += children(pid)
+    return pids
 
 
 def kill_peer(connection: socket.socket) -> None:

@@ -13,9 +13,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from . import drivers
+from .environment import Environments
 from .folder import FAILPOINT, PROTOCOL, SOCKET
 from .output import LogSettings, Output
-from .procfs import environment, identity, kill_peer
+from .procfs import identity, kill_peer
+from .raylet import Raylet
+from .session_requests import SessionRequests
+from .sessions import Sessions
 from .spawn import Spawner
 from .tasks import QUICK_EXIT_WINDOW, Tasks
 
@@ -45,8 +50,14 @@ class Server:
         self._raylet_identity = identity(raylet_pid)
         self._selector = selectors.DefaultSelector()  # each key's data is its callback
         self._output = Output(folder, self._selector)
-        spawner = Spawner(folder, node, environment(raylet_pid))
-        self._tasks = Tasks(folder, node, owner, spawner, self._output, self._trigger_failpoint)
+        raylet = Raylet.of(raylet_pid)
+        spawner = Spawner(folder, node, Environments(folder, node, raylet))
+        sessions = Sessions(self._selector, spawner)
+        self._tasks = Tasks(
+            folder, node, owner, spawner, self._output, sessions, self._trigger_failpoint
+        )
+        self._session_requests = SessionRequests(self._tasks, _reply)
+        drivers.watch(raylet.log_folder, self._selector, self._tasks.note_ray_driver)
         self._id = f"{os.getpid()}/{time.time()}"  # tells our cursors from an earlier runner's
         self._epoch = 0  # the highest that any shim has sent
         self._commander: socket.socket | None = None  # the connection whose commands are running
@@ -75,6 +86,7 @@ class Server:
             if now >= next_cleanup:
                 next_cleanup = now + CLEANUP_INTERVAL
                 tasks.remove_expired_files()
+            self._session_requests.answer(now)
             wake_at = min(next_tick, self._answer_output_polls(now), self._answer_polls(now))
         tasks.stop_all()  # an attempt may still be queued
         tasks.kill_orphans_of_ended_tasks()
@@ -84,6 +96,9 @@ class Server:
         if self._raylet_identity is None or identity(self._raylet_pid) != self._raylet_identity:
             self._tasks.closing = True
             self._tasks.kill_all()
+        if self._polls:  # while the scheduler is down, no client can renew a lease
+            for name in self._tasks.sessions.expire(TICK):
+                self._tasks.end_session(name)
         self._tasks.enforce_limits()
         self._tasks.kill_orphans_of_ended_tasks()
 
@@ -135,6 +150,8 @@ class Server:
         if "protocol" not in request or request["protocol"] != PROTOCOL:
             status: wire.Status = {"protocol": PROTOCOL, "running": list(self._tasks.running)}
             _reply(connection, status)
+        elif "session" in request:
+            self._session_requests.add(request, connection, time.monotonic())
         elif "stored" in request:
             self._add_output_poll(request, connection)
         else:

@@ -1,4 +1,4 @@
-"""Turns a start command into a process: its environment, its working directory and its program."""
+"""Turns a start command into a process: its working directory, its program and its descriptors."""
 
 from __future__ import annotations
 
@@ -7,48 +7,60 @@ import json
 import os
 import signal
 import sys
-import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .environment import SHIPPED_CODE, Environments
+from .exported import CALL_PYTHON
 from .folder import UPLOADS, WORK, job_of
 
 if TYPE_CHECKING:
     from raykorn.protocol import runner as wire
 
-SHIPPED_CODE = Path(__file__).parents[2]  # the folder that `shipping.node_code` was written to
-GRANT_VARIABLE = "RAYKORN_RAY_GRANT"  # read by `confine`
-# A Ray program's RAY_RUNTIME_ENV_HOOK. A confined `ray.init` skips the hook. An unconfined one
-# tries to import it as MODULE.x, and so fails with this text in its error.
-UNCONFINED_ERROR = (
-    "Raykorn cannot confine this program: write PYTHONPATH=yours:$PYTHONPATH, and no -I or -E.x"
-)
+# What each of a new process's descriptors is: a copy of one of ours, or a path to open.
+Descriptors = Mapping[int, int | str]
+
 _CATCHABLE_SIGNALS = [*map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})]
 
 
 class Spawner:
-    def __init__(self, folder: Path, node: str, raylet_env: dict[str, str]) -> None:
+    """Its methods raise OSErrors whose text is for the user.
+
+    The number of one is ENOENT only if the program was not found.
+    """
+
+    def __init__(self, folder: Path, node: str, environments: Environments) -> None:
         self._folder = folder
         self._node = node
-        self._node_env = _without_ray(raylet_env)  # every task inherits this
-        # Only Ray programs inherit these.
-        self._ray_env = {k: v for k, v in raylet_env.items() if k.startswith("RAY_")}
+        self.environments = environments
 
-    def spawn(self, start: wire.Start, owner_env: dict[str, str], pipes: dict[int, int]) -> int:
-        """Start the process in a new session, and return its pid.
-
-        `pipes` has the write end for each of the task's descriptors. Raises an OSError whose text
-        is for the user, and whose number is ENOENT only if the program was not found.
-        """
-        env = self._environment(start) | owner_env
-        cwd = env["PWD"] = self._working_directory(start, env)
-        command, stdin = start["command"], os.devnull
-        if start["call"]:
-            command = [sys.executable, str(SHIPPED_CODE / "call" / "call.py")]
-            stdin = str(self._folder / UPLOADS / start["call"])
+    def start_task(
+        self, start: wire.Start, owner_env: dict[str, str], descriptors: Descriptors
+    ) -> tuple[int, dict[str, str]]:
+        """Returns the pid of the task's first process, and its environment."""
         try:
-            self._enter(cwd)  # posix_spawn cannot set the child's directory
-            return self._run(command, env, stdin, pipes)
+            env = self.environments.build(start) | owner_env
+        except OSError as error:
+            cause = f"cannot read its environment on node {self._node}: {error.strerror}"
+            raise OSError(errno.EIO, cause) from None
+        env["PWD"] = self._working_directory(start, env)
+        command, uploads = start["command"], self._folder / UPLOADS
+        python = env.pop(CALL_PYTHON, "")
+        if start["call"]:
+            python = python if os.access(python, os.X_OK) else sys.executable
+            command = [python, str(SHIPPED_CODE / "call" / "call.py")]
+            descriptors = {**descriptors, 0: str(uploads / start["call"])}
+        elif ray_job := start.get("ray_job"):
+            script = SHIPPED_CODE / "ray_job" / "entrypoint.py"
+            command = [sys.executable, str(script), json.dumps(ray_job), str(uploads), *command]
+        return self.spawn(command, env, descriptors), env
+
+    def spawn(self, command: list[str], env: dict[str, str], descriptors: Descriptors) -> int:
+        """Start a process in a new session, in the folder that `PWD` names. Returns its pid."""
+        try:
+            self._enter(env["PWD"])  # posix_spawn cannot set the child's directory
+            return self._run(command, env, descriptors)
         finally:
             os.chdir("/")
 
@@ -62,11 +74,8 @@ class Spawner:
         except ValueError as error:
             raise OSError(errno.EINVAL, f"{failure}: {error}") from None
 
-    def _run(
-        self, command: list[str], env: dict[str, str], stdin: str, pipes: dict[int, int]
-    ) -> int:
-        files: list[tuple[object, ...]] = [(os.POSIX_SPAWN_OPEN, 0, stdin, os.O_RDONLY, 0)]
-        files += [(os.POSIX_SPAWN_DUP2, pipe, descriptor) for descriptor, pipe in pipes.items()]
+    def _run(self, command: list[str], env: dict[str, str], descriptors: Descriptors) -> int:
+        files = [_file_action(*entry) for entry in {0: os.devnull, **descriptors}.items()]
         name, program = command[0], None
         failure = f"cannot run {name!r} on node {self._node}"
         try:
@@ -92,27 +101,6 @@ class Spawner:
         except ValueError as error:
             raise OSError(errno.EINVAL, f"{failure}: {error}") from None
 
-    def _environment(self, start: wire.Start) -> dict[str, str]:
-        grant = start.get("grant")
-        inherited = self._node_env | self._ray_env if grant else self._node_env
-        env = inherited | start["env"]
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(map(self._device_name, start["devices"]))
-        if grant:
-            # The driver compares these checksums with its own environment, and passes the
-            # variables that differ on to its workers.
-            checksums = {name: zlib.crc32(os.fsencode(value)) for name, value in inherited.items()}
-            variable: wire.RayGrantVariable = {**grant, "usual": checksums}
-            env[GRANT_VARIABLE] = json.dumps(variable)
-            env["RAY_ADDRESS"] = grant["address"]
-            env["RAY_RUNTIME_ENV_HOOK"] = UNCONFINED_ERROR
-            env["PYTHONPATH"] = ":".join(filter(None, [str(SHIPPED_CODE), env.get("PYTHONPATH")]))
-        return env
-
-    def _device_name(self, index: int) -> str:
-        """Ray numbers the GPUs that the raylet can see, which may be only some of the node's."""
-        visible = self._node_env.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        return visible[index] if visible[0] and index < len(visible) else str(index)
-
     def _working_directory(self, start: wire.Start, env: dict[str, str]) -> str:
         if start["working_dir"]:
             return str(self._folder / WORK / job_of(start["key"]))
@@ -122,18 +110,20 @@ class Spawner:
         return next(path for path in fallbacks if os.path.isdir(path) and os.access(path, os.X_OK))
 
 
+def exit_code_for(error: OSError) -> int:
+    """What a shell gives for a command that it cannot start."""
+    return 127 if error.errno == errno.ENOENT else 126
+
+
+def _file_action(descriptor: int, source: int | str) -> tuple[object, ...]:
+    if isinstance(source, int):
+        return os.POSIX_SPAWN_DUP2, source, descriptor
+    # The child opens a terminal itself, which makes that its controlling terminal.
+    mode = os.O_RDWR if source.startswith("/dev/pts/") else os.O_RDONLY
+    return os.POSIX_SPAWN_OPEN, descriptor, source, mode, 0
+
+
 def _which(name: str, path: str) -> str | None:
     """Like `shutil.which`, which takes three times as long."""
     candidates = (f"{folder or '.'}/{name}" for folder in path.split(":"))
     return next((c for c in candidates if os.access(c, os.X_OK) and not os.path.isdir(c)), None)
-
-
-def _without_ray(env: dict[str, str]) -> dict[str, str]:
-    """The node's environment as it was before Ray changed it, with none of our credentials."""
-    env = {k: v for k, v in env.items() if not k.startswith(("RAY_", "RAYKORN_TOKEN", "SPT_NOENV"))}
-    for name, added_by_ray in (("LD_PRELOAD", "/ray/core/"), ("PYTHONBREAKPOINT", "ray.util.")):
-        kept = [part for part in env.pop(name, "").split(":") if part and added_by_ray not in part]
-        if kept:
-            env[name] = ":".join(kept)
-    env.setdefault("PYTHONUNBUFFERED", "1")  # so that logs are live, and complete after a kill
-    return env

@@ -21,95 +21,50 @@ A recall makes a slot's queued successors unknown again. The slot is recorded as
 answer leaves, and a closed slot takes no successor. So an attempt that the answer lists has not
 started through that slot, and never will.
 
-An attempt's first process leads a new session and process group, and its exit status is the
-attempt's. If it exits by itself, the rest of the group is killed at once. If we stop it, the whole
-group gets SIGTERM, and the attempt ends when the group is empty or the grace is over. Processes
-that left the group become our children when their parents die, because the runner is a subreaper.
-They are killed once their attempt has ended.
+`running.py` says how a running attempt ends. The runner is a subreaper, so a process whose parent
+dies becomes our child. Every process of a task is therefore its first one, one of those orphans,
+or a descendant of these.
 
 An exit is kept, in memory and on disk, until `forget` says that the journal has it.
 
-A command or an ordinary exit costs the same however many tasks run. Reports and ticks look at all.
+A start costs the same however many tasks run. A stop, an exit or a tick lists our children once.
 """
 
 from __future__ import annotations
 
-import errno
 import math
 import os
 import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from . import leftovers, memory
 from .events import Events
-from .folder import WORK, job_of, remove_expired
+from .folder import WORK, job_of, remove_expired, uploads_of
 from .output import LogSettings, Output
-from .procfs import OWNER, birth_of_new_child, kill_recorded, signal_group
+from .procfs import OWNER, birth_of_new_child, kill_recorded, signal_group, with_descendants
 from .records import Records
+from .running import RunningTask
+from .sessions import Sessions
 from .slots import Queued, Slots, slot_of
-from .spawn import Spawner
+from .spawn import Spawner, exit_code_for
 
 if TYPE_CHECKING:
     from raykorn.protocol import runner as wire
 
-# A machine that shuts down signals a task first, and its runner a moment later. So an exit by
-# someone else's SIGTERM or SIGKILL is held back this long, in case it is not the task's failure.
-SHUTDOWN_WINDOW = 0.5
 # A trivial command has usually exited this long after its start.
 QUICK_EXIT_WINDOW = 0.004
 
-
-@dataclass(slots=True)
-class RunningTask:
-    key: str  # its attempt's
-    slot: str
-    pid: int  # of its first process, and so also the id of its process group and session
-    started: float  # wall-clock time
-    grace: float  # seconds from SIGTERM to SIGKILL
-    deadline: float  # monotonic time at which its time limit is over
-    memory_limit: int | None  # bytes
-    excess_memory: int = 0  # the bytes that it used when we killed it for that limit
-    timed_out: bool = False  # we stopped it because of its deadline
-    kill_at: float | None = None  # monotonic time for SIGKILL; set once we have signalled it
-    outcome: wire.Outcome | None = None  # set once its first process has been reaped
-    exited_at: float = 0.0  # wall-clock time at which that process was reaped
-    report_at: float = 0.0  # if it exited unasked: monotonic time from which to report that
-
-    def terminate(self) -> bool:
-        """Send SIGTERM and begin the grace. Returns False if it was already ending."""
-        if self.kill_at is not None or self.outcome:
-            return False
-        self.kill_at = time.monotonic() + self.grace
-        signal_group(self.pid, signal.SIGTERM)
-        signal_group(self.pid, signal.SIGCONT)  # a suspended process cannot handle SIGTERM
-        return True
-
-    def note_exit(self, status: int, now: float) -> None:
-        """Its first process has been reaped. A negative status is the signal that killed it."""
-        stopped = self.kill_at is not None
-        killed_by = -status if status < 0 else None
-        self.exited_at = time.time()
-        self.outcome = {
-            "started": self.started,
-            "code": 128 + killed_by if killed_by else status,
-            "signal": killed_by,
-            "stopped": stopped,
-            "timed_out": self.timed_out,
-            "excess_memory": self.excess_memory,
-        }
-        if not stopped:
-            signal_group(self.pid, signal.SIGKILL)
-            may_be_shutdown = killed_by in (signal.SIGKILL, signal.SIGTERM)
-            self.report_at = now + SHUTDOWN_WINDOW if may_be_shutdown else now
-
-    def is_using_its_grace(self, now: float) -> bool:
-        """After a stop, a shell's children keep the rest of the grace once the shell has gone."""
-        return self.kill_at is not None and self.kill_at > now and signal_group(self.pid, 0)
+UNCONFINED = "it joined the Ray cluster without --ray"
+UNCONFINED_WARNING = (
+    f"{UNCONFINED}, so its Ray tasks and actors are not confined to its grant or counted"
+    " toward its queue; submit it with --ray"
+)
+UNCONFINED_REFUSAL = f"{UNCONFINED}, which this cluster refuses; submit it with --ray"
 
 
 class Tasks:
@@ -120,6 +75,7 @@ class Tasks:
         owner: str,
         spawner: Spawner,
         output: Output,
+        sessions: Sessions,
         before_fork: Callable[[], None],
     ) -> None:
         self._folder = folder
@@ -127,6 +83,7 @@ class Tasks:
         self._owner_prefix = f"{owner}/task/{node}/"  # a task's RAYKORN_OWNER is this and its key
         self._spawner = spawner
         self._output = output
+        self.sessions = sessions
         self._before_fork = before_fork
         self._records = Records(folder)
         self._slots = Slots()
@@ -169,7 +126,7 @@ class Tasks:
     def stop(self, key: str) -> None:
         self.reap()  # a task that has just exited by itself keeps its own result
         if task := self.running.get(key):
-            task.terminate()
+            self._terminate(task, {})
         elif key not in self._records.attempts:
             slot = slot_of(self._slots.remove(key).start) if self._slots.is_queued(key) else key
             self._finish(key, slot, {"lost": True})
@@ -184,6 +141,15 @@ class Tasks:
         if keys:
             with suppress(OSError):
                 self._records.forget(keys)
+
+    def end_session(self, name: str) -> None:
+        """Its client has gone. A task whose own session it is gets stopped for good."""
+        if (task := self.running.get(name)) is None:
+            self.sessions.close(name)
+            return
+        self._terminate(task, {"disconnected": True})
+        if "pty" in task.start:  # a pipe stays open, so that a part of the input never looks whole
+            self.sessions.close(name)
 
     # Starting
 
@@ -220,25 +186,50 @@ class Tasks:
     def _fork(self, start: wire.Start, pipes: dict[int, int]) -> wire.Outcome | None:
         """Returns the outcome if no process could be made."""
         self._before_fork()
-        key, slot, now = start["key"], slot_of(start), time.time()
+        key, now = start["key"], time.time()
+        descriptors: dict[int, int | str] = {**pipes}
         try:
-            pid = self._spawner.spawn(start, {OWNER: self._owner_prefix + key}, pipes)
+            if "pty" in start or "input" in start:
+                log = partial(self._output.append, key, "stdout")
+                descriptors |= self.sessions.open_for_task(start, log)
+            owner = {OWNER: self._owner_prefix + key}
+            pid, env = self._spawner.start_task(start, owner, descriptors)
         except OSError as error:
-            code = 127 if error.errno == errno.ENOENT else 126  # as a shell would give
-            return {"code": code, "error": error.strerror or ""}
-        self.running[key] = self._unreaped[pid] = RunningTask(
-            key,
-            slot,
-            pid,
-            started=now,
-            grace=start["grace"],
-            deadline=time.monotonic() + (start["time_limit"] or math.inf),
-            memory_limit=start["memory_limit"],
-        )
+            return {"code": exit_code_for(error), "error": error.strerror or ""}
+        finally:
+            if session := self.sessions.by_name.get(key):
+                session.close_child_ends()
+        deadline = time.monotonic() + (start["time_limit"] or math.inf)
+        task = RunningTask(start, slot_of(start), pid, env, now, deadline)
+        self.running[key] = self._unreaped[pid] = task
         with suppress(OSError):
             self._records.add(key, {"pid": pid, "birth": birth_of_new_child(), "started": now})
-        self._publish({"type": "Started", "at": now, "key": key, "node": self._node}, slot)
+        self._publish_start(task, self._spawner.environments.warnings(start, env))
         return None
+
+    def _publish_start(self, task: RunningTask, warnings: list[str]) -> None:
+        """It is published again whenever there is a new warning, which also goes in the log."""
+        for warning in warnings:
+            task.warnings.append(warning.encode(errors="replace").decode())
+            line = f"raykorn: warning: {task.warnings[-1]}\n"
+            self._output.append(task.key, "stderr", line.encode())
+        at, key = task.started, task.key
+        event: wire.Started = {"type": "Started", "at": at, "key": key, "node": self._node}
+        self._publish({**event, "warnings": task.warnings} if warnings else event, task.slot)
+
+    def note_ray_driver(self, pid: int) -> None:
+        """A process has joined the Ray cluster. It may be of a task that is not a Ray program."""
+        orphans = self._orphans()
+        for task in self._unreaped.values():
+            roots = [task.pid, *orphans.get(task.key, ())]
+            if "grant" in task.start or pid not in with_descendants(roots):
+                continue
+            if task.start.get("refuses_unconfined"):
+                task.kill(roots[1:], {"error": UNCONFINED_REFUSAL})
+                line = f"raykorn: error: {UNCONFINED_REFUSAL}\n"
+                self._output.append(task.key, "stderr", line.encode())
+            elif UNCONFINED_WARNING not in task.warnings:
+                self._publish_start(task, [UNCONFINED_WARNING])
 
     # The runner's own end
 
@@ -253,18 +244,21 @@ class Tasks:
             if task.outcome and task.report_at:  # the same shutdown has signalled it first
                 task.outcome["stopped"] = True
             else:
-                task.terminate()
+                self._terminate(task, {})
 
     def kill_all(self) -> None:
         """Give no grace: the node is dead, and its tasks are about to be started elsewhere."""
         for task in list(self.running.values()):
-            if not task.outcome or task.kill_at:  # otherwise its group has had SIGKILL already
-                signal_group(task.pid, signal.SIGKILL)
+            signal_group(task.pid, signal.SIGKILL)
             self._end(task, {"started": task.started, "lost": True})
         self._unreaped.clear()
         leftovers.kill_all_owned(self._owner_prefix)
 
     # Exits
+
+    def _terminate(self, task: RunningTask, cause: wire.Outcome) -> None:
+        if not task.is_ending:
+            task.terminate(self._orphans().get(task.key, []), cause)
 
     def reap(self) -> None:
         """Collect exited children, and end the attempts that are over."""
@@ -273,29 +267,37 @@ class Tasks:
         for pid, status in _exited_children():
             if task := self._unreaped.pop(pid, None):
                 task.note_exit(os.waitstatus_to_exitcode(status), now)
+                self.sessions.hang_up_execs_of(task)
                 to_check.append(task)
             else:
+                self.sessions.note_exit(pid, status)
                 was_orphan = self._may_have_orphans = True
         if was_orphan and len(self.running) > len(self._unreaped) + len(to_check):
-            # It may have been the last process of a task that is using its grace.
+            # It may have been the last process of a task whose first has exited.
             to_check = [task for task in self.running.values() if task.outcome]
-        for task in to_check:
-            self._end_if_over(task, now)
+        self._end_those_over(to_check, now)
 
-    def _end_if_over(self, task: RunningTask, now: float) -> None:
-        if task.kill_at is not None and task.kill_at <= now:
-            signal_group(task.pid, signal.SIGKILL)
-        if task.outcome and task.report_at <= now and not task.is_using_its_grace(now):
-            self._end(task, task.outcome, task.exited_at)
+    def _end_those_over(self, tasks: list[RunningTask], now: float) -> None:
+        orphans = self._orphans() if tasks else {}
+        for task in tasks:
+            others, is_overdue = orphans.get(task.key, []), task.kill_at <= now
+            if is_overdue:
+                task.signal_all(others, signal.SIGKILL)
+            if task.outcome and task.report_at <= now and (is_overdue or not others):
+                self._end(task, task.outcome, task.exited_at)
 
     def _end(self, task: RunningTask, outcome: wire.Outcome, at: float | None = None) -> None:
         del self.running[task.key]
         self._may_have_orphans = True
+        if task.warnings:
+            outcome["warnings"] = task.warnings
         self._finish(task.key, task.slot, outcome, at)
         self._slots.vacate(task.slot)
 
     def _finish(self, key: str, slot: str, outcome: wire.Outcome, at: float | None = None) -> None:
         """Record an attempt's exit, and publish it."""
+        self.sessions.task_ended(key, outcome.get("code"))
+        self._spawner.environments.devices.release(key)
         self._output.close(key)
         record: wire.ExitRecord = {"type": "Exited", "at": at or time.time(), **outcome}
         with suppress(OSError):
@@ -311,18 +313,16 @@ class Tasks:
         """Enforce time limits, memory limits and graces."""
         self.reap()
         now = time.monotonic()
-        for task in list(self.running.values()):
-            if task.deadline <= now and task.terminate():
-                task.timed_out = True
-            self._end_if_over(task, now)
-        limited = [task for task in self._unreaped.values() if task.memory_limit]
+        for task in self.running.values():
+            if task.deadline <= now:
+                self._terminate(task, {"timed_out": True})
+        self._end_those_over([task for task in self.running.values() if task.is_ending], now)
+        limited = [task for task in self._unreaped.values() if task.start["memory_limit"]]
         orphans = self._orphans() if limited else {}
         for task in limited:
-            roots = [task.pid, *orphans.get(task.key, ())]
-            if used := memory.usage_if_over_limit(roots, task.memory_limit or 0):
-                task.excess_memory = used
-                task.kill_at = 0.0  # no grace
-                signal_group(task.pid, signal.SIGKILL)
+            others, limit = orphans.get(task.key, []), task.start["memory_limit"] or 0
+            if used := memory.usage_if_over_limit([task.pid, *others], limit):
+                task.kill(others, {"excess_memory": used})
 
     def kill_orphans_of_ended_tasks(self) -> None:
         if not self._may_have_orphans:
@@ -337,12 +337,11 @@ class Tasks:
     def remove_expired_files(self) -> None:
         in_use = set(map(job_of, self._records.attempts))
         for start, _ in self._slots.queued():
-            in_use |= {job_of(start["key"]), start["call"]}
+            in_use |= {job_of(start["key"]), *uploads_of(start)}
         remove_expired(self._folder, in_use)
 
     def _orphans(self) -> dict[str, list[int]]:
-        key_by_pid = {task.pid: key for key, task in self.running.items()}
-        return leftovers.find_orphans(self._owner_prefix, key_by_pid)
+        return leftovers.find_orphans(self._owner_prefix, self.running.values())
 
     def _recover(self) -> None:
         """Take over the folder of an earlier runner.

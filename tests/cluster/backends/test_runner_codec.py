@@ -1,25 +1,30 @@
 """The runner's wire types agree with the backend's commands and events, field for field."""
 
-from typing import get_origin, get_type_hints
+from typing import get_origin
 
 import msgspec
 import pytest
+from typing_extensions import get_type_hints
 
 from raykorn.cluster.backends.ray.runner_codec import decode_event, encode_command
 from raykorn.protocol import backend as b
 from raykorn.protocol import runner as wire
+from raykorn.protocol.jobs import RayJob
 
 # No field has its default, so one that the codec drops shows.
 COMMANDS = [
-    b.Start("key", "n", ["true"], {"A": "1"}, (1,), "/a", "/b", 2.0, 3.0, 4, "0f", "f0", 5, "s"),
+    b.Start(
+        *("key", "n", ["true"], {"A": "1"}, (1,), "/a", "/b", 2.0, 3.0, 4, "0f", "f0", 5, "s"),
+        *("e1", {"TPU": 1}, (24, 80), True, RayJob("id", {"a": "b"}, {"pip": ["c"]}, {"d": "e2"})),
+    ),
     b.Recall("slot", "n", ["key"]),
     b.Stop("key", "n"),
     b.Forget("key", "n"),
 ]
 EVENTS = [
     b.Recalled("slot", "n", ["key"]),
-    b.Started("key", "n", 1.0),
-    b.Exited("key", "n", 2.0, 1.0, 137, 9, True, True, 3, True, "e"),
+    b.Started("key", "n", 1.0, ["w"]),
+    b.Exited("key", "n", 2.0, 1.0, 137, 9, True, True, 3, True, "e", True, ["w"]),
 ]
 
 
@@ -37,8 +42,11 @@ def test_a_wire_type_has_the_fields_of_its_backend_type(message):
     fields = msgspec.structs.fields(message)
     on_the_wire = get_type_hints(getattr(wire, name_of(message)))
     assert on_the_wire.pop("type").__args__ == (message.__struct_config__.tag,)
-    if isinstance(message, b.Start):  # the link adds these two
-        del on_the_wire["grant"], on_the_wire["failure"]
+    if isinstance(message, b.Start):  # the link adds these three
+        del on_the_wire["grant"], on_the_wire["failure"], on_the_wire["refuses_unconfined"]
+        on_the_wire["pty"] |= None  # the wire leaves these out, and never sends a null
+        assert get_type_hints(on_the_wire["ray_job"]) == get_type_hints(RayJob)
+        on_the_wire["ray_job"] = RayJob | None
     if isinstance(message, b.Exited):  # the wire leaves the code out, and never sends a null
         on_the_wire["code"] |= None
     assert on_the_wire == {field.encode_name: json_type(field.type) for field in fields}

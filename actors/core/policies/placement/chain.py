@@ -1,5 +1,7 @@
 """Runs a partition's rules in order, until one gives a queue that the user may use."""
 
+from difflib import get_close_matches
+
 from raykorn.actors.core.model.queues import QueueTree
 from raykorn.actors.core.policies.placement import RULES
 from raykorn.actors.core.policies.placement.filters import applies
@@ -17,6 +19,7 @@ from raykorn.protocol.queues.config import (
 
 DEFAULT_RULES = [Rule("provided")]
 QUEUES_SUGGESTED = 8
+MAX_COMPARED_QUEUES, MAX_COMPARED_LENGTH = 1000, 100  # these bound the search for a misspelling
 
 
 class Refusal(Exception):
@@ -54,11 +57,18 @@ class RuleChain:
             and leaf.path != RECOVERY_QUEUE
             and leaf.admits(self._app.user, self._groups)
         ]
+        said = "; ".join(self.misses) or named
+        if not self._app.queue and len(open_to_user) == 1:
+            return Refusal(
+                f"{said} (you can submit only to {open_to_user[0]}; name it as the queue)"
+            )
+        if meant := _closest(self._app.queue, open_to_user):
+            said += f"; did you mean {meant}?"
         choices = ", ".join(open_to_user[:QUEUES_SUGGESTED])
         if len(open_to_user) > QUEUES_SUGGESTED:
             choices += ", ..."
         hint = f" (you can submit to {choices})" if choices else ""
-        return Refusal(("; ".join(self.misses) or named) + hint)
+        return Refusal(said + hint)
 
     def _apply(self, rule: Rule) -> str:
         """The path that the rule gives, or "" if it gives none."""
@@ -103,3 +113,16 @@ class RuleChain:
             return True
         self.misses[miss] = None
         return False
+
+
+def _closest(asked: str, paths: list[str]) -> str:
+    """The path that a misspelt or shortened name most likely stands for, if any."""
+    prefix = f"{ROOT}."
+    name = asked.lower().removeprefix(prefix)[:MAX_COMPARED_LENGTH]
+    spellings = {
+        spelling: path
+        for path in paths[:MAX_COMPARED_QUEUES]
+        for spelling in (path.rpartition(".")[2], path.removeprefix(prefix))
+    }
+    found = get_close_matches(name, spellings, n=1, cutoff=0.5 if len(name) < 4 else 0.7)
+    return spellings[found[0]] if found and spellings[found[0]] != asked.lower() else ""

@@ -1,0 +1,102 @@
+"""Builds a task's environment. Each layer overrides those before it:
+
+1. The node's, as it was before Ray changed it.
+2. With `--export`, the submitter's.
+3. For a Ray program, the node's `RAY_*`.
+4. The job's `env`, and what the shim says of the task: its index, its rank and so on.
+5. Its devices and, for a Ray program, what confines it.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import zlib
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from . import exported
+from .devices import Devices
+from .folder import UPLOADS
+from .procfs import parse_environment
+from .raylet import Raylet
+
+if TYPE_CHECKING:
+    from raykorn.protocol import runner as wire
+
+SHIPPED_CODE = Path(__file__).parents[2]  # the folder that `shipping.node_code` was written to
+GRANT_VARIABLE = "RAYKORN_RAY_GRANT"  # read by `confine`
+# A Ray program's RAY_RUNTIME_ENV_HOOK. A confined `ray.init` skips the hook. An unconfined one
+# tries to import it as MODULE.x, and so fails with this text in its error.
+UNCONFINED_ERROR = (
+    "Raykorn cannot confine this program: write PYTHONPATH=yours:$PYTHONPATH, and no -I or -E.x"
+)
+
+# The node's values of these would mix its Python with the submitter's.
+_CHOOSING_A_PYTHON = ("VIRTUAL_ENV", "CONDA_", "PYTHONHOME", "PYTHONPATH")
+# A submitter's value of one of these is used only if the node has that folder.
+_FOLDERS = ("HOME", "TMPDIR", "XDG_RUNTIME_DIR")
+_NOT_INHERITED = ("RAY_", "RAYKORN_TOKEN", "RAYKORN_GROUP", GRANT_VARIABLE, "SPT_NOENV")
+
+
+class Environments:
+    def __init__(self, folder: Path, node: str, raylet: Raylet) -> None:
+        self._uploads = folder / UPLOADS
+        self._node = node
+        self._node_env = _without_ray(raylet.env)
+        self._ray_env = {k: v for k, v in raylet.env.items() if k.startswith("RAY_")}
+        self.devices = Devices(raylet)
+
+    def build(self, start: wire.Start) -> dict[str, str]:
+        """It takes the task's accelerators. Raises OSError if its export cannot be read."""
+        grant, upload = start.get("grant"), start.get("environment")
+        env = self._with_export(upload) if upload else dict(self._node_env)
+        if grant:
+            env |= self._ray_env
+        env |= start["env"]
+        own = self.devices.gpu_variables(start["devices"])
+        if not grant:  # a Ray program's workers get theirs from Ray
+            own |= self.devices.take_accelerators(start["key"], start.get("resources", {}))
+        if not env.get("OMP_NUM_THREADS") and "RAYKORN_CPUS" in env:
+            own["OMP_NUM_THREADS"] = str(max(int(float(env["RAYKORN_CPUS"])), 1))
+        env |= own
+        if grant:
+            # The driver compares these checksums with its own environment, and passes the
+            # variables that differ on to its workers.
+            usual = self._node_env | self._ray_env | own
+            checksums = {name: zlib.crc32(os.fsencode(value)) for name, value in usual.items()}
+            variable: wire.RayGrantVariable = {**grant, "usual": checksums}
+            env[GRANT_VARIABLE] = json.dumps(variable)
+            env["RAY_ADDRESS"] = grant["address"]
+            env["RAY_RUNTIME_ENV_HOOK"] = UNCONFINED_ERROR
+            env["PYTHONPATH"] = ":".join(filter(None, [str(SHIPPED_CODE), env.get("PYTHONPATH")]))
+        return env
+
+    def warnings(self, start: wire.Start, env: dict[str, str]) -> list[str]:
+        """A submitter's PATH that the node cannot follow would silently give another Python."""
+        python = env.get("VIRTUAL_ENV") or env.get("CONDA_PREFIX")
+        if start.get("environment") and python and not os.path.isdir(python):
+            return [f"node {self._node} has no {python}, so the task gets another Python"]
+        return []
+
+    def _with_export(self, digest: str) -> dict[str, str]:
+        env = {k: v for k, v in self._node_env.items() if not k.startswith(_CHOOSING_A_PYTHON)}
+        theirs = _read_export(self._uploads / digest)
+        return env | {k: v for k, v in theirs.items() if k not in _FOLDERS or os.path.isdir(v)}
+
+
+@lru_cache(maxsize=64)
+def _read_export(path: Path) -> dict[str, str]:
+    return exported.exportable(parse_environment(path.read_bytes()))
+
+
+def _without_ray(env: dict[str, str]) -> dict[str, str]:
+    """The node's environment as it was before Ray changed it, with none of our credentials."""
+    env = {k: v for k, v in env.items() if not k.startswith(_NOT_INHERITED)}
+    for name, added_by_ray in (("LD_PRELOAD", "/ray/core/"), ("PYTHONBREAKPOINT", "ray.util.")):
+        kept = [part for part in env.pop(name, "").split(":") if part and added_by_ray not in part]
+        if kept:
+            env[name] = ":".join(kept)
+    env.setdefault("PYTHONUNBUFFERED", "1")  # so that logs are live, and complete after a kill
+    return env
