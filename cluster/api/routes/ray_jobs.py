@@ -32,7 +32,7 @@ async def _packages(request: Request, service: Anyone) -> Packages:
 
 CallersRayJobs = Annotated[RayJobs, Depends(_ray_jobs)]
 CallersPackages = Annotated[Packages, Depends(_packages)]
-PackageName = Annotated[str, Path(pattern=r"^[\w+!-][\w.+!-]{0,250}$")]
+PackageName = Annotated[str, Path(pattern=r"^[^./\x00][^/\x00]*$", max_length=200)]
 
 
 @router.get("/version")

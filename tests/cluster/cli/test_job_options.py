@@ -1,5 +1,6 @@
 """Every option reaches the stored `Spec`, however it is given. A new option needs a sample here."""
 
+from raykorn.cluster.api.routes.jobs import Submission
 import hashlib
 import json
 import shlex
@@ -18,11 +19,12 @@ from raykorn.protocol.jobfile import JobFile, json_schema
 from raykorn.protocol.jobs import Group, Spec
 from raykorn.protocol.options import OPTIONS
 from raykorn.protocol.schema import dotted, problems
-from raykorn.protocol.views import JobView
+from raykorn.protocol.views import DefaultsView, JobView
 from tests.cluster.cli.in_process import Cli
 
 DEFAULT_MEMORY = 2**27
 DEFAULT_RESOURCES = {"vcore": 1000, "memory": DEFAULT_MEMORY}
+IGNORED = {"submitted_from": "", "call": "", "window": None}  # fields of the body, not options
 
 
 class Sample(NamedTuple):
@@ -93,18 +95,20 @@ class SpecRecorder(BaseHTTPRequestHandler):
         if self.path == "/v1/states":  # an executor's poll; this answer ends its futures
             return self._reply(200, dict.fromkeys(body["ids"]))
         try:
-            self.server.specs.append(JobFile.model_validate(body["job"]).spec(DEFAULT_MEMORY))
+            self.server.specs.append(Submission.model_validate(body | IGNORED).spec(DEFAULT_MEMORY))
         except ValidationError as error:
-            lines = (f"{dotted(('job', *at))}: {cause}" for at, cause in problems(error, JobFile))
+            lines = (f"{dotted(at)}: {cause}" for at, cause in problems(error, Submission))
             return self._reply(400, {"error": "\n".join(lines)})
         return self._reply(201, {"id": "job-1", "queue": "root.default", "warnings": []})
 
     def do_PUT(self):
-        self._body()
+        self.server.uploads[self.path.rpartition("/")[2]] = self._body()
         self._reply(200, {"present": True})
 
     def do_GET(self):
-        self._reply(200, {"present": True} if "/uploads/" in self.path else SUCCEEDED_JOB)
+        if self.path == "/v1/defaults":
+            return self._reply(200, self.server.defaults)
+        return self._reply(200, {"present": True} if "/uploads/" in self.path else SUCCEEDED_JOB)
 
     def log_message(self, *_):
         pass
@@ -129,7 +133,8 @@ def server():
 @pytest.fixture
 def specs(server):
     """Those of the jobs that the test has submitted."""
-    server.specs = []
+    server.specs, server.uploads = [], {}
+    server.defaults = DefaultsView(export=False, python="/usr/bin/python3")
     return server.specs
 
 
@@ -162,7 +167,7 @@ def test_every_option_has_a_sample_that_changes_the_spec():
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-def test_an_option_reaches_the_spec_however_it_is_given(cli, client, specs, name):
+def test_an_option_reaches_the_spec_however_it_is_given(cli, client, server, specs, name):
     sample = SAMPLES[name]
     flags, options = shlex.split(sample.flags), {name: sample.value}
     needed_options = {}
@@ -190,10 +195,15 @@ def test_an_option_reaches_the_spec_however_it_is_given(cli, client, specs, name
     }
     if OPTIONS[name].for_executor:
         ways["Client.executor"] = call_in_executor
+    if name == "pty":  # `submit` refuses it
+        ways = {way: submit for way, submit in ways.items() if way.startswith(("run", "Client"))}
     client.submit(["print()"], **needed_options)
     without = specs.pop()
     for way, submit in ways.items():
         submit()
+        if name == "export":
+            expected = {"environment": specs[-1].environment}
+            assert b"\0PATH=" in server.uploads[specs[-1].environment]
         assert changes(without, specs.pop()) == expected, way
 
 
@@ -216,7 +226,7 @@ def test_the_options_defaults_are_those_of_the_stored_spec(cli, specs):
 
 def test_every_field_of_the_spec_is_set_by_an_option_or_by_the_api():
     set_by_options = {field for sample in SAMPLES.values() for field in sample.stored}
-    others = {"command", "groups", "leader", "submitted_from", "call", "caller"}
+    others = {"command", "groups", "leader", "submitted_from", "call", "caller", "input", "ray_job"}
     assert set(Spec.__struct_fields__) == set_by_options | others
 
 
