@@ -97,12 +97,28 @@ def test_data_tune_and_train_stay_within_the_grant(run):
     assert (groups[:8], "," in groups) == ("raykorn-", False)
 
 
-def test_a_torch_gang_is_preempted_and_resumes_from_its_checkpoint(run):
+@pytest.mark.timeout(600)  # four processes import the library, twice
+@pytest.mark.parametrize("library", ["torchrun", "accelerate", "lightning"])
+def test_a_gang_trains_one_model_is_preempted_and_resumes(run, library):
+    need_module("torch" if library == "torchrun" else library)
+    output = run(f"python examples/preempted_training.py {library}")
+    results = re.findall(r"rank (\d) of 4, from step (\d+): (.*)", output)
+    assert sorted(rank for rank, _, _ in results) == list("0123"), output
+    ((first_step, line),) = {(step, line) for _, step, line in results}
+    assert (0 < int(first_step) < 40, line) == (True, "y = 2.00x + 1.00")
+    assert re.search(r"succeeded in attempt [2-9], on nodes \['a', 'b'\]", output)
+
+
+def test_a_torch_member_has_every_variable_that_the_real_torchrun_sets(run):
     need_module("torch")
-    first, second, total, end = run("python examples/preempted_training.py").splitlines()
-    assert first == "attempt 1: starting at step 0 with 4 ranks"
-    assert 0 < int(second.removeprefix("attempt 2: starting at step ").split()[0]) < 30
-    assert (total.split()[-1], end.split()[1]) == ("300", "succeeded")
+    submit = "raykorn run --queue root.ml --count 2"
+
+    def names(line):
+        return set(re.findall(r"(?m)^(?:\[\S+\] )?(\w+)=", run(line)))
+
+    by_torchrun = names("torchrun --master-port 29555 --no-python env") - names("env")
+    assert {"LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"} <= by_torchrun
+    assert by_torchrun - names(f"{submit} --torch -- env") == set()
 
 
 def test_a_driver_ends_its_workers(run):

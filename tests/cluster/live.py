@@ -79,7 +79,8 @@ class Cluster:
     # Through the command
 
     def spawn(self, *arguments, **options):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        pipes |= {"stdin": subprocess.DEVNULL} | options
         return subprocess.Popen(
             [self.program, *map(str, arguments)], env=self.env, cwd=self.folder, **pipes
         )

@@ -37,13 +37,27 @@ def test_an_invalid_amount_is_refused(name, text, cause):
 
 @pytest.mark.parametrize(
     ("text", "seconds"),
-    [("90", 90), ("90s", 90), ("1h30m", 5400), ("1h 30m", 5400), ("250ms", 0.25)],
+    [
+        ("90", 90),
+        ("90s", 90),
+        ("1h30m", 5400),
+        ("1h 30m", 5400),
+        ("250ms", 0.25),
+        ("01:30:00", 5400),
+        ("1:30", 90),
+        ("36:00:00", 129600),
+        ("1-12:00:00", 129600),
+        ("1-12", 129600),
+        ("1-12:30", 131400),
+    ],
 )
 def test_durations_are_read(text, seconds):
     assert parse_duration(text) == seconds
 
 
-@pytest.mark.parametrize("text", ["", "1h30", "-5s", "soon", "1:30", "inf", "999999999d"])
+@pytest.mark.parametrize(
+    "text", ["", "1h30", "-5s", "soon", "1:", "1-", "1:2:3:4", "inf", "999999999d"]
+)
 def test_an_invalid_duration_is_refused(text):
     with pytest.raises(BadInput):
         parse_duration(text)

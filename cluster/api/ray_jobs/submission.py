@@ -97,7 +97,7 @@ def _job(request: RaySubmission, id: str, defaults: Defaults) -> JobFile:
         "cpu": usual.cpu / MILLI,
         "gpu": usual.gpu / MILLI,
         **usual.model_dump(include={"memory", "bundles", "queue"}),
-        "resources": {name: f"{n:f}" for name, n in request.entrypoint_resources.items()},
+        "resources": request.entrypoint_resources,
         "selector": _selector(request.entrypoint_label_selector),
         **_options_in(request.metadata),
     }

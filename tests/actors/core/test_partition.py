@@ -145,13 +145,29 @@ def test_a_job_that_cannot_start_is_told_so_with_the_numbers(demand, answer):
     assert answer in (decision.reason if "maximum" in answer else decision.warnings[0])
 
 
-def test_a_jobs_mistyped_queue_is_refused_rather_than_made_the_default():
-    core = Harness("[{name: ml}, {name: default}]")
-    core.app("a", "mll", demands=[[m.Demand(amounts(1), 1, {})]])
-    assert (
-        core.decisions[-1].reason
-        == "queue root.mll does not exist (you can submit to root.ml, root.default)"
+@pytest.mark.parametrize(
+    ("asked", "meant"),
+    [
+        ("mll", "root.ml"),
+        ("root.trianing", "root.ml2.training"),
+        ("training", "root.ml2.training"),
+        ("root.zzz", ""),
+    ],
+)
+def test_a_jobs_mistyped_queue_is_refused_rather_than_made_the_default(asked, meant):
+    core = Harness("[{name: ml}, {name: default}, {name: ml2, queues: [{name: training}]}]")
+    core.app("a", asked, demands=[[m.Demand(amounts(1), 1, {})]])
+    guess = meant and f"; did you mean {meant}?"
+    assert core.decisions[-1].reason == (
+        f"queue root.{asked.removeprefix('root.')} does not exist{guess}"
+        " (you can submit to root.ml, root.default, root.ml2.training)"
     )
+
+
+def test_a_job_with_no_queue_is_told_of_the_only_one_that_is_open():
+    core = Harness("[{name: ml}]")
+    core.app("a", "", demands=[[m.Demand(amounts(1), 1, {})]])
+    assert "you can submit only to root.ml; name it as the queue" in core.decisions[-1].reason
 
 
 def test_a_waiting_application_is_told_its_obstacle():

@@ -1,6 +1,5 @@
 """Every option reaches the stored `Spec`, however it is given. A new option needs a sample here."""
 
-from raykorn.cluster.api.routes.jobs import Submission
 import hashlib
 import json
 import shlex
@@ -14,6 +13,7 @@ from msgspec.structs import asdict
 from pydantic import ValidationError
 
 from raykorn.cluster import BadInput, Client
+from raykorn.cluster.api.routes.jobs import Submission
 from raykorn.cluster.client.packing import pack
 from raykorn.protocol.jobfile import JobFile, json_schema
 from raykorn.protocol.jobs import Group, Spec

@@ -202,3 +202,20 @@ def test_a_simulated_cluster_runs_beside_another_and_outlives_its_shim(cluster, 
     assert {task["attempt"] for task in cluster.job(job)["tasks"]} == {1}
     assert [(t["state"], t["attempt"]) for t in cluster.job(endless)["tasks"]] == [("running", 1)]
     cluster.run("audit")
+
+
+def test_following_a_log_and_piping_input_ride_out_a_restart_on_another_port(restartable):
+    cluster = restartable
+    job = cluster.submit("echo before; until [ -e over ]; do sleep 0.1; done; echo after")
+    with (
+        cluster.spawn("logs", "-f", job) as follower,
+        cluster.spawn("run", "--", "cat", stdin=subprocess.PIPE, bufsize=1) as piped,
+    ):
+        piped.stdin.write("before\n")
+        assert (follower.stdout.readline(), piped.stdout.readline()) == ("before\n",) * 2
+        cluster.run("down", "--keep-tasks")
+        assert "the scheduler does not answer; waiting" in follower.stderr.readline()
+        (cluster.folder / "over").touch()
+        cluster.up()
+        assert (follower.communicate()[0], follower.returncode) == ("after\n", 0)
+        assert (piped.communicate("after\n")[0], piped.returncode) == ("after\n", 0)

@@ -1,12 +1,15 @@
 """The real runner, with real processes."""
 
+import asyncio
 import os
 import signal
 import sys
 import time
+from functools import partial
 
 import pytest
 
+from raykorn.cluster.launch import processes
 from raykorn.cluster.node import agent
 from raykorn.cluster.node.runner.folder import FAILPOINT, PROTOCOL
 from raykorn.cluster.node.runner.logs import Log
@@ -65,11 +68,14 @@ def test_a_shells_child_keeps_its_grace_after_the_shell_has_gone(node):
 
 def test_no_process_outlives_its_task_even_one_that_left_its_group(node):
     node.start("sleep 600", key="job-2.0.1")
-    node.start("""
+    node.start(
+        """
         sleep 600 & echo $! >pids
         setsid sh -c 'echo $$ >>pids; touch escaped; exec sleep 600' &
         until [ -e escaped ]; do sleep 0.01; done
-    """)
+    """,
+        grace=0.2,
+    )
     assert node.wait_for_exit()["code"] == 0
     eventually(lambda: not any(map(alive, node.wait_for_words("pids"))))
     assert node.ask()["running"] == ["job-2.0.1"]
@@ -220,3 +226,57 @@ def test_a_runner_of_another_version_obeys_nothing_but_can_be_closed(node):
     assert answer == {"protocol": PROTOCOL, "running": ["job-1.0.1"]}
     node.ask(protocol=PROTOCOL + 1, close=True)
     eventually(lambda: not alive(runner.pid))
+
+
+def test_a_task_has_three_descriptors_whatever_the_agent_leaks(node, monkeypatch):
+    spawn = asyncio.create_subprocess_exec
+    with open(os.devnull) as leaked:
+        leaky = partial(spawn, pass_fds=[leaked.fileno()])
+        monkeypatch.setattr(asyncio, "create_subprocess_exec", leaky)
+        node.start("ls /proc/$$/fd; true")
+    node.wait_for_exit()
+    assert node.copied_stdout().read(0, 99)[1].split() == [b"0", b"1", b"2"]
+
+
+@pytest.mark.parametrize(
+    "launch",
+    ["timeout 600 sh train.sh", "setsid sh train.sh", "(setsid sh train.sh &); sleep 600",
+     "setsid env -i sh train.sh", "set -m; sh train.sh"],
+)  # fmt: skip
+def test_a_process_outside_the_first_group_gets_sigterm_and_the_grace(node, launch):
+    (node.cwd / "train.sh").write_text("""
+        trap 'trap "" TERM; sleep 0.3; echo saved >checkpoint; exit' TERM
+        echo 1 >ready; while :; do sleep 0.05; done
+    """)
+    node.start(f"{launch}; true")
+    node.wait_for_words("ready")
+    node.send("Stop")
+    assert node.wait_for_exit()["stopped"]
+    assert read(node.cwd / "checkpoint") == "saved\n"
+
+
+def test_a_process_outside_the_first_group_is_killed_when_the_grace_is_over(node):
+    node.start("setsid sh -c 'trap \"\" TERM; echo $$ >pid; sleep 600'; true", grace=0.1)
+    (pid,) = node.wait_for_words("pid")
+    node.send("Stop")
+    node.wait_for_exit()
+    eventually(lambda: not alive(pid))
+
+
+@pytest.mark.parametrize("helper", ["sh", "setsid sh"])
+def test_a_helper_may_finish_writing_after_the_first_process_has_exited(node, helper):
+    until_gone = "while kill -0 $0 2>/dev/null; do sleep 0.01; done"
+    late = f"touch began; {until_gone}; echo late; echo late >file"
+    node.start(f"{helper} -c '{late}' $$ & until [ -e began ]; do sleep 0.01; done; exit 3")
+    exited = node.wait_for_exit()
+    assert (exited["code"], exited["stopped"]) == (3, False)
+    assert (node.copied_stdout().read(0, 99)[1], read(node.cwd / "file")) == (b"late\n", "late\n")
+
+
+def test_a_stop_while_helpers_finish_leaves_the_task_its_own_result(node):
+    node.start("echo $$ >pid; sleep 600 &", grace=1)
+    (pid,) = node.wait_for_words("pid")
+    eventually(lambda: not alive(pid))
+    node.runner().terminate()
+    eventually(lambda: not processes.owned(node.state))
+    assert (node.wait_for_exit()["code"], node.wait_for_exit()["stopped"]) == (0, False)
