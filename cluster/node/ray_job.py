@@ -35,7 +35,7 @@ def main(job: wire.RayJob, uploads: Path, command: list[str]) -> int:
     requested = job["runtime_env"]
     confinement = os.environ["PYTHONPATH"].partition(":")[0]
     runtime_env = {name: value for name, value in requested.items() if name in PASSED_ON}
-    env = _with_variables(dict(os.environ), requested.get("env_vars", {}))
+    env = _with_variables(_with_rays_python(dict(os.environ)), requested.get("env_vars", {}))
     if not any(map(requested.get, BUILT_BY_RAY)):
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec keeps that
             signal.signal(number, signal.SIG_DFL)
@@ -59,6 +59,13 @@ def main(job: wire.RayJob, uploads: Path, command: list[str]) -> int:
     signal.signal(signal.SIGTERM, lambda *_: None)  # the entrypoint gets it too, and has its grace
     status = subprocess.call(command, env=_for_entrypoint(env, job, runtime_env, confinement))
     return status if status >= 0 else 128 - status
+
+
+def _with_rays_python(env: dict[str, str]) -> dict[str, str]:
+    """An entrypoint's `python` must have Ray, even if the node was started from no virtualenv."""
+    own, path = os.path.dirname(sys.executable), env.get("PATH", os.defpath)
+    is_first = shutil.which("python", path=path) == f"{own}/python"
+    return env if is_first else env | {"PATH": f"{own}:{path}"}
 
 
 def _with_variables(env: dict[str, str], variables: dict[str, str]) -> dict[str, str]:

@@ -19,18 +19,18 @@ def virtualenv(running):
     path = running.folder / "my venv"
     venv.create(path, symlinks=True)
     (packages,) = path.glob("lib/python*/site-packages")
-    (packages / "only_mine.py").write_text("WORD = 'mine'")
+    (packages / "only_mine.py").write_text("print(WORD := 'mine')")
     running.env |= {"VIRTUAL_ENV": str(path), "PATH": f"{path}/bin:{os.environ['PATH']}"}
     return path
 
 
 def test_an_export_brings_the_virtualenv_and_without_it_there_is_a_warning(running, virtualenv):
-    command = ("--", "python3", "-c", "import only_mine; print(only_mine.WORD)")
+    command = ("--", "python3", "-m", "only_mine")
     exported = running.run("run", "--export", *command)
     assert (exported.stdout, exported.stderr) == ("mine\n", "")
     errors = running.run("run", *command, status=1).stderr
     assert f"warning: your environment {virtualenv} is active" in errors
-    assert "No module named 'only_mine'" in errors
+    assert "No module named only_mine" in errors
 
 
 def test_an_export_has_odd_values_exactly_and_no_token_under_any_name(running):

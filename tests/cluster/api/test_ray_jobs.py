@@ -19,7 +19,6 @@ from tests.support import HANG_TIMEOUT, eventually
 
 pytestmark = pytest.mark.ray
 
-PYTHON = shlex.quote(sys.executable)
 SMALL = {"raykorn.cpu": "1"}  # the default grant is larger than these nodes
 PROGRAM = """
 import json, os, ray
@@ -111,8 +110,7 @@ def test_a_job_runs_confined_in_its_runtime_env_at_the_driver_and_the_workers(
     else:
         options = f"{'uv_pip' if source == 'uv' else 'pip'}_install_options"
         env[source] = {"packages": [write_wheel(running.folder, "helper")], options: ["--no-index"]}
-    python = "python" if source in ("pip", "uv") else PYTHON
-    id = submit(client, f"{python} main.py", {"raykorn.bundles": "4"}, runtime_env=env)
+    id = submit(client, "python main.py", {"raykorn.bundles": "4"}, runtime_env=env)
     log = follow(client, id)
     assert client.get_job_status(id) == JobStatus.SUCCEEDED, log
     word = "from a module" if source == "module" else "from a wheel"
@@ -227,14 +225,17 @@ def test_rays_own_command_submits_to_a_queue_that_allows_two_at_once(running, cl
     running.apply_queues(QUEUES.replace("resources: {max: {vcore: 2}}", "maxapplications: 2"))
     metadata = json.dumps(SMALL | {"raykorn.queue": "root.two"})
     folder = shlex.quote(str(running.folder))
-    script = f"cd {folder}; echo + >>diary; until [ -e go ]; do sleep 0.1; done; echo - >>diary; echo done"
+    wait = "until [ -e go ]; do sleep 0.1; done"
+    script = f"cd {folder}; echo + >>diary; {wait}; echo - >>diary; echo done"
     ids = [f"{running.folder.name}-{n}" for n in range(count)]
     (running.folder / "job.sh").write_text(script)
     for id in ids:
         flags = ("--no-wait", "--submission-id", id, "--metadata-json", metadata)
         ray_job(running, "submit", *flags, "--", "sh", running.folder / "job.sh")
     eventually(lambda: running.words("diary") == ["+", "+"])
-    assert "root.two is at 2 of 2 running jobs" in ray_job(running, "status", ids[-1])
+    reason = running.get(f"/jobs/{client.get_job_info(ids[-1]).job_id}/why")["summary"]
+    assert reason.startswith("queue root.two")
+    assert f"Status message: {reason}" in ray_job(running, "status", ids[-1])
     (running.folder / "go").touch()
     assert "done\n" in ray_job(running, "logs", "-f", ids[-1])
     running.wait(*(client.get_job_info(id).job_id for id in ids))

@@ -91,6 +91,8 @@ class SpecRecorder(BaseHTTPRequestHandler):
     """Stands in for the API. It turns a submission into a Spec as the API does, and keeps it."""
 
     def do_POST(self):
+        if "/keep-alive" in self.path:
+            return self._reply(200, {"alive": False})
         body = json.loads(self._body())
         if self.path == "/v1/states":  # an executor's poll; this answer ends its futures
             return self._reply(200, dict.fromkeys(body["ids"]))
@@ -143,6 +145,7 @@ def cli(server, tmp_path, monkeypatch):
     (tmp_path / "src").mkdir()
     (tmp_path / "src" / "main.py").write_text("print()")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("TERM", raising=False)  # `--pty` would pass it on
     cli = Cli(tmp_path)
     cli.env |= {"RAYKORN_URL": f"http://127.0.0.1:{server.server_port}", "RAYKORN_TOKEN": "t"}
     return cli
