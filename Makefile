@@ -24,7 +24,7 @@ jaeger: install  ## The Jaeger on PATH, on loopback
 test: bytecode  ## Every kind of check, in a few minutes
 	$(BIN)/pytest -n 2 -m 'not long'
 
-test-long: bytecode  ## The rest: the full matrices, the burst, torch and older versions
+test-long: bytecode  ## The rest: the full matrices, the burst, the ML libraries and other versions
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[examples]'
 	$(BIN)/pytest -n 2 -m 'long and not two_clusters'
 	$(BIN)/pytest -m two_clusters

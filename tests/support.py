@@ -38,16 +38,16 @@ def eventually(condition, timeout=HANG_TIMEOUT):
 def need(program):
     """Skip the test if the program is not on PATH. In CI, fail it."""
     if not shutil.which(program):
-        _missing(program)
+        missing(program)
 
 
 def need_module(name):
     """Skip the test if the module cannot be imported. In CI, fail it."""
     if not importlib.util.find_spec(name):
-        _missing(name)
+        missing(name)
 
 
-def _missing(name):
+def missing(name):
     if os.environ.get("CI"):
         pytest.fail(f"{name} is not installed")
     pytest.skip(f"{name} is not installed")
