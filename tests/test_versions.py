@@ -25,11 +25,9 @@ def test_the_suite_passes(tmp_path, python, ray):
     # PYENV_VERSION makes pyenv's shim work, if that is what PATH has.
     if call("env", f"python{python}", "-m", "venv", venv, PYENV_VERSION=python).returncode:
         missing(f"python{python}")
-    pins = (ROOT / "constraints.txt").read_text().splitlines()
-    constraints = tmp_path / "constraints.txt"
-    constraints.write_text("\n".join(f"ray=={ray}" if p.startswith("ray==") else p for p in pins))
     steps = [
-        ("pip", "install", "--constraint", constraints, "--editable", ".[dev]"),
+        # Many of the versions in constraints.txt do not exist for the oldest Python.
+        ("pip", "install", "--editable", ".[dev]", f"ray=={ray}"),
         ("compileall", "-q", "protocol", "tracing", "actors", "cluster"),
         ("pytest", "-n", "2", "-m", "not long", "-p", "no:cacheprovider"),
     ]
