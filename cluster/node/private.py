@@ -1,6 +1,7 @@
-"""Every use of Ray's internals. Each has a test that fails if Ray moves it.
+"""Every use of Ray's internals, but those inside a Ray program, which are in `confine/private.py`.
 
-This module is also shipped to nodes that have no Raykorn, so it imports only Ray.
+Each has a test that fails if Ray moves it. This module is also shipped to nodes that have no
+Raykorn, so it imports only Ray.
 """
 
 import json
@@ -21,7 +22,6 @@ Amounts = dict[str, float]
 ResourceRequest = list[tuple[Amounts, dict[str, str]]]  # bundles, each with its label selector
 Options = dict[str, Any]  # keyword arguments for Ray
 
-WITHOUT_ENV_HOOK = {"_skip_env_hook": True}  # makes `ray.init` ignore RAY_RUNTIME_ENV_HOOK
 _LABEL_OPERATOR_IN = 1
 
 
@@ -244,27 +244,3 @@ def is_valid_selector(selector: dict[str, str]) -> bool:
     from ray._private.label_utils import validate_label_selector
 
     return not validate_label_selector(selector)
-
-
-def intercept_submissions(
-    adjust: Callable[[str, Options], Options], on_actor: Callable[[Options, Any], None]
-) -> None:
-    """Pass the options of every task and actor, with the module that defines it, through `adjust`.
-
-    `on_actor` is then called with each new actor's original options and its handle.
-    """
-    functions: Any = ray.remote_function.RemoteFunction
-    classes: Any = ray.actor.ActorClass
-    submit, create = functions._remote, classes._remote
-
-    def submit_task(self: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
-        module = getattr(self._function, "__module__", None) or ""
-        return submit(self, args, kwargs, **adjust(module, options))
-
-    def create_actor(self: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
-        module = self.__ray_metadata__.modified_class.__module__
-        handle = create(self, args, kwargs, **adjust(module, options))
-        on_actor(options, handle)
-        return handle
-
-    functions._remote, classes._remote = submit_task, create_actor

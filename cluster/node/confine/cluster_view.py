@@ -20,12 +20,22 @@ def install() -> None:
     vars(ray.autoscaler.sdk).update(request_resources=_request_nothing)
 
 
+def free_in_bundles() -> list[Amounts]:
+    """What is free in each of the grant's bundles. Ray's figures may be a moment old."""
+    granted, free = grant(), _ray_available_resources()
+    id = granted.group.id.hex()
+    return [
+        {name: free.get(f"{name}_group_{index}_{id}", 0) for name in granted.bundle}
+        for index in range(len(granted.nodes))
+    ]
+
+
 def _cluster_resources() -> Amounts:
     return _uncounted(_ray_cluster_resources()) | _sum_of_bundles(len(grant().nodes))
 
 
 def _available_resources() -> Amounts:
-    group, bundle, _ = grant()
+    group, bundle = grant().group, grant().bundle
     free = _ray_available_resources()
     free_in_grant = {name: free.get(f"{name}_group_{group.id.hex()}", 0) for name in bundle}
     return _uncounted(free) | counted(free_in_grant)

@@ -1,180 +1,142 @@
-"""The placement groups that a program creates, nested inside its grant.
+"""Stands in for Ray's functions on placement groups, for those that a program creates.
 
-Ray cannot nest placement groups. So a `NestedGroup` only looks like one, and Ray never hears of it.
-The job's `Allocator` actor decides when it is ready, and assigns each of its bundles to one of the
-grant's.
+Such a group is nested in the grant, as `allocator` describes.
 """
 
-import asyncio
-from collections import defaultdict
-from collections.abc import Awaitable, Callable
-from functools import cache
-from typing import Any, Concatenate, ParamSpec, TypeVar
+import sys
+from typing import Any
 
 import ray
-from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.placement_group import (
+    PlacementGroup,
+    get_current_placement_group,
+    get_placement_group,
+    placement_group_table,
+    remove_placement_group,
+    validate_placement_group,
+)
 
+from . import leases
+from .allocator import Allocator, GroupStatus, ask_allocator, call_allocator
+from .bundles import assign_bundles
 from .grant import Amounts, counted, grant
+from .group_state import GroupSpec
 
-ANY_BUNDLE = -1  # Ray's bundle index for "no preference"
-EPSILON = 1e-6  # for rounding errors in fractional resources
-
-P = ParamSpec("P")
-T = TypeVar("T")
+# A nested group's id begins with this, so it is known even if a library rebuilds its handle.
+ID_MARK = b"nested"
 
 
 class NestedGroup(PlacementGroup):
     """Copies of it compare equal, by its id."""
 
-    def __init__(self, bundles: list[Amounts], strategy: str, name: str) -> None:
-        super().__init__(ray.PlacementGroupID.from_random(), bundles)
-        self.strategy = strategy
-        self.name = name
-        self.needs = [counted(bundle) for bundle in bundles]
-        # For each of its bundles, an index into the grant's. None until this copy has learnt it.
-        self.assignment: list[int] | None = None
+    def __init__(self, spec: GroupSpec) -> None:
+        super().__init__(ray.PlacementGroupID(bytes.fromhex(spec.id)), spec.bundles)
+        self.spec = spec
 
-    def ready(self) -> "ray.ObjectRef[NestedGroup]":
-        return call_allocator(Allocator.request, self)
+    def ready(self) -> "ray.ObjectRef[Any]":
+        return call_allocator(Allocator.until_created, self.spec.id, self)
 
     def wait(self, timeout_seconds: float = 30) -> bool:
-        done, _ = ray.wait([self.ready()], timeout=timeout_seconds)
-        return bool(done)
-
-    def register(self) -> None:
-        """Make sure that the allocator knows of it, and fetch its assignment if it has one."""
-        if not self.assignment:
-            known = ray.get(call_allocator(Allocator.request, self, wait=False))
-            self.assignment = known.assignment
-
-    def bundle_in_grant(self, index: int) -> int:
-        """Submitting a task must not block, so any bundle will do while this group is pending."""
-        self.register()
-        if self.assignment and (index >= 0 or len(set(self.assignment)) == 1):
-            return self.assignment[index]
-        return ANY_BUNDLE
+        ray.wait([self.ready()], timeout=timeout_seconds)
+        return _status(self).state == "CREATED"
 
 
-def assign_bundles(group: NestedGroup, free: list[Amounts], nodes: list[str]) -> list[int] | None:
-    """An assignment that follows the group's strategy, or None if it does not fit.
-
-    `free` and `nodes` have the free resources and the node of each of the grant's bundles.
-    """
-    if group.strategy != "STRICT_PACK":
-        return _first_fit(group, free, nodes, only_node=None)
-    for node in dict.fromkeys(nodes):
-        if (assignment := _first_fit(group, free, nodes, only_node=node)) is not None:
-            return assignment
-    return None
-
-
-def _first_fit(
-    group: NestedGroup, free: list[Amounts], nodes: list[str], only_node: str | None
-) -> list[int] | None:
-    left = [defaultdict(float, bundle) for bundle in free]
-    assignment: list[int] = []
-    for needs in group.needs:
-        candidates = [
-            index
-            for index, node in enumerate(nodes)
-            if only_node in (None, node)
-            and all(left[index][name] + EPSILON >= amount for name, amount in needs.items())
-        ]
-        if "SPREAD" in group.strategy:
-            used_nodes = {nodes[index] for index in assignment}
-            on_new_nodes = [index for index in candidates if nodes[index] not in used_nodes]
-            if on_new_nodes or group.strategy == "STRICT_SPREAD":
-                candidates = on_new_nodes
-        if not candidates:
-            return None
-        assignment.append(candidates[0])
-        for name, amount in needs.items():
-            left[candidates[0]][name] -= amount
-    return assignment
+def install() -> None:
+    replacements = {
+        "placement_group": _create,
+        "remove_placement_group": _remove,
+        "get_placement_group": _find,
+        "get_current_placement_group": _current,
+        "placement_group_table": _describe,
+    }
+    for module in (ray.util, sys.modules[PlacementGroup.__module__]):
+        vars(module).update(replacements)
 
 
-class Allocator:
-    """Shares the grant's bundles among a job's nested groups, trying the oldest first."""
-
-    def __init__(self, bundle: Amounts, nodes: list[str]) -> None:
-        self._nodes = nodes  # each bundle's
-        self._free = [dict(bundle) for _ in nodes]  # what no nested group holds of each bundle
-        # The groups that exist, oldest first. A caller's copy finds ours, which has the assignment.
-        self._groups: dict[NestedGroup, NestedGroup] = {}
-        # Set once a group has been assigned or removed.
-        self._decided: dict[NestedGroup, asyncio.Event] = defaultdict(asyncio.Event)
-        self._removed: dict[NestedGroup, asyncio.Event] = defaultdict(asyncio.Event)
-
-    async def request(self, group: NestedGroup, wait: bool = True) -> NestedGroup:
-        """Add the group if it is new. With `wait`, return only once it is assigned or removed."""
-        if group not in self._decided:
-            self._groups[group] = group
-            self._assign_pending()
-        if wait:
-            await self._decided[group].wait()
-        return self._groups.get(group, group)
-
-    async def remove(self, group: NestedGroup) -> None:
-        self._decided[group].set()
-        self._removed[group].set()
-        if known := self._groups.pop(group, None):
-            self._change_free(known, +1)
-            self._assign_pending()
-
-    async def until_removed(self, group: NestedGroup) -> None:
-        await self._removed[group].wait()
-
-    async def remove_with_creator(
-        self, group: NestedGroup, removal: "list[ray.ObjectRef[None]]"
-    ) -> None:
-        """Remove the group when its creator dies, as Ray would.
-
-        `removal` holds the creator's call of `until_removed`, in a list so that Ray passes the
-        reference itself. The creator owns that reference, so waiting on it fails when it dies.
-        """
-        try:
-            await removal[0]
-        except ray.exceptions.RayError:
-            await self.remove(group)
-
-    async def list_groups(self) -> list[NestedGroup]:
-        return list(self._groups)
-
-    def _assign_pending(self) -> None:
-        for group in self._groups:
-            if not self._decided[group].is_set():
-                group.assignment = assign_bundles(group, self._free, self._nodes)
-                if group.assignment:
-                    self._change_free(group, -1)
-                    self._decided[group].set()
-
-    def _change_free(self, group: NestedGroup, sign: int) -> None:
-        for index, needs in zip(group.assignment or (), group.needs, strict=False):
-            for name, amount in needs.items():
-                self._free[index][name] += sign * amount
+def as_nested(group: PlacementGroup) -> NestedGroup | None:
+    """None if it is one of Ray's own."""
+    if isinstance(group, NestedGroup):
+        return group
+    return NestedGroup(_status(group).spec) if group.id.binary().startswith(ID_MARK) else None
 
 
-def call_allocator(
-    method: Callable[Concatenate[Allocator, P], Awaitable[T]],
-    *arguments: P.args,
-    **keywords: P.kwargs,
-) -> "ray.ObjectRef[T]":
-    result: ray.ObjectRef[T] = getattr(_allocator(), method.__name__).remote(*arguments, **keywords)
-    return result
+def _create(
+    bundles: list[Amounts],
+    strategy: str | None = None,
+    name: str = "",
+    lifetime: str | None = None,
+    *ignored: object,
+    **ignored_keywords: object,
+) -> NestedGroup:
+    strategy = strategy or "PACK"
+    validate_placement_group(bundles, strategy, lifetime)
+    as_floats = [{resource: float(amount) for resource, amount in b.items()} for b in bundles]
+    id = ID_MARK + ray.PlacementGroupID.from_random().binary()[len(ID_MARK) :]
+    spec = GroupSpec(id.hex(), name, strategy, as_floats, list(map(counted, as_floats)))
+    _check_fits(spec)
+    # This blocks, so the allocator gets groups in the order of their creation.
+    if not ask_allocator(Allocator.create, spec):
+        raise ray.exceptions.RaySystemError(f"a placement group named {name!r} already exists")
+    if lifetime != "detached":
+        removal = call_allocator(Allocator.until_removed, spec.id)
+        call_allocator(Allocator.remove_with_creator, spec.id, [removal])
+    return NestedGroup(spec)
 
 
-@cache
-def _allocator() -> Any:
-    """Ray's handle of the job's allocator. It runs in the grant, and so ends with the job."""
-    group, bundle, nodes = grant()
-    actor = ray.remote(Allocator).options(
-        name="clerk",  # the names of our Ray actors stay as they were released
-        namespace=f"raykorn-{group.id.hex()}",
-        get_if_exists=True,
-        lifetime="detached",
-        num_cpus=0,
-        max_concurrency=100_000,  # every waiting call takes a slot
-        scheduling_strategy=PlacementGroupSchedulingStrategy(group),
-    )
-    return actor.remote(bundle, nodes)
+def _check_fits(spec: GroupSpec) -> None:
+    bundle, nodes = grant().bundle, grant().nodes
+    if assign_bundles(spec.needs, spec.strategy, [bundle] * len(nodes), nodes) is None:
+        raise ValueError(
+            f"a {spec.strategy} placement group of {spec.bundles} does not fit this Raykorn job's"
+            f" {len(nodes)} x {bundle} on {len(set(nodes))} node(s); give the job more"
+        )
+    if any(needs.get("GPU", 0) > 1 and needs["GPU"] % 1 for needs in spec.needs):
+        raise ValueError(f"a bundle with more than one GPU must have whole ones: {spec.bundles}")
+
+
+def _remove(placement_group: PlacementGroup) -> None:
+    if nested := as_nested(placement_group):
+        ask_allocator(Allocator.remove, nested.spec.id)
+    elif placement_group != grant().group:
+        remove_placement_group(placement_group)
+
+
+def _find(placement_group_name: str) -> PlacementGroup:
+    for spec, state, _ in ask_allocator(Allocator.describe):
+        if spec.name and spec.name == placement_group_name and state != "REMOVED":
+            return NestedGroup(spec)
+    group: PlacementGroup = get_placement_group(placement_group_name)
+    return group
+
+
+def _current() -> PlacementGroup | None:
+    request = leases.held_request()
+    return NestedGroup(request.group) if request else get_current_placement_group()
+
+
+def _describe(placement_group: PlacementGroup | None = None) -> dict[str, Any]:
+    if placement_group is None:
+        nested = {s.spec.id: _table_entry(s) for s in ask_allocator(Allocator.describe)}
+        return dict(placement_group_table()) | nested
+    if as_nested(placement_group):
+        return _table_entry(_status(placement_group))
+    return dict(placement_group_table(placement_group))
+
+
+def _status(group: PlacementGroup) -> GroupStatus:
+    return ask_allocator(Allocator.describe, group.id.hex())[0]
+
+
+def _table_entry(status: GroupStatus) -> dict[str, Any]:
+    spec, state, nodes = status
+    return {
+        "placement_group_id": spec.id,
+        "name": spec.name or grant().name,  # programs read this to learn which grant they are in
+        "strategy": spec.strategy,
+        "bundles": dict(enumerate(spec.bundles)),
+        "bundles_to_node_id": dict(enumerate(nodes or [""] * len(spec.bundles))),
+        "state": state,
+        "stats": {
+            "scheduling_state": {"PENDING": "NO_RESOURCES", "CREATED": "FINISHED"}.get(state, state)
+        },
+    }

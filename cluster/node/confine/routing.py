@@ -1,89 +1,72 @@
-"""Sends tasks, actors and placement groups into the grant."""
+"""Sends tasks and actors into the grant."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count
 from typing import Any
-from weakref import WeakSet
 
 import ray
-from ray.util.placement_group import (
-    PlacementGroup,
-    get_placement_group,
-    placement_group_table,
-    remove_placement_group,
-    validate_placement_group,
-)
+from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import (
     NodeAffinitySchedulingStrategy,
     PlacementGroupSchedulingStrategy,
 )
 
-from ..private import Options, intercept_submissions
-from . import cluster_view
-from .grant import Amounts, counted, grant, settings
-from .nested_groups import ANY_BUNDLE, Allocator, NestedGroup, assign_bundles, call_allocator
+from . import cluster_view, interpreter, leases, nested_groups, private
+from .grant import ANY_BUNDLE, Amounts, InGrant, counted, grant, settings
+from .group_state import Request
+from .private import Options, Submission
 
 NODE_ID = "ray.io/node-id"
 
 _ray_get_actor = ray.get_actor  # Ray's own, which `install` replaces
 # By node: spreads the work that is pinned there over the grant's bundles on it.
 _round_robin: dict[str, Iterator[int]] = defaultdict(count)
-# The actors that this process has created in each nested group. Removing the group kills them.
-_actors_in: dict[PlacementGroup, WeakSet[Any]] = defaultdict(WeakSet)
-
-
-class Routed(PlacementGroupSchedulingStrategy):
-    """Marks options that have been routed already, since Ray passes some through twice."""
 
 
 def install() -> None:
     cluster_view.install()
-    intercept_submissions(_route, _track_actor)
-    replacements = {
-        "placement_group": _create_group,
-        "remove_placement_group": _remove_group,
-        "get_placement_group": _find_group,
-        "placement_group_table": _describe_group,
-    }
-    for module in (ray.util, sys.modules[PlacementGroup.__module__]):
-        vars(module).update(replacements)
+    nested_groups.install()
+    private.intercept_submissions(_route)
     vars(ray).update(get_actor=_find_actor)
 
 
-def _route(module: str, options: Options) -> Options:
-    """The options that put a task or an actor, defined in `module`, inside the grant."""
-    group, index = _requested_group(options)
-    granted = grant()
-    strategy = options.get("scheduling_strategy")
-    if isinstance(strategy, Routed):
-        return options
-    if group is not None and group != granted.group and not isinstance(group, NestedGroup):
-        return options  # it names a real group that is not this job's
-    labels = dict(options.get("label_selector") or {})
-    node = labels.pop(NODE_ID, None)
-    if isinstance(strategy, NodeAffinitySchedulingStrategy) and not strategy.soft:
-        node = strategy.node_id
-    if isinstance(group, NestedGroup):
-        index = group.bundle_in_grant(index)
-    elif node in granted.nodes and len(set(granted.nodes)) > 1:
-        bundles_there = [index for index, id in enumerate(granted.nodes) if id == node]
-        index = bundles_there[next(_round_robin[node]) % len(bundles_there)]
-    else:
-        index = ANY_BUNDLE
-    if options.get("namespace") and module.startswith("ray."):
+def _route(submission: Submission) -> Any:
+    """Submit a task or an actor, with the options that put it inside the grant."""
+    granted, options = grant(), submission.options
+    if isinstance(options.get("scheduling_strategy"), InGrant):
+        return submission.submit(options, None)
+    options = options | interpreter.options_for(submission)
+    group, index, captures_children = _requested_group(options)
+    nested = nested_groups.as_nested(group) if group else None
+    if group and not nested and group != granted.group:
+        return submission.submit(options, None)  # it names a real group that is not this job's
+    if options.get("namespace") and submission.module.startswith("ray."):
         # Ray's libraries share helper actors between jobs. Such an actor would end with the grant
         # that it runs in, so each job gets its own.
-        options = options | {"namespace": _own_namespace(options["namespace"])}
+        options["namespace"] = _own_namespace(options["namespace"])
+    if options.get("get_if_exists"):
+        return submission.submit(options, None)  # Ray submits it again if it does not exist
+    confined = _confined(options)
+    if not nested:
+        return submission.submit(confined, None)
+    needs = _needs(submission)
+    private.check_request(nested, index, needs, submission.name)
+    request = Request(nested.spec, index, needs, submission.is_actor, captures_children)
+    return leases.submit(submission, confined, request)
+
+
+def _confined(options: Options) -> Options:
+    labels = dict(options.get("label_selector") or {})
+    node, strategy = labels.pop(NODE_ID, None), options.get("scheduling_strategy")
+    if isinstance(strategy, NodeAffinitySchedulingStrategy) and not strategy.soft:
+        node = strategy.node_id
     if options.get("lifetime") == "detached":
         # Otherwise it would wait to restart once the grant is gone, and hold its name for ever.
         options = options | {"max_restarts": 0}
     return options | {
-        "scheduling_strategy": Routed(
-            granted.group, index, placement_group_capture_child_tasks=True
-        ),
+        "scheduling_strategy": InGrant(_bundle_on(node)),
         "placement_group": "default",
         "placement_group_bundle_index": ANY_BUNDLE,
         "label_selector": labels or None,
@@ -92,14 +75,35 @@ def _route(module: str, options: Options) -> Options:
     }
 
 
-def _requested_group(options: Options) -> tuple[PlacementGroup | None, int]:
-    """The group and the bundle that the options ask for, in either of Ray's two ways."""
+def _bundle_on(node: str | None) -> int:
+    nodes = grant().nodes
+    if node is None or node not in nodes or len(set(nodes)) == 1:
+        return ANY_BUNDLE
+    bundles_there = [index for index, id in enumerate(nodes) if id == node]
+    return bundles_there[next(_round_robin[node]) % len(bundles_there)]
+
+
+def _requested_group(options: Options) -> tuple[PlacementGroup | None, int, bool]:
+    """The group, the bundle and whether to capture children, in either of Ray's two ways."""
     strategy = options.get("scheduling_strategy")
     chosen = vars(strategy) if isinstance(strategy, PlacementGroupSchedulingStrategy) else options
-    group = chosen.get("placement_group")
+    group, parent = chosen.get("placement_group", "default"), leases.held_request()
+    captures_children = chosen.get("placement_group_capture_child_tasks")
+    if captures_children is None:
+        captures_children = bool(parent and parent.captures_children)
+    if group == "default" and strategy is None and parent and captures_children:
+        group = nested_groups.NestedGroup(parent.group)
     if not isinstance(group, PlacementGroup) or group.is_empty:
-        return None, ANY_BUNDLE
-    return group, chosen.get("placement_group_bundle_index", ANY_BUNDLE)
+        return None, ANY_BUNDLE, False
+    return group, chosen.get("placement_group_bundle_index", ANY_BUNDLE), captures_children
+
+
+def _needs(submission: Submission) -> Amounts:
+    """With Ray's default of one CPU, which an actor has only if it names some other resource."""
+    named = private.requested_resources(submission.options)
+    named.pop("object_store_memory", None)
+    default_cpus = 0.0 if submission.is_actor and named.keys() <= {"memory"} else 1.0
+    return counted({"CPU": default_cpus} | named)
 
 
 def _own_namespace(shared: str) -> str:
@@ -112,69 +116,3 @@ def _find_actor(name: str, namespace: str | None = None) -> Any:
         with suppress(ValueError):
             return _ray_get_actor(name, _own_namespace(namespace))
     return _ray_get_actor(name, namespace)
-
-
-def _track_actor(options: Options, handle: Any) -> None:
-    group, _ = _requested_group(options)
-    if isinstance(group, NestedGroup):
-        _actors_in[group].add(handle)
-
-
-def _create_group(
-    bundles: list[Amounts],
-    strategy: str | None = None,
-    name: str = "",
-    lifetime: str | None = None,
-    *ignored: object,
-    **ignored_keywords: object,
-) -> NestedGroup:
-    validate_placement_group(bundles, strategy)
-    _, bundle, nodes = grant()
-    as_floats = [{resource: float(amount) for resource, amount in b.items()} for b in bundles]
-    group = NestedGroup(as_floats, strategy or "PACK", name)
-    if assign_bundles(group, [bundle] * len(nodes), nodes) is None:
-        raise ValueError(
-            f"a {group.strategy} placement group of {bundles} does not fit this Raykorn job's"
-            f" {len(nodes)} x {bundle} on {len(set(nodes))} node(s); give the job more"
-        )
-    group.register()  # this blocks, so the allocator gets groups in the order of their creation
-    if lifetime != "detached":
-        removal = call_allocator(Allocator.until_removed, group)
-        call_allocator(Allocator.remove_with_creator, group, [removal])
-    return group
-
-
-def _remove_group(placement_group: PlacementGroup) -> None:
-    if isinstance(placement_group, NestedGroup):
-        for actor in list(_actors_in.pop(placement_group, ())):
-            ray.kill(actor)
-        call_allocator(Allocator.remove, placement_group)
-    elif placement_group != grant().group:
-        remove_placement_group(placement_group)
-
-
-def _find_group(placement_group_name: str) -> PlacementGroup:
-    named = (group for group in _nested_groups() if group.name == placement_group_name)
-    return next(named, None) or get_placement_group(placement_group_name)
-
-
-def _describe_group(placement_group: Any = None) -> dict[str, Any]:
-    if not isinstance(placement_group, NestedGroup):
-        return dict(placement_group_table(placement_group))
-    known = next((group for group in _nested_groups() if group == placement_group), None)
-    if known is None:
-        state, assignment = "REMOVED", []
-    else:
-        state, assignment = "CREATED" if known.assignment else "PENDING", known.assignment or []
-    return {
-        "placement_group_id": placement_group.id.hex(),
-        "name": placement_group.name,
-        "strategy": placement_group.strategy,
-        "bundles": dict(enumerate(placement_group.bundle_specs)),
-        "bundles_to_node_id": {n: grant().nodes[index] for n, index in enumerate(assignment)},
-        "state": state,
-    }
-
-
-def _nested_groups() -> list[NestedGroup]:
-    return ray.get(call_allocator(Allocator.list_groups))

@@ -1,47 +1,12 @@
 """`--ray`, with real programs on a two-node cluster."""
 
-import json
-import sys
-import textwrap
-
 import pytest
 
+from tests.cluster.node.ray_programs import answer, program
 from tests.cluster.ray_observer import RayObserver
 from tests.support import alive, eventually, read
 
 pytestmark = pytest.mark.ray
-
-PRELUDE = """
-import json, os, time, ray
-from ray.util import get_current_placement_group, placement_group, placement_group_table
-from ray.util.scheduling_strategies import *
-
-def where():
-    group = get_current_placement_group()
-    return group and placement_group_table(group)["name"]
-
-@ray.remote
-def task(function=where):
-    return function()
-
-@ray.remote
-class Actor:
-    def run(self, function=where):
-        return function()
-"""
-
-
-def program(cluster, text):
-    """Write a Ray program, and return the arguments that run it."""
-    path = cluster.folder / "program.py"
-    path.write_text(PRELUDE + textwrap.dedent(text))
-    return "--ray", "--", sys.executable, path
-
-
-def answer(cluster, *arguments):
-    """Run a program, and return the JSON that it prints after an equals sign."""
-    lines = cluster.run("run", *arguments).stdout.splitlines()
-    return json.loads(next(line for line in lines if line.startswith("= "))[2:])
 
 
 def test_no_way_of_placing_work_leaves_the_grant(running):
@@ -53,6 +18,7 @@ def test_no_way_of_placing_work_leaves_the_grant(running):
         strategies = [None, "DEFAULT", "SPREAD", NodeAffinitySchedulingStrategy(here, soft=False),
                       PlacementGroupSchedulingStrategy(own)]
         found = [ray.get(task.options(scheduling_strategy=s).remote()) for s in strategies]
+        ray.util.remove_placement_group(own)
         nested = lambda: ray.get(task.options(scheduling_strategy="SPREAD").remote())
         actor, names = Actor.remote(), ("HOOK", "WORD", "CUDA_VISIBLE_DEVICES")
         found += ray.get([task.remote(nested), actor.run.remote(), actor.run.remote(nested)])
