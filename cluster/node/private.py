@@ -100,6 +100,9 @@ def start_node(options: Options, on_address: Callable[[str], None]) -> None:
             while self.node_id not in _node_ids(self._gcs_client):
                 time.sleep(0.05)
 
+    # The nodes share a session folder, and would else build each runtime environment in one place.
+    own_folder = f"{options['node_name']}-{os.urandom(4).hex()}/runtime_resources"
+    options = options | {"runtime_env_dir_name": own_folder}
     LocalNode(parameter.RayParams(**options), head, shutdown_at_exit=False, spawn_reaper=False)
 
 
@@ -217,6 +220,15 @@ def request_is_accepted(version: int) -> bool | None:
     if 0 < report.last_seen_cluster_resource_state_version < version:
         return None
     return not report.infeasible_cluster_resource_constraints
+
+
+def request_resources(request: ResourceRequest) -> None:
+    """Replace the cluster's request. Before Ray 2.56, the public call takes only integers."""
+    # This is slow to import, and the actors, which load this module too, never get here.
+    from ray.autoscaler._private import commands
+
+    bundles, selectors = [bundle for bundle, _ in request], [selector for _, selector in request]
+    commands.request_resources(bundles=bundles, bundle_label_selectors=selectors or None)
 
 
 def requested_resources() -> ResourceRequest:

@@ -50,9 +50,6 @@ def _write_request(cluster: str, request: Request) -> bool:
     last: LastRequest | None = json.loads(private.kv_get(kv_name) or "null")
     if not (request or last):
         return False
-    # This is slow to import, and the actors, which load this module too, never get here.
-    from ray.autoscaler.sdk import request_resources
-
     current = private.requested_resources()
     # If the request is not the one that we wrote, someone has replaced it, and all of it is theirs.
     # An earlier release left selectors out of the fingerprint.
@@ -63,10 +60,7 @@ def _write_request(cluster: str, request: Request) -> bool:
     record = LastRequest(theirs=theirs, whole=_fingerprint(whole), before=forms[0])
     if has_changed := record["whole"] != forms[0]:
         private.kv_put(kv_name, json.dumps(record))
-        request_resources(
-            bundles=[bundle for bundle, _ in whole],
-            bundle_label_selectors=[selector for _, selector in whole] or None,
-        )
+        private.request_resources(whole)
     if not request:
         private.kv_delete(kv_name)
     return has_changed

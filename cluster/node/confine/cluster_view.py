@@ -8,6 +8,8 @@ import ray.autoscaler.sdk
 
 from .grant import Amounts, counted, grant, is_counted
 
+HEAD = "node:__internal_head__"  # the resource by which Ray's libraries find the head
+
 # Ray's own functions, which `install` replaces.
 _ray_cluster_resources, _ray_available_resources = ray.cluster_resources, ray.available_resources
 _ray_nodes: Callable[[], list[dict[str, Any]]] = ray.nodes
@@ -46,6 +48,10 @@ def _nodes() -> list[dict[str, Any]]:
     for node in nodes:
         granted_here = _sum_of_bundles(grant().nodes.count(node["NodeID"]))
         node["Resources"] = _uncounted(node["Resources"]) | granted_here
+        # As on a Ray of its own, the head is where the program runs. Serve's controller needs that.
+        node["Resources"].pop(HEAD, None)
+        if node["NodeID"] == grant().nodes[0]:
+            node["Resources"][HEAD] = 1.0
     return nodes
 
 

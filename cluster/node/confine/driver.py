@@ -67,6 +67,8 @@ def _confined_env(env: Options) -> Options:
         "" if env.get("working_dir") else cwd,
         env.get("worker_process_setup_hook") or user_hook,
     )
+    # Ray would build the environment on every node of the cluster, not only on the grant's.
+    env["config"] = {"eager_install": False} | dict(env.get("config") or {})
     return env | interpreter.fields_for(env)
 
 

@@ -1,5 +1,6 @@
 """Every use of Ray's internals inside a program. Each has a test that fails if Ray moves it."""
 
+import importlib.machinery
 import os
 import sys
 from collections.abc import Callable
@@ -30,6 +31,7 @@ JOB_CONFIG_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 HIDDEN_ARGUMENT = "raykorn dependency"  # no function can have a parameter of this name
 # The raylet's argument that begins with the node's Python, which is quoted if it has a space.
 WORKER_COMMAND_FLAG = "--python_worker_command="
+SERVE_STORE_MODULE = "ray.serve._private.storage.kv_store"
 
 _worker: Any = ray._private.worker.global_worker
 
@@ -201,6 +203,34 @@ def while_blocked(
 
     _worker.get_objects = get
     vars(ray)["wait"] = wait
+
+
+def keep_serve_checkpoints_in_memory() -> None:
+    """Keep them out of the cluster's key-value store, once this worker imports Serve.
+
+    There they would outlive the job, and the next job's controller would deploy its applications.
+    They serve only a controller that restarts, which a detached actor in a grant never does.
+    """
+    stored: dict[str, bytes] = {}
+
+    class Finder:
+        def find_spec(self, name: str, path: Any, *_: object) -> Any:
+            if name != SERVE_STORE_MODULE:
+                return None
+            spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
+            execute = spec.loader.exec_module
+
+            def execute_and_replace(module: Any) -> None:
+                execute(module)
+                store = module.RayInternalKVStore
+                store.put = lambda _, key, val: stored.update({key: val})
+                store.get = lambda _, key: stored.get(key)
+                store.delete = lambda _, key: int(stored.pop(key, None) is not None)
+
+            spec.loader.exec_module = execute_and_replace
+            return spec
+
+    sys.meta_path.insert(0, Finder())
 
 
 def is_runtime_resource(path: str, *kinds: str) -> bool:

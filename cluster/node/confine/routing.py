@@ -62,6 +62,8 @@ def _confined(options: Options) -> Options:
     node, strategy = labels.pop(NODE_ID, None), options.get("scheduling_strategy")
     if isinstance(strategy, NodeAffinitySchedulingStrategy) and not strategy.soft:
         node = strategy.node_id
+    if cluster_view.HEAD in (options.get("resources") or {}):
+        node = grant().nodes[0]
     if options.get("lifetime") == "detached":
         # Otherwise it would wait to restart once the grant is gone, and hold its name for ever.
         options = options | {"max_restarts": 0}

@@ -33,7 +33,12 @@ class Watcher(Generic[T]):
 
     async def _poll(self) -> None:
         while self._awaited:
-            for item in await asyncio.to_thread(self._look, list(self._awaited)):
+            try:
+                done = await asyncio.to_thread(self._look, list(self._awaited))
+            except ray.exceptions.RayError:  # the GCS did not answer in time
+                await asyncio.sleep(POLL_INTERVAL)
+                continue
+            for item in done:
                 self._awaited.pop(item).set()
             await asyncio.sleep(0)  # those who were woken may have more to wait for
 

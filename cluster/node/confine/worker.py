@@ -24,6 +24,7 @@ def set_up(
     importlib.invalidate_caches()  # the folders on the path may have new files
     routing.install()
     leases.install_in_worker()
+    private.keep_serve_checkpoints_in_memory()
     if user_hook:
         hook = pkgutil.resolve_name(user_hook) if isinstance(user_hook, str) else user_hook
         hook()
