@@ -132,9 +132,14 @@ class Allocator:
     async def follow_task(
         self, number: int, result: "list[ray.ObjectRef[Any]]", inputs: "list[ray.ObjectRef[Any]]"
     ) -> None:
-        self._leases[number].stop = partial(ray.cancel, result[0], force=True)
-        end = self._objects.until_done(*result)
-        self._in_background(self._follow(number, result[0].task_id().hex(), inputs, end))
+        lease = self._leases[number]
+        lease.stop = partial(ray.cancel, result[0], force=True)
+
+        async def end() -> None:
+            await lease.decided.wait()  # so that a long queue does not slow the watcher
+            await self._objects.until_done(*result)
+
+        self._in_background(self._follow(number, result[0].task_id().hex(), inputs, end()))
 
     async def follow_actor(
         self, number: int, id: str, exported: bytes, inputs: "list[ray.ObjectRef[Any]]"
