@@ -4,7 +4,7 @@ import importlib.machinery
 import os
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -265,8 +265,11 @@ def adjust_runtime_env(adjust: Callable[[Options], Options], skip_hook: Callable
 
 def device_variables() -> set[str]:
     """The variables through which Ray gives a worker its accelerators."""
-    managers = accelerators.get_all_accelerator_managers()
-    return set(filter(None, (each.get_visible_accelerator_ids_env_var() for each in managers)))
+    names = set()
+    for manager in accelerators.get_all_accelerator_managers():
+        with suppress(ValueError, RuntimeError):  # AMD's refuses variables that disagree
+            names.add(manager.get_visible_accelerator_ids_env_var())
+    return set(filter(None, names))
 
 
 def excluded_by(folder: str, patterns: list[str]) -> Callable[[Path], bool]:

@@ -26,7 +26,8 @@ SERVE = """
     serve.start(http_options={"host": "127.0.0.1", "port": port})
     handle = serve.run(Echo.bind(), name=name, route_prefix=f"/{name}")
     found = [handle.remote(None).result()[0], list(serve.status().applications)]
-    print(json.dumps(found), file=open(name, "w"), flush=True)
+    with open(os.path.join(os.path.dirname(__file__), name), "w") as file:
+        print(json.dumps(found), file=file)
     time.sleep(600)
 """
 
@@ -38,11 +39,15 @@ def serve_in_two_jobs(running):
         job = running.run("submit", *flags, *command).stdout.strip()
         eventually(lambda: read(running.folder / name) or running.job(job)["finished"])
         assert read(running.folder / name) == json.dumps([name, [name]]) + "\n"
-        return job, f"http://127.0.0.1:{port}/{name}"
+        return f"http://127.0.0.1:{port}/{name}"
 
     wide = {"num_replicas": 2, "ray_actor_options": {"num_cpus": 2}}
-    _, first_url = start("first", wide, "--cpu", 2, "--bundles", 2)
-    _, second_url = start("second", {"placement_group_bundles": [{"CPU": 1}]})
+    first_url = start("first", wide, "--cpu", 2, "--bundles", 2)
+    upload = running.folder / "upload"
+    upload.mkdir()
+    (upload / "model").touch()
+    in_group = {"placement_group_bundles": [{"CPU": 1}]}
+    second_url = start("second", in_group, "--working-dir", upload)
     assert (fetch(first_url)[0], fetch(second_url)[0]) == ("first", "second")
     nodes = set()
     eventually(lambda: nodes.add(fetch(first_url)[1]) or len(nodes) == 2)
