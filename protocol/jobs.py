@@ -11,7 +11,7 @@ from raykorn.protocol.resources import Resources
 PENDING, RUNNING = "pending", "running"
 SUCCEEDED, FAILED, CANCELLED = "succeeded", "failed", "cancelled"
 FINAL = (SUCCEEDED, FAILED, CANCELLED)
-CLIENT_GONE = "its client has disconnected"  # why an interactive job was cancelled
+CLIENT_GONE = "the client has disconnected"  # why an interactive job was cancelled
 
 # A job's idempotency key is `USER/KEY`. For Ray's Jobs API it is one of these, and then its
 # submission id, or the job's number once it has been deleted there.

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import psutil
 
 from raykorn.cluster.node.runner.folder import CODE, UPLOADS, WORK, read_records
-from raykorn.cluster.node.runner.procfs import OWNER, environment, kill_recorded
+from raykorn.cluster.node.runner.procfs import OWNER, environment, kill_recorded, with_descendants
 from raykorn.cluster.statedir import StateDir
 
 # Roles. Those that end with a slash are prefixes, as in `ray/head` and `runner/a`.
@@ -97,9 +97,19 @@ def kill_all(state: StateDir, role: str = "", spare: str | None = None) -> list[
         ]
         if not survivors or time.monotonic() >= deadline:
             return survivors
-        processes = [process for process, _ in survivors]
+        processes = [process for process, _ in survivors] + _started_by_ray(survivors)
         send(processes, signal.SIGKILL)
         wait_gone(processes, 2)
+
+
+def _started_by_ray(found: list[Owned]) -> list[psutil.Process]:
+    """Ray builds virtualenvs in processes with an empty environment, and so without our mark."""
+    processes = []
+    for pid in set(with_descendants([p.pid for p, role in found if role.startswith(RAY)])):
+        with suppress(psutil.Error):
+            if not environment(pid):
+                processes.append(psutil.Process(pid))
+    return processes
 
 
 def _is_own_api(found: Owned) -> bool:

@@ -28,7 +28,8 @@ if TYPE_CHECKING:
 SHIPPED_CODE = Path(__file__).parents[2]  # the folder that `shipping.node_code` was written to
 GRANT_VARIABLE = "RAYKORN_RAY_GRANT"  # read by `confine`
 # A Ray program's RAY_RUNTIME_ENV_HOOK. A confined `ray.init` skips the hook. An unconfined one
-# tries to import it as MODULE.x, and so fails with this text in its error.
+# tries to import it as MODULE.x, and so fails with this text in its error. `confine` knows it by
+# its first word.
 UNCONFINED_ERROR = (
     "Raykorn cannot confine this program: write PYTHONPATH=yours:$PYTHONPATH, and no -I or -E.x"
 )

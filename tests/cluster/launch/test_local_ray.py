@@ -1,6 +1,8 @@
 """The local Ray cluster starts on a slow machine, and explains a raylet's death."""
 
+import os
 import re
+import subprocess
 import time
 from contextlib import suppress
 from functools import partial
@@ -14,8 +16,9 @@ import ray._private.utils
 from raykorn.cluster.launch import processes
 from raykorn.cluster.launch.ray_logs import keep_log
 from raykorn.cluster.launch.ray_node import object_store_share
+from raykorn.cluster.statedir import StateDir
 from tests.cluster.live import UP
-from tests.support import eventually, read
+from tests.support import alive, eventually, read
 
 GIB = 2**30
 AGENTS = r"^\S+ -u \S+(agent/main|dashboard/agent)\.py"
@@ -86,3 +89,14 @@ def test_a_node_that_dies_later_is_logged_with_its_cause(restartable):
     eventually(lambda: "node a is down: it logged no error" in read(logs / "supervisor.log"))
     assert "NodeManager server started" in read(logs / "raylet-node-a.log")
     restartable.wait(restartable.submit("true"))
+
+
+def test_a_sweep_ends_what_ray_has_started_with_an_empty_environment(tmp_path):
+    state = StateDir(tmp_path)
+    env = os.environ | processes.mark(state, f"{processes.RAY}head")
+    script = "env -i sleep 600 & echo $!; wait"
+    with subprocess.Popen(["sh", "-c", script], env=env, stdout=subprocess.PIPE) as ray:
+        pid = int(ray.stdout.readline())
+        eventually(lambda: psutil.Process(pid).name() == "sleep")
+        processes.sweep(state)
+    assert not alive(pid)
