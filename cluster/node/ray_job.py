@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 BUILT_BY_RAY = ("pip", "uv", "py_modules")
 PASSED_ON = ("env_vars", "config", "pip", "uv")  # to Ray, as they were submitted
-PATHS = ("PATH", "PYTHONPATH", "VIRTUAL_ENV")
 
 
 def main(job: wire.RayJob, uploads: Path, command: list[str]) -> int:
@@ -52,7 +51,9 @@ def main(job: wire.RayJob, uploads: Path, command: list[str]) -> int:
         if modules:
             runtime_env["py_modules"] = ray.get_runtime_context().runtime_env["py_modules"]
         holder = _start_actor_here()
-        env |= ray.get(holder.paths.remote())
+        has_virtualenv = "pip" in runtime_env or "uv" in runtime_env
+        names = ["PYTHONPATH", *(["PATH", "VIRTUAL_ENV"] if has_virtualenv else [])]
+        env |= ray.get(holder.variables.remote(names))
     except (ray.exceptions.RayError, OSError, ValueError) as error:
         print(f"raykorn: cannot set up the runtime_env: {error}")
         return 1
@@ -111,8 +112,8 @@ def _start_actor_here() -> Any:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     class RuntimeEnvHolder:
-        def paths(self) -> dict[str, str]:
-            return {name: os.environ[name] for name in PATHS if name in os.environ}
+        def variables(self, names: list[str]) -> dict[str, str]:
+            return {name: os.environ[name] for name in names if name in os.environ}
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     return ray.remote(RuntimeEnvHolder).options(num_cpus=0, scheduling_strategy=here).remote()

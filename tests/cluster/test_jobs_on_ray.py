@@ -48,6 +48,8 @@ print(json.dumps([sys.argv[1:], dict(os.environ), os.getcwd(), [*signal.pthread_
         "RAYKORN_TASK_INDEX": "0",
         "RAYKORN_TASK_COUNT": "1",
         "RAYKORN_ATTEMPT": "1",
+        "RAYKORN_CPUS": "1",
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
     }
     assert expected.items() | {("CUDA_VISIBLE_DEVICES", "")} <= env.items()
     added = {name for name, value in env.items() if cluster.env.get(name) != value}

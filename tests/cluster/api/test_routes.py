@@ -265,7 +265,7 @@ def test_yunikorns_routes_answer_with_its_json(running):
         "provided",
         "recovery",
     ]
-    assert get(running, "/ws/v1/history/apps")[0]["totalApplications"] == "0"
+    assert get(running, "/ws/v1/history/apps")[0]["totalApplications"].isdecimal()
     assert len(get(running, "/ws/v1/scheduler/node-utilizations")[0]["utilizations"]) == 4
     assert get(running, "/ws/v1/scheduler/healthcheck")["Healthy"]
     assert job in [

@@ -42,10 +42,10 @@ def kept(one_node, tmp_path_factory):
     if not cluster.state.is_locked():
         cluster.up()
     cluster.cancel_all()
-    job, pid = cluster.hold("kept")
     port = int(cluster.state.api_url.read_text().rpartition(":")[2])
     with RayObserver(cluster) as ray:
-        eventually(lambda: len(ray.groups()) == 1)  # those of earlier tests have been removed
+        eventually(lambda: ray.groups() == [])  # or the task could take parts of several
+        job, pid = cluster.hold("kept")
         cluster.run("down", "--keep-tasks")
         cluster.configure(port=port)
         yield cluster, ray, pid, port
