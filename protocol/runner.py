@@ -62,6 +62,8 @@ class RayGrantVariable(RayGrant):
     """The JSON in a Ray program's RAYKORN_RAY_GRANT."""
 
     usual: dict[str, int]  # the CRC-32 of each variable that the node's workers have anyway
+    upload: NotRequired[str]  # the path of its working directory's zip file
+    ships_new_files: NotRequired[bool]  # its workers also get the files that it has made there
 
 
 class RayJob(TypedDict):

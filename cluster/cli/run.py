@@ -144,6 +144,8 @@ class _Run:
                 finish = self._wait_for_end if self._has_pty else self._follow
                 finish()
                 return 128 + int(interrupt.args[0])
+        if self._piped:
+            self._piped.finish()
         if self._as_json:
             print_json(api.paged_job(id))
         return _exit_status(api.paged_job(id))
@@ -173,6 +175,7 @@ class _Run:
         return job
 
     def _cancel(self) -> None:
+        self._api.find_again()
         self._api.cancel(self._id)
         if self._terminal:
             self._terminal.close()  # a shell ignores SIGTERM, and ends on a hang-up

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from raykorn.cluster.client import sbatch
-from raykorn.cluster.client.api import Api, Json
+from raykorn.cluster.client.api import Api, Json, is_on
 from raykorn.cluster.client.export import is_exported
 from raykorn.protocol.errors import quote
 
 SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
+MAX_SCRIPT_BYTES, MAX_ARGUMENTS_BEFORE_SCRIPT = 2**16, 6
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*", re.ASCII | re.DOTALL)
 _SHELL_OPERATORS = ("|", "||", "&&", ";", ">", ">>", "<", "2>&1")
 
@@ -24,6 +25,7 @@ def hints(api: Api, job: Json) -> list[str]:
     for part in (job, *(group for group in groups if isinstance(group, dict))):
         if isinstance(part.get("command"), list) and (command := list(map(str, part["command"]))):
             found += _about_command(command, folder)
+            found += _about_script(job, command, folder)
             found += _about_virtualenv(api, job, command)
     return list(dict.fromkeys(found))
 
@@ -60,12 +62,33 @@ def _about_command(command: list[str], folder: Path) -> Iterator[str]:
             f"{quote(operator)} is passed to {quote(program)} as an argument, since no shell is"
             " involved; for a pipe or a redirection, write: -- sh -c '...'"
         )
-    is_interpreted = os.path.basename(program) in (*SHELLS, "python", "python3")
-    script = next((w for w in command[1:] if w[:1] != "-"), "") if is_interpreted else program
-    if directives := sbatch.directives_in(folder / script):
+
+
+def _about_script(job: Json, command: list[str], folder: Path) -> Iterator[str]:
+    program = os.path.basename(command[0])
+    if program == "torchrun" and is_on(job.get("torch")):
+        yield "--torch takes the place of torchrun; write --torch -- python, or --gang -- torchrun"
+    is_interpreted = program in (*SHELLS, "python", "python3")
+    candidates = command[1:MAX_ARGUMENTS_BEFORE_SCRIPT] if is_interpreted else command[:1]
+    name = next((word for word in candidates if os.path.isfile(folder / word)), "")
+    script = _beginning_of(folder / name) if name else ""
+    if (directives := sbatch.directives_in(script)) is not None:
         flags = shlex.join(sbatch.as_flags(directives))
-        advice = f"give them as options: {flags}" if flags else "see `raykorn submit --help`"
-        yield f"{quote(script)} has #SBATCH lines, which Raykorn does not read; {advice}"
+        advice = f"the nearest options are: {flags}" if flags else "see `raykorn submit --help`"
+        yield f"{quote(name)} has #SBATCH lines, which Raykorn does not read; {advice}"
+    if is_on(job.get("gang")) and re.search(r"(?m)^[^#\n]*torchrun.*--standalone", script):
+        yield (
+            f"{quote(name)} runs torchrun --standalone, which in a gang waits for the other members;"
+            " drop that flag, or add --env PET_NNODES=1 --env PET_NODE_RANK=0"
+        )
+
+
+def _beginning_of(script: Path) -> str:
+    try:
+        with script.open("rb") as file:
+            return file.read(MAX_SCRIPT_BYTES).decode("utf-8-sig", "replace")
+    except OSError:
+        return ""
 
 
 def _about_virtualenv(api: Api, job: Json, command: list[str]) -> Iterator[str]:

@@ -71,7 +71,9 @@ class Input:
     def consume(self) -> None:
         """The process has read something, so the input is its own."""
         with self._changed:
-            self.is_peeking = False
+            left, self.is_peeking = self._end if self.is_peeking else 0, False
+            while left and (skipped := self._read(left)):  # these were peeked at, so none blocks
+                left -= len(skipped)
             self._changed.notify_all()
 
     def piece_at(self, offset: int, timeout: float) -> tuple[bytes, bool]:
@@ -99,9 +101,6 @@ class Input:
         try:
             if self._peek and (peeked := self._peek(PEEK_BYTES)):
                 self._add(peeked, until=lambda: not self.is_peeking)
-                left = len(peeked)
-                while left and (skipped := self._read(left)):
-                    left -= len(skipped)
             while data := self._read(MAX_PIECE):
                 self._add(data, until=lambda: self._end < self._wanted + MAX_PIECE)
         except OSError as error:

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def despite_outage(
-    api: Api, request: Callable[[], T], on_outage: Callable[[], None] = lambda: None
+    api: Api, request: Callable[[], T], on_outage: Callable[[], object] = lambda: None
 ) -> T:
     """`request` must be safe to repeat. `on_outage` is called at most once."""
     failed_at, has_said = None, False

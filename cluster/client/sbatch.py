@@ -1,49 +1,48 @@
 """Reads a script's `#SBATCH` lines, in order to suggest our options in their place."""
 
-import os
 import re
-from pathlib import Path
 
-MAX_HEADER = 2**16  # sbatch reads only the comments at the top
-
-_SHORT = {"J": "job-name", "c": "cpus-per-task", "t": "time", "G": "gpus", "p": "partition"}
-_SHORT |= {"N": "nodes", "n": "ntasks", "a": "array"}
-_DIRECTIVE = re.compile(r"(?m)^#SBATCH[ \t]+(?:--([\w-]+)|-(\w))[= \t]*(\S*)")
+_SHORT = {"J": "job-name", "c": "cpus-per-task", "t": "time", "G": "gpus", "N": "nodes"}
+_SHORT |= {"n": "ntasks", "a": "array"}
+_LINE = re.compile(r"(?m)^#SBATCH[ \t]([^#\n]*)")
+_OPTION = re.compile(r"""(?<!\S)(?:--([\w-]+)|-(\w))[= \t]*(?!-)("[^"]*"|'[^']*'|\S*)""")
 
 
-def directives_in(script: Path) -> dict[str, str]:
-    """Each option's value, by its long name. There are none if it is not a readable file."""
-    try:
-        if not os.path.isfile(script):  # opening a named pipe would block
-            return {}
-        with script.open("rb") as file:
-            header = file.read(MAX_HEADER).decode("utf-8-sig", "replace")
-    except OSError:
-        return {}
+def directives_in(script: str) -> dict[str, str] | None:
+    """Each option's value, by its long name. None if the script has no such line."""
+    if not (lines := _LINE.findall(script)):
+        return None
     return {
         long or _SHORT.get(short, short): value.strip("'\"")
-        for long, short, value in _DIRECTIVE.findall(header)
+        for line in lines
+        for long, short, value in _OPTION.findall(line)
     }
 
 
 def as_flags(directives: dict[str, str]) -> list[str]:
-    """Ours for those that have a plain counterpart."""
-    flags: list[str] = []
+    """Ours for those that have one plain counterpart."""
+    flags: dict[str, str] = {}
     for name, value in directives.items():
         if name == "job-name":
-            flags += ["--name", value]
+            flags["--name"] = value
         elif name == "cpus-per-task":
-            flags += ["--cpu", value]
+            flags["--cpu"] = value
         elif name == "time":
-            flags += ["--time-limit", f"{value}m" if value.isdecimal() else value]
+            flags["--time-limit"] = f"{value}m" if value.isdecimal() else value
         elif name == "mem" and (size := re.fullmatch(r"([1-9][0-9]*)([KMGT]?)B?", value.upper())):
-            flags += ["--memory", f"{size[1]}{size[2] or 'M'}i"]
-        elif name in ("gpus", "gpus-per-node", "gpus-per-task") or value.startswith("gpu"):
-            if name != "partition":
-                count = value.rpartition(":")[2]
-                flags += ["--gpu", count if count.isdecimal() else "1"]
-        elif name == "nodes" and value.isdecimal() and value != "1":
-            flags += ["--gang", "--count", value]
-        elif name == "array" and (span := re.fullmatch(r"([0-9]{1,9})-([0-9]{1,9})", value)):
-            flags += ["--count", str(int(span[2]) - int(span[1]) + 1)]
-    return flags
+            flags["--memory"] = f"{size[1]}{size[2] or 'M'}i"
+        elif name == "gres" and (
+            gpu := re.search(r"(?:^|,)gpu(?::[^,]*?)??(?::(\d+))?(?:,|$)", value)
+        ):
+            flags["--gpu"] = gpu[1] or "1"
+        elif name == "gpus-per-node" or (name == "gpus" and directives.get("nodes", "1") == "1"):
+            flags["--gpu"] = value.rpartition(":")[2]
+    return [*(word for pair in flags.items() for word in pair), *_count(directives)]
+
+
+def _count(directives: dict[str, str]) -> list[str]:
+    """An array of jobs that each have several nodes is not one job of ours."""
+    nodes, array = directives.get("nodes", "1"), directives.get("array", "")
+    if nodes == "1" and (span := re.fullmatch(r"([0-9]{1,9})-([0-9]{1,9})(?:%[0-9]+)?", array)):
+        return ["--count", str(int(span[2]) - int(span[1]) + 1)]
+    return ["--gang", "--count", nodes] if nodes.isdecimal() and nodes != "1" and not array else []

@@ -6,23 +6,25 @@ is safe to repeat, so all three ride out a restart of the scheduler.
 
 import json
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 
 import msgspec
 
 from raykorn.cluster.client.api import Api, canonical_id
 from raykorn.cluster.client.input import Input
-from raykorn.cluster.client.outage import despite_outage
-from raykorn.protocol.errors import NotFound, RaykornError, SessionLost
+from raykorn.cluster.client.outage import RETRY_DELAY, despite_outage
+from raykorn.protocol.errors import NotFound, RaykornError, SessionLost, Unavailable
 from raykorn.protocol.jobs import Window
 from raykorn.protocol.views import JobView, SessionStarted, SessionView
 
 KEEP_ALIVE = 15  # seconds that each request is held; a node's lease lasts four times as long
 
 Write = Callable[[str, bytes], None]  # takes a stream's name, and its next bytes
+OutageContext = Callable[[], AbstractContextManager[object]]  # is entered while the API is down
 
 
 class Session:
@@ -31,6 +33,8 @@ class Session:
         self._task = task
         self.path = f"/jobs/{task}/sessions/{name}"
         self._stopped = threading.Event()  # ends the thread that sends input
+        self._input: Input | None = None
+        self._has_sent = False
         self._input_error: RaykornError | None = None
 
     @classmethod
@@ -50,12 +54,12 @@ class Session:
             return cls(api, task.id, str(task.attempt))
         return None
 
-    def copy_output(self, write: Write) -> int:
+    def copy_output(self, write: Write, during_outage: OutageContext = nullcontext) -> int:
         """Until the process ends. Returns its exit code."""
         offset = 0
         while True:
             try:
-                state = self._post(self._api, f"read?offset={offset}")
+                state = self._read(offset, during_outage)
             except NotFound:
                 self.check_input()
                 raise SessionLost(f"the session on {self._task} was lost") from None
@@ -67,6 +71,7 @@ class Session:
 
     def send_input(self, input: Input) -> None:
         """In the background. If the input fails, the process is ended rather than given a part."""
+        self._input = input
         threading.Thread(target=self._send_input, args=(input,), daemon=True).start()
 
     def check_input(self) -> None:
@@ -75,6 +80,14 @@ class Session:
 
     def stop_input(self) -> None:
         self._stopped.set()
+
+    def finish_input(self) -> None:
+        """The process has ended. If it read any of the input, that is not left for others."""
+        self.stop_input()
+        if self._input and self._input.is_peeking and self._has_sent:
+            with suppress(NotFound):
+                if self._post(self._api, "await-reader").has_reader:
+                    self._input.consume()
 
     def resize(self, window: Window) -> None:
         """Any thread may call this."""
@@ -87,6 +100,18 @@ class Session:
         with suppress(RaykornError), self._api.clone() as api:
             api.call("DELETE", self.path)
 
+    def _read(self, offset: int, during_outage: OutageContext) -> SessionView:
+        while True:
+            try:
+                reply = self._api.send("POST", f"{self.path}/read?offset={offset}", b"")
+                return msgspec.json.decode(reply, type=SessionView)
+            except Unavailable:
+                time.sleep(RETRY_DELAY)
+            # A read may wait for output, so a quicker request tells when the outage is over.
+            renew = partial(self._api.call, "POST", f"{self.path}/keep-alive")
+            with ExitStack() as outage:
+                despite_outage(self._api, renew, partial(outage.enter_context, during_outage()))
+
     def _send_input(self, input: Input) -> None:
         offset = 0
         try:
@@ -94,6 +119,7 @@ class Session:
                 while not self._stopped.is_set():
                     data, last = input.piece_at(offset, 0 if offset and input.is_peeking else 1)
                     if data or last:
+                        self._has_sent = True
                         state = self._post(api, f"write?offset={offset}&last={int(last)}", data)
                     elif offset and input.is_peeking:
                         state = self._post(api, "await-reader")
@@ -133,6 +159,10 @@ class PipedInput:
                 previous.stop_input()
             self._session = session
             session.send_input(self._input)
+
+    def finish(self) -> None:
+        if self._session:
+            self._session.finish_input()
 
 
 @contextmanager

@@ -27,6 +27,17 @@ if TYPE_CHECKING:
 
 BUILT_BY_RAY = ("pip", "uv", "py_modules")
 PASSED_ON = ("env_vars", "config", "pip", "uv")  # to Ray, as they were submitted
+PYTHON_WRAPPER = """#!/bin/sh
+here=${0%/*}
+code=${here%/ray_job/bin}
+case ":$PYTHONPATH:" in
+  *":$code:"*) ;;
+  *) export PYTHONPATH="$code${PYTHONPATH:+:$PYTHONPATH}" ;;
+esac
+python=$(PATH=${PATH##*"$here":}; command -v "${0##*/}") && exec "$python" "$@"
+echo "${0##*/}: not found" >&2
+exit 127
+"""
 
 
 def main(job: wire.RayJob, uploads: Path, command: list[str]) -> int:
@@ -90,9 +101,25 @@ def _for_entrypoint(
     metadata = dict.fromkeys(("job_submission_id", "job_name"), job["submission_id"])
     config = {"runtime_env": runtime_env, "metadata": metadata | job["metadata"]}
     return env | {
+        "PATH": f"{_python_wrappers(confinement)}:{env['PATH']}",
         "PYTHONPATH": ":".join(dict.fromkeys(filter(None, path))),
         "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(config),
     }
+
+
+def _python_wrappers(confinement: str) -> Path:
+    """A folder whose `python` and `python3` run the next on PATH, with confinement put back.
+
+    Entrypoints often begin with `PYTHONPATH=.`, which would take it away.
+    """
+    folder = Path(confinement, "ray_job", "bin")
+    folder.mkdir(exist_ok=True)
+    for name in ("python", "python3"):
+        if not (folder / name).exists():
+            (draft := folder / f".{os.getpid()}").write_text(PYTHON_WRAPPER)
+            draft.chmod(0o755)
+            draft.replace(folder / name)
+    return folder
 
 
 def _unpack(packages: dict[str, str], uploads: Path, folder: Path) -> list[str]:

@@ -7,6 +7,7 @@ import venv
 import pytest
 
 from raykorn.cluster import Client
+from tests.support import eventually
 
 pytestmark = pytest.mark.ray
 
@@ -69,7 +70,7 @@ def test_an_executor_that_exports_runs_in_the_callers_python(running, virtualenv
         assert executor.submit(lambda: __import__("only_mine").WORD).result() == "mine"
 
 
-def submit_unconfined(cluster):
+def submit_unconfined(cluster, command=("timeout", "600", sys.executable, "-I", "-c", JOIN)):
     """A local cluster's address and token are hidden from tasks, so this one is given them."""
     env = {
         "RAY_ADDRESS": cluster.get("/status")["ray_address"],
@@ -77,7 +78,7 @@ def submit_unconfined(cluster):
         "RAY_AUTH_TOKEN_PATH": str(cluster.state.ray_token),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
-    return cluster.submit_command(["timeout", "600", sys.executable, "-I", "-c", JOIN], env=env)
+    return cluster.submit_command(command, env=env)
 
 
 def test_a_task_that_joins_ray_without_a_grant_is_warned_of_in_its_log_and_its_job(running):
@@ -97,6 +98,10 @@ def test_a_cluster_can_refuse_such_a_task_and_export_by_default(cluster):
     job = submit_unconfined(cluster)
     assert "which this cluster refuses" in cluster.wait(job, state="failed")["reason"]
     assert "free GPU" not in cluster.output(job)
+    job = submit_unconfined(cluster, ["sleep", "600"])
+    eventually(lambda: cluster.job(job)["state"] == "running")
+    beside = cluster.run("exec", job, "--", sys.executable, "-c", JOIN, status=137)
+    assert ("refuses" in beside.stderr, cluster.job(job)["state"]) == (True, "running")
     cluster.wait(cluster.submit_command([sys.executable, "-c", JOIN], ray=True, gpu=1))
     cluster.env["WORD"] = "mine"
     assert cluster.run("run", "printenv", "WORD").stdout == "mine\n"

@@ -1,67 +1,21 @@
 """`run --pty`, piped input and `exec`, through the real command, on two nodes."""
 
-import fcntl
 import hashlib
 import os
 import signal
-import struct
 import subprocess
 import termios
-import threading
-from contextlib import contextmanager, suppress
 
 import pytest
 
 from raykorn.cluster import BadInput, Client, Forbidden
 from raykorn.protocol.jobs import CLIENT_GONE
+from tests.cluster.terminal import terminal
 from tests.support import HANG_TIMEOUT, alive, eventually
 
 pytestmark = pytest.mark.ray
 
 ON_B = ("--selector", "rack=r2")
-
-
-class Terminal:
-    """What a person has: the command's controlling terminal, and all that it has shown."""
-
-    def __init__(self, cluster, arguments):
-        self.master, self.slave = os.openpty()
-        self.settings = termios.tcgetattr(self.slave)
-        self.resize(30, 100)
-        self.process = cluster.spawn(
-            *arguments,
-            **dict.fromkeys(("stdin", "stdout", "stderr"), self.slave),
-            start_new_session=True,
-            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
-        )
-        self.shown = b""
-        self.reader = threading.Thread(target=self._read, daemon=True)
-        self.reader.start()
-
-    def _read(self):
-        with suppress(OSError):
-            while data := os.read(self.master, 2**16):
-                self.shown += data
-
-    def resize(self, rows, columns):
-        fcntl.ioctl(self.master, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
-
-    def type(self, keys, until=""):
-        os.write(self.master, keys.encode())
-        eventually(lambda: until.encode() in self.shown)
-
-
-@contextmanager
-def terminal(cluster, *arguments):
-    opened = Terminal(cluster, arguments)
-    with opened.process:
-        try:
-            yield opened
-        finally:
-            opened.process.kill()
-            os.close(opened.slave)
-    opened.reader.join()
-    os.close(opened.master)
 
 
 def client_of(cluster, token=None):
@@ -120,10 +74,12 @@ def test_piped_input_arrives_exactly_and_again_for_a_retry(running):
     assert (client.returncode, set(digests)) == (0, {hashlib.sha256(data).hexdigest()}), errors
 
 
-def test_a_shell_loop_keeps_its_input_if_the_tasks_read_none(running):
+def test_a_shell_loop_keeps_its_input_unless_a_task_reads(running):
     loop = f"seq 3 | while read n; do '{running.program}' run -- echo line $n; done"
     output = subprocess.check_output(["sh", "-c", loop], env=running.env, text=True)
     assert output == "line 1\nline 2\nline 3\n"
+    shared = f"seq 3 | {{ '{running.program}' run -- head -1; cat; }}"
+    assert subprocess.check_output(["sh", "-c", shared], env=running.env, text=True) == "1\n"
 
 
 def test_exec_runs_beside_the_task_with_its_environment_folder_and_gpus(running):

@@ -76,6 +76,8 @@ def _as_worker(job: Job, task: Task, place: TorchRank) -> Variables:
 
 def _for_torchrun(job: Job, task: Task) -> Variables:
     """The defaults of torchrun's flags. To torchrun, each member is a node."""
+    if any("--standalone" in word for word in job.spec.group(task.index).command):
+        return {}  # each member would wait for the others at a rendezvous of its own
     return {
         "PET_NNODES": job.spec.count,
         "PET_NODE_RANK": task.index,

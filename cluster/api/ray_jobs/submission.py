@@ -76,7 +76,7 @@ async def to_spec(request: RaySubmission, defaults: Defaults, packages: Packages
         raise BadInput(f"runtime_env and metadata have at most {MAX_SETTINGS_BYTES // 2**10} KiB")
     if len(request.entrypoint.encode()) > MAX_ENTRYPOINT_BYTES:
         raise BadInput(f"entrypoint: it has at most {MAX_ENTRYPOINT_BYTES:,} bytes")
-    spec = _job(request, id, defaults).spec(defaults.memory)
+    spec = _job(request, id, defaults)
     if uri := env.working_dir:
         digest = await packages.digest_of("runtime_env.working_dir", uri, (".zip",))
         spec = replace(spec, working_dir=digest)
@@ -87,7 +87,7 @@ async def to_spec(request: RaySubmission, defaults: Defaults, packages: Packages
     return replace(spec, ray_job=RayJob(id, request.metadata, given, modules))
 
 
-def _job(request: RaySubmission, id: str, defaults: Defaults) -> JobFile:
+def _job(request: RaySubmission, id: str, defaults: Defaults) -> Spec:
     """The grant is the metadata's or the default, raised to hold the entrypoint's resources."""
     usual = defaults.ray_job
     options: dict[str, Any] = {
@@ -105,10 +105,14 @@ def _job(request: RaySubmission, id: str, defaults: Defaults) -> JobFile:
     needs = {
         "cpu": ("entrypoint_num_cpus", request.entrypoint_num_cpus, job.cpu / MILLI),
         "gpu": ("entrypoint_num_gpus", request.entrypoint_num_gpus, job.gpu / MILLI),
-        "memory": ("entrypoint_memory", request.entrypoint_memory, job.memory or 0),
+        "memory": ("entrypoint_memory", request.entrypoint_memory, job.memory or defaults.memory),
     }
     raised = {name: f"{needed:.3f}" for name, (_, needed, has) in needs.items() if needed > has}
-    return _validate(options | raised, {name: needs[name][0] for name in raised})
+    spec = _validate(options | raised, {name: needs[name][0] for name in raised}).spec(
+        defaults.memory
+    )
+    # Ray only reserves `entrypoint_memory`, and kills nothing for using more.
+    return replace(spec, limit_memory=job.memory is not None)
 
 
 def _options_in(metadata: dict[str, str]) -> dict[str, str]:

@@ -29,7 +29,7 @@ class Entry(NamedTuple):
 def pack(folder: str, excludes: list[str], archive: str) -> None:
     """`excludes` are the program's own, from its runtime environment."""
     manifest: list[Entry] = []
-    is_excluded = private.excluded_by(folder, excludes)
+    is_excluded = _exclusion(folder, excludes)
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as files:
         for path, status in [(folder, os.stat(folder)), *_walk(folder, is_excluded)]:
             name, mode, source = os.path.relpath(path, folder), status.st_mode, ""
@@ -63,6 +63,26 @@ def restore() -> None:
             _set_attributes(root)
     finally:
         os.close(lock)
+
+
+def _exclusion(folder: str, excludes: list[str]) -> Callable[[Path], bool]:
+    """What was uploaded always goes. Files that have been made since may be a whole data set.
+
+    Ray's Jobs API sends workers none of those. For any other program, `.rayignore` decides.
+    """
+    with zipfile.ZipFile(settings()["upload"]) as upload:
+        names = map(Path, upload.namelist())
+        uploaded = {Path(folder, part) for name in names for part in (name, *name.parents)}
+    ignore_file = Path(folder, ".rayignore")
+    patterns = ignore_file.read_text("utf-8-sig").splitlines() if ignore_file.is_file() else []
+    is_ignored = private.excluded_by(folder, patterns if settings()["ships_new_files"] else ["*"])
+    is_excluded = private.excluded_by(folder, excludes)
+
+    def is_left_out(path: Path) -> bool:
+        is_new = path not in uploaded and str(path) != sys.prefix
+        return is_excluded(path) or (is_new and is_ignored(path))
+
+    return is_left_out
 
 
 def _walk(folder: str, is_excluded: Callable[[Path], bool]) -> Iterator[tuple[str, os.stat_result]]:

@@ -27,7 +27,10 @@ ACCELERATORS = {
     "MBLT": "QBRUNTIME_VISIBLE_DEVICES",
     "TTNPU": "TT_VISIBLE_DEVICES",
 }
-DEVICE_VARIABLES = (*GPU_MASKS, ROCR, ONEAPI, *ACCELERATORS.values())
+DEVICE_VARIABLES = (
+    *(*GPU_MASKS, ROCR, ONEAPI, *ACCELERATORS.values()),
+    *("GPU_DEVICE_ORDINAL", "NVIDIA_VISIBLE_DEVICES", "TPU_VISIBLE_DEVICES"),  # we never set these
+)
 
 _ONEAPI_PREFIX = "level_zero:"
 _TPU_BOUNDS = {1: "1,1,1", 2: "1,2,1"}  # libtpu must be told the shape of a part of a host

@@ -38,7 +38,14 @@ UNCONFINED_ERROR = (
 _CHOOSING_A_PYTHON = ("VIRTUAL_ENV", "CONDA_", "PYTHONHOME", "PYTHONPATH")
 # A submitter's value of one of these is used only if the node has that folder.
 _FOLDERS = ("HOME", "TMPDIR", "XDG_RUNTIME_DIR")
-_NOT_INHERITED = ("RAY_", "RAYKORN_TOKEN", "RAYKORN_GROUP", GRANT_VARIABLE, "SPT_NOENV")
+_NOT_INHERITED = (
+    "RAY_",
+    "RAYKORN_TOKEN",
+    "RAYKORN_GROUP",
+    "RAYKORN_SESSION",
+    GRANT_VARIABLE,
+    "SPT_NOENV",
+)
 
 
 class Environments:
@@ -68,6 +75,9 @@ class Environments:
             usual = self._node_env | self._ray_env | own
             checksums = {name: zlib.crc32(os.fsencode(value)) for name, value in usual.items()}
             variable: wire.RayGrantVariable = {**grant, "usual": checksums}
+            if start["working_dir"]:
+                variable["upload"] = str(self._uploads / start["working_dir"])
+                variable["ships_new_files"] = "ray_job" not in start
             env[GRANT_VARIABLE] = json.dumps(variable)
             env["RAY_ADDRESS"] = grant["address"]
             env["RAY_RUNTIME_ENV_HOOK"] = UNCONFINED_ERROR

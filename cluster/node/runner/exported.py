@@ -27,7 +27,7 @@ _LEFT_OUT = {
 }
 _PREFIXES_LEFT_OUT = (
     *("RAYKORN_", "RAY_AUTH_", "PET_", "TORCHELASTIC_"),
-    *("SLURM_", "OMPI_COMM_", "PMI_", "PMIX_"),
+    *("SLURM_", "SLURMD_", "OMPI_COMM_", "OMPI_MCA_ess", "OMPI_MCA_orte_", "PMI_", "PMIX_"),
 )
 
 

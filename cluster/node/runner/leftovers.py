@@ -30,12 +30,12 @@ def find_orphans(owner_prefix: str, tasks: Collection[RunningTask]) -> dict[str,
     return orphans
 
 
-def kill_session(leader: int) -> None:
-    """Kill a child of ours, with its descendants and the orphans of its session."""
+def kill_session(leader: int, variable: str, value: str) -> None:
+    """Kill a child of ours and its descendants, with the orphans that have its session or mark."""
     roots = []
     for pid in children(os.getpid()):
         with suppress(OSError):
-            if os.getsid(pid) == leader:
+            if os.getsid(pid) == leader or environment(pid).get(variable) == value:
                 roots.append(pid)
     kill(with_descendants(roots))
 

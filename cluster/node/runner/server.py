@@ -57,7 +57,7 @@ class Server:
             folder, node, owner, spawner, self._output, sessions, self._trigger_failpoint
         )
         self._session_requests = SessionRequests(self._tasks, _reply)
-        drivers.watch(raylet.log_folder, self._selector, self._tasks.note_ray_driver)
+        drivers.watch(raylet.log_folder, self._selector, self._tasks)
         self._id = f"{os.getpid()}/{time.time()}"  # tells our cursors from an earlier runner's
         self._epoch = 0  # the highest that any shim has sent
         self._commander: socket.socket | None = None  # the connection whose commands are running

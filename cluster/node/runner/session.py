@@ -34,7 +34,7 @@ class Session:
         self.key = key  # its attempt's
         self.pid = 0  # of the process that `exec` started, until that is reaped
         self.lease = LEASE  # the seconds that are left
-        self.code: int | None = None  # the exit code, once the process has ended
+        self.code: int | None = None  # the exit code, once the process's output is complete
         self.on_output: Callable[[bytes], None] = lambda data: None  # for a task's log
         self._selector = selector
         self._terminal: int | None = None  # the master, which stays open as closing it hangs up
@@ -142,9 +142,19 @@ class Session:
 
     # The process's side
 
+    @property
+    def has_terminal(self) -> bool:
+        return self._terminal is not None
+
+    @property
+    def has_writers(self) -> bool:
+        """Whether any process still has the output open."""
+        return bool(self._outputs)
+
     def finish(self, code: int) -> None:
         """The process has ended. What it wrote is kept until the client has read it."""
         self.code = code
+        self.has_reader()  # this is the last chance to look into the pipe
         for descriptor in list(self._outputs):
             for _ in range(MAX_LEFT_AT_EXIT):
                 if not self._read_from_process(descriptor):
@@ -170,6 +180,7 @@ class Session:
         except OSError:  # the process has closed its input
             is_done = True
         if is_done:
+            self.has_reader()
             self._close(self._input)
             self._input = None
             self._unwritten.clear()

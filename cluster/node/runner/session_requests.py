@@ -54,6 +54,7 @@ class SessionRequests:
         self._waiting[name, action] = Waiting(request, connection, now + MAX_WAIT)
 
     def answer(self, now: float) -> None:
+        self._sessions.finish_flushed(now)
         for (name, action), (request, connection, deadline) in list(self._waiting.items()):
             session = self._sessions.by_name.get(name)
             if session is None or _try(request, session) or deadline <= now:

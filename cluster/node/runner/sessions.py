@@ -18,13 +18,14 @@ from typing import TYPE_CHECKING
 
 from . import leftovers
 from .procfs import signal_group
-from .running import RunningTask
+from .running import FLUSH_TIME, RunningTask
 from .session import Session
 from .spawn import Descriptors, Spawner, exit_code_for
 
 if TYPE_CHECKING:
     from raykorn.protocol import runner as wire
 
+SESSION = "RAYKORN_SESSION"  # in the environment of every process of an `exec`: its session's name
 MAX_EXECS = 128  # on one node; each can keep a few of the agent's calls waiting
 
 
@@ -34,6 +35,8 @@ class Sessions:
         self._spawner = spawner
         self.by_name: dict[str, Session] = {}
         self._execs: dict[int, tuple[Session, RunningTask]] = {}  # by pid: those not yet reaped
+        # The exit code of each `exec` whose helpers may still write, and when to stop waiting.
+        self._flushing: dict[Session, tuple[int, float]] = {}
 
     def open_for_task(self, start: wire.Start, log: Callable[[bytes], None]) -> Descriptors:
         """The descriptors that a task with a terminal, or with piped input, has of its session."""
@@ -51,7 +54,7 @@ class Sessions:
                 descriptors = session.open_terminal(window)
             else:
                 descriptors = session.open_input() | session.open_output()
-            env = task.env | command["env"]
+            env = task.env | command["env"] | {SESSION: name}
             session.pid = self._spawner.spawn(command["command"], env, descriptors)
         except OSError as error:
             session.add_output("stderr", f"raykorn: {error.strerror}\n".encode(errors="replace"))
@@ -61,20 +64,28 @@ class Sessions:
             task.known_pids.add(session.pid)
             self._execs[session.pid] = session, task
 
-    def note_exit(self, pid: int, status: int) -> None:
+    def note_exit(self, pid: int, status: int, now: float) -> None:
         """A child of the runner has been reaped, which may be an `exec`."""
         if found := self._execs.pop(pid, None):
             session, task = found
             task.known_pids.discard(pid)
             session.pid = 0
             code = os.waitstatus_to_exitcode(status)
-            session.finish(code if code >= 0 else 128 - code)
+            self._flushing[session] = code if code >= 0 else 128 - code, now + FLUSH_TIME
 
-    def hang_up_execs_of(self, task: RunningTask) -> None:
-        """An interactive shell ignores SIGTERM, and would keep its task for the whole grace."""
-        for pid, (_, owner) in self._execs.items():
-            if owner is task:
+    def finish_flushed(self, now: float) -> None:
+        for session, (code, deadline) in list(self._flushing.items()):
+            if not session.has_writers or deadline <= now:
+                del self._flushing[session]
+                session.finish(code)
+
+    def end_execs_of(self, task: RunningTask) -> None:
+        """Its first process has exited. An interactive shell ignores SIGTERM, but not a hang-up."""
+        for pid, (session, owner) in self._execs.items():
+            if owner is task and session.has_terminal:
                 signal_group(pid, signal.SIGHUP)
+            elif owner is task and task.cause is None:  # a stop has sent SIGTERM already
+                signal_group(pid, signal.SIGTERM)
 
     def task_ended(self, key: str, code: int | None) -> None:
         if session := self.by_name.get(key):
@@ -84,7 +95,7 @@ class Sessions:
         """Forget a session that has ended, or end an `exec`."""
         session = self.by_name.pop(name)
         if session.pid:
-            leftovers.kill_session(session.pid)
+            leftovers.kill_session(session.pid, SESSION, name)
         session.close()
 
     def expire(self, seconds: float) -> list[str]:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # What each of a new process's descriptors is: a copy of one of ours, or a path to open.
 Descriptors = Mapping[int, int | str]
 
+TERMINAL_LEADER = Path(__file__).with_name("terminal_leader.py")
 _CATCHABLE_SIGNALS = [*map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})]
 
 
@@ -82,6 +83,9 @@ class Spawner:
             program = name if "/" in name else _which(name, env.get("PATH", os.defpath))
             if not program:
                 raise OSError(errno.ENOENT, "command not found")
+            if _is_terminal(descriptors.get(0)):
+                command = [sys.executable, "-I", "-S", str(TERMINAL_LEADER), program, *command]
+                program = sys.executable
             return os.posix_spawn(
                 program,
                 command,
@@ -115,11 +119,15 @@ def exit_code_for(error: OSError) -> int:
     return 127 if error.errno == errno.ENOENT else 126
 
 
+def _is_terminal(source: int | str | None) -> bool:
+    return isinstance(source, str) and source.startswith("/dev/pts/")
+
+
 def _file_action(descriptor: int, source: int | str) -> tuple[object, ...]:
     if isinstance(source, int):
         return os.POSIX_SPAWN_DUP2, source, descriptor
     # The child opens a terminal itself, which makes that its controlling terminal.
-    mode = os.O_RDWR if source.startswith("/dev/pts/") else os.O_RDONLY
+    mode = os.O_RDWR if _is_terminal(source) else os.O_RDONLY
     return os.POSIX_SPAWN_OPEN, descriptor, source, mode, 0
 
 

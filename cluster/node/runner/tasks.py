@@ -59,13 +59,6 @@ if TYPE_CHECKING:
 # A trivial command has usually exited this long after its start.
 QUICK_EXIT_WINDOW = 0.004
 
-UNCONFINED = "it joined the Ray cluster without --ray"
-UNCONFINED_WARNING = (
-    f"{UNCONFINED}, so its Ray tasks and actors are not confined to its grant or counted"
-    " toward its queue; submit it with --ray"
-)
-UNCONFINED_REFUSAL = f"{UNCONFINED}, which this cluster refuses; submit it with --ray"
-
 
 class Tasks:
     def __init__(
@@ -217,19 +210,22 @@ class Tasks:
         event: wire.Started = {"type": "Started", "at": at, "key": key, "node": self._node}
         self._publish({**event, "warnings": task.warnings} if warnings else event, task.slot)
 
-    def note_ray_driver(self, pid: int) -> None:
-        """A process has joined the Ray cluster. It may be of a task that is not a Ray program."""
+    # For `drivers.py`
+
+    def owner_of(self, pid: int) -> RunningTask | None:
         orphans = self._orphans()
         for task in self._unreaped.values():
-            roots = [task.pid, *orphans.get(task.key, ())]
-            if "grant" in task.start or pid not in with_descendants(roots):
-                continue
-            if task.start.get("refuses_unconfined"):
-                task.kill(roots[1:], {"error": UNCONFINED_REFUSAL})
-                line = f"raykorn: error: {UNCONFINED_REFUSAL}\n"
-                self._output.append(task.key, "stderr", line.encode())
-            elif UNCONFINED_WARNING not in task.warnings:
-                self._publish_start(task, [UNCONFINED_WARNING])
+            if pid in with_descendants([task.pid, *orphans.get(task.key, ())]):
+                return task
+        return None
+
+    def warn(self, task: RunningTask, warning: str) -> None:
+        if warning not in task.warnings:
+            self._publish_start(task, [warning])
+
+    def fail(self, task: RunningTask, error: str) -> None:
+        task.kill(self._orphans().get(task.key, []), {"error": error})
+        self._output.append(task.key, "stderr", f"raykorn: error: {error}\n".encode())
 
     # The runner's own end
 
@@ -267,10 +263,10 @@ class Tasks:
         for pid, status in _exited_children():
             if task := self._unreaped.pop(pid, None):
                 task.note_exit(os.waitstatus_to_exitcode(status), now)
-                self.sessions.hang_up_execs_of(task)
+                self.sessions.end_execs_of(task)
                 to_check.append(task)
             else:
-                self.sessions.note_exit(pid, status)
+                self.sessions.note_exit(pid, status, now)
                 was_orphan = self._may_have_orphans = True
         if was_orphan and len(self.running) > len(self._unreaped) + len(to_check):
             # It may have been the last process of a task whose first has exited.
@@ -336,7 +332,8 @@ class Tasks:
 
     def remove_expired_files(self) -> None:
         in_use = set(map(job_of, self._records.attempts))
-        for start, _ in self._slots.queued():
+        queued = (start for start, _ in self._slots.queued())
+        for start in (*queued, *(task.start for task in self.running.values())):
             in_use |= {job_of(start["key"]), *uploads_of(start)}
         remove_expired(self._folder, in_use)
 

@@ -75,3 +75,10 @@ def test_an_ordinary_gang_tells_torchrun_of_its_rendezvous_unless_the_job_does()
             "PET_MASTER_PORT": start.env["MASTER_PORT"],
         }
         assert start.env["RAYKORN_CPUS"] == "1.5"
+
+
+def test_a_standalone_torchrun_is_told_of_no_other_node():
+    rig = Rig()
+    rig.submit("torchrun --standalone train.py", count=2, gang=True)
+    rig.wait(1)
+    assert ["PET_NNODES" in start.env for start in latest_starts(rig)] == [False, False]

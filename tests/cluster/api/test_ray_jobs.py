@@ -28,6 +28,7 @@ def seen():
     import {module}
     return [{module}.WORD, os.environ["WORD"], open("data").read(), os.stat("data").st_mode & 0o777]
 
+assert not ray.get(ray.remote(lambda: os.path.exists("made")).remote())
 print(json.dumps([seen(), ray.get(ray.remote(seen).remote()), ray.cluster_resources()["CPU"]]))
 """
 
@@ -110,7 +111,9 @@ def test_a_job_runs_confined_in_its_runtime_env_at_the_driver_and_the_workers(
     else:
         options = f"{'uv_pip' if source == 'uv' else 'pip'}_install_options"
         env[source] = {"packages": [write_wheel(running.folder, "helper")], options: ["--no-index"]}
-    id = submit(client, "python main.py", {"raykorn.bundles": "4"}, runtime_env=env)
+    # As with the usual `PYTHONPATH=. python`, this drops the first entry, which is confinement's.
+    entrypoint = 'touch made; PYTHONPATH="${PYTHONPATH#*:}" python main.py'
+    id = submit(client, entrypoint, {"raykorn.bundles": "4"}, runtime_env=env)
     log = follow(client, id)
     assert client.get_job_status(id) == JobStatus.SUCCEEDED, log
     word = "from a module" if source == "module" else "from a wheel"
@@ -161,7 +164,8 @@ def test_a_failure_has_its_code_and_its_last_output_and_the_entrypoint_its_resou
         "nvidia.com/gpu": 2,
         "memory": 2**30,
     }
-    id = submit(client, "true", entrypoint_resources={"licence": 1})
+    hog = "python -c 'import time; x = b\"x\" * 200_000_000; time.sleep(0.5)'"
+    id = submit(client, hog, entrypoint_resources={"licence": 1}, entrypoint_memory=2**27 + 1)
     assert running.wait(client.get_job_info(id).job_id)["tasks"][0]["node"] == "b"
 
 

@@ -1,9 +1,11 @@
 """The usual slips get a warning, and correct commands get none."""
 
+import shlex
 from types import SimpleNamespace
 
 import pytest
 
+from raykorn.cluster.client import sbatch
 from raykorn.cluster.client.hints import bare_time_limit, hints
 from raykorn.protocol.views import DefaultsView
 
@@ -43,7 +45,7 @@ def hints_for(*command, export=False, python="/usr/bin/python3", **job):
         (["FOO=a b", "python"], "write --env FOO=..."),
         (["python", "a.py", ">", "out"], "for a pipe or a redirection"),
         (["./fit.sh"], "--name fit --gpu 2 --cpu 8 --memory 32Gi --time-limit 90m"),
-        (["bash", "-x", "fit.sh", "arg"], "'fit.sh' has #SBATCH lines"),
+        (["bash", "-o", "pipefail", "fit.sh", "arg"], "'fit.sh' has #SBATCH lines"),
     ],
 )
 def test_a_slip_in_the_command_is_named_with_its_remedy(command, advice):
@@ -59,6 +61,26 @@ def test_a_slip_in_the_command_is_named_with_its_remedy(command, advice):
 )  # fmt: skip
 def test_a_correct_command_gets_no_hint(command):
     assert hints_for(*command) == []
+
+
+@pytest.mark.parametrize(
+    ("options", "flags"),
+    [
+        ("--gres=gpu:4 --output=gpu_%j.out --qos gpu -C gpu80", "--gpu 4"),
+        ("--gres=tmp:1,gpu:a100", "--gpu 1"),
+        ("--exclusive -N 2 -c8 --mem=4G", "--cpu 8 --memory 4Gi --gang --count 2"),
+        ("--array=1-10%2 -J 'a b'", "--name 'a b' --count 10"),
+        ("-N 2 --array=1-10 --gpus 8", ""),
+    ],
+)
+def test_only_options_with_a_plain_counterpart_are_suggested(options, flags):
+    assert shlex.join(sbatch.as_flags(sbatch.directives_in(f"#SBATCH {options}"))) == flags
+
+
+def test_a_torchrun_that_would_hang_or_be_doubled_is_warned_of(tmp_path):
+    (tmp_path / "alone.sh").write_text("torchrun --standalone train.py")
+    assert (len(hints_for("./alone.sh", gang=True)), hints_for("./alone.sh")) == (1, [])
+    assert (len(hints_for("torchrun", torch=True)), hints_for("torchrun", gang=True)) == (1, [])
 
 
 def test_only_a_time_limit_with_no_unit_is_questioned():

@@ -53,6 +53,7 @@ def test_input_that_no_process_reads_is_left_for_the_shell(holding):
 def test_input_that_is_read_is_consumed_and_can_be_had_again(holding):
     descriptor = holding(b"one\ntwo\n")
     input = Input.if_piped(descriptor)
+    input.piece_at(0, timeout=60)
     input.consume()
     assert (read_all(input), read_all(input), os.read(descriptor, 99)) == (b"one\ntwo\n",) * 2 + (
         b"",

@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import subprocess
+import termios
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +15,7 @@ from raykorn.actors.runtime.actor import Failpoint
 from raykorn.cluster.launch import processes
 from raykorn.cluster.launch.failpoints import set_failpoint
 from tests.cluster.live import QUEUES, Cluster
+from tests.cluster.terminal import terminal
 from tests.support import alive, eventually, read
 
 pytestmark = pytest.mark.ray
@@ -204,18 +206,25 @@ def test_a_simulated_cluster_runs_beside_another_and_outlives_its_shim(cluster, 
     cluster.run("audit")
 
 
-def test_following_a_log_and_piping_input_ride_out_a_restart_on_another_port(restartable):
+def test_a_followed_log_piped_input_and_a_terminal_ride_out_a_restart_on_another_port(restartable):
     cluster = restartable
     job = cluster.submit("echo before; until [ -e over ]; do sleep 0.1; done; echo after")
     with (
         cluster.spawn("logs", "-f", job) as follower,
         cluster.spawn("run", "--", "cat", stdin=subprocess.PIPE, bufsize=1) as piped,
+        terminal(cluster, "run", "--pty", "--", "sh") as user,
     ):
+        user.type("kept=4; echo re$((1))\r", until="re1")
         piped.stdin.write("before\n")
         assert (follower.stdout.readline(), piped.stdout.readline()) == ("before\n",) * 2
         cluster.run("down", "--keep-tasks")
         assert "the scheduler does not answer; waiting" in follower.stderr.readline()
+        user.type("", until="the scheduler does not answer")
+        assert termios.tcgetattr(user.slave) == user.settings  # so Ctrl-C would end the wait
         (cluster.folder / "over").touch()
         cluster.up()
+        user.type("", until="the scheduler is back")
+        user.type("echo re$kept; exit\r", until="re4")
+        assert user.process.wait() == 0
         assert (follower.communicate()[0], follower.returncode) == ("after\n", 0)
         assert (piped.communicate("after\n")[0], piped.returncode) == ("after\n", 0)

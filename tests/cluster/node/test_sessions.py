@@ -77,10 +77,7 @@ def test_a_process_whose_output_is_not_read_waits_and_loses_none(node):
     eventually(lambda: ask(node, "read", EXEC, offset=0)["offset"] >= MAX_BUFFERED)
     assert ask(node, "read", EXEC, offset=0)["offset"] < MAX_BUFFERED + PIPE_BYTES
     assert not (node.cwd / "over").exists()
-    output, state = b"", {"code": None}
-    while state["code"] is None:
-        output += text_of(state := ask(node, "read", EXEC, offset=len(output)))
-    assert output.split() == [b"%d" % n for n in range(1, 300_001)]
+    assert read_to_end(node, EXEC)[0].split() == [b"%d" % n for n in range(1, 300_001)]
 
 
 def test_an_exec_ends_with_its_task_even_if_it_ignores_sigterm(node):
@@ -133,3 +130,47 @@ def test_an_exec_whose_client_is_silent_is_killed_and_its_task_goes_on(short_lea
     start_exec(node, "(sleep 600 & echo $! >pid); sleep 600")
     exited = poll_until_exit(node)
     assert (exited["code"], exited["stopped"]) == (0, False)
+
+
+def read_to_end(node, session):
+    output, state = b"", {"code": None}
+    while state["code"] is None:
+        output += text_of(state := ask(node, "read", session, offset=len(output)))
+    return output, state["code"]
+
+
+@pytest.mark.parametrize("where", ["terminal", "exec", "exec's terminal"])
+def test_a_helper_may_finish_writing_after_a_sessions_process_has_exited(node, where):
+    command = ["bash", "-c", "exec > >(sort -r); seq 3; exit 4"]
+    pty = {"pty": [24, 80]} if "terminal" in where else {}
+    if where == "terminal":
+        node.start("", command=command, **pty)
+    else:
+        node.start("sleep 600")
+        ask(node, "exec", EXEC, exec={"command": command, "env": {}, **pty})
+    output, code = read_to_end(node, local.KEY if where == "terminal" else EXEC)
+    assert (output.split(), code) == ([b"3", b"2", b"1"], 4)
+
+
+@pytest.mark.parametrize("where", ["terminal", "exec"])
+def test_a_wrappers_child_has_its_grace_in_a_session(node, where):
+    (node.cwd / "train.sh").write_text("""
+        trap 'trap "" TERM; sleep 0.3; echo saved >checkpoint; exit' TERM
+        echo 1 >ready; while :; do sleep 0.05; done
+    """)
+    if where == "terminal":
+        node.start("sh train.sh; true", pty=[24, 80])
+    else:
+        node.start("sleep 600")
+        start_exec(node, "sh train.sh; true")
+    node.wait_for_words("ready")
+    node.send("Stop")
+    assert (node.wait_for_exit()["signal"], read(node.cwd / "checkpoint")) == (15, "saved\n")
+
+
+def test_a_closed_exec_leaves_not_even_a_daemon(node):
+    node.start("sleep 600")
+    start_exec(node, "(setsid sh -c 'echo $$ >pid; sleep 600' &); sleep 600")
+    (pid,) = node.wait_for_words("pid")
+    ask(node, "close", EXEC)
+    eventually(lambda: not alive(pid))

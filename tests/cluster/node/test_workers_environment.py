@@ -39,6 +39,7 @@ def test_workers_have_the_programs_variables_and_an_exact_copy_of_its_folder(run
                     found[path] = [status.st_mode, status.st_mtime_ns, contents]
             return found
 
+        open("data.made", "w").close()
         ray.init(runtime_env={"env_vars": {"OVERRIDDEN": "mine", "REFERS": "${RAY_ADDRESS}"}})
         def look():
             copy = files()
@@ -47,13 +48,16 @@ def test_workers_have_the_programs_variables_and_an_exact_copy_of_its_folder(run
         own = {"env_vars": {"QUOTES": "the task's", "USES": "<${BRACES}>"}}
         copy, env, cwd = ray.get(task.remote(look))
         tasks = ray.get(task.options(runtime_env=own).remote(lambda: dict(os.environb)))
-        assert cwd != os.getcwd() and copy == files(), (copy, files())
+        mine = files()
+        del mine["./data.made"]
+        assert cwd != os.getcwd() and copy == mine, (copy, mine)
         assert [name for name in given if env.get(name) != given[name]] == []
         assert (tasks[b"QUOTES"], tasks[b"USES"]) == (b"the task's", b"<%s>" % given[b"BRACES"])
         assert b"7" not in (env.get(b"HIP_VISIBLE_DEVICES"), env.get(b"ROCR_VISIBLE_DEVICES"))
         print("=", json.dumps([env[b"OVERRIDDEN"].decode(), env[b"REFERS"].decode(), len(copy)]))
     """
-    (tmp_path / ".rayignore").write_text("ignored\n")
+    (tmp_path / ".rayignore").write_text("ignored\n*.made\n")
+    (tmp_path / "ignored").touch()
     overridden, refers, count = answer(running, "--working-dir", tmp_path, *program(running, text))
     assert (overridden, "$" in refers, count) == ("mine", False, 19)
 
