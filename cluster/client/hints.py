@@ -78,7 +78,7 @@ def _about_script(job: Json, command: list[str], folder: Path) -> Iterator[str]:
         yield f"{quote(name)} has #SBATCH lines, which Raykorn does not read; {advice}"
     if is_on(job.get("gang")) and re.search(r"(?m)^[^#\n]*torchrun.*--standalone", script):
         yield (
-            f"{quote(name)} runs torchrun --standalone, which in a gang waits for the other members;"
+            f"{quote(name)} runs torchrun --standalone, which would wait for the whole gang;"
             " drop that flag, or add --env PET_NNODES=1 --env PET_NODE_RANK=0"
         )
 

@@ -14,7 +14,7 @@ import os
 import zlib
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from . import exported
 from .devices import Devices
@@ -74,7 +74,7 @@ class Environments:
             # variables that differ on to its workers.
             usual = self._node_env | self._ray_env | own
             checksums = {name: zlib.crc32(os.fsencode(value)) for name, value in usual.items()}
-            variable: wire.RayGrantVariable = {**grant, "usual": checksums}
+            variable = cast("wire.RayGrantVariable", {**grant, "usual": checksums})
             if start["working_dir"]:
                 variable["upload"] = str(self._uploads / start["working_dir"])
                 variable["ships_new_files"] = "ray_job" not in start

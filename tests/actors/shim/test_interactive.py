@@ -44,10 +44,10 @@ def test_after_an_interruption_a_terminal_ends_and_piped_input_runs_again(fields
 
 
 def test_a_job_ends_whole_when_its_node_says_that_the_client_has_gone():
-    rig = Rig()
+    rig = Rig(checked=False)  # the checks allow no stop that the shim did not order
     rig.submit(count=2, input=True, retries=3)
     rig.wait(1)
-    rig.backend.nodes["n1"].processes.pop("job-1.0.1")
+    rig.backend.perform((SHIM, rig.epochs[SHIM]), b.Stop("job-1.0.1", "n1"), rig.now)
     tell(rig, b.Exited("job-1.0.1", "n1", rig.now, rig.now, 143, 15, True, disconnected=True))
     rig.wait(60)
     job = rig.journal.job(1)

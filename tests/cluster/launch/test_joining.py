@@ -13,6 +13,7 @@ import pytest
 from examples.plain_ray import PlainRay
 from tests.cluster.live import UP, Cluster
 from tests.cluster.ray_observer import RayObserver
+from tests.cluster.terminal import terminal
 from tests.support import alive, eventually, read
 
 pytestmark = pytest.mark.ray
@@ -215,3 +216,26 @@ def test_a_cluster_that_cannot_be_joined_is_refused_by_name(cluster, plain_ray, 
         )
         assert "this machine is no node" in refusal()
     assert "cannot reach Ray" in refusal(status=1)
+
+
+@pytest.mark.long
+def test_sessions_exports_and_a_forgotten_ray_flag_on_a_node_without_raykorn(cluster, plain_ray):
+    cluster.up()
+    with terminal(cluster, "run", "--pty", "--", "sh") as user:
+        user.type("echo re$((1))\r", until="re1")
+        (job,) = cluster.get("/jobs")
+        assert cluster.run("exec", job["id"], "printenv", "RAYKORN_CPUS").stdout == "1\n"
+        user.type("exit\r")
+        assert user.process.wait() == 0
+    assert "re1" in cluster.output(job["id"])
+    cluster.env["WORD"] = "mine"
+    with cluster.spawn(
+        "run", "--export", "sh", "-c", "cat; echo $WORD", stdin=subprocess.PIPE
+    ) as run:
+        assert run.communicate("piped ")[0] == "piped mine\n"
+    join = f"import ray; ray.init({plain_ray.address!r})"
+    env = {name: value for name, value in plain_ray.env.items() if name.startswith("RAY_")}
+    (warning,) = cluster.wait(cluster.submit_command([sys.executable, "-c", join], env=env))[
+        "warnings"
+    ]
+    assert "without --ray" in warning

@@ -81,7 +81,7 @@ def test_a_process_whose_output_is_not_read_waits_and_loses_none(node):
 
 
 def test_an_exec_ends_with_its_task_even_if_it_ignores_sigterm(node):
-    node.start("sleep 600")
+    node.start("sleep 600", grace=0.2)
     start_exec(node, "trap '' TERM; echo $$ >pid; while :; do sleep 0.05; done")
     (pid,) = node.wait_for_words("pid")
     node.send("Stop")
