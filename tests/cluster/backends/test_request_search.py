@@ -99,16 +99,16 @@ def test_a_failed_write_does_not_make_our_request_someone_elses(monkeypatch):
     stored, theirs = {}, ({"CPU": 7}, {})
     requested = [theirs]
 
-    def write(bundles, bundle_label_selectors):
-        requested[:] = zip(bundles, bundle_label_selectors, strict=True)
+    def write(request):
+        requested[:] = map(tuple, request)
 
     ray = Mock(kv_get=stored.get, kv_put=stored.__setitem__, requested_resources=requested.copy)
+    ray.request_resources = write
     monkeypatch.setattr(autoscaler, "private", ray)
-    monkeypatch.setattr("ray.autoscaler.sdk.request_resources", write)
     ours = autoscaler.Autoscaler("cluster", DEFAULT_MEMORY)
     ours.show([tasks(4)])
     assert len(requested) == 5
-    failing = patch("ray.autoscaler.sdk.request_resources", side_effect=TimeoutError)
+    failing = patch.object(ray, "request_resources", side_effect=TimeoutError)
     with failing, pytest.raises(TimeoutError):
         ours.show([tasks(5)])
     autoscaler.withdraw_request("cluster")
