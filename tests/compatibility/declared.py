@@ -145,7 +145,7 @@ def _describe_parameter(parameter):
 def _choices(annotation):
     if typing.get_origin(annotation) is typing.Literal:
         return list(typing.get_args(annotation))
-    if isinstance(annotation, enum.EnumType):
+    if isinstance(annotation, enum.EnumMeta):
         return [member.value for member in annotation]
     return [choice for inner in typing.get_args(annotation) for choice in _choices(inner)]
 

@@ -19,7 +19,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from .procfs import signal_group, with_descendants
+from .procfs import children, signal_group, with_descendants
 
 if TYPE_CHECKING:
     from raykorn.protocol import runner as wire
@@ -62,6 +62,16 @@ class RunningTask:
             self.cause, self.kill_at = cause, time.monotonic() + self.start["grace"]
             # A suspended process cannot handle SIGTERM until it has had SIGCONT.
             self.signal_all(orphans, signal.SIGTERM, signal.SIGCONT)
+
+    def hang_up(self) -> None:
+        """Send SIGHUP to a command that has a terminal, before that is closed.
+
+        The session's leader would pass the kernel's SIGHUP on, but by then a script that ignores
+        SIGTERM could have taken the terminal's end for the end of its input, and gone on.
+        """
+        if not self.outcome:
+            for command in children(self.pid):
+                signal_group(command, signal.SIGHUP)
 
     def kill(self, orphans: list[int], cause: wire.Outcome) -> None:
         """With no grace."""

@@ -142,6 +142,7 @@ class Tasks:
             return
         self._terminate(task, {"disconnected": True})
         if "pty" in task.start:  # a pipe stays open, so that a part of the input never looks whole
+            task.hang_up()
             self.sessions.close(name)
 
     # Starting

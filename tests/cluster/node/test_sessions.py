@@ -116,6 +116,22 @@ def poll_until_exit(node):
                 return event
 
 
+@pytest.fixture
+def slow_leader(monkeypatch):
+    code, name = dict(node_code()), "raykorn_node/runner/terminal_leader.py"
+    code[name] = code[name].replace(b"_: _hang_up(child)", b"_: os.system('sleep 0.5')")
+    assert code != node_code()
+    monkeypatch.setattr(local, "node_code", lambda: code)
+
+
+def test_a_command_is_hung_up_before_its_terminal_ends(slow_leader, node):
+    node.start("trap '' TERM; echo $$ >pid; cat; touch saw-the-end", pty=[24, 80], grace=3600)
+    eventually(lambda: read(node.cwd / "pid"))
+    ask(node, "close")
+    node.wait_for_exit()
+    assert not (node.cwd / "saw-the-end").exists()
+
+
 def test_a_lease_does_not_run_while_the_scheduler_is_down(short_leases, node):
     node.start("cat", input=True)
     node.start("sleep 1.5; touch later", key="job-2.0.1")
