@@ -57,7 +57,7 @@ def test_a_kept_log_gives_the_fatal_error_and_not_one_from_long_before(tmp_path)
 
 @pytest.mark.ray
 @pytest.mark.long
-@pytest.mark.parametrize("daemon", [AGENTS, "^\\S+/raylet ", "^\\S+/gcs_server "])
+@pytest.mark.parametrize("daemon", [AGENTS, "^\\S+/gcs_server "])
 def test_up_outlasts_rays_own_limits_on_a_start(cluster, daemon):
     up = cluster.spawn(*UP)
     stalled = eventually(lambda: matching(cluster, daemon))
@@ -68,6 +68,24 @@ def test_up_outlasts_rays_own_limits_on_a_start(cluster, daemon):
         process.resume()
     assert up.communicate()[0].startswith("Raykorn is up")
     cluster.wait(cluster.submit("true"))
+    assert "is down" not in read(cluster.state.logs / "supervisor.log")
+
+
+@pytest.mark.ray
+@pytest.mark.long
+def test_up_outlasts_rays_own_limit_on_a_raylets_start(cluster, tmp_path):
+    # SIGSTOP could come after the raylet has registered, and Ray would then declare it dead. So it
+    # is delayed by a wrapper, which Ray takes for valgrind.
+    (wrapper := tmp_path / "valgrind").write_text(f"""#!/bin/sh
+        [ -e "$0.ran" ] || sleep {STALL}; touch "$0.ran"
+        while [ "${{1#--}}" != "$1" ]; do shift; done
+        exec "$@"
+    """)
+    wrapper.chmod(0o755)
+    cluster.env |= {"RAY_RAYLET_VALGRIND": "1", "PATH": f"{tmp_path}:{cluster.env['PATH']}"}
+    cluster.up()
+    cluster.wait(cluster.submit("true"))
+    assert (tmp_path / "valgrind.ran").exists()
     assert "is down" not in read(cluster.state.logs / "supervisor.log")
 
 
