@@ -20,11 +20,21 @@ def node(tmp_path, monkeypatch):
         yield node
 
 
+def edit_runner(monkeypatch, file, old, new):
+    code, path = dict(node_code()), f"raykorn_node/runner/{file}"
+    code[path] = code[path].replace(old, new)
+    assert code != node_code()
+    monkeypatch.setattr(local, "node_code", lambda: code)
+
+
 @pytest.fixture
 def short_leases(monkeypatch):
-    code = dict(node_code())
-    code["raykorn_node/runner/session.py"] += b"\nLEASE = 0.5\n"
-    monkeypatch.setattr(local, "node_code", lambda: code)
+    edit_runner(monkeypatch, "session.py", b"LEASE = 60.0", b"LEASE = 0.5")
+
+
+@pytest.fixture
+def leader_drops_sighup(monkeypatch):
+    edit_runner(monkeypatch, "terminal_leader.py", b"_: _hang_up(child)", b"_: None")
 
 
 def ask(node, action, session=local.KEY, **fields):
@@ -116,17 +126,9 @@ def poll_until_exit(node):
                 return event
 
 
-@pytest.fixture
-def slow_leader(monkeypatch):
-    code, name = dict(node_code()), "raykorn_node/runner/terminal_leader.py"
-    code[name] = code[name].replace(b"_: _hang_up(child)", b"_: os.system('sleep 0.5')")
-    assert code != node_code()
-    monkeypatch.setattr(local, "node_code", lambda: code)
-
-
-def test_a_command_is_hung_up_before_its_terminal_ends(slow_leader, node):
+def test_a_command_is_hung_up_before_its_terminal_ends(leader_drops_sighup, node):
     node.start("trap '' TERM; echo $$ >pid; cat; touch saw-the-end", pty=[24, 80], grace=3600)
-    eventually(lambda: read(node.cwd / "pid"))
+    node.wait_for_words("pid")
     ask(node, "close")
     node.wait_for_exit()
     assert not (node.cwd / "saw-the-end").exists()
