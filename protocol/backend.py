@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct, field
 
-from raykorn.protocol.jobs import RayJob, Window
+from raykorn.protocol.jobs import RayJob, Used, Window
 from raykorn.protocol.messages import Devices
 from raykorn.protocol.resources import Resources
 
@@ -84,6 +84,14 @@ class Stop(Record):
     node: str
 
 
+class SetTimeLimit(Record):
+    """Change a running attempt's time limit. It does nothing to any other attempt."""
+
+    key: str
+    node: str
+    time_limit: float  # counted from the attempt's start
+
+
 class Forget(Record):
     """The attempt's end is in the journal, so the node need not report it again."""
 
@@ -92,7 +100,7 @@ class Forget(Record):
 
 
 GroupCommand = CreatePlacementGroup | RemovePlacementGroup | ListPlacementGroups
-NodeCommand = Start | Recall | Stop | Forget
+NodeCommand = Start | Recall | Stop | SetTimeLimit | Forget
 Command = GroupCommand | NodeCommand
 
 
@@ -131,6 +139,16 @@ class Started(Record):
     warnings: list[str] = []  # for its user; the event is repeated when there is a new one
 
 
+class Measured(Record):
+    """What a running attempt has used so far. The longer it has run, the more seldom this comes."""
+
+    key: str
+    node: str
+    at: float  # when it was measured, by the node's clock
+    used: Used
+    gpus_idle_since: float | None = None  # set while none of its GPUs has done any work since then
+
+
 class Exited(Record):
     key: str
     node: str
@@ -145,6 +163,7 @@ class Exited(Record):
     error: str = ""  # why it could not be started, or was refused
     disconnected: bool = False  # the runner stopped it because its session's client had gone
     warnings: list[str] = []  # for its user
+    used: Used | None = None
 
 
 class Recalled(Record):
@@ -153,7 +172,7 @@ class Recalled(Record):
     keys: list[str]  # those of the `Recall` that the node has neither started nor ended
 
 
-NodeEvent = Started | Exited | Recalled
+NodeEvent = Started | Measured | Exited | Recalled
 Event = NodeUp | NodeDown | PlacementGroupReady | PlacementGroupsListed | NodeEvent
 
 

@@ -30,6 +30,14 @@ class RayJob(Struct, frozen=True):
     py_modules: dict[str, str] = {}  # each one's digest, by its package's file name
 
 
+class Used(Struct, frozen=True, gc=False):
+    """What an attempt has really used so far. None means that it was not measured."""
+
+    cpu_seconds: float | None = None  # user and system time, of all its processes
+    peak_memory: int | None = None  # in bytes
+    gpu_utilization: float | None = None  # in percent, averaged over its run and its GPUs
+
+
 class Group(Struct, frozen=True, omit_defaults=True):
     """Identical tasks of one job.
 

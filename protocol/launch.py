@@ -94,6 +94,7 @@ class RaySection(Model):
     address: Text = "local"  # "local" starts a cluster; "auto" or host:port joins a running one
     nodes: list[NodeEntry] = []  # of a local cluster
     unconfined: Literal["warn", "refuse"] = "warn"  # for a task that joins it without --ray
+    drain_bad_nodes: bool = True  # those on which jobs fail that succeed elsewhere
 
     @field_validator("address")
     @classmethod
@@ -146,6 +147,8 @@ class Retention(Model):
     jobs: int = Field(10_000, ge=1, le=10**9)  # how many finished jobs are kept
     logs: Seconds = Field(14 * 86400.0, gt=0)  # how long logs are kept
     log_size: Bytes = Field(64 * 2**20, ge=2**10)  # the cap on each stream of each attempt
+    total_log_size: Bytes = Field(10 * 2**30, ge=2**20)  # the cap on all tasks' logs together
+    failed_uploads: Seconds = 3 * 86400.0  # how long the files of an unsuccessful job are kept
 
 
 class Supervision(Model):

@@ -11,7 +11,17 @@ from typing_extensions import Self
 
 from raykorn.actors.store import migrations
 from raykorn.actors.store.database import JournalError, as_journal_error, connect
-from raykorn.actors.store.records import Block, Changes, Counters, Job, Settings, Stage, Task
+from raykorn.actors.store.event_tables import EventTables
+from raykorn.actors.store.records import (
+    AdminEntry,
+    Block,
+    Changes,
+    Counters,
+    Job,
+    Settings,
+    Stage,
+    Task,
+)
 from raykorn.actors.store.usage import TOTALLED, Step, periods_covering, steps
 from raykorn.protocol.jobs import DELETED_REQUEST, RAY_REQUEST, RUNNING, job_id
 from raykorn.protocol.messages import SHIM, PastUse
@@ -63,6 +73,7 @@ class Journal:
     def __init__(self, db: sqlite3.Connection, name: str) -> None:
         self._db = db
         self._name = name  # for error messages
+        self.events = EventTables(db)
 
     @classmethod
     def open(cls, path: Path, writable: bool = True) -> Self:
@@ -126,11 +137,23 @@ class Journal:
                 [(t.job, t.index, t.stage is not Stage.DONE, _encode(t)) for t in changes.tasks],
             )
             self._add_usage(list(steps(changes.uses)))
+            self.events.add(changes.events, changes.admin_log)
             for id, block in changes.blocks.items():
                 if block is None:
                     self._db.execute("DELETE FROM blocks WHERE id = ?", (id,))
                 else:
                     self._db.execute("REPLACE INTO blocks VALUES (?, ?)", (id, _encode(block)))
+
+    def add_to_admin_log(self, entry: AdminEntry) -> None:
+        """For a change that does not pass through the shim, such as that of a token."""
+        with self._writing():
+            self.events.add([], [entry])
+
+    def set_notified(self, webhook: str, event: int) -> None:
+        """Remember the id of the last event that a webhook is done with."""
+        with self._writing():
+            row = (f"notified {webhook}", _encode(event))
+            self._db.execute("INSERT OR REPLACE INTO meta VALUES (?, ?)", row)
 
     def prune(self, kept: int, rows: int = 2000) -> bool:
         """Delete up to `rows` rows of old finished jobs, keeping the newest `kept` jobs.
@@ -151,6 +174,7 @@ class Journal:
                     " AND idx IN (SELECT idx FROM tasks WHERE job = :job LIMIT :rows)",
                     {"job": number, "rows": rows},
                 ).rowcount
+                rows -= self.events.delete_of_job(number, rows)
                 if rows > 0:
                     rows -= self._db.execute(
                         "DELETE FROM jobs WHERE number = ?", (number,)
@@ -206,6 +230,10 @@ class Journal:
 
     def settings(self) -> Settings | None:
         return self._one(Settings, "meta WHERE name = 'settings'")
+
+    def notified(self, webhook: str) -> int | None:
+        """See `set_notified`. None if the webhook is new."""
+        return self._one(int, "meta WHERE name = ?", f"notified {webhook}")
 
     def job(self, number: int) -> Job | None:
         return self._one(Job, "jobs WHERE number = ?", number)

@@ -79,6 +79,16 @@ MIGRATIONS = (
                SELECT 1440, minute / 1440 * 1440 AS day, queue, user, resource,
                    sum(rise), sum(lateness + rise * 60 * (minute % 1440))
                FROM usage_totals GROUP BY day, queue, user, resource""",
+            # Jobs' histories, and the news for webhooks. A webhook remembers the id of the last
+            # one that it was sent, so an id is never used again.
+            """CREATE TABLE events (
+                id INTEGER PRIMARY KEY AUTOINCREMENT, at REAL, kind TEXT, text TEXT,
+                job INTEGER, task INTEGER, attempt INTEGER, queue TEXT, node TEXT
+            )""",
+            "CREATE INDEX events_by_job ON events (job, task)",
+            """CREATE TABLE admin_log (
+                id INTEGER PRIMARY KEY, at REAL, user TEXT, action TEXT, subject TEXT, text TEXT
+            )""",
         ),
         needed_for_reading=False,
     ),

@@ -233,6 +233,49 @@ class Counters(Struct):
     placement_group: int = msgspec.field(default=0, name="reservation")
 
 
+class EventKind(StrEnum):
+    """What has happened. docs/jobs.md describes those of a job's history."""
+
+    SUBMITTED = "submitted"
+    STARTED = "started"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    PREEMPTED = "preempted"
+    INTERRUPTED = "interrupted"
+    RETRIED = "retried"
+    HELD = "held"
+    RELEASED = "released"
+    UPDATED = "updated"
+    REQUEUED = "requeued"
+    STOPPING = "stopping"  # someone has cancelled it, and its tasks are being stopped
+    BUDGET = "budget"  # a queue has spent one of its budgets
+    DRAINED = "drained"  # a node has stopped taking tasks
+
+
+class Event(NamedTuple):
+    """An entry of a job's history, or news of a queue or a node. Webhooks are sent from these."""
+
+    at: float
+    kind: str  # an `EventKind`
+    text: str  # such as "exit status 1". It names its queue or node, but not its job or task
+    job: int = 0  # the job's number, or 0 for news of a queue or a node
+    task: int | None = None  # the task's index, or None if it concerns the whole job
+    attempt: int | None = None
+    queue: str = ""  # the job's, or the one whose budget is spent
+    node: str = ""  # the attempt's, or the one that was drained
+
+
+class AdminEntry(NamedTuple):
+    """An entry of the admin log: who changed the config, a token, a drain or another's job."""
+
+    at: float
+    user: str  # who did it
+    action: str  # the command, such as "config apply", "token create", "drain" or "hold"
+    subject: str  # the job's or the token's id, or the node's name; empty for the config
+    text: str  # the details
+
+
 @dataclass
 class Changes:
     """What one commit writes, or what one recovery reads."""
@@ -244,7 +287,8 @@ class Changes:
     uses: list[Use] = field(default_factory=list)  # of attempts that ended; added to the usage
     past: list[PastUse] = field(default_factory=list)  # the core's checkpoint, for fair sharing
     blocks: dict[int, Block | None] = field(default_factory=dict)  # by id; None deletes one
+    events: list[Event] = field(default_factory=list)
+    admin_log: list[AdminEntry] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        records = (self.jobs, self.tasks, self.settings, self.counters, self.past, self.blocks)
-        return any(records)
+        return any(vars(self).values())

@@ -13,6 +13,8 @@ def encode_command(command: b.NodeCommand) -> wire.Command:
             return wire.Recall(type="Recall", slot=slot, node=command.node, keys=keys)
         case b.Stop():
             return wire.Stop(type="Stop", key=command.key, node=command.node)
+        case b.SetTimeLimit():
+            raise NotImplementedError
         case b.Forget():
             return wire.Forget(type="Forget", key=command.key, node=command.node)
 
