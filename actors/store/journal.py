@@ -1,5 +1,6 @@
 """Reads and writes the journal, which is one SQLite file. `migrations` defines its tables."""
 
+import math
 import sqlite3
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -23,7 +24,7 @@ from raykorn.actors.store.records import (
     Task,
 )
 from raykorn.actors.store.usage import TOTALLED, Step, periods_covering, steps
-from raykorn.protocol.jobs import DELETED_REQUEST, RAY_REQUEST, RUNNING, job_id
+from raykorn.protocol.jobs import DELETED_REQUEST, RAY_REQUEST, RUNNING, SUCCEEDED, job_id
 from raykorn.protocol.messages import SHIM, PastUse
 
 __all__ = ["Filter", "Journal", "JournalError"]
@@ -303,17 +304,23 @@ class Journal:
         rows = self._db.execute("SELECT DISTINCT queue FROM jobs WHERE finished IS NULL")
         return [queue for (queue,) in rows]
 
-    def files_in_use(self) -> set[str]:
-        """The ids of the unfinished jobs, which name their logs, and their uploads' digests."""
+    def files_in_use(self, failed_since: float = math.inf) -> set[str]:
+        """The ids of the unfinished jobs, which name their logs, and their uploads' digests.
+
+        It also has the uploads of the jobs that have ended without success since that time.
+        """
         rows = self._db.execute(
-            f"""SELECT number, json_extract({_JSON}, '$.spec.working_dir', '$.spec.call',
+            f"""SELECT number, finished, json_extract({_JSON}, '$.spec.working_dir', '$.spec.call',
                 '$.spec.environment', '$.spec.ray_job.py_modules')
-                FROM jobs WHERE finished IS NULL"""
+                FROM jobs WHERE finished IS NULL OR (finished > ? AND state != ?)""",
+            (failed_since, SUCCEEDED),
         )
         names: set[str] = set()
-        for number, uploads in rows:
+        for number, finished, uploads in rows:
             *digests, modules = msgspec.json.decode(uploads)
-            names.update(filter(None, [job_id(number), *digests, *(modules or {}).values()]))
+            names.update(filter(None, [*digests, *(modules or {}).values()]))
+            if finished is None:
+                names.add(job_id(number))
         return names
 
     def count(self, filter: Filter) -> dict[str, int]:
