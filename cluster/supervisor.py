@@ -283,6 +283,7 @@ class Supervisor(SupervisorCalls):
             logs=self._state.logs,
             backend=self._backend,
             kept_jobs=self._config.retention.jobs,
+            drains_bad_nodes=self._config.ray.drain_bad_nodes,
             failpoint=failpoint,
             scheduler_name=self._config.kubernetes.scheduler_name,
             otel={name: value for name, value in os.environ.items() if name.startswith("OTEL_")},

@@ -11,11 +11,20 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
 from raykorn.protocol.compat import StrEnum
-from raykorn.protocol.jobs import Spec
+from raykorn.protocol.controls import Control, ControlResult, DrainRequest, Update
+from raykorn.protocol.jobs import Requester, Spec
 from raykorn.protocol.messages import Accepted, AddApp, Batch, Demand, Message
 from raykorn.protocol.metrics import PartitionMetrics
 from raykorn.protocol.queues.config import PartitionConfig
-from raykorn.protocol.views import AuditSnapshot, Estimate, NodeView, Obstacle, QueueView, Sample
+from raykorn.protocol.views import (
+    AuditSnapshot,
+    BudgetView,
+    Estimate,
+    NodeView,
+    Obstacle,
+    QueueView,
+    Sample,
+)
 
 Json = dict[str, Any]
 ActorHandle = Any  # Ray's, whose methods are called with `.remote`
@@ -118,19 +127,31 @@ class AuditCalls(Protocol):
 class ShimCalls(AuditCalls, Protocol):
     """See `actors/shim/jobs/actor.py`, and `actors/shim/pods/actor.py` for Kubernetes."""
 
-    async def submit(self, request: str, spec: Spec, user: str, groups: list[str]) -> Receipt:
-        """`request` is an idempotency key: the same one again makes no second job."""
+    async def submit(self, request: str, spec: Spec, owner: Requester, by: Requester) -> Receipt:
+        """`request` is an idempotency key: the same one again makes no second job.
 
-    async def cancel(self, job: int, index: int | None, reason: str, obstacle: str) -> None:
-        """Cancel a job, or one task of it. `obstacle` is what it waited for, for its trace."""
+        The owner is whoever submits it, unless an admin reruns another's job.
+        """
+
+    async def control(self, control: Control) -> list[ControlResult]:
+        """Hold, release, requeue or cancel some jobs, in one commit. There is a result for each."""
+
+    async def update(self, update: Update) -> list[str]:
+        """Returns what changed."""
+
+    async def cancel(self, job: int, reason: str) -> None:
+        """For a cause that is no user's command."""
+
+    async def budgets(self, queues: list[str]) -> dict[str, list[BudgetView]]:
+        """Of those of these queues that have any."""
 
     async def delete_submission(self, job: int) -> None:
         """Hide a finished job from Ray's Jobs API, and let its submission id be used again."""
 
-    async def reload(self, config: PartitionConfig, text: str) -> list[str]:
+    async def reload(self, config: PartitionConfig, text: str, user: str) -> list[str]:
         """Apply a queues.yaml. Returns what changed."""
 
-    async def drain(self, node: str, drained: bool) -> None: ...
+    async def drain(self, request: DrainRequest) -> None: ...
 
     async def close(self, stop_tasks: bool) -> Closing:
         """Start nothing more, because the scheduler is going down."""

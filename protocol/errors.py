@@ -21,6 +21,10 @@ class Forbidden(BadInput):
     """The caller's token does not allow it."""
 
 
+class KeyReused(BadInput):
+    """An idempotency key has come again, with another request."""
+
+
 class Unavailable(RaykornError):
     """The scheduler cannot answer now."""
 

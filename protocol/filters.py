@@ -97,3 +97,7 @@ class NodeFilter(Part, frozen=True):
     avoid: tuple[Avoid, ...] = ()
     near: Near | None = None
     spread: tuple[Spread, ...] = ()
+    # The rest are for a job's tasks.
+    excluded: frozenset[str] = frozenset()  # the names of nodes that its user has ruled out
+    avoided: str = ""  # a node on which its last attempt failed at once
+    outlasts: float = 0.0  # it may run past this time, so nodes that drain by then are ruled out

@@ -84,6 +84,9 @@ class JobFile(TaskSettings):
     prefer_same: str
     cwd: str
     working_dir: str
+    max_running: int | None
+    after: list[str]
+    after_failure: list[str]
 
     @property
     def is_gang(self) -> bool:
@@ -125,6 +128,10 @@ class JobFile(TaskSettings):
             found.append("with torch, each member needs whole GPUs")
         if self.pty and self.retries:
             found.append("a job with a terminal is not retried")
+        if self.is_gang and self.max_running and self.max_running < self.task_count:
+            found.append("a gang's tasks all run at once, so max_running cannot be below its count")
+        for id in sorted(set(self.after) & set(self.after_failure)):
+            found.append(f"{id} cannot both succeed and fail; after_any waits for either")
         if self.same and self.prefer_same:
             found.append("choose one of same and prefer_same")
         if (self.same or self.prefer_same) and not (self.is_gang or self.ray):

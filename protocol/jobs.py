@@ -1,6 +1,8 @@
 """A job as it is stored after validation, and the ids of jobs, tasks and attempts."""
 
 import re
+from bisect import bisect_right
+from operator import itemgetter
 from typing import Any
 
 from msgspec import Struct
@@ -28,6 +30,22 @@ class RayJob(Struct, frozen=True):
     metadata: dict[str, str] = {}
     runtime_env: dict[str, Any] = {}  # as it was submitted
     py_modules: dict[str, str] = {}  # each one's digest, by its package's file name
+
+
+class Requester(Struct, frozen=True):
+    """Who asks for a job or for a change."""
+
+    user: str
+    groups: list[str] = []
+    is_admin: bool = False  # of the whole cluster
+
+
+class Subset(Struct, frozen=True):
+    """The tasks of an earlier job that a rerun has. They keep their indexes."""
+
+    of: int  # how many tasks the first job had
+    # For each range of consecutive indexes: the position of its first task, and that task's index.
+    ranges: list[tuple[int, int]]
 
 
 class Used(Struct, frozen=True, gc=False):
@@ -85,6 +103,56 @@ class Spec(Group, frozen=True):
     pty: Window | None = None  # that task has a terminal, which starts at this size
     input: bool = False  # that task's standard input is a pipe, which the client fills
     ray_job: RayJob | None = None
+    hold: bool = False  # it is held from its submission
+    max_running: int | None = None  # how many of its tasks may run at once
+    after_any: list[str] = []  # the ids of jobs that must end first, in any way
+    after_failure: list[str] = []  # the ids of jobs that must fail first
+    exclude: list[str] = []  # the nodes that its tasks must not run on
+    rerun_of: str = ""  # the id of the job that it runs again
+    subset: Subset | None = None  # with one, `count` is the size of that
+
+    @property
+    def dependencies(self) -> list[str]:
+        return list(dict.fromkeys([*self.after, *self.after_any, *self.after_failure]))
+
+    @property
+    def first_index(self) -> int:
+        return self.subset.ranges[0][1] if self.subset else 0
+
+    def awaited(self, ids: list[str]) -> dict[str, str]:
+        """For messages: these dependencies, by what each must do."""
+        by_verb: dict[str, list[str]] = {}
+        for id in ids:
+            verb = "succeed" if id in self.after else "fail" if id in self.after_failure else "end"
+            by_verb.setdefault(verb, []).append(id)
+        return {verb: ", ".join(found) for verb, found in by_verb.items()}
+
+    def may_follow(self, id: str, state: str) -> bool:
+        """Whether it can still run, now that this dependency has ended in that state."""
+        return not (id in self.after and state != SUCCEEDED) and not (
+            id in self.after_failure and state != FAILED
+        )
+
+    def indexes(self, positions: range) -> list[int]:
+        """The indexes of the tasks at these positions. Only in a subset do the two differ."""
+        positions = range(positions.start, min(positions.stop, self.count))
+        if self.subset is None:
+            return list(positions)
+        ranges, found = self.subset.ranges, []
+        for position in positions:
+            start, index = ranges[bisect_right(ranges, position, key=itemgetter(0)) - 1]
+            found.append(index + position - start)
+        return found
+
+    def position(self, index: int) -> int | None:
+        """Where the task with this index is among the job's tasks, or None if it has none."""
+        if self.subset is None:
+            return index if index < self.count else None
+        ranges = self.subset.ranges
+        start, first = ranges[max(bisect_right(ranges, index, key=itemgetter(1)) - 1, 0)]
+        position = start + index - first
+        is_there = index >= first and self.indexes(range(position, position + 1)) == [index]
+        return position if is_there else None
 
     def group(self, index: int) -> Group:
         """The group of the task with this index."""

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from raykorn.protocol.compat import StrEnum
 from raykorn.protocol.filters import NodeFilter, Taint
+from raykorn.protocol.jobs import Requester
 from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.resources import Resources
 
@@ -56,6 +57,7 @@ class SetNode(Message):
     drained: bool = False
     generation: str = ""
     taints: tuple[Taint, ...] = ()
+    drain_at: float | None = None  # when it is to be drained
 
 
 class RemoveNode(Message):
@@ -94,6 +96,14 @@ class TaskGroups(Struct, array_like=True, gc=False):
     deadline: float | None = None  # when the timeout ends, if it began before a restart
 
 
+class Requested(Struct, array_like=True, gc=False):
+    """What someone asks for that a queue may limit. None is not checked."""
+
+    by: Requester
+    priority: int | None
+    time_limit: float | None
+
+
 class AddApp(Message):
     """Answered by `Accepted` or `Rejected`. FIFO order is the order in which these arrive."""
 
@@ -109,6 +119,16 @@ class AddApp(Message):
     demands: list[list[Demand]] = []
     task_groups: TaskGroups | None = None
     since: float | None = None  # when it was submitted
+    requested: Requested | None = None  # only a job has this
+
+
+class CheckUpdate(Message):
+    """Would the application's queue admit it like this? Answered by `UpdateChecked`.
+
+    If it names a queue, the question is about that one, and the core also moves it there.
+    """
+
+    app: AddApp
 
 
 class RemoveApp(Message):
@@ -147,6 +167,34 @@ class AskGang(Message):
     same: str = ""  # a node label that should have the same value on all their nodes
     same_required: bool = False  # if so, the gang waits until that is possible
     prefers_even: bool = False  # its members are alike, and each node should have as many
+
+
+class UpdateAsks(Message):
+    """A lone task's or a gang's asks, or allocations, have a new priority, time limit or filter."""
+
+    asks: list[Ask]
+
+
+class Withdraw(Message):
+    """Release these, as they are to be asked for again under the same keys.
+
+    Until `Withdrawn` answers, whatever the core says of those keys is about the old asks.
+    """
+
+    keys: list[str]
+
+
+class SpentBudget(Struct, array_like=True, gc=False):
+    queue: str
+    resource: str
+    text: str  # for `why`
+    renews: float | None  # the earliest time at which some of it is back
+
+
+class SpentBudgets(Message):
+    """All those that are spent now. The shim counts them, as it has the record of past use."""
+
+    budgets: list[SpentBudget]
 
 
 class PastUse(Struct, array_like=True, gc=False):
@@ -246,6 +294,18 @@ class Accepted(Message):
     app: str
     queue: str
     warnings: list[str] = []
+    time_limit: float | None = None  # the queue's, for a job that has none
+
+
+class UpdateChecked(Message):
+    app: str
+    error: str = ""  # if it is set, nothing has changed
+    queue: str = ""  # the one that it is in now
+    time_limit: float | None = None  # as in `Accepted`
+
+
+class Withdrawn(Message):
+    key: str  # the first of the `Withdraw`
 
 
 class Rejected(Message):
@@ -397,9 +457,13 @@ ToCore = (
     | SetForeign
     | RemoveForeign
     | AddApp
+    | CheckUpdate
     | RemoveApp
     | Ask
     | AskGang
+    | UpdateAsks
+    | Withdraw
+    | SpentBudgets
     | MoveDevices
     | SetTags
     | Explain
@@ -414,6 +478,8 @@ FromCore = (
     | Reloaded
     | Accepted
     | Rejected
+    | UpdateChecked
+    | Withdrawn
     | AppChanged
     | Granted
     | GangGranted

@@ -55,6 +55,9 @@ def _parse_job_id(text: str) -> str:
     return job_id(number)
 
 
+JOB_IDS = ListOf(Text(parse=_parse_job_id), max_length=1000)
+
+
 def _check_memory(amount: int) -> None:
     if amount < MIN_MEMORY:
         raise ValueError(f"{amount} bytes is too little to run in; add a unit, as in 4Gi")
@@ -160,11 +163,45 @@ class JobOptions(TypedDict, total=False):
     after: Annotated[
         Sequence[str],
         Option(
-            ListOf(Text(parse=_parse_job_id), max_length=1000),
+            JOB_IDS,
             default=[],
             metavar="JOB",
             help="Wait until this job has succeeded.",
             description="Jobs that must succeed first.",
+        ),
+    ]
+    after_any: Annotated[
+        Sequence[str],
+        Option(
+            JOB_IDS,
+            default=[],
+            metavar="JOB",
+            help="Wait until this job has ended, in any way.",
+            description="Jobs that must end first, in any way.",
+        ),
+    ]
+    after_failure: Annotated[
+        Sequence[str],
+        Option(
+            JOB_IDS,
+            default=[],
+            metavar="JOB",
+            help="Run only if this job fails.",
+            description="Jobs that must fail first.",
+        ),
+    ]
+    hold: Annotated[
+        bool,
+        Option(Switch(), default=False, help="Start nothing until `raykorn release`."),
+    ]
+    max_running: Annotated[
+        int,
+        Option(
+            Integer(at_least=1, at_most=MAX_TASKS),
+            default=None,
+            metavar="N",
+            help="At most this many of its tasks run at once.",
+            for_executor=False,
         ),
     ]
     retries: Annotated[
@@ -327,6 +364,17 @@ class JobOptions(TypedDict, total=False):
             description="Only nodes with these labels.",
             panel=RESOURCE_PANEL,
             per_group=True,
+        ),
+    ]
+    exclude: Annotated[
+        Sequence[str],
+        Option(
+            ListOf(SHORT_TEXT, max_length=1000),
+            default=[],
+            metavar="NODE",
+            help="Not on this node.",
+            description="Not on these nodes.",
+            panel=RESOURCE_PANEL,
         ),
     ]
 

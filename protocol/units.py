@@ -2,6 +2,7 @@
 
 import math
 import re
+from datetime import datetime, timezone
 from fractions import Fraction
 
 from raykorn.protocol.errors import BadInput, quote
@@ -69,7 +70,7 @@ def _bounded(amount: int, value: object) -> int:
     return amount
 
 
-def parse_duration(value: object) -> float:
+def parse_duration(value: object, longest: float = LONGEST) -> float:
     """Read `90`, `90s` or `1h30m` as seconds, and Slurm's forms that have a colon or a dash."""
     text = str(value).strip().lower()
     if re.fullmatch(_NUMBER, text):
@@ -81,7 +82,7 @@ def parse_duration(value: object) -> float:
             f"{quote(value)} is not a duration; write, for example, 90s, 1h30m or 01:30:00"
         )
     seconds = sum(float(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(text))
-    if seconds > LONGEST:
+    if seconds > longest:
         raise BadInput(f"{quote(value)} is more than 100 years")
     return seconds
 
@@ -98,3 +99,8 @@ def show_duration(seconds: float) -> str:
     parts = [(days, "d"), (hours, "h"), (minutes, "m"), (rest, "s")]
     first = next(place for place, (count, _) in enumerate(parts) if count)
     return "".join(f"{count}{unit}" for count, unit in parts[first : first + 2] if count)
+
+
+def show_time(seconds: float) -> str:
+    """For messages that are read in any time zone, as in `2026-03-01 09:30 UTC`."""
+    return datetime.fromtimestamp(seconds, timezone.utc).strftime("%Y-%m-%d %H:%M UTC")

@@ -1,14 +1,17 @@
 """What the API and `--json` report. CPUs and GPUs are whole units, and times are Unix seconds."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct
 
+from raykorn.protocol.jobs import Used
 from raykorn.protocol.messages import Devices
 
 Amounts = dict[str, float]
 
 MAX_DIFFERENCES = 1000  # that an audit lists
+NEVER = "it can never start as things stand: "  # an obstacle that begins so is told first
 
 
 class TaskView(Struct):
@@ -27,6 +30,15 @@ class TaskView(Struct):
     group: str = ""
     pod: str = ""  # namespace/name
     bundles: list[str] = []  # for a Ray program, the node of each bundle
+    used: Used = Used()  # by its latest attempt
+
+
+class HistoryEntry(Struct):
+    at: float
+    task: str | None  # its id, or None if the entry is about the whole job
+    attempt: int | None
+    event: str  # docs/controls.md lists these
+    text: str
 
 
 class GroupView(Struct):
@@ -67,6 +79,34 @@ class JobView(Struct):
     pty: bool = False
     submission_id: str = ""  # for a job from Ray's Jobs API
     warnings: list[str] = []  # from the nodes that have run it
+    held_by: str = ""
+    max_running: int | None = None
+    exclude: list[str] = []
+    after: list[str] = []
+    after_any: list[str] = []
+    after_failure: list[str] = []
+    rerun_of: str = ""
+    history: list[HistoryEntry] = []  # oldest first; a listing of jobs leaves it empty
+
+
+class ControlView(Struct):
+    """What a hold, a release, a requeue or a cancel did to one job or task."""
+
+    id: str
+    changed: bool  # false if it was so already, has ended, or the change was refused
+    error: str = ""  # why it was refused
+
+
+class IdleGpus(Struct):
+    """A running task whose GPUs have all done no work for some time."""
+
+    task: str
+    user: str
+    queue: str
+    node: str
+    gpus: Devices
+    granted: float  # how many GPUs it holds
+    idle_since: float
 
 
 class Holder(Struct):
@@ -82,6 +122,10 @@ class Obstacle(Struct):
     holders: list[Holder] = []
     more_holders: int = 0  # beyond those listed
     nodes: list[str] = []
+
+
+def never_first(obstacles: Iterable[Obstacle]) -> list[Obstacle]:
+    return sorted(obstacles, key=lambda one: not one.text.startswith(NEVER))
 
 
 class Estimate(Struct):
@@ -104,6 +148,7 @@ class WhyView(Struct):
     summary: str
     obstacles: list[Obstacle]
     estimate: Estimate | None = None
+    changes: list[HistoryEntry] = []  # the latest that people have made to it
 
 
 class Sample(Struct):
@@ -125,6 +170,15 @@ class TokenView(Struct):
     token: str | None = None  # only when it is made
 
 
+class BudgetView(Struct):
+    resource: str
+    hours: float  # the whole budget
+    used: float  # in hours, as is `left`
+    left: float
+    period: str  # "month", or a time such as "7d"
+    renews: float | None  # for a sliding period, only while it is spent
+
+
 class QueueView(Struct):
     name: str
     leaf: bool
@@ -137,6 +191,7 @@ class QueueView(Struct):
     running_jobs: int
     waiting_jobs: int
     max_jobs: int | None
+    budgets: list[BudgetView] = []  # its own; those of the queues above it bind it too
 
 
 class NodeView(Struct):
@@ -150,12 +205,16 @@ class NodeView(Struct):
     tasks: int
     reserved_for: str | None
     queues: dict[str, Amounts] = {}  # what each leaf holds there
+    drain_at: float | None = None  # when it was drained, or is to be
+    drain_reason: str = ""
+    drained_by: str = ""
 
 
 class UsageView(Struct):
     queue: str | None
     user: str | None
     hours: Amounts  # of each resource; for memory, GiB-hours
+    used: Amounts = {}  # how many of those hours were measured to be in use
 
 
 class ActorView(Struct):

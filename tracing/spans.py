@@ -15,6 +15,8 @@ from raykorn.protocol.jobs import attempt_of
 SUBMIT = "submit"  # the root, and the parent of all the rest
 DEPENDENCY = "dependency"
 BACK_OFF = "back-off"
+HELD = "held"  # by a hold, or by the job's limit on running tasks
+CHANGE = "change"  # someone has held, released, updated, requeued or cancelled the job
 WAIT = "wait"
 DISPATCH = "dispatch"
 ALLOCATE = "allocate"
@@ -42,6 +44,7 @@ class SpanRecord(Struct, array_like=True, omit_defaults=True, gc=False):
     attributes: Attributes | None = None  # empty strings are left out of the span
     error: str = ""
     links: tuple[str, ...] = ()  # other attempts' keys, or W3C `traceparent` values
+    may_repeat: bool = False  # an attempt can have several of this name, told apart by their starts
 
 
 class Step(NamedTuple):
@@ -111,11 +114,12 @@ def span_of(cluster: str, actor: str, record: SpanRecord, now: float) -> Span:
     if links:  # some exporters drop links
         attributes["linked_traces"] = ",".join(trace for trace, _ in links)
     end = now if record.end is None else record.end
+    unique_name = f"{record.name}@{record.start}" if record.may_repeat else record.name
     return Span(
         service=service_name(actor),
         name=record.name,
         trace_id=trace_id(cluster, task),
-        span_id=span_id(cluster, record.key, record.name),
+        span_id=span_id(cluster, record.key, unique_name),
         parent_id=None if is_root else span_id(cluster, record.key, SUBMIT),
         start=record.start,
         end=max(record.start, end),  # the two may come from different nodes' clocks

@@ -16,6 +16,7 @@ from raykorn.actors.core.scheduling.applications import Applications
 from raykorn.actors.core.scheduling.granting import grant_in_order
 from raykorn.actors.core.scheduling.reasons import Reasons
 from raykorn.actors.core.scheduling.successors import Successors
+from raykorn.actors.core.scheduling.updates import Updates
 from raykorn.actors.runtime.timers import earliest
 from raykorn.protocol import messages as m
 from raykorn.protocol.queues.config import PartitionConfig
@@ -32,6 +33,7 @@ class Partition:
         self.policies = Policies(POLICIES, self.state, self.backlog, self.nominations)
         self.successors = Successors(self.policies)
         self.applications = Applications(self.policies, self.successors)
+        self._updates = Updates(self.policies, self.applications)
         self.synced = False  # the snapshot has ended
         self._explains = explains  # a grant says in a whole sentence what it waited for
         self._paused = False  # the scheduler is going down, and decides nothing more
@@ -65,6 +67,14 @@ class Partition:
             case m.RemoveApp():
                 if app := state.apps.get(message.id):
                     applications.remove(app)
+            case m.CheckUpdate():
+                state.outbox.append(self._updates.check(message.app))
+            case m.UpdateAsks():
+                self._updates.update_asks(message)
+            case m.Withdraw():
+                for request in filter(None, map(state.requests.get, message.keys)):
+                    applications.end(request)
+                state.outbox.append(m.Withdrawn(message.keys[0]))
             case m.ShortTasks():
                 self.successors.set_depth(message)
             case m.GiveBack():
@@ -93,7 +103,7 @@ class Partition:
                 state.outbox.append(m.Synced())
             case m.Pause():
                 self._paused = True
-            case _:  # what a policy saved
+            case _:  # it is for a policy
                 for policy in self.policies:
                     policy.restore(message)
 

@@ -55,6 +55,7 @@ class Setup:
     logs: Path  # the folder of the actors' own logs
     backend: Backend
     kept_jobs: int = 10_000  # how many finished jobs the journal keeps
+    drains_bad_nodes: bool = True
     failpoint: Failpoint | None = None
     scheduler_name: str = ""  # the `schedulerName` of the pods to bind
     # The OTEL_* variables of this `up`. An adopted Ray cluster still has those of an earlier one.

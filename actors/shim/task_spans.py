@@ -7,7 +7,18 @@ them.
 from collections.abc import Mapping
 
 from raykorn.actors.store.records import Job, Outcome, Stage, Task
-from raykorn.tracing.spans import BACK_OFF, DEPENDENCY, RUN, SUBMIT, Attributes, SpanRecord
+from raykorn.tracing.spans import (
+    BACK_OFF,
+    CHANGE,
+    DEPENDENCY,
+    HELD,
+    RUN,
+    SUBMIT,
+    Attributes,
+    SpanRecord,
+)
+
+MAX_UNCREATED_TRACED = 100
 
 
 def span(
@@ -39,14 +50,34 @@ def submission(job: Job, task: Task) -> SpanRecord:
     return root
 
 
+def uncreated_tasks(job: Job) -> list[Task]:
+    """Stand-ins for the first of the tasks that a dependency keeps from being created."""
+    return [uncreated_task(job, index) for index in job.spec.indexes(range(MAX_UNCREATED_TRACED))]
+
+
 def uncreated_task(job: Job, index: int) -> Task:
-    """A stand-in for a task that a dependency keeps from being created."""
     return Task(job.number, index, 1, Stage.WAITING, job.accepted)
 
 
 def dependency(job: Job, task: Task, now: float, error: str = "") -> SpanRecord:
-    reason = f"{', '.join(job.waiting_for or job.spec.after)} had to succeed first"
+    awaited = job.spec.awaited(job.waiting_for or job.spec.dependencies)
+    reason = " and ".join(f"{ids} had to {verb}" for verb, ids in awaited.items()) + " first"
     return span(job, task, DEPENDENCY, job.accepted, now, error, {"waited_for": reason})
+
+
+def held(job: Job, task: Task, now: float, error: str = "") -> SpanRecord:
+    limit = job.spec.max_running
+    reason = f"at most {limit} of its job's tasks may run at once" if limit else "its job was held"
+    return repeatable(span(job, task, HELD, task.since, now, error, {"waited_for": reason}))
+
+
+def change(job: Job, task: Task, now: float, text: str) -> SpanRecord:
+    return repeatable(span(job, task, CHANGE, now, now, more={"change": text}))
+
+
+def repeatable(record: SpanRecord) -> SpanRecord:
+    record.may_repeat = True
+    return record
 
 
 def back_off(job: Job, task: Task, now: float) -> SpanRecord:

@@ -4,10 +4,10 @@ import time
 from collections.abc import Sequence
 
 from raykorn.actors.store.records import Job, Stage, Task
-from raykorn.protocol.jobs import CANCELLED, FINAL, PENDING, RUNNING, task_id
+from raykorn.protocol.jobs import CANCELLED, FAILED, FINAL, PENDING, RUNNING, Used, task_id
 from raykorn.protocol.resources import in_units
 from raykorn.protocol.units import show_duration
-from raykorn.protocol.views import GroupView, Holder, JobView, Obstacle, TaskView
+from raykorn.protocol.views import NEVER, GroupView, Holder, JobView, Obstacle, TaskView
 from raykorn.tracing.spans import trace_id
 
 
@@ -18,7 +18,7 @@ def job_view(job: Job, first_pending: Task | None, obstacle: str) -> JobView:
         waiting = _waiting_reason(job, first_pending, obstacle)
         if state == RUNNING:
             waiting = f"more tasks wait: {waiting}" if first_pending and waiting else ""
-        reason = f"stopping: {job.reason}" if job.cancel else waiting
+        reason = f"stopping: {job.reason}" if job.cancel else _with_failures(job, waiting)
         if job.app and sum(job.results.values()) == job.spec.count:
             reason = "its pods have ended; it completes unless another comes within 30s"
     counts = {PENDING: 0, RUNNING: job.running} | dict.fromkeys(FINAL, 0) | job.results
@@ -54,6 +54,13 @@ def job_view(job: Job, first_pending: Task | None, obstacle: str) -> JobView:
         pty=bool(job.spec.pty),
         submission_id=job.spec.ray_job.submission_id if job.spec.ray_job else "",
         warnings=job.warnings,
+        held_by=job.held_by,
+        max_running=job.spec.max_running,
+        exclude=job.spec.exclude,
+        after=job.spec.after,
+        after_any=job.spec.after_any,
+        after_failure=job.spec.after_failure,
+        rerun_of=job.spec.rerun_of,
     )
 
 
@@ -91,14 +98,20 @@ def task_view(cluster: str, job: Job, index: int, task: Task | None, obstacle: s
         group=group,
         pod=task.pod,
         bundles=[bundle.node for bundle in task.bundles if job.spec.bundles],
+        used=task.used or Used(),
     )
 
 
 def own_obstacle(job: Job, task: Task | None) -> Obstacle | None:
     """Why a task waits, if the reason is the shim's own and so is unknown to the core."""
+    if job.held_by and not (task and task.node):
+        return Obstacle("held", f"held by {job.held_by}; `raykorn release {job.id}` lets it start")
     if job.waiting_for:
-        text = f"waiting for {', '.join(job.waiting_for)} to succeed"
-        return Obstacle("dependency", text, [Holder(id, {}) for id in job.waiting_for])
+        return _dependencies(job)
+    if job.spec.max_running and task and task.stage is Stage.HELD:
+        return Obstacle(
+            "max-running", f"at most {job.spec.max_running} of its tasks may run at once"
+        )
     if task and task.node and task.started is None:
         delay = f": {task.reason}" if task.stage is Stage.RESERVING and task.reason else ""
         return Obstacle("starting", f"starting on node {task.node}{delay}", nodes=[task.node])
@@ -118,7 +131,24 @@ def own_obstacles(job: Job, tasks: Sequence[Task | None]) -> list[Obstacle]:
             if task and own.kind == "back-off" and job.spec.count > 1 and not job.spec.gang:
                 own.text = f"{task.id} is {own.text}"
             found[own.text] = own
+    if job.held_by and job.waiting_for:
+        return [*found.values(), _dependencies(job)]
     return list(found.values())
+
+
+def _dependencies(job: Job) -> Obstacle:
+    awaited = (f"{ids} to {verb}" for verb, ids in job.spec.awaited(job.waiting_for).items())
+    holders = [Holder(id, {}) for id in job.waiting_for]
+    return Obstacle("dependency", f"waiting for {' and '.join(awaited)}", holders)
+
+
+def _with_failures(job: Job, waiting: str) -> str:
+    """The reason of an unfinished job. `job.reason` is then that of its first task to fail."""
+    if job.app or not (count := job.results.get(FAILED)):
+        return waiting
+    failed = "1 task has failed" if count == 1 else f"{count:,} tasks have failed"
+    parts = [f"{failed} ({job.reason})", waiting]
+    return "; ".join(filter(None, parts[::-1] if NEVER in waiting else parts))
 
 
 def _waiting_reason(job: Job, task: Task | None, obstacle: str) -> str:

@@ -26,6 +26,7 @@ from raykorn.actors.store.records import (
 from raykorn.actors.store.usage import TOTALLED, Step, periods_covering, steps
 from raykorn.protocol.jobs import DELETED_REQUEST, RAY_REQUEST, RUNNING, SUCCEEDED, job_id
 from raykorn.protocol.messages import SHIM, PastUse
+from raykorn.protocol.resources import CPU, GPU
 
 __all__ = ["Filter", "Journal", "JournalError"]
 
@@ -34,6 +35,9 @@ _JSON = "CAST(body AS TEXT)"
 _RUNNING_TASKS = f"""tasks INDEXED BY live_tasks WHERE live AND job = ?
     AND json_extract({_JSON}, '$.started') IS NOT NULL
     AND json_extract({_JSON}, '$.stage') != ? LIMIT ?"""
+_IS_ON_NODE = """(json_extract(CAST(tasks.body AS TEXT), '$.node') = ? OR EXISTS (
+    SELECT 1 FROM json_each(CAST(tasks.body AS TEXT), '$.more_bundles')
+    WHERE json_extract(value, '$[0]') = ?))"""
 
 T = TypeVar("T")
 _encode = msgspec.json.Encoder().encode
@@ -49,6 +53,8 @@ class Filter(NamedTuple):
     search: str = ""  # part of the id or the name; a job with no name is matched by its program
     searcher: str = ""  # if set, only this user's jobs are matched by their program
     from_ray: bool = False  # only those that Ray's Jobs API lists
+    name: str = ""  # the job's name, in which * ? and [] are wildcards
+    node: str = ""  # it has a task there or, with finished jobs, had one at its end
 
     def sql(self) -> tuple[str, list[str]]:
         """A WHERE clause, and the values of its parameters."""
@@ -60,10 +66,15 @@ class Filter(NamedTuple):
             "instr(lower('job-' || number || ' ' || name), lower(?))": self.search,
         }
         used = {term: [value] for term, value in terms.items() if value}
+        named = f"json_extract({_JSON}, '$.spec.name') != ''"
         if self.search and self.searcher:
-            named = f"json_extract({_JSON}, '$.spec.name') != ''"
             by_id = "instr('job-' || number, lower(?))"
             used[f"(user = ? OR {by_id} OR {named})"] = [self.searcher, self.search]
+        if self.name:
+            used[f"{named} AND (name = ? OR name GLOB ?)"] = [self.name, self.name]
+        if self.node:
+            tasks = "tasks WHERE" if self.finished else "tasks INDEXED BY live_tasks WHERE live AND"
+            used[f"EXISTS (SELECT 1 FROM {tasks} job = number AND {_IS_ON_NODE})"] = [self.node] * 2
         where = " AND ".join(["1" if self.finished else "finished IS NULL", *used])
         return where, [value for values in used.values() for value in values]
 
@@ -338,6 +349,19 @@ class Journal:
             Task, f"tasks WHERE {where} ORDER BY idx", job, indexes.start, indexes.stop
         )
 
+    def succeeded_indexes(self, job: int) -> Iterator[int]:
+        """In order."""
+        where = f"job = ? AND NOT live AND json_extract({_JSON}, '$.outcome') = ?"
+        rows = self._db.execute(
+            f"SELECT idx FROM tasks WHERE {where} ORDER BY idx", (job, SUCCEEDED)
+        )
+        return (index for (index,) in rows)
+
+    def tasks_by_index(self, job: int, indexes: Sequence[int]) -> dict[int, Task]:
+        """The indexes are in order, and the job has no others between them."""
+        found = self.tasks(job, range(indexes[0], indexes[-1] + 1)) if indexes else []
+        return {task.index: task for task in found}
+
     def live_tasks(self) -> list[Task]:
         return self._all(Task, "tasks INDEXED BY live_tasks WHERE live ORDER BY job, idx")
 
@@ -393,6 +417,17 @@ class Journal:
             )
             found += [Step(*row) for row in rows]
         return found
+
+    def steps_from(self, minute: int, length: int) -> list[Step]:
+        """The steps of CPUs and GPUs from then on, of all users, by periods of so many minutes."""
+        source = "usage WHERE" if length == 1 else f"usage_totals WHERE length = {length} AND"
+        rows = self._db.execute(
+            f"""SELECT minute, queue, '', resource, sum(rise), sum(lateness)
+                FROM {source} minute >= ? AND resource IN (?, ?)
+                GROUP BY minute, queue, resource""",
+            (minute, CPU, GPU),
+        )
+        return [Step(*row) for row in rows]
 
     def check_live_records(self) -> None:
         """Decode each unfinished job and task, and keep none."""

@@ -4,17 +4,21 @@ Records are stored as JSON, so a field's name never changes, and a new field nee
 """
 
 from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from raykorn.protocol.compat import StrEnum
 from raykorn.protocol.jobs import (
     FINAL,
     PENDING,
     RUNNING,
+    Requester,
     Spec,
+    Used,
     attempt_key,
     bundle_key,
     job_id,
@@ -22,13 +26,19 @@ from raykorn.protocol.jobs import (
 )
 from raykorn.protocol.messages import Devices, PastUse
 from raykorn.protocol.queues.config import PartitionConfig
-from raykorn.protocol.resources import Resources, times
+from raykorn.protocol.resources import CPU, GPU, MEMORY, MILLI, Resources, times
+
+# In the usage, this and a resource's name stand for the part of it that was really in use. No
+# resource's own name has a space.
+MEASURED = "measured "
+AT_ONCE = 30.0  # seconds, which are enough to load a framework and open a GPU
 
 
 class Stage(StrEnum):
     """How far a task has got, in the order in which an attempt passes through the stages."""
 
     DELAYED = "delayed"  # the core has no ask for it: it is backing off, or its pod is held
+    HELD = "held"  # nor for this: its job is held, or has as many tasks running as it may
     WAITING = "waiting"  # the core has its ask
     RESERVING = "reserving"  # it has been granted a node, and waits for Ray to hold its resources
     QUEUED = "queued"  # it is a successor, which its node starts when its slot is free
@@ -41,8 +51,9 @@ class Stage(StrEnum):
 
 # The stages that may follow each stage, for jobs' tasks and for pods. `Task.move_to` enforces it.
 TRANSITIONS = {
-    Stage.DELAYED: {Stage.WAITING, Stage.ENDED},
-    Stage.WAITING: {Stage.RESERVING, Stage.QUEUED, Stage.ENDED},
+    Stage.DELAYED: {Stage.HELD, Stage.WAITING, Stage.ENDED},
+    Stage.HELD: {Stage.WAITING, Stage.ENDED},
+    Stage.WAITING: {Stage.HELD, Stage.RESERVING, Stage.QUEUED, Stage.ENDED},
     Stage.QUEUED: {Stage.WAITING, Stage.RUNNING, Stage.STOPPING, Stage.ENDED},
     Stage.RESERVING: {Stage.STARTING, Stage.ENDED},
     Stage.STARTING: {Stage.RUNNING, Stage.STOPPING, Stage.ENDED},
@@ -52,6 +63,7 @@ TRANSITIONS = {
     Stage.DONE: set(),
 }
 ON_A_NODE = (Stage.QUEUED, Stage.STARTING, Stage.RUNNING, Stage.STOPPING)  # a process may exist
+NOT_ASKING = (Stage.DELAYED, Stage.HELD)  # it has not ended, yet the core does not know of it
 
 
 class IllegalTransition(Exception):
@@ -115,6 +127,10 @@ class Task(Struct, omit_defaults=True, eq=False):
     exit_code: int | None = None  # 128 plus the signal for a process that was killed
     signal: int | None = None  # the signal that killed its process
     delayed: float = 0.0  # when its back-off began
+    failed_on: list[str] = []  # the node of each of those `failures` that came at once
+    avoided: str = ""  # for a while, it keeps off this node, where its last attempt failed at once
+    used: Used | None = None  # as its node last measured it
+    gpus_idle_since: float | None = None
 
     # Only for a pod.
     pod: str = ""  # namespace/name
@@ -134,6 +150,11 @@ class Task(Struct, omit_defaults=True, eq=False):
     @property
     def key(self) -> str:
         return attempt_key(job_id(self.job), self.index, self.attempt)
+
+    @property
+    def ended_at_once(self) -> bool:
+        """Of an attempt that has ended: whether it did so before it could have got far."""
+        return self.started is None or (self.finished or 0) - self.started <= AT_ONCE
 
     @property
     def nodes(self) -> list[str]:
@@ -161,8 +182,8 @@ class Job(Struct, omit_defaults=True, eq=False):
     state: str = PENDING  # stays so until it finishes; users are shown `shown_state`
     reason: str = ""  # why it failed or was cancelled
     cancel: bool = False  # the whole job has been cancelled
-    waiting_for: list[str] = []  # the ids in `spec.after` that have not succeeded yet
-    expanded: int = 0  # tasks have been created for the indexes below this
+    waiting_for: list[str] = []  # those of its dependencies that have not ended yet
+    expanded: int = 0  # how many of its tasks have been created
     skipped: list[int] = []  # the indexes that were cancelled before their tasks were created
     running: int = 0  # how many of its tasks have started and not ended
     results: dict[str, int] = {}  # how many of its tasks are done, by outcome
@@ -171,6 +192,11 @@ class Job(Struct, omit_defaults=True, eq=False):
     finished: float | None = None  # when it reached a final state
     warnings: list[str] = []  # the first few that its nodes have given
     app: str = ""  # for pods, their application's id, by which the core knows the job
+    submitted_by: Requester | None = None  # until it is accepted: whose rights are checked
+    held_by: str = ""  # the user who has held it
+    first_spec: str = ""  # once `spec` has been changed, the digest of it as it was submitted
+    has_new_time_limit: bool = False  # an update has changed it, so a node may have an older one
+    last_requeue: list[str] = []  # its idempotency key, with each index that it named
 
     @property
     def id(self) -> str:
@@ -185,6 +211,17 @@ class Job(Struct, omit_defaults=True, eq=False):
     def resources(self, task: Task) -> Resources:
         return task.resources or self.spec.group(task.index).resources
 
+    def is_yet_to_create(self, index: int) -> bool:
+        position = self.spec.position(index)
+        return position is not None and position >= self.expanded
+
+    def change_spec(self, **changes: object) -> None:
+        self.first_spec = self.first_spec or _digest(self.spec)
+        self.spec = replace(self.spec, **changes)
+
+    def was_submitted_as(self, spec: Spec) -> bool:
+        return _digest(spec) == (self.first_spec or _digest(self.spec))
+
     def keys(self, task: Task) -> list[str]:
         """The keys of the attempt's asks: one, or one for each bundle of a Ray program."""
         return [bundle_key(task.key, number) for number in range(self.spec.bundles or 1)]
@@ -193,7 +230,25 @@ class Job(Struct, omit_defaults=True, eq=False):
         """What the attempt has held from its start until this time."""
         since = until if task.started is None else task.started
         held = times(self.resources(task), self.spec.bundles or 1)
+        if task.used and until > since:
+            held = held | _in_use(task.used, self.resources(task), until - since)
         return Use(self.queue, self.user, held, since, max(since, until))
+
+
+def _digest(spec: Spec) -> str:
+    """The submitter's trace context is left out, as a repeat of a request may have another."""
+    encoded = msgspec.json.encode(replace(spec, caller=""), order="deterministic")
+    return sha256(encoded).hexdigest()[:32]
+
+
+def _in_use(used: Used, granted: Resources, seconds: float) -> Resources:
+    """Its average CPUs and GPUs in use, and its peak memory, each under its `MEASURED` name."""
+    amounts = {
+        CPU: (used.cpu_seconds or 0) * MILLI / seconds,
+        GPU: (used.gpu_utilization or 0) / 100 * granted.get(GPU, 0),
+        MEMORY: used.peak_memory or 0,
+    }
+    return {MEASURED + name: round(amount) for name, amount in amounts.items() if amount}
 
 
 class Use(NamedTuple):
@@ -217,6 +272,18 @@ class Block(Struct, omit_defaults=True):
     was_placeholder: bool = False  # the placeholder manager made it, and so must remove it
 
 
+class Drain(Struct, frozen=True, omit_defaults=True):
+    """Who has drained a node, and why."""
+
+    user: str  # empty if the scheduler has found the node to be bad
+    at: float  # from when
+    reason: str = ""
+
+    def text(self, node: str) -> str:
+        by = f" by {self.user}" if self.user else ""
+        return f"node {node} was drained{by}: {self.reason}".removesuffix(": ")
+
+
 class Settings(Struct, omit_defaults=True):
     """What operators have set, and the core could not work out again after a restart."""
 
@@ -224,6 +291,13 @@ class Settings(Struct, omit_defaults=True):
     text: str  # the queues.yaml that `config` came from
     file_text: str = ""  # what the queues file held when `up` last read it
     drained: list[str] = []  # the names of the drained nodes
+    drains: dict[str, Drain] = {}  # by name: of those, and of the nodes that are to be drained
+    spent_budgets: list[tuple[str, str]] = []  # the queue and resource of each that was announced
+
+    def drain_times(self) -> list[float]:
+        """When nodes are still to be drained, in order."""
+        drained = set(self.drained)
+        return sorted({drain.at for name, drain in self.drains.items() if name not in drained})
 
 
 class Counters(Struct):
@@ -264,6 +338,9 @@ class Event(NamedTuple):
     attempt: int | None = None
     queue: str = ""  # the job's, or the one whose budget is spent
     node: str = ""  # the attempt's, or the one that was drained
+
+
+SCHEDULER = "raykorn"  # the user, in the admin log, of what the scheduler does by itself
 
 
 class AdminEntry(NamedTuple):

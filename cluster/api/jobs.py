@@ -1,4 +1,4 @@
-"""What the API does with jobs. They come from the journal, so they show while an actor is down."""
+"""How the API submits and shows jobs. It reads the journal, which works while an actor is down."""
 
 import time
 from collections.abc import Sequence
@@ -9,25 +9,24 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from raykorn.actors.shim.jobs import translate
+from raykorn.actors.shim.jobs import dependencies, translate
 from raykorn.actors.shim.views import job_view, own_obstacles, task_view
 from raykorn.actors.store.journal import Filter, Journal
-from raykorn.actors.store.records import Job, Stage, Task
-from raykorn.cluster.api import log_text
+from raykorn.actors.store.records import Drain, Job, Stage, Task
+from raykorn.cluster.api import history, log_text
 from raykorn.cluster.api.service import Service, core_timeout
 from raykorn.cluster.api.tokens import ADMIN, Caller, os_groups
 from raykorn.cluster.node.runner.logs import Log
 from raykorn.protocol.actor_calls import Receipt
 from raykorn.protocol.errors import BadInput, Forbidden, NotFound, Unavailable
-from raykorn.protocol.jobs import CANCELLED, FAILED, Spec, attempt_key, job_id, parse_id, task_id
+from raykorn.protocol.jobs import FINAL, Requester, Spec, attempt_key, job_id, parse_id, task_id
 from raykorn.protocol.queues.config import ROOT, path_and_ancestors
 from raykorn.protocol.uploads import MAX_ENVIRONMENT
-from raykorn.protocol.views import DryRun, Estimate, JobView, Obstacle, WhyView
+from raykorn.protocol.views import DryRun, Estimate, JobView, Obstacle, WhyView, never_first
 
 LOG_CHUNK = 2**20
 TASKS_EXPLAINED = 20
 NO_CORE = "the core cannot be asked"
-CANCEL_TIMEOUT = 60.0  # how long a cancel waits for a shim that is recovering
 FEW_TASKS = 32  # so many are read sooner than a thread could be asked
 
 # A slice of a listing ends with the job that reaches one of these.
@@ -53,13 +52,19 @@ class Jobs:
         self._caller = caller
         self._core_answers = True  # a long listing waits only once for a core that does not
 
-    async def submit(self, request: str, spec: Spec) -> Receipt:
-        """`request` is an idempotency key among the caller's own."""
-        return await self.submit_as(f"{self._caller.user}/{request}", spec)
+    @cached_property
+    def requester(self) -> Requester:
+        caller, by_os = self._caller, self._service.partition.group_resolver == "os"
+        groups = caller.groups or (os_groups(caller.user) if by_os else [])
+        return Requester(caller.user, groups, caller.role == ADMIN)
 
-    async def submit_as(self, request: str, spec: Spec) -> Receipt:
-        """`request` is an idempotency key among everyone's."""
-        service, user = self._service, self._caller.user
+    async def submit(self, request: str, spec: Spec, owner: Requester | None = None) -> Receipt:
+        """`request` is an idempotency key among the caller's own."""
+        return await self.submit_as(f"{self._caller.user}/{request}", spec, owner)
+
+    async def submit_as(self, request: str, spec: Spec, owner: Requester | None = None) -> Receipt:
+        """`request` is an idempotency key among everyone's. The owner is the caller by default."""
+        service, by = self._service, self.requester
         if (await service.supervisor.status()).stopping:
             raise Unavailable("the scheduler is stopping, and takes no new jobs")
         if spec.working_dir:
@@ -72,26 +77,29 @@ class Jobs:
                 raise BadInput(
                     f"an exported environment has at most {MAX_ENVIRONMENT // 2**20} MiB"
                 )
-        return await service.actors.shim().submit(request, spec, user, self._groups())
+        return await service.actors.shim().submit(request, spec, owner or by, by)
 
     async def dry_run(self, spec: Spec) -> DryRun:
         """Where and when the job would start. It raises what a real submission would."""
         service, now = self._service, time.time()
         if service.config.backend == "kubernetes":
             raise BadInput("this scheduler binds pods; create them with kubectl")
-        dependencies = {id: self._journal.job(parse_id(id)[0]) for id in spec.after}
-        for id, other in dependencies.items():
-            if other is None or other.state in (FAILED, CANCELLED):
-                raise BadInput(f"after: {id} {'did not succeed' if other else 'does not exist'}")
-        job = Job(0, "", spec, self._caller.user, self._groups(), now)
+        if refusal := dependencies.refusal(spec, self._journal.job):
+            raise refusal
+        by, drain_times = self.requester, service.settings().drain_times()
+        job = Job(0, "", spec, by.user, by.groups, now, submitted_by=by)
         tasks = [
             Task(0, index, 1, Stage.WAITING, now) for index in range(spec.count if spec.gang else 1)
         ]
-        answer, estimate = await service.actors.core().dry_run(
-            translate.application(job), translate.asks(job, tasks)
-        )
-        if unfinished := [id for id, other in dependencies.items() if other and not other.finished]:
+        asks = translate.asks(job, tasks, translate.outlasted(spec, drain_times, now))
+        answer, estimate = await service.actors.core().dry_run(translate.application(job), asks)
+        if answer.time_limit and not spec.time_limit:
+            return await self.dry_run(replace(spec, time_limit=answer.time_limit))
+        states = self.states(spec.dependencies)
+        if unfinished := [id for id, state in states.items() if state not in FINAL]:
             estimate = Estimate(None, f"it waits for {', '.join(unfinished)}")
+        elif spec.hold:
+            estimate = Estimate(None, "it is held until it is released")
         return DryRun(answer.queue, answer.warnings, estimate)
 
     async def slice(
@@ -111,7 +119,7 @@ class Jobs:
             return jobs, False
 
         ahead, more = await self._service.read(look_ahead)
-        reasons = await self._reasons(ahead)
+        reasons = await self.reasons(ahead)
 
         def encode(journal: Journal) -> Slice:
             # The jobs are read again, so that each agrees with its tasks.
@@ -127,36 +135,53 @@ class Jobs:
 
         return await self._service.read(encode)
 
-    def filter(self, finished: bool, state: str, queue: str, user: str, search: str) -> Filter:
+    def filter(
+        self,
+        finished: bool,
+        state: str,
+        queue: str,
+        user: str,
+        search: str,
+        name: str = "",
+        node: str = "",
+    ) -> Filter:
         if (queue := queue.lower()) and queue.partition(".")[0] != ROOT:
             queue = f"{ROOT}.{queue}"
         searcher = "" if self._caller.role == ADMIN else self._caller.user
-        return Filter(finished, state, queue, user, search, searcher)
+        return Filter(finished, state, queue, user, search, searcher, name=name, node=node)
 
-    async def one(self, id: str, offset: int, limit: int, wait: float) -> JobView:
+    async def one(
+        self, id: str, offset: int, limit: int, wait: float, with_history: bool = False
+    ) -> JobView:
         """A job, with one page of its tasks or with the task that the id names.
 
         It first waits up to `wait` seconds for that job or task to end.
         """
         job, index = await self.find(id)
-        if wait and not self._has_ended(job, index):
+        if wait and not self.has_ended(job, index):
             await self._service.endings.wait(job.number, index, wait)
             job = _existing(self._journal, job.number)
-        reasons = await self._reasons([job])
-        indexes = range(offset, offset + limit) if index is None else range(index, index + 1)
+        reasons = await self.reasons([job])
+        if index is not None:
+            offset, limit = job.spec.position(index) or 0, 1
 
         def view(journal: Journal) -> JobView:
-            return self._view(journal, _existing(journal, job.number), indexes, reasons)
+            current = _existing(journal, job.number)
+            found = self._view(journal, current, range(offset, offset + limit), reasons)
+            if with_history:
+                found.history = history.of(journal, current, index)
+            return found
 
         # The running tasks count too, since the first that waits comes after them.
-        if min(len(indexes), job.spec.count) + job.running > FEW_TASKS:
+        rows = job.spec.count if with_history and index is None else min(limit, job.spec.count)
+        if rows + job.running > FEW_TASKS:
             return await self._service.read(view)
         with self._journal.snapshot():
             return view(self._journal)
 
     async def views(self, jobs: list[Job]) -> list[JobView]:
         """Of jobs that the caller may access, each with its first task."""
-        reasons = await self._reasons(jobs)
+        reasons = await self.reasons(jobs)
 
         def read(journal: Journal) -> list[JobView]:
             # The jobs are read again, so that each agrees with its task.
@@ -169,8 +194,9 @@ class Jobs:
         job, index = await self.find(id)
         view = await self.one(id, 0, 0, 0)
         subject = view if index is None else view.tasks[0]
-        if self._has_ended(job, index) or not (subject is view or subject.state == "pending"):
-            return WhyView(subject.id, subject.state, subject.reason, [])
+        changes = history.latest_changes(self._journal, job)
+        if self.has_ended(job, index) or not (subject is view or subject.state == "pending"):
+            return WhyView(subject.id, subject.state, subject.reason, [], None, changes)
 
         def read_pending(journal: Journal) -> tuple[Sequence[Task], bool]:
             tasks = (
@@ -191,7 +217,10 @@ class Jobs:
         except Unavailable:
             text = f"{NO_CORE}, so its obstacles are not known; see `raykorn status`"
             found, estimate = ([Obstacle("unknown", text)] if waits else []), None
-        return WhyView(subject.id, subject.state, subject.reason, obstacles + found, estimate)
+        if any(obstacle.kind == "drained" for obstacle in found):
+            _add_drain_reasons(found, self._service.settings().drains)
+        obstacles = never_first(obstacles + found)
+        return WhyView(subject.id, subject.state, subject.reason, obstacles, estimate, changes)
 
     def states(self, ids: list[str]) -> dict[str, str | None]:
         numbers = {id: parse_id(id)[0] for id in ids}
@@ -199,22 +228,12 @@ class Jobs:
             states = self._journal.states(numbers.values())
         return {id: states.get(number) for id, number in numbers.items()}
 
-    async def cancel(self, id: str) -> bool:
-        """Returns whether there was anything to cancel."""
-        job, index = await self.find(id)
-        if self._has_ended(job, index):
-            return False
-        reason = f"cancelled by {self._caller.user}"
-        obstacle = (await self._reasons([job], with_place=False)).get(job.id, "")
-        await self._service.actors.shim(CANCEL_TIMEOUT).cancel(job.number, index, reason, obstacle)
-        return True
-
     async def log(
         self, id: str, attempt: int | None, stream: str, offset: int, tail: int
     ) -> tuple[int, bytes]:
         """An offset, and the log's bytes from there. The offset skips what has been dropped."""
         job, index = await self.find(id)
-        index = index or 0
+        index = job.spec.first_index if index is None else index
         task = self.task(job, index)
         if task and task.pod:
             namespace, pod = task.pod.split("/")
@@ -234,8 +253,11 @@ class Jobs:
         job = _existing(self._journal, number)
         if not self.may_access(job):
             raise Forbidden(f"{job.id} belongs to {job.user}")
-        if index is not None and index >= job.spec.count:
-            raise NotFound(f"no task {task_id(job.id, index)}; the last is .{job.spec.count - 1}")
+        if index is not None and job.spec.position(index) is None:
+            why = f"the last is .{job.spec.count - 1}"
+            if job.spec.subset:
+                why = f"it reruns only some tasks of {job.spec.rerun_of}"
+            raise NotFound(f"no task {task_id(job.id, index)}; {why}")
         return job, index
 
     async def _parse(self, id: str) -> tuple[int, int | None]:
@@ -249,29 +271,28 @@ class Jobs:
             raise
 
     def may_access(self, job: Job) -> bool:
-        if self._caller.role == ADMIN or self._caller.user == job.user:
-            return True
-        return not self._administered.isdisjoint(path_and_ancestors(job.queue))
+        return self._caller.user == job.user or self.administers(job)
+
+    def administers(self, job: Job) -> bool:
+        is_admin = self._caller.role == ADMIN
+        return is_admin or not self._administered.isdisjoint(path_and_ancestors(job.queue))
 
     @cached_property
     def _administered(self) -> set[str]:
         """The queues whose `adminacl` admits the caller."""
         user = self._caller.user
-        groups, queues = self._groups() or [user], self._service.partition.queues
+        groups, queues = self.requester.groups or [user], self._service.partition.queues
         return {queue.path for queue in queues if queue.admin_acl.admits(user, groups)}
-
-    def _groups(self) -> list[str]:
-        by_os = self._service.partition.group_resolver == "os"
-        return self._caller.groups or (os_groups(self._caller.user) if by_os else [])
 
     def task(self, job: Job, index: int) -> Task | None:
         return next(iter(self._journal.tasks(job.number, range(index, index + 1))), None)
 
-    def _has_ended(self, job: Job, index: int | None) -> bool:
+    def has_ended(self, job: Job, index: int | None) -> bool:
         task = None if index is None else self.task(job, index)
         return job.finished is not None or bool(task and task.stage is Stage.DONE)
 
-    async def _reasons(self, jobs: list[Job], with_place: bool = True) -> dict[str, str]:
+    async def reasons(self, jobs: list[Job], with_place: bool = True) -> dict[str, str]:
+        """What the core has each of these wait for, if it has tasks that have not started."""
         ids = [job.app or job.id for job in jobs if _has_unstarted(job)]
         if ids and self._core_answers:
             try:
@@ -288,18 +309,18 @@ class Jobs:
             return self._view(journal, job, range(tasks), reasons)
         return self._redacted(job, reasons)
 
-    def _view(self, journal: Journal, job: Job, indexes: range, reasons: dict[str, str]) -> JobView:
+    def _view(self, journal: Journal, job: Job, page: range, reasons: dict[str, str]) -> JobView:
         reason, cluster = reasons.get(job.app or job.id, ""), self._service.cluster
         pending = journal.pending_tasks(job.number, 1) if _has_unstarted(job) else []
         view = job_view(job, next(iter(pending), None), reason)
-        if indexes := range(indexes.start, min(indexes.stop, job.spec.count)):
-            stored = {task.index: task for task in journal.tasks(job.number, indexes)}
-            view.tasks = [task_view(cluster, job, i, stored.get(i), reason) for i in indexes]
+        stored = journal.tasks_by_index(job.number, indexes := job.spec.indexes(page))
+        view.tasks = [task_view(cluster, job, i, stored.get(i), reason) for i in indexes]
         return view
 
     def _redacted(self, job: Job, reasons: dict[str, str]) -> JobView:
         """It keeps the reason for waiting, but not one for failing, which may name a path."""
         reason = reasons.get(job.app or job.id, "") if _has_unstarted(job) else ""
+        reason = f"held by {job.held_by}" if job.held_by else reason
         return replace(
             job_view(job, None, ""),
             command=[],
@@ -315,6 +336,13 @@ def _existing(journal: Journal, number: int) -> Job:
     if (job := journal.job(number)) is None:
         raise NotFound(f"no job {job_id(number)}")
     return job
+
+
+def _add_drain_reasons(obstacles: list[Obstacle], drains: dict[str, Drain]) -> None:
+    for obstacle in obstacles:
+        known = (drains[node].reason for node in obstacle.nodes if node in drains)
+        if obstacle.kind == "drained" and (reasons := list(dict.fromkeys(filter(None, known)))):
+            obstacle.text += f": {'; '.join(reasons[:3])}"
 
 
 def _has_unstarted(job: Job) -> bool:

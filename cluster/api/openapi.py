@@ -20,7 +20,7 @@ class Problem(msgspec.Struct):
 
 
 def documented(
-    returns: Any, body_model: type[Model] | None = None, status: int = 200
+    returns: Any, body_model: type[Model] | None = None, status: int = 200, needs_body: bool = True
 ) -> dict[str, Any]:
     """The keyword arguments of a route."""
     replies = {status: _reply("Success", returns), "default": _reply("Failure", Problem)}
@@ -28,7 +28,7 @@ def documented(
     if body_model:
         schema = published(body_model.model_json_schema(ref_template=REFERENCE + "{model}"))
         _schemas.update(schema.pop("$defs", {}))
-        body = {"required": True, "content": {"application/json": {"schema": schema}}}
+        body = {"required": needs_body, "content": {"application/json": {"schema": schema}}}
         options["openapi_extra"] = {"requestBody": body}
     return options
 

@@ -1,7 +1,7 @@
 """Reading bodies and writing replies."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from typing import TypeVar
 
 import msgspec
@@ -18,10 +18,10 @@ M = TypeVar("M", bound=Model)
 T = TypeVar("T")
 
 
-async def read(request: Request, model: type[M]) -> M:
+async def read(request: Request, model: type[M], needs_body: bool = True) -> M:
     """Reads JSON whatever the Content-Type is, because `curl -d` sends the wrong one."""
     try:
-        return model.model_validate_json(await request.body())
+        return model.model_validate_json(await request.body() or (b"" if needs_body else b"{}"))
     except ValidationError as error:
         lines = (f"{dotted(at) or 'body'}: {cause}" for at, cause in problems(error, model)[:20])
         raise BadInput("\n".join(lines)) from None
@@ -58,6 +58,11 @@ def too_large(limit: int) -> BadInput:
 
 def page(request: Request, items: object, total: int | None, **next_query: int) -> Response:
     return with_paging(request, reply(items), total, **next_query)
+
+
+def offset_page(request: Request, items: Sequence[object], offset: int, total: int) -> Response:
+    more = items and offset + len(items) < total
+    return page(request, items, total, **({"offset": offset + len(items)} if more else {}))
 
 
 def with_paging(

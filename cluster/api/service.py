@@ -112,14 +112,14 @@ class Service:
         async with self._reading_queues:  # a large file takes seconds, so one at a time
             return await in_thread(partial(load_queues, text, source))
 
-    async def apply_queues(self, text: str, source: str) -> tuple[list[str], list[str]]:
+    async def apply_queues(self, text: str, source: str, user: str) -> tuple[list[str], list[str]]:
         """Returns what changed, and the file's warnings."""
         queues = await self.read_queues(text, source)
         config = queues.partition(self.config.partition)
         others = self.other_partitions(queues)
         # The other partitions are checked first, so that the file is applied whole or not at all.
         await self.actors.core().reload_resource_managers(others, apply=False)
-        changes = await self.actors.shim().reload(config, text)
+        changes = await self.actors.shim().reload(config, text, user)
         await self.actors.core().reload_resource_managers(others, apply=True)
         self.partition = self.settings().config
         return changes, queues.warnings

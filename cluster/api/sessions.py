@@ -10,7 +10,8 @@ from contextlib import suppress
 from typing import Any, Literal, cast
 
 from raykorn.actors.store.records import Job, Stage, Task
-from raykorn.cluster.api.jobs import CANCEL_TIMEOUT, Jobs
+from raykorn.cluster.api.controls import CONTROL_TIMEOUT
+from raykorn.cluster.api.jobs import Jobs
 from raykorn.cluster.api.service import Service
 from raykorn.cluster.node.runner.folder import PROTOCOL
 from raykorn.protocol import runner as wire
@@ -69,9 +70,7 @@ class Sessions:
     async def end_job(self, job: Job) -> None:
         """Its client has gone. Should this fail, the lease on the node ends the job later."""
         with suppress(Unavailable):
-            await self._service.actors.shim(CANCEL_TIMEOUT).cancel(
-                job.number, None, CLIENT_GONE, ""
-            )
+            await self._service.actors.shim(CONTROL_TIMEOUT).cancel(job.number, CLIENT_GONE)
         with suppress(Unavailable):
             await self._ask_own(job, "close")  # a shell ignores SIGTERM, and ends on a hang-up
 

@@ -6,6 +6,7 @@ import time
 from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.actors.shim import task_spans
 from raykorn.actors.store.records import Job, Stage, Task
+from raykorn.cluster.api import history
 from raykorn.cluster.api.jobs import Jobs
 from raykorn.cluster.api.service import Service
 from raykorn.cluster.launch import actor_traces
@@ -20,21 +21,20 @@ TRACES_PER_JOB = 100
 
 async def of_job(service: Service, jobs: Jobs, id: str) -> list[Span]:
     job, index = await jobs.find(id)
-    indexes = (
-        range(min(job.spec.count, TRACES_PER_JOB)) if index is None else range(index, index + 1)
-    )
+    indexes = job.spec.indexes(range(TRACES_PER_JOB)) if index is None else [index]
     # The four actors write their spans a moment after the fact.
-    changes = [task.since for task in service.journal.tasks(job.number, indexes)]
+    changes = [task.since for task in service.journal.tasks_by_index(job.number, indexes).values()]
+    changes += [change.at for change in history.latest_changes(service.journal, job)]
     changes.append(job.finished or 0)
     await asyncio.sleep(min(max(changes, default=0) + 0.4 - time.time(), 0.4))
     views = (await jobs.one(id, 0, len(indexes), 0)).tasks
-    tasks = {task.index: task for task in service.journal.tasks(job.number, indexes)}
+    tasks = service.journal.tasks_by_index(job.number, indexes)
     found = await _read(service, [task_id(job.id, index) for index in indexes])
     for index, view, spans in zip(indexes, views, found, strict=True):
         ongoing = _open_span(job, tasks[index], view.reason) if spans and index in tasks else None
-        if job.waiting_for and not job.finished:  # it has no tasks yet, so nothing is stored
+        if job.waiting_for and not job.finished:  # it has no tasks yet, so only changes are stored
             root = task_spans.submission(job, task := task_spans.uncreated_task(job, index))
-            spans[:] = [span_of(service.cluster, SHIM, root, time.time())]
+            spans.insert(0, span_of(service.cluster, SHIM, root, time.time()))
             ongoing = task_spans.dependency(job, task, time.time())
         if ongoing:
             span = span_of(service.cluster, SHIM, ongoing, time.time())
@@ -61,6 +61,8 @@ def _open_span(job: Job, task: Task, reason: str) -> SpanRecord | None:
         return task_spans.span(
             job, task, WAIT, task.since, time.time(), more={"waited_for": reason}
         )
+    if task.stage is Stage.HELD:
+        return task_spans.held(job, task, time.time())
     if task.stage is Stage.DELAYED and task.delayed:
         return task_spans.back_off(job, task, time.time())
     if task.started is not None and task.finished is None:

@@ -5,7 +5,19 @@ from typing import Annotated
 
 import typer
 
-from raykorn.cluster.cli import access, chaos, config, jobs, operate, run, submit, usage, whatif
+from raykorn.cluster.cli import (
+    access,
+    chaos,
+    config,
+    controls,
+    jobs,
+    nodes,
+    operate,
+    run,
+    submit,
+    usage,
+    whatif,
+)
 
 app = typer.Typer(
     name="raykorn",
@@ -49,11 +61,12 @@ _STOP_AT_COMMAND = {"allow_interspersed_args": False}
 app.command(rich_help_panel="Jobs", context_settings=_STOP_AT_COMMAND)(submit.submit)
 app.command(rich_help_panel="Jobs", context_settings=_STOP_AT_COMMAND)(run.run)
 app.command("exec", rich_help_panel="Jobs")(run.exec_)
-_add("Jobs", jobs.jobs, jobs.job, jobs.why, jobs.logs, jobs.wait, jobs.cancel, jobs.trace)
-_add("Jobs", submit.schema)
-_add("Cluster", operate.up, operate.down, operate.status, operate.queues, operate.nodes)
-_add("Cluster", usage.usage, operate.drain, operate.undrain, access.console, access.jaeger)
-_add("Cluster", operate.clean_up)
+_add("Jobs", jobs.jobs, jobs.job, jobs.why, jobs.logs, jobs.wait, jobs.trace, submit.schema)
+_add("Changing jobs", controls.cancel, controls.hold, controls.release, controls.requeue)
+_add("Changing jobs", controls.update, controls.rerun)
+_add("Cluster", operate.up, operate.down, operate.status, operate.queues, nodes.nodes)
+_add("Cluster", usage.usage, nodes.idle_gpus, nodes.drain, nodes.undrain)
+_add("Cluster", access.console, access.jaeger, operate.clean_up)
 app.add_typer(access.token, name="token", rich_help_panel="Cluster")
 app.add_typer(config.app, name="config", rich_help_panel="Cluster")
 _add("Checks", operate.audit, chaos.chaos, config.replay)

@@ -1,4 +1,4 @@
-"""Commands that inspect jobs, wait for them and cancel them."""
+"""Commands that inspect jobs, and wait for them."""
 
 import os
 import time
@@ -7,11 +7,12 @@ from typing import Annotated
 import msgspec
 import typer
 
-from raykorn.cluster.cli import render
+from raykorn.cluster.cli import filters, render
 from raykorn.cluster.cli.logs import LogPrinter
 from raykorn.cluster.cli.output import AsJson, note, print_json
 from raykorn.cluster.cli.waterfall import waterfalls
 from raykorn.cluster.client.api import Api, bounded_wait, is_task
+from raykorn.cluster.client.controls import job_filters
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.jobs import FINAL, SUCCEEDED
@@ -28,26 +29,36 @@ Ids = Annotated[list[str], typer.Argument(metavar="ID...", help="Jobs or tasks."
 
 def jobs(
     finished: Annotated[bool, typer.Option("--all", "-a", help="Finished jobs too.")] = False,
+    mine: filters.Mine = False,
+    user: filters.User = None,
+    queue: filters.Queue = None,
+    state: filters.State = None,
+    name: filters.Name = None,
+    node: filters.Node = None,
     as_json: AsJson = False,
 ) -> None:
     """List the unfinished jobs, with what each waits for."""
-    listed = Api.find().encoded_jobs(finished, with_tasks=as_json)
+    api = Api.find()
+    given = job_filters(api, mine, user=user, queue=queue, state=state, name=name, node=node)
+    listed = api.encoded_jobs(finished, as_json, **given)
     if as_json:
         print_json(listed)
     elif views := [msgspec.json.decode(job, type=JobView) for job in listed]:
         typer.echo(render.jobs(views))
+    elif finished or state:
+        note("no job matches" if given else "no jobs")
     else:
-        note("no jobs" if finished else "no unfinished jobs; --all lists the finished ones")
+        note(f"no unfinished {'job matches' if given else 'jobs'}; --all lists the finished ones")
 
 
 def job(id: Id, as_json: AsJson = False) -> None:
-    """Show a job and its tasks."""
+    """Show a job, its tasks and its history."""
     api = Api.find()
     id = api.resolve(id)
     if as_json:
         print_json(api.paged_job(id))
         return
-    view = api.job_view(id)
+    view = msgspec.convert(api.job(id, history=True), JobView)
     typer.echo(render.job(view))
     not_shown = view.count - len(view.tasks)
     if not_shown and not is_task(id):
@@ -115,20 +126,6 @@ def wait(
     if any(view.state not in FINAL for view in unsuccessful):
         raise typer.Exit(TIMED_OUT)
     raise typer.Exit(1 if unsuccessful else 0)
-
-
-def cancel(ids: Ids, as_json: AsJson = False) -> None:
-    """Cancel jobs or tasks: SIGTERM now, and SIGKILL after their grace."""
-    api = Api.find()
-    ids = [api.resolve(id) for id in ids]
-    for id in ids:  # check them all first, so that one mistyped id cancels nothing
-        api.job(id, limit=0)
-    results = [{"id": id, "cancelled": api.cancel(id)} for id in ids]
-    if as_json:
-        print_json(results)
-    for result in results:
-        if not result["cancelled"]:
-            note(f"{result['id']} had already ended")
 
 
 def trace(

@@ -4,7 +4,6 @@ import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
-from urllib.parse import quote
 
 import msgspec
 import typer
@@ -14,9 +13,7 @@ from raykorn.cluster.cli.output import AsJson, note, plain, print_json, progress
 from raykorn.cluster.client.api import Api, Json
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput
-from raykorn.protocol.views import MAX_DIFFERENCES, NodeView, QueueView, StatusView
-
-NodeNames = Annotated[list[str], typer.Argument(metavar="NODE...")]
+from raykorn.protocol.views import MAX_DIFFERENCES, QueueView, StatusView
 
 
 def up(
@@ -124,42 +121,12 @@ def status(as_json: AsJson = False) -> None:
 
 
 def queues(as_json: AsJson = False) -> None:
-    """Show each queue's usage against its guarantee and maximum."""
+    """Show each queue's usage against its guarantee and maximum, and its budgets."""
     listed = Api.find().queues()
     if as_json:
         print_json(listed)
     else:
         typer.echo(render.queues(msgspec.convert(listed, list[QueueView])))
-
-
-def nodes(as_json: AsJson = False) -> None:
-    """Show each node's usage against its capacity."""
-    listed = Api.find().nodes()
-    if as_json:
-        print_json(listed)
-    else:
-        typer.echo(render.nodes(msgspec.convert(listed, list[NodeView])))
-
-
-def drain(names: NodeNames, as_json: AsJson = False) -> None:
-    """Place no new tasks on these nodes. Running tasks continue."""
-    _set_drained(names, True, as_json)
-
-
-def undrain(names: NodeNames, as_json: AsJson = False) -> None:
-    """Place tasks on these nodes again."""
-    _set_drained(names, False, as_json)
-
-
-def _set_drained(names: list[str], drained: bool, as_json: bool) -> None:
-    api = Api.find()
-    action = "drain" if drained else "undrain"
-    results = [api.call("POST", f"/nodes/{quote(name, safe='')}/{action}") for name in names]
-    if as_json:
-        print_json(results)
-        return
-    for node in results:
-        print(f"node {node['name']} takes {'no new tasks' if node['drained'] else 'tasks again'}")
 
 
 def audit(as_json: AsJson = False) -> None:

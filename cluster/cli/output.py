@@ -129,6 +129,10 @@ def amounts(units: Mapping[str, float]) -> str:
     return show(from_units(units))
 
 
+def show_hours(hours: float) -> str:
+    return f"{hours:,.1f}" if hours >= 10 else f"{hours:.4f}".rstrip("0").rstrip(".")
+
+
 def shorten(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 

@@ -3,12 +3,15 @@
 import shlex
 import time
 
-from raykorn.cluster.cli.output import amounts, plain, shorten, table
-from raykorn.protocol.jobs import PENDING, RUNNING
-from raykorn.protocol.resources import from_units, show_amount, show_name
+from raykorn.cluster.cli.output import amounts, plain, shorten, show_hours, table
+from raykorn.protocol.jobs import FAILED, PENDING, RUNNING
+from raykorn.protocol.resources import CPU, GPU, MEMORY, from_units, show_amount, show_name
 from raykorn.protocol.units import show_duration
 from raykorn.protocol.views import (
+    BudgetView,
     Estimate,
+    HistoryEntry,
+    IdleGpus,
     JobView,
     NodeView,
     Obstacle,
@@ -19,6 +22,7 @@ from raykorn.protocol.views import (
 )
 
 HOLDERS_SHOWN = 5
+HISTORY_SHOWN = 30  # the latest entries
 
 # What an obstacle's holders do with their resources, by its kind. The default is "holds".
 _HOLDER_VERBS = {
@@ -55,11 +59,12 @@ def jobs(listed: list[JobView]) -> str:
             job.state,
             job.counts[RUNNING],
             f"{done}/{job.count}",
+            job.counts[FAILED] or "",
             _elapsed(job.submitted, None),
             job.reason,
         )
 
-    header = ("JOB", "NAME", "USER", "QUEUE", "STATE", "RUNNING", "DONE", "AGE", "REASON")
+    header = ("JOB", "NAME", "USER", "QUEUE", "STATE", "RUNNING", "DONE", "FAILED", "AGE", "REASON")
     return table(header, map(row, listed))
 
 
@@ -69,12 +74,47 @@ def job(job: JobView) -> str:
         "State": f"{job.state}: {job.reason}" if job.reason else job.state,
         "Queue": f"{job.queue}, priority {job.priority}, user {job.user}",
         **_commands_and_needs(job),
-        "Submitted": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(job.submitted)),
+        "Limits": _limits(job),
+        "Tasks": ", ".join(
+            f"{n:,} {state}" for state, n in job.counts.items() if n and job.count > 1
+        ),
+        "Submitted": local_time(job.submitted),
     }
-    lines = [f"{name:10} {plain(text)}" for name, text in facts.items()]
+    lines = [f"{name:10} {plain(text)}" for name, text in facts.items() if text]
     lines += [f"{'Warning':10} {plain(text)}" for text in job.warnings]
-    header = ("TASK", "POD", "GROUP", "STATE", "ATTEMPT", "NODE", "GPUS", "TIME", "EXIT", "REASON")
-    return "\n".join([*lines, "", table(header, map(_task_row, job.tasks))])
+    header = ["TASK", "POD", "GROUP", "STATE", "ATTEMPT", "NODE", "GPUS", "TIME"]
+    header += ["CPU USED", "PEAK MEMORY", "GPU USED", "EXIT", "REASON"]
+    lines += ["", table(header, (_task_row(job, task) for task in job.tasks))]
+    return "\n".join([*lines, "", _history(job.history)] if job.history else lines)
+
+
+def _limits(job: JobView) -> str:
+    limits = [
+        job.time_limit and f"{show_duration(job.time_limit)} for each attempt",
+        job.max_running and f"{job.max_running:,} running at once",
+        job.exclude and f"not on {shorten(', '.join(job.exclude), 60)}",
+    ]
+    return "; ".join(str(limit) for limit in limits if limit)
+
+
+def _history(entries: list[HistoryEntry]) -> str:
+    """In a long one, the plain starts and successes make room for the rest."""
+    shown = entries
+    if len(entries) > HISTORY_SHOWN:
+        shown = [one for one in entries if not (one.task and one.event in ("started", "succeeded"))]
+    rows = [
+        (
+            local_time(one.at),
+            one.event,
+            one.task,
+            one.attempt,
+            "" if one.text == one.event else one.text,
+        )
+        for one in shown[-HISTORY_SHOWN:]
+    ]
+    text = table(("TIME", "EVENT", "TASK", "ATTEMPT", "DETAILS"), rows)
+    left_out = len(entries) - len(rows)
+    return f"{text}\nand {left_out:,} more entries; --json lists them" if left_out else text
 
 
 def _commands_and_needs(job: JobView) -> dict[str, str]:
@@ -91,7 +131,7 @@ def _commands_and_needs(job: JobView) -> dict[str, str]:
     return {"Command": shlex.join(job.command), "Needs": needs}
 
 
-def _task_row(task: TaskView) -> tuple[object, ...]:
+def _task_row(job: JobView, task: TaskView) -> tuple[object, ...]:
     return (
         task.id,
         task.pod,
@@ -101,12 +141,34 @@ def _task_row(task: TaskView) -> tuple[object, ...]:
         ",".join(dict.fromkeys(task.bundles)) or task.node,
         ",".join(map(str, task.gpus)),
         _elapsed(task.started, task.finished),
+        *_used_beside_granted(job, task),
         task.exit_code,
         task.reason,
     )
 
 
+def _used_beside_granted(job: JobView, task: TaskView) -> tuple[str, str, str]:
+    """Its average CPUs, its peak memory and its GPUs' utilisation. What is not known is empty."""
+    group = next((group for group in job.groups if group.name == task.group), job)
+    granted, used = from_units(group.resources), task.used
+    cpu = memory = gpu = ""
+    seconds = (task.finished or time.time()) - (task.started or 0)
+    if used.cpu_seconds is not None and seconds > 0:
+        cpu = f"{used.cpu_seconds / seconds:.2f} of {show_amount(CPU, granted.get(CPU, 0))}"
+    if used.peak_memory is not None:
+        peak = show_amount(MEMORY, -(-used.peak_memory // 2**20) * 2**20)
+        memory = f"{peak} of {show_amount(MEMORY, granted.get(MEMORY, 0))}"
+    if used.gpu_utilization is not None:
+        gpu = f"{used.gpu_utilization:.0f}% of {show_amount(GPU, granted.get(GPU, 0))}"
+    return cpu, memory, gpu
+
+
 def why(answer: WhyView) -> str:
+    changes = (plain(f"Changed at {local_time(one.at)}: {one.text}") for one in answer.changes)
+    return "\n".join([_obstacles(answer), *changes])
+
+
+def _obstacles(answer: WhyView) -> str:
     heading = f"{answer.id} is {answer.state}"
     is_running = answer.state == RUNNING
     if not answer.obstacles:
@@ -161,10 +223,19 @@ def queues(listed: list[QueueView]) -> str:
             amounts(queue.pending),
             f"{queue.running_jobs}/{queue.max_jobs}" if queue.max_jobs else queue.running_jobs,
             queue.waiting_jobs,
+            "; ".join(map(_budget, queue.budgets)),
         )
 
     header = ("QUEUE", "STATE", "USED", "GUARANTEED", "MAX", "PENDING", "RUNNING", "WAITING")
-    return table(header, map(row, listed))
+    return table((*header, "BUDGET LEFT"), map(row, listed))
+
+
+def _budget(budget: BudgetView) -> str:
+    left, whole = show_hours(budget.left), show_hours(budget.hours)
+    text = f"{left} of {whole} {show_name(budget.resource)}-hours"
+    if not budget.left and budget.renews:
+        return f"{text}, until {local_time(budget.renews)}"
+    return f"{text} this month" if budget.period == "month" else f"{text} per {budget.period}"
 
 
 def nodes(listed: list[NodeView]) -> str:
@@ -184,11 +255,31 @@ def nodes(listed: list[NodeView]) -> str:
             amounts(node.foreign),
             node.reserved_for,
             ",".join(f"{name}={value}" for name, value in node.labels.items()),
+            _drain(node),
         )
 
     titles = [show_name(name).upper() for name in resources]
-    header = ("NODE", "STATE", "TASKS", *titles, "FOREIGN", "RESERVED FOR", "LABELS")
+    header = ("NODE", "STATE", "TASKS", *titles, "FOREIGN", "RESERVED FOR", "LABELS", "DRAIN")
     return table(header, map(row, listed))
+
+
+def _drain(node: NodeView) -> str:
+    if node.drain_at is None:
+        return ""
+    when = f"{'since' if node.drained else 'from'} {local_time(node.drain_at)}"
+    return f"{when}, by {node.drained_by or 'raykorn'}: {node.drain_reason}".removesuffix(": ")
+
+
+def idle_gpus(listed: list[IdleGpus]) -> str:
+    def row(one: IdleGpus) -> tuple[object, ...]:
+        devices, idle = ",".join(map(str, one.gpus)), _elapsed(one.idle_since, None)
+        return (one.task, one.user, one.queue, one.node, devices, f"{one.granted:g}", idle)
+
+    return table(("TASK", "USER", "QUEUE", "NODE", "GPUS", "HOLDS", "IDLE"), map(row, listed))
+
+
+def local_time(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
 
 
 def _elapsed(start: float | None, end: float | None) -> str:

@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 import msgspec
 import typer
 
-from raykorn.cluster.cli.output import AsJson, note, print_json, table
+from raykorn.cluster.cli.output import AsJson, note, print_json, show_hours, table
 from raykorn.cluster.client.api import Api
 from raykorn.protocol.compat import StrEnum
 from raykorn.protocol.errors import BadInput, quote
@@ -35,7 +35,7 @@ def usage(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show the resource-hours of each queue and user over a period."""
+    """Show the resource-hours of each queue and user over a period: granted, and used."""
     now = time.time()
     query: dict[str, float | str] = {
         "since": _parse_time("--since", since, now),
@@ -56,12 +56,15 @@ def _table(views: list[UsageView]) -> str:
     used = {name for view in views for name in view.hours}
     standard = [name for name in (CPU, GPU, MEMORY) if name in used]
     resources = standard + sorted(used.difference(standard))
-    titles = [f"{'GiB' if name == MEMORY else show_name(name)}-HOURS" for name in resources]
-    rows = [
-        [view.queue, view.user, *(_show_hours(view.hours.get(name, 0)) for name in resources)]
-        for view in views
-    ]
-    return table(["QUEUE", "USER", *titles], rows)
+    header = ["QUEUE", "USER"]
+    rows: list[list[object]] = [[view.queue, view.user] for view in views]
+    for name in resources:
+        header += [f"{'GiB' if name == MEMORY else show_name(name)}-HOURS"]
+        header += ["PEAK" if name == MEMORY else "USED"]
+        for row, view in zip(rows, views, strict=True):
+            row.append(show_hours(view.hours.get(name, 0)))
+            row.append(show_hours(view.used[name]) if name in view.used else "")
+    return table(header, rows)
 
 
 def _parse_time(option: str, text: str, now: float) -> float:
@@ -75,7 +78,3 @@ def _parse_time(option: str, text: str, now: float) -> float:
         if not text.strip().isdecimal():  # a bare number could be a year or seconds
             return max(now - parse_duration(text), 0)
     raise BadInput(f"{option}: {quote(text)} is not like 7d, 2026-03-01 or 2026-03-01T09:30")
-
-
-def _show_hours(hours: float) -> str:
-    return f"{hours:,.1f}" if hours >= 10 else f"{hours:.4f}".rstrip("0").rstrip(".")

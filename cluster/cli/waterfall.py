@@ -12,8 +12,8 @@ MAX_BAR_WIDTH = 32
 LABELS_WIDTH = 43  # of a span's name and service together
 
 _ROOT_ATTRIBUTES = ("queue",)
-_CHILD_ATTRIBUTES = ("node", "gpus", "waited_for", "by", "victims", "exit_code")
-_ATTRIBUTE_LABELS = {"waited_for": "waited:", "exit_code": "exit code"}
+_CHILD_ATTRIBUTES = ("change", "node", "gpus", "waited_for", "by", "victims", "exit_code")
+_ATTRIBUTE_LABELS = {"change": "", "waited_for": "waited:", "exit_code": "exit code"}
 _SERVICE_COLOURS = {
     "shim": "green",
     "core": "magenta",
@@ -64,7 +64,7 @@ def _details(span: Span) -> str:
     details = ["so far"] if "open" in attributes else []
     for name in _ROOT_ATTRIBUTES if span.parent_id is None else _CHILD_ATTRIBUTES:
         if name in attributes:
-            details.append(f"{_ATTRIBUTE_LABELS.get(name, name)} {attributes[name]}")
+            details.append(f"{_ATTRIBUTE_LABELS.get(name, name)} {attributes[name]}".lstrip())
     if int(attributes.get("attempt", 1)) > 1:
         details.append(f"attempt {attributes['attempt']}")
     if span.error:

@@ -28,6 +28,7 @@ from raykorn.protocol.errors import (
     BadInput,
     Forbidden,
     NotFound,
+    RaykornError,
     StillStarting,
     Unauthorized,
     Unavailable,
@@ -43,7 +44,12 @@ RECOVERY_TIMEOUT = 600.0  # how long a cancel is repeated while the shim recover
 REMEMBER_FOR = 5.0  # seconds; it spares a stream of submissions two requests each
 SMALL_UPLOAD = 2**16  # below this many bytes, sending is cheaper than asking whether it is there
 
-_ERRORS_BY_STATUS = {400: BadInput, 413: BadInput, 401: Unauthorized, 403: Forbidden, 404: NotFound}
+_ERRORS_BY_STATUS: dict[int, type[RaykornError]] = {
+    401: Unauthorized,
+    403: Forbidden,
+    404: NotFound,
+}
+_ERRORS_BY_STATUS |= dict.fromkeys((400, 409, 413), BadInput)
 
 _split_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
@@ -227,12 +233,14 @@ class Api:
             query = urlencode({"name": name}, errors="replace")
             return str(self.call("GET", f"/ids?{query}")["id"])
 
-    def job(self, id: str, *, offset: int = 0, limit: int = PAGE, wait: float = 0) -> Json:
+    def job(
+        self, id: str, *, offset: int = 0, limit: int = PAGE, wait: float = 0, history: bool = False
+    ) -> Json:
         """The job with one page of its tasks, or with the one task that `id` names.
 
         The reply is held for up to `wait` seconds, until the job or task has ended.
         """
-        query = urlencode({"offset": offset, "limit": limit, "wait": wait})
+        query = urlencode({"offset": offset, "limit": limit, "wait": wait, "history": int(history)})
         job: Json = self.call("GET", f"/jobs/{canonical_id(id)}?{query}")
         return job
 
@@ -242,7 +250,7 @@ class Api:
 
     def paged_job(self, id: str) -> Json:
         """`job`, with an iterator for its `tasks` that fetches further pages as it goes."""
-        job = self.job(id)
+        job = self.job(id, history=True)
 
         def tasks() -> Iterator[Json]:
             yield from job["tasks"]
@@ -260,14 +268,15 @@ class Api:
         """`whole_job`, as its type."""
         return msgspec.convert(self.whole_job(id), JobView)
 
-    def jobs(self, finished: bool, with_tasks: bool) -> Iterator[Json]:
+    def jobs(self, finished: bool, with_tasks: bool, **filters: str) -> Iterator[Json]:
         """The unfinished jobs, or all. `with_tasks` adds the first page of each one's tasks."""
-        return map(json.loads, self.encoded_jobs(finished, with_tasks))
+        return map(json.loads, self.encoded_jobs(finished, with_tasks, **filters))
 
-    def encoded_jobs(self, finished: bool, with_tasks: bool) -> Iterator[bytes]:
+    def encoded_jobs(self, finished: bool, with_tasks: bool, **filters: str) -> Iterator[bytes]:
         """`jobs`, each as the JSON that came. To print that is far cheaper than to decode it."""
         tasks = PAGE if with_tasks else 0
-        query: str | None = urlencode({"all": int(finished), "tasks": tasks, "short": 1})
+        fields = {"all": int(finished), "tasks": tasks, "short": 1, **filters}
+        query: str | None = urlencode(fields, errors="replace")
         while query:
             response, body = self._request("GET", f"/jobs?{query}", None, {})
             yield from map(bytes, self._decode(body, _split_list))
@@ -283,10 +292,14 @@ class Api:
 
     def cancel(self, id: str, timeout: float = RECOVERY_TIMEOUT) -> bool:
         """Returns whether there was anything to cancel. It waits for a shim that is starting."""
-        deadline = time.monotonic() + timeout
+        return bool(self.post_once(f"/jobs/{canonical_id(id)}/cancel", None, timeout)["cancelled"])
+
+    def post_once(self, path: str, body: object, timeout: float = RECOVERY_TIMEOUT) -> Any:
+        """It is repeated while the shim starts, under one idempotency key."""
+        deadline, headers = time.monotonic() + timeout, {"Idempotency-Key": uuid.uuid4().hex}
         while True:
             try:
-                return bool(self.call("POST", f"/jobs/{canonical_id(id)}/cancel")["cancelled"])
+                return self.call("POST", path, body, headers)
             except StillStarting:
                 if time.monotonic() > deadline:
                     raise

@@ -14,6 +14,7 @@ from warnings import warn
 import msgspec
 from typing_extensions import Self, Unpack
 
+from raykorn.cluster.client import controls
 from raykorn.cluster.client.api import Api, Json, bounded_wait, current_folder, is_task, own_token
 from raykorn.cluster.client.executor import JobExecutor
 from raykorn.cluster.client.export import upload_environment
@@ -24,8 +25,8 @@ from raykorn.cluster.client.session import Session, kept_alive, wait_for_first_t
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput, JobFailed
 from raykorn.protocol.jobs import DEFAULT_WINDOW, FINAL
-from raykorn.protocol.options import OPTIONS, JobOptions, PathName
-from raykorn.protocol.views import JobView
+from raykorn.protocol.options import OPTIONS, Amount, JobOptions, PathName
+from raykorn.protocol.views import IdleGpus, JobView, NodeView, QueueView
 
 
 class Client:
@@ -73,10 +74,23 @@ class Client:
         with self._api() as api:
             return api.whole_job_view(id)
 
-    def jobs(self, finished: bool = False) -> list[JobView]:
-        """The unfinished jobs, or all, without their tasks."""
+    def jobs(
+        self,
+        finished: bool = False,
+        *,
+        mine: bool = False,
+        user: str | None = None,
+        queue: str | None = None,
+        state: str | None = None,
+        name: str | None = None,
+        node: str | None = None,
+    ) -> list[JobView]:
+        """The unfinished jobs, or all, that match every filter. They are without their tasks."""
         with self._api() as api:
-            return msgspec.convert(list(api.jobs(finished, with_tasks=False)), list[JobView])
+            filters = controls.job_filters(
+                api, mine, user=user, queue=queue, state=state, name=name, node=node
+            )
+            return msgspec.convert(list(api.jobs(finished, False, **filters)), list[JobView])
 
     def wait(self, id: str, timeout: float | None = None) -> JobView:
         """Returns the job once it has ended, in any state. Raises TimeoutError."""
@@ -87,7 +101,7 @@ class Client:
                 job = api.job_view(id, limit=1, wait=bounded_wait(seconds_left))
                 awaited = job.tasks[0] if is_task(id) else job
                 if awaited.state in FINAL:
-                    return job if job.count == 1 else api.whole_job_view(id)
+                    return api.whole_job_view(id)
                 if seconds_left <= 0:
                     raise TimeoutError(f"{awaited.id} is still {awaited.state}")
 
@@ -95,6 +109,77 @@ class Client:
         """Returns whether there was anything to cancel. It does not wait for tasks to stop."""
         with self._api() as api:
             return api.cancel(id)
+
+    def hold(self, id: str) -> bool:
+        """Start no more of a job's tasks. Returns False if it was held already, or has ended."""
+        with self._api() as api:
+            return controls.control(api, "hold", id)
+
+    def release(self, id: str) -> bool:
+        """Returns whether the job was held."""
+        with self._api() as api:
+            return controls.control(api, "release", id)
+
+    def requeue(self, id: str) -> bool:
+        """Stop a job's running tasks, or one task, to wait again. Returns whether any ran."""
+        with self._api() as api:
+            return controls.control(api, "requeue", id)
+
+    def update(
+        self,
+        id: str,
+        *,
+        priority: int | None = None,
+        time_limit: Amount | None = None,
+        queue: str | None = None,
+        max_running: int | None = None,
+    ) -> list[str]:
+        """Change a job in place. Returns what changed."""
+        with self._api() as api:
+            return controls.update(
+                api,
+                id,
+                priority=priority,
+                time_limit=time_limit,
+                queue=queue,
+                max_running=max_running,
+            )
+
+    def rerun(self, id: str, failed: bool = False) -> str:
+        """Submit a job again, or only its tasks that did not succeed. Returns the new job's id."""
+        with self._api() as api:
+            receipt = controls.rerun(api, id, failed)
+        for warning in receipt["warnings"]:
+            warn(f"{receipt['id']}: {warning}", stacklevel=2)
+        return receipt["id"]
+
+    def drain(
+        self, node: str, reason: str = "", at: float | None = None, wait: bool = False
+    ) -> None:
+        """Start no more tasks on a node, from now or a Unix time. It can wait until none run."""
+        with self._api() as api:
+            controls.set_drained(api, node, True, reason, at)
+            if wait:
+                controls.wait_until_drained(api, [node])
+
+    def undrain(self, node: str) -> None:
+        with self._api() as api:
+            controls.set_drained(api, node, False)
+
+    def nodes(self) -> list[NodeView]:
+        with self._api() as api:
+            return msgspec.convert(api.nodes(), list[NodeView])
+
+    def queues(self) -> list[QueueView]:
+        with self._api() as api:
+            return msgspec.convert(api.queues(), list[QueueView])
+
+    def idle_gpus(self, seconds: float = 0) -> list[IdleGpus]:
+        """The running tasks whose GPUs have been idle for at least so long."""
+        with self._api() as api:
+            return msgspec.convert(
+                api.call("GET", f"/idle-gpus?seconds={seconds:f}"), list[IdleGpus]
+            )
 
     def logs(self, id: str, follow: bool = False, attempt: int | None = None) -> Iterator[LogChunk]:
         """What a job's tasks have written so far or, with `follow`, until they end."""

@@ -1,5 +1,6 @@
 """Queue properties: their values, their defaults and what a child inherits."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -9,7 +10,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from raykorn.protocol.errors import BadInput, quote
-from raykorn.protocol.units import parse_duration
+from raykorn.protocol.resources import CPU, GPU
+from raykorn.protocol.units import LONGEST, parse_duration
+
+LONGEST_BUDGET_PERIOD = 366 * 86400
 
 
 class QueueProperties(Struct, frozen=True):
@@ -32,6 +36,24 @@ class QueueProperties(Struct, frozen=True):
     preempts_gangs: bool = False  # its gangs may preempt, and its task groups are evicted whole
     min_runtime: float = 0.0  # how long its tasks run before they may be evicted
     packs_gpus: bool = False
+    max_priority: int | None = None  # the highest that anyone but its admins may ask for
+    default_time_limit: float | None = None
+    max_time_limit: float | None = None
+    # What it and all below it may use in a period, in seconds of one GPU and of one CPU.
+    gpu_budget: float | None = None
+    cpu_budget: float | None = None
+    budget_period: float | None = None  # a sliding time, or None for the calendar month
+
+    @property
+    def time_limit(self) -> float | None:
+        """What a job gets if it gives none."""
+        return min(filter(None, [self.default_time_limit, self.max_time_limit]), default=None)
+
+    @property
+    def budgets(self) -> dict[str, float]:
+        """By resource."""
+        budgets = {GPU: self.gpu_budget, CPU: self.cpu_budget}
+        return {name: seconds for name, seconds in budgets.items() if seconds is not None}
 
 
 class Property(NamedTuple):
@@ -71,6 +93,38 @@ def _positive_delay(text: str) -> float:
     return seconds
 
 
+def _with_unit(text: str, example: str, longest: float = LONGEST) -> float:
+    # A bare number would be seconds, where anyone would mean hours or days.
+    if text.strip() != "0" and re.fullmatch(r"\s*[0-9.]+\s*", text):
+        raise BadInput(f"{quote(text)} needs a unit, as in {example}")
+    return parse_duration(text, longest)
+
+
+def _time_limit(text: str) -> float | None:
+    if text.lower() == "none":
+        return None
+    if not (seconds := _with_unit(text, "4h")):
+        raise BadInput("a time limit must be above zero; none lifts it")
+    return seconds
+
+
+def _max_priority(text: str) -> int | None:
+    return None if text.lower() == "none" else _offset(text)
+
+
+def _budget(text: str) -> float:
+    return _with_unit(text, "500h", longest=math.inf)  # a thousand GPUs use a century in 37 days
+
+
+def _period(text: str) -> float | None:
+    if text.lower() == "month":
+        return None
+    with suppress(BadInput):
+        if 0 < (seconds := _with_unit(text, "7d")) <= LONGEST_BUDGET_PERIOD:
+            return seconds
+    raise BadInput(f"{quote(text)} is neither month nor a time of up to 366d, such as 7d")
+
+
 _switch = _one_of({"enabled": True, "disabled": False})
 
 RAYKORN_PREFIX = "raykorn."
@@ -94,6 +148,12 @@ PROPERTIES = {
     "raykorn.preemption.gangs": Property("preempts_gangs", _switch),
     "raykorn.preemption.minruntime": Property("min_runtime", parse_duration),
     "raykorn.packing": Property("packs_gpus", _one_of({"default": False, "gpu": True})),
+    "raykorn.priority.max": Property("max_priority", _max_priority),
+    "raykorn.timelimit.default": Property("default_time_limit", _time_limit),
+    "raykorn.timelimit.max": Property("max_time_limit", _time_limit),
+    "raykorn.budget.gpu": Property("gpu_budget", _budget),
+    "raykorn.budget.cpu": Property("cpu_budget", _budget),
+    "raykorn.budget.period": Property("budget_period", _period),
 }
 
 # These spare YuniKorn from rescanning blocked asks. Our core does not rescan them.
@@ -107,10 +167,12 @@ def resolve_properties(own: Mapping[str, str], parent: QueueProperties | None) -
     """
     defaults = QueueProperties()
     parent = parent or defaults
-    # A queue inherits all but its parent's fences and offset.
+    # A queue inherits all but its parent's fences and offset, and the budgets, which it shares.
     changes: dict[str, Any] = {
         "priority_fence": False,
         "priority_offset": 0,
+        "gpu_budget": None,
+        "cpu_budget": None,
         "preemption": "disabled" if parent.preemption == "disabled" else "default",
     }
     for name, (field, parse) in PROPERTIES.items():

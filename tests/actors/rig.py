@@ -6,16 +6,20 @@ invariants are checked after every turn.
 
 from collections import defaultdict, deque
 from functools import partial
+from uuid import uuid4
 
 import msgspec
 
 from raykorn.actors.core.machine import Core
+from raykorn.actors.core.queries.why import Explainer
 from raykorn.actors.placeholders.machine import PlaceholderManager
 from raykorn.actors.runtime.turn_loop import TurnLoop
 from raykorn.actors.shim.jobs.capacity import IDLE_PERIOD
 from raykorn.actors.shim.jobs.machine import Shim
+from raykorn.actors.shim.views import job_view
 from raykorn.actors.store.journal import Journal
 from raykorn.actors.store.records import Changes, Settings
+from raykorn.cluster.api import history
 from raykorn.cluster.backends.simulated.cluster import SimulatedCluster
 from raykorn.cluster.backends.simulated.costs import INSTANT
 from raykorn.cluster.tools.audit import differences
@@ -27,9 +31,12 @@ from raykorn.cluster.tools.simulator.checks import (
     check_usage,
 )
 from raykorn.protocol.backend import NodeCommand
-from raykorn.protocol.jobs import Spec
+from raykorn.protocol.controls import Control, DrainRequest, Target, Update
+from raykorn.protocol.jobs import Requester, Spec
 from raykorn.protocol.messages import CORE, PLACEHOLDERS, SHIM, AnyMessage
 from tests.actors.core.harness import partition_config
+
+INES = Requester("ines")
 
 
 class Host:
@@ -136,18 +143,36 @@ class Rig:
         self._hosts[name] = Host(self, name)
         self.turn(name)
 
-    def submit(self, command="sleep 100", cpu=1, gpu=0, queue="q", request=None, **fields):
+    def submit(self, command="sleep 100", cpu=1, gpu=0, queue="q", request=None, by=INES, **fields):
         resources = {"vcore": int(cpu * 1000)} | (
             {"nvidia.com/gpu": int(gpu * 1000)} if gpu else {}
         )
         spec = Spec(command.split(), resources, queue=queue, **fields)
         request = request or f"request-{self.shim.state.counters.job + 1}"
-        self.shim.submit(request, spec, "ines", [], self.now)
+        self.shim.submit(request, spec, by, self.now)
         self.turn(SHIM)
 
     def cancel(self, job, index=None):
         self.shim.cancel(job, index, "cancelled", self.now)
         self.turn(SHIM)
+
+    def control(self, action, job, index=None, user="ines", as_admin=False, request=None):
+        control = Control(request or uuid4().hex, action, user, [Target(job, index, as_admin)])
+        (result,) = self.shim.control(control, self.now)
+        self.turn(SHIM)
+        return result
+
+    def update(self, job, by=INES, **values):
+        """What changed, or the error."""
+        self.shim.update("update", Update(job, by, **values), self.now)
+        self.turn(SHIM)
+        self.settle()
+        return self.replies.pop("update")
+
+    def drain(self, node, drained=True, **terms):
+        self.shim.drain("drain", DrainRequest(node, drained, "operator", **terms), self.now)
+        self.turn(SHIM)
+        return self.replies.pop("drain")
 
     def turn(self, name):
         self._hosts[name].loop.take_turn()
@@ -189,6 +214,23 @@ class Rig:
 
     def task(self, job, index=0):
         return self.journal.tasks(job, range(index, index + 1))[0]
+
+    def job(self, number):
+        return self.journal.job(number)
+
+    def history(self, job, index=None):
+        """Each entry's event and text."""
+        return [(one.event, one.text) for one in history.of(self.journal, self.job(job), index)]
+
+    def why(self, job):
+        """The job's reason, as `raykorn jobs` gives it."""
+        partition, record = self.machines[CORE].partition, self.job(job)
+        obstacle = Explainer(partition).reason(self.core.apps[record.id], with_place=False)
+        first_pending = next(iter(self.journal.pending_tasks(job, 1)), None)
+        return job_view(record, first_pending, obstacle).reason
+
+    def admin_log(self):
+        return [entry[1:] for _, entry in self.journal.events.admin_log(0, 0, 100)]
 
     def audit(self):
         snapshots = [self.machines[name].audit_snapshot() for name in (SHIM, CORE, PLACEHOLDERS)]

@@ -70,7 +70,7 @@ def test_a_node_where_ray_reserves_nothing_is_freed_and_the_task_waits_again():
     rig.backend.nodes["n1"].free["vcore"] = 0  # taken by someone whom we cannot see
     rig.submit()
     rig.wait(1)
-    rig.shim.drain("", "n1", True)
+    rig.drain("n1")
     rig.wait(70)
     assert (rig.task(1).stage, rig.task(1).failures) == ("waiting", 0)
     assert (rig.core.nodes.by_name["n1"].free["vcore"], rig.backend.placement_groups) == (1000, {})

@@ -56,6 +56,9 @@ class History:
                 self._add(now, kind, message.app, message.key, message.resources)
             case m.Release() if request := state.requests.get(message.key):
                 self._end(request, now)
+            case m.Withdraw():
+                for request in filter(None, map(state.requests.get, message.keys)):
+                    self._end(request, now)
             case m.GiveBack() if (request := state.requests.get(message.key)) and request.granted:
                 self._end(request, now)
                 self._add(now, e.ASKED, request.app.id, request.key, request.shape.resources)
@@ -98,6 +101,11 @@ class History:
                     self.active[message.app] = history._replace(queue=message.queue)
                     self._add(now, e.QUEUE_JOINED, message.queue, message.app)
                     self.counts["accepted", ""] += 0 if history.request.placed else 1
+                case m.UpdateChecked() if message.queue and (old := self.active.get(message.app)):
+                    if old.queue != message.queue:
+                        self.active[message.app] = old._replace(queue=message.queue)
+                        self._add(now, e.QUEUE_LEFT, old.queue, message.app)
+                        self._add(now, e.QUEUE_JOINED, message.queue, message.app)
                 case m.Rejected() if history := self.active.pop(message.app, None):
                     history.states.append((now, "Rejected"))
                     _keep(self.rejected, history._replace(rejection=message.reason))

@@ -1,17 +1,21 @@
-"""The parts of a pod's filter that depend on the node alone: tolerations and node affinity."""
+"""The parts of a filter that depend on the node alone: tolerations, affinity and exclusions."""
 
 from raykorn.protocol.filters import CORDON, NODE_NAME, NodeFilter, Taint, Terms
+
+# The ways in which a node can fail to match the filter of a job's task.
+EXCLUDED, AVOIDED, DRAINS_TOO_SOON = "its exclusions", "its last failure", "its time limit"
 
 
 class NodeMetadata:
     """What a filter can see of a node."""
 
-    __slots__ = ("name", "labels", "taints")
+    __slots__ = ("name", "labels", "taints", "drain_at")
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.labels: dict[str, str] = {}
         self.taints: tuple[Taint, ...] = ()
+        self.drain_at: float | None = None  # when it is to be drained
 
 
 def mismatch(node: NodeMetadata, filter: NodeFilter) -> str:
@@ -23,7 +27,11 @@ def mismatch(node: NodeMetadata, filter: NodeFilter) -> str:
         return "its node affinity"
     if not all(satisfies(node, terms) for terms in filter.volumes):
         return "its volumes' node affinity"
-    return ""
+    if node.name in filter.excluded:
+        return EXCLUDED
+    if node.drain_at is not None and node.drain_at <= filter.outlasts:
+        return DRAINS_TOO_SOON
+    return AVOIDED if filter.avoided and node.name == filter.avoided else ""
 
 
 def untolerated_taint(node: NodeMetadata, filter: NodeFilter) -> Taint | None:

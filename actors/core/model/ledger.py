@@ -242,6 +242,15 @@ class Ledger:
         request.shape = request.shape.with_tags(tags)
         _adjust_for(request, +1)
 
+    def set_priority(self, request: Request, priority: int) -> None:
+        """Whoever follows the allocations' ends is also told to look at it again."""
+        if node := request.node:
+            self._strike(request, node)
+        request.priority = priority
+        if node:
+            self._enter(request, node)
+            self.capacity_freed(node)
+
     def _enter(self, request: Request, node: Node) -> None:
         self._on_node[node][request] = None
         self._in_leaf[request.app.queue][request.priority][request] = None

@@ -93,6 +93,7 @@ class NodeIndex:
         self._resize(node, message.capacity)
         node.labels, node.taints = message.labels, message.taints
         node.generation, node.drained = message.generation, message.drained
+        node.drain_at = message.drain_at
         self.topology.nodes_changed()
         self._weigh(node)
         return node

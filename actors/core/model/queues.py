@@ -71,6 +71,9 @@ class Queue(Quota):
         acls = (acl for q in self.chain for acl in (q.config.submit_acl, q.config.admin_acl))
         return any(acl.admits(user, groups) for acl in acls)
 
+    def is_administered_by(self, user: str, groups: list[str]) -> bool:
+        return any(queue.config.admin_acl.admits(user, groups) for queue in self.chain)
+
     def leaves(self) -> Iterator[Queue]:
         if self.leaf:
             yield self

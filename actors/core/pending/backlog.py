@@ -258,7 +258,7 @@ class Backlog(UsageListener):
         search.round += 1
         if search.parked_on:
             self.search_again(quotas)
-        if search.blocked_by_policy:
+        if search.blocked_by_policy and self._hooks.releases_unblock:
             self._recheck_policy_blocks = True
 
     # Notifications from the policies and the partition

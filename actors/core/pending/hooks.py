@@ -50,6 +50,7 @@ class BacklogHooks(NamedTuple):
     on_ask_dequeued: Sequence[Callable[[Request], None]] = ()
     on_class_added: Sequence[Callable[[EquivalenceClass], None]] = ()
     on_class_removed: Sequence[Callable[[EquivalenceClass], None]] = ()
+    releases_unblock: bool = False  # a release may change the answer of some policy's `blocks`
 
     def obstacle(self, ask_class: EquivalenceClass) -> Obstacle | None:
         """The answer of the first policy that blocks the class, if one does."""

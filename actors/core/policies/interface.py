@@ -73,6 +73,8 @@ class Listener:
 
 
 class Policy(Listener):
+    releases_unblock = True  # a release may change the answer of `blocks`
+
     def __init__(self, policies: Policies) -> None:
         self.state = policies.state
         self.backlog = policies.backlog
@@ -90,8 +92,9 @@ class Policy(Listener):
     def blocks(self, ask_class: EquivalenceClass) -> Obstacle | None:
         """What forbids the asks of this class to start now, on any node. It changes nothing.
 
-        A blocked class is asked about again after any release, after a reload, and at `next_wake`.
-        Nominated asks and a placeholder's successor already hold their capacity, and go ahead.
+        A blocked class is asked about again after a reload, at `next_wake` and, with
+        `releases_unblock`, after any release. Nominated asks and a placeholder's successor already
+        hold their capacity, and go ahead.
         """
         return None
 
@@ -157,7 +160,7 @@ class Policy(Listener):
         return []
 
     def restore(self, message: Message) -> None:
-        """Every policy is offered each saved message, and takes its own."""
+        """Every policy is offered each message that is for a policy, and takes its own."""
 
     def copy_from(self, original: Self) -> None:
         """Take the state that an estimate needs. Nodes, applications and asks are copied."""
@@ -211,6 +214,7 @@ class Policies:
                 on_ask_dequeued=[p.on_ask_dequeued for p in self._overriding("on_ask_dequeued")],
                 on_class_added=[p.on_class_added for p in self._overriding("on_class_added")],
                 on_class_removed=[p.on_class_removed for p in self._overriding("on_class_removed")],
+                releases_unblock=any(p.releases_unblock for p in self._overriding("blocks")),
             )
         )
 

@@ -89,7 +89,9 @@ def _run_until_granted(copy: Partition, app: str, now: float) -> Iterator[Estima
 
 def _node_messages(state: PartitionState) -> Iterator[m.Message]:
     for node in state.nodes.by_name.values():
-        yield m.SetNode(node.name, node.capacity, node.labels, node.drained, taints=node.taints)
+        yield m.SetNode(
+            node.name, node.capacity, node.labels, node.drained, "", node.taints, node.drain_at
+        )
         for key, (shape, _) in node.foreign.items():
             yield m.SetForeign(key, node.name, shape.resources, shape.tags)
 

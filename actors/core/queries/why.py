@@ -12,7 +12,7 @@ from raykorn.actors.core.pending.obstacles.quotas import quota_obstacles
 from raykorn.actors.core.pending.records import EquivalenceClass
 from raykorn.actors.core.queries.competitors import WaitingOrder
 from raykorn.actors.core.scheduling.reasons import Reasons
-from raykorn.protocol.views import Obstacle
+from raykorn.protocol.views import Obstacle, never_first
 
 
 class Explainer:
@@ -46,7 +46,7 @@ class Explainer:
         # In reverse, so that the list ends with preemption, which could overcome all the rest.
         for policy in reversed(list(self._policies)):
             found += policy.explain_app(app, now)
-        return list({one.text: one for one in found}.values())
+        return never_first({one.text: one for one in found}.values())
 
     def reason(self, app: App, with_place: bool = True) -> str:
         """The first obstacles, in one sentence. Its place in the queue costs a walk of all."""

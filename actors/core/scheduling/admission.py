@@ -3,6 +3,7 @@
 from raykorn.actors.core.model.queues import Queue, QueueTree, limits_on
 from raykorn.actors.core.policies.interface import Policies
 from raykorn.actors.core.policies.placement.chain import Refusal, RuleChain
+from raykorn.protocol.errors import quote
 from raykorn.protocol.messages import AddApp
 from raykorn.protocol.queues.config import RECOVERY_QUEUE, QueueConfig, Rule
 from raykorn.protocol.resources import Resources, exceeding, show, show_amount, times, total
@@ -24,6 +25,17 @@ def choose_queue(
     if chain.by_default and app.demands and not rules:
         raise chain.refusal()  # a job's mistyped queue should not quietly become the default
     return path, [f"placed in {path}, as {'; '.join(chain.misses)}"]
+
+
+def confirm_queue(tree: QueueTree, rules: list[Rule], app: AddApp, groups: list[str]) -> str:
+    """The path of the leaf that it names. Unlike a submission, a move takes no other."""
+    chain = RuleChain(tree, app, groups)
+    path, named = chain.choose(rules), app.queue.lower()
+    if f".{path}".endswith(f".{named}"):
+        return path
+    if chain.misses:
+        raise chain.refusal()
+    raise Refusal(f"the placement rules put this job in {path}, and not in {quote(named)}")
 
 
 def check_policies(policies: Policies, app: AddApp, leaf: Queue) -> None:

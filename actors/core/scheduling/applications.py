@@ -28,7 +28,7 @@ class Applications:
         self._nominations = policies.nominations
         self._policies = policies
         self._successors = successors
-        self._shapes = Shapes()
+        self.shapes = Shapes()
         self._serial = count()  # numbers applications and requests in their order of arrival
         self._has_run: set[App] = set()  # those that have had an allocation that is no placeholder
         self._expired: set[App] = set()  # those that have been Completing for long enough
@@ -72,7 +72,7 @@ class Applications:
         for together in message.demands:
             if reason := why_demands_never_fit(together, state.nodes):
                 warnings.append(f"{reason}, so the job will wait")
-        state.outbox.append(m.Accepted(app.id, path, warnings))
+        state.outbox.append(m.Accepted(app.id, path, warnings, leaf.properties.time_limit))
 
     def remove(self, app: App) -> None:
         state = self._state
@@ -105,7 +105,7 @@ class Applications:
 
     def ask(self, ask: m.Ask) -> None:
         nodes = self._state.nodes.by_name
-        if (request := self._record(ask, self._shapes.of(ask))) is None:
+        if (request := self._record(ask, self.shapes.of(ask))) is None:
             return
         if ask.node:
             self._adopt(request, ask)
@@ -119,7 +119,7 @@ class Applications:
     def ask_gang(self, message: m.AskGang) -> None:
         asks, shape, nodes = (
             message.members,
-            self._shapes.of_gang(message),
+            self.shapes.of_gang(message),
             self._state.nodes.by_name,
         )
         recorded = [self._record(ask, own) for ask, own in zip(asks, shape.members, strict=True)]

@@ -8,7 +8,7 @@ from raykorn.actors.core.pending.obstacles.nodes import fits_now, node_obstacles
 from raykorn.actors.core.pending.obstacles.quotas import quota_obstacles
 from raykorn.actors.core.pending.records import EquivalenceClass
 from raykorn.actors.core.policies.interface import Policies
-from raykorn.protocol.views import Obstacle
+from raykorn.protocol.views import NEVER, Obstacle, never_first
 
 OBSTACLES_IN_A_SUMMARY = 3
 CLASSES_EXPLAINED = 8  # by a review, from the front of the order
@@ -25,7 +25,7 @@ class Reasons:
         self._node_obstacles: dict[Shape, list[Obstacle]] = {}
 
     def summary(self, ask_class: EquivalenceClass) -> str:
-        """The first check that the class fails, in the order in which a pass makes them."""
+        """The first check that the class fails: one that it always will, or else as in a pass."""
         if ask_class not in self._summaries:
             found = self._first_obstacles(ask_class)[:OBSTACLES_IN_A_SUMMARY]
             self._summaries[ask_class] = "; ".join(obstacle.text for obstacle in found)
@@ -47,12 +47,15 @@ class Reasons:
         return len(self._node_obstacles) * len(self._policies.state.nodes.by_name)
 
     def _first_obstacles(self, ask_class: EquivalenceClass) -> list[Obstacle]:
-        if found := list(quota_obstacles(ask_class, apps=())):
+        on_nodes = self._on_nodes(ask_class.shape)
+        if on_nodes and on_nodes[0].text.startswith(NEVER):
+            return on_nodes
+        if found := never_first(quota_obstacles(ask_class, apps=())):
             return found
         if blocked := self._policies.backlog.policy_obstacle(ask_class):
             return [blocked]
-        if found := self._on_nodes(ask_class.shape):
-            return found
+        if on_nodes:
+            return on_nodes
         request = ask_class.first()
         return [one for policy in self._policies for one in policy.explain_ask(request, ask_class)]
 
@@ -65,5 +68,6 @@ class Reasons:
             never = [obstacle for obstacle in found if obstacle.kind == "no-node"]
             by_node = [obstacle for obstacle in found if obstacle.kind != "no-node"]
             # A pod is told which of its constraints each node fails, as Kubernetes would tell it.
-            self._node_obstacles[shape] = (by_node if shape.filter else never) or found
+            is_pod = shape.filter and not shape.filter.excluded
+            self._node_obstacles[shape] = (by_node if is_pod else never) or found
         return self._node_obstacles[shape]

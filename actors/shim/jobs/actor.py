@@ -13,10 +13,11 @@ from raykorn.actors.shim.jobs.configuration import ReloadRequest
 from raykorn.actors.shim.jobs.machine import Shim
 from raykorn.actors.shim.journalling import JournallingActor
 from raykorn.protocol.actor_calls import Closing, Receipt, ShimCalls
+from raykorn.protocol.controls import Control, ControlResult, DrainRequest, Update
 from raykorn.protocol.errors import Unavailable
-from raykorn.protocol.jobs import Spec
+from raykorn.protocol.jobs import Requester, Spec
 from raykorn.protocol.queues.config import PartitionConfig
-from raykorn.protocol.views import AuditSnapshot
+from raykorn.protocol.views import AuditSnapshot, BudgetView
 
 SUBMIT_TIMEOUT = 25.0  # how long a submission waits for the core to accept or reject it
 
@@ -29,7 +30,10 @@ class ShimActor(JournallingActor[Shim], ShimCalls):
 
     async def start_recovery(self) -> None:
         journal, traceparent = self.journal, self.tracer.traceparent
-        self.machine = Shim(self.setup.epoch, journal, self.backend_state, traceparent, time.time())
+        setup, nodes = self.setup, self.backend_state
+        self.machine = Shim(
+            setup.epoch, journal, nodes, traceparent, time.time(), setup.drains_bad_nodes
+        )
         for _ in self.machine.recover():
             await asyncio.sleep(0)
 
@@ -37,13 +41,21 @@ class ShimActor(JournallingActor[Shim], ShimCalls):
         for mailbox in self._answers.pop(ticket, ()):
             mailbox.append(answer)
 
-    async def submit(self, request: str, spec: Spec, user: str, groups: list[str]) -> Receipt:
+    async def submit(self, request: str, spec: Spec, owner: Requester, by: Requester) -> Receipt:
         self.require_running()
+
+        def may_go() -> bool:
+            """A repeat waits for the first, so that the two can be compared."""
+            return not (
+                self.machine.state.core.congested or self.machine.jobs.is_admitting(request)
+            )
+
         try:
             async with async_timeout(SUBMIT_TIMEOUT):
-                await self.until(lambda: not self.machine.state.core.congested)
+                while not may_go():  # another that waited may have gone first
+                    await self.until(may_go)
                 receipt: Receipt = await self._call(
-                    request, lambda: self.machine.submit(request, spec, user, groups, time.time())
+                    request, lambda: self.machine.submit(request, spec, owner, time.time(), by)
                 )
                 return receipt
         except asyncio.TimeoutError:
@@ -51,24 +63,39 @@ class ShimActor(JournallingActor[Shim], ShimCalls):
             self.loop.on_request(lambda: self.machine.withdraw(request, error, time.time()))
             raise error from None
 
-    async def cancel(self, job: int, index: int | None, reason: str, obstacle: str) -> None:
-        self.apply_and_commit(
-            lambda: self.machine.cancel(job, index, reason, time.time(), obstacle)
+    async def control(self, control: Control) -> list[ControlResult]:
+        results: list[ControlResult] = []
+        self.apply_and_commit(lambda: results.extend(self.machine.control(control, time.time())))
+        return results
+
+    async def update(self, update: Update) -> list[str]:
+        self.require_running()
+        ticket = uuid.uuid4().hex
+        changes: list[str] = await self._call(
+            ticket, lambda: self.machine.update(ticket, update, time.time())
         )
+        return changes
+
+    async def cancel(self, job: int, reason: str) -> None:
+        self.apply_and_commit(lambda: self.machine.cancel(job, None, reason, time.time()))
+
+    async def budgets(self, queues: list[str]) -> dict[str, list[BudgetView]]:
+        self.require_serving()
+        return self.machine.state.budgets.views(queues, time.time())
 
     async def delete_submission(self, job: int) -> None:
         self.apply_and_commit(lambda: self.machine.delete_submission(job))
 
-    async def reload(self, config: PartitionConfig, text: str) -> list[str]:
+    async def reload(self, config: PartitionConfig, text: str, user: str) -> list[str]:
         self.require_running()
-        request = ReloadRequest(uuid.uuid4().hex, config, text)
+        request = ReloadRequest(uuid.uuid4().hex, config, text, user)
         changes: list[str] = await self._call(request.ticket, lambda: self.machine.reload(request))
         return changes
 
-    async def drain(self, node: str, drained: bool) -> None:
+    async def drain(self, request: DrainRequest) -> None:
         self.require_running()
         ticket = uuid.uuid4().hex
-        await self._call(ticket, lambda: self.machine.drain(ticket, node, drained))
+        await self._call(ticket, lambda: self.machine.drain(ticket, request, time.time()))
 
     async def close(self, stop_tasks: bool) -> Closing:
         self.apply_and_commit(lambda: self.machine.close(stop_tasks, time.time()))

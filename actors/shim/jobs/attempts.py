@@ -1,27 +1,37 @@
 """Takes each attempt of a task from its ask to its release.
 
     delayed -> waiting -> reserving -> starting -> running -> stopping -> ended
-                       <-> queued --------------->
+       held <->        <-> queued --------------->
 
-The core's grant ends `waiting`, and `reserving.py` ends the next stage. A successor is `queued` on
-its node instead, as `slots.py` explains. The node's reports drive the rest. An attempt can end from
-any stage, but once it may have a process it keeps its resources until the node reports the exit or
-is lost.
+`asks.py` decides between `held` and `waiting`. The core's grant ends `waiting`, and `reserving.py`
+ends the next stage. A successor is `queued` on its node instead, as `slots.py` explains. The node's
+reports drive the rest. An attempt can end from any stage, but once it may have a process it keeps
+its resources until the node reports the exit or is lost.
 
-Every attempt ends in `_end`, exactly once, and that is the only place that sends a release. Whether
-another attempt follows is for `controller` to decide.
+Every attempt ends in `_end`, exactly once. Whether another follows is for `controller` to decide.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable
 
 from raykorn.actors.runtime.timers import Timers, earliest
-from raykorn.actors.shim import task_spans
+from raykorn.actors.shim import history, task_spans
 from raykorn.actors.shim.jobs import translate
+from raykorn.actors.shim.jobs.asks import Asks
 from raykorn.actors.shim.jobs.reserving import Reserving
 from raykorn.actors.shim.jobs.slots import Slot, Slots
 from raykorn.actors.shim.jobs.state import State
-from raykorn.actors.store.records import ON_A_NODE, Bundle, Job, Outcome, Stage, Task
+from raykorn.actors.store.records import (
+    NOT_ASKING,
+    ON_A_NODE,
+    Bundle,
+    EventKind,
+    Job,
+    Outcome,
+    Stage,
+    Task,
+)
 from raykorn.protocol import backend as b
 from raykorn.protocol import messages as m
 from raykorn.tracing.spans import RESERVE, START, WAIT
@@ -38,6 +48,7 @@ class Attempts:
         self._on_ended = on_ended  # called when a lone task's attempt, or a whole gang's, has ended
         self._live_members: Counter[int] = Counter()  # by gang's job number: attempts not ended
         self._stopping_gangs: set[int] = set()  # job numbers; every member has been told to stop
+        self.asks = Asks(state)
         self.reserving = Reserving(state, self._start, self.requeue)
         self.slots = Slots(state)
         self.timers: Timers[Task] = Timers()  # the end of a back-off, or a stop for Ray's drain
@@ -58,19 +69,21 @@ class Attempts:
                     self._live_members[job.number] += 1
         if tasks[0].stage is Stage.DELAYED:
             self.timers.set(tasks[0], tasks[0].since)
-        elif tasks[0].stage is Stage.WAITING:
-            self._ask(tasks)
+        self.asks.opened(job, tasks)
 
     def granted(self, grants: list[m.Granted]) -> None:
         """There is one grant for each member of a gang, or for each bundle of a Ray program."""
         state = self._state
         # An attempt that has ended has sent its release, and that release ends this grant too.
         tasks = [state.attempts[grant.key] for grant in grants if grant.key in state.attempts]
-        if not tasks or state.closing:
+        if not tasks or state.closing or tasks[0].stage is Stage.HELD:
             return
         bundles = [Bundle(grant.node, grant.generation, grant.devices) for grant in grants]
         if lost := next((bundle for bundle in bundles if not state.is_up(bundle)), None):
             self.requeue(tasks[0], f"node {lost.node} was lost")
+            return
+        if objection := self._objection(tasks, bundles):
+            self.requeue(tasks[0], objection)
             return
         for task, grant in zip(tasks, grants, strict=False):
             state.trace(task, WAIT, task.since, waited_for=grant.waited_for, after=task.reason)
@@ -80,6 +93,18 @@ class Attempts:
             state.move(task, Stage.RESERVING)
             state.place(task)
         self.reserving.begin(tasks)
+
+    def _objection(self, tasks: list[Task], bundles: list[Bundle]) -> str:
+        """Against a grant that crossed the news of a drain or of a spent budget, or a nominee's."""
+        state, job = self._state, self._state.jobs[tasks[0].job]
+        if state.drain_times:
+            ends_by = state.now + translate.max_runtime(job.spec) - translate.START_ALLOWANCE
+            for node in (bundle.node for bundle in bundles):
+                if (drain := state.settings.drains.get(node)) and drain.at < ends_by:
+                    return f"it could have outlasted the drain of node {node}"
+        if state.budgets.spent:
+            return state.budgets.forbids(job.queue, {n for t in tasks for n in job.resources(t)})
+        return ""
 
     def named_successors(self, message: m.Successors) -> None:
         for task in self.slots.add(message):
@@ -96,11 +121,24 @@ class Attempts:
             job.running += 1
             state.save(job)
             state.save(task)
+            state.budgets.started(job.use(task, at))
+            self.send_time_limit(job, task)  # an update may have overtaken its start
             if task.slot:
                 self._successor_started(task, at)
             elif task.stage is Stage.STARTING:
                 state.trace(task, START, task.since, at)
                 state.move(task, Stage.RUNNING)
+
+    def measured(self, event: b.Measured) -> Task | None:
+        """Returns the attempt, if it still runs."""
+        if task := self._state.attempts.get(event.key):
+            task.used, task.gpus_idle_since = event.used, event.gpus_idle_since
+            self._state.save(task)
+        return task
+
+    def send_time_limit(self, job: Job, task: Task) -> None:
+        if job.has_new_time_limit and job.spec.time_limit and task.started is not None:
+            self._state.commands.append(b.SetTimeLimit(task.key, task.node, job.spec.time_limit))
 
     def note_warnings(self, key: str, warnings: list[str]) -> None:
         if warnings and (task := self._state.attempts.get(key)):
@@ -113,12 +151,6 @@ class Attempts:
         state.commands.append(
             translate.start(state.jobs[task.job], task, state.traceparent(task.key))
         )
-
-    def _ask(self, tasks: list[Task]) -> None:
-        state = self._state
-        if state.core_knows(job := state.jobs[tasks[0].job]):
-            for message in translate.asks(job, tasks):
-                state.core.send(message, [task.key for task in tasks], "ask")
 
     def _start(self, task: Task) -> None:
         _note_run(task)
@@ -151,7 +183,7 @@ class Attempts:
             self._state.move(task, Stage.STOPPING)
             self._state.commands.append(b.Stop(task.key, task.node))
             self._stop_gang(task)
-        elif task.stage in (Stage.DELAYED, Stage.WAITING, Stage.RESERVING):
+        elif task.stage in (*NOT_ASKING, Stage.WAITING, Stage.RESERVING):
             self._end(task, outcome, reason)
 
     def requeue(self, task: Task, reason: str) -> None:
@@ -172,6 +204,20 @@ class Attempts:
         for task in self.slots.dropped(event):
             self._leave_node(task)
             self.slots.give_back(task)
+            if self.asks.room(job := self._state.jobs[task.job]) < 0:
+                self.asks.withdraw(job, [task])
+
+    def hold_excess(self, job: Job) -> None:
+        """Take back what has not been sent to start, as far as a hold or `max_running` demands."""
+        units = list(self._state.scheduling_units(job))[::-1]
+        for tasks in units:
+            if tasks[0].stage is Stage.WAITING and self.asks.room(job) < 0:
+                self.asks.withdraw(job, tasks)
+        for first, *_ in units:
+            if first.stage is Stage.QUEUED and self.asks.room(job) < 0:
+                self.slots.close(self.slots.by_name[first.slot])
+            elif first.stage is Stage.RESERVING and self.asks.room(job) < 0:
+                self.requeue(first, "its job was held" if job.held_by else "too many would run")
 
     def exited(self, event: b.Exited) -> None:
         state = self._state
@@ -182,6 +228,7 @@ class Attempts:
             self.started(event.key, event.node, event.started)
         self.note_warnings(event.key, event.warnings)
         task.exit_code, task.signal, task.finished = event.code, event.signal, event.at
+        task.used = event.used or task.used
         if event.lost:
             reason = event.error or f"it was lost on node {task.node}"
             self.lose(task, reason, never_ran=event.started is None)
@@ -189,7 +236,10 @@ class Attempts:
         job = state.jobs[task.job]
         if event.started is not None and not event.stopped:
             self.slots.note_run(job, event.at - event.started)
-        self._end(task, *translate.ending(job, task, event))
+        outcome, reason = translate.ending(job, task, event)
+        if outcome is Outcome.FAILED and task.ended_at_once and state.is_bad(task.node):
+            outcome, reason = Outcome.INTERRUPTED, f"{reason}, on the bad node {task.node}"
+        self._end(task, outcome, reason)
 
     def lose(self, task: Task, reason: str, never_ran: bool = False) -> None:
         """End an attempt whose process, if it had one, has gone with its node or its runner."""
@@ -205,6 +255,7 @@ class Attempts:
         state, stage = self._state, task.stage
         job = state.jobs[task.job]
         task.outcome, task.reason, task.nominated_node = outcome, reason, ""
+        task.gpus_idle_since = None
         task.finished = task.finished or state.now
         self._trace_end(task)
         state.move(task, Stage.ENDED)
@@ -212,13 +263,13 @@ class Attempts:
         self.timers.cancel(task)
         if task.started is not None:
             job.running -= 1
-            state.uses.append(job.use(task, task.finished))
+            state.uses.append(use := job.use(task, task.finished))
+            state.budgets.ended(use)
             state.save(job)
         if task.node:
             self._leave_node(task)
-        if stage is not Stage.DELAYED:  # a delayed attempt has no ask
-            for key in job.keys(task):
-                state.core.send(m.Release(key), [key], "release")
+            self._record_end(job, task)
+        self.asks.ended(job, task, stage)
         if job.spec.gang:
             self._live_members[job.number] -= 1
             if self._live_members[job.number]:
@@ -253,6 +304,22 @@ class Attempts:
             for task in gang:
                 self.interrupt(task, Outcome.SUCCEEDED, LEADER_FINISHED)
 
+    def _record_end(self, job: Job, task: Task) -> None:
+        """The next attempt will replace this record, so what it says goes into the history."""
+        is_final = task.cancel or (task.outcome is Outcome.SUCCEEDED and not job.spec.gang)
+        is_eventful = task.started is not None or task.outcome is Outcome.FAILED
+        if is_eventful and not is_final:
+            for event in history.of_task(job, task):
+                if event.kind == EventKind.PREEMPTED and (other := self._preemptor(task)):
+                    event = event._replace(text=f"{event.text}, of {other.user} in {other.queue}")
+                self._state.events.append(event)
+
+    def _preemptor(self, victim: Task) -> Job | None:
+        """None if a lowered maximum has evicted it, or the preemptor's job has ended since."""
+        by = victim.reason.removeprefix(history.PREEMPTED_BY)
+        found = re.match(r"job-([0-9]+)", by)
+        return self._state.jobs.get(int(found[1])) if found else None
+
     def _trace_end(self, task: Task) -> None:
         """Close the span of the stage in which the attempt ended."""
         state = self._state
@@ -260,6 +327,8 @@ class Attempts:
             state.spans.append(task_spans.run(state.jobs[task.job], task, state.now))
         elif task.stage is Stage.DELAYED:
             self._trace_back_off(task)
+        elif task.stage is Stage.HELD:
+            state.spans.append(task_spans.held(state.jobs[task.job], task, state.now, task.reason))
         elif task.stage in (Stage.WAITING, Stage.QUEUED):
             obstacle = state.obstacles.get(task.job, "")
             state.trace(task, WAIT, task.since, error=task.reason, waited_for=obstacle)
@@ -278,11 +347,12 @@ class Attempts:
         state = self._state
         for task in self.timers.due(state.now):
             if task.stage is Stage.DELAYED:
-                tasks = state.scheduling_unit(task)
+                tasks, job = state.scheduling_unit(task), state.jobs[task.job]
+                stage = Stage.WAITING if self.asks.may_ask(job) else Stage.HELD
                 for member in tasks:
                     self._trace_back_off(member)
-                    state.move(member, Stage.WAITING)
-                self._ask(tasks)
+                    state.move(member, stage)
+                self.asks.opened(job, tasks)
             else:
                 self.requeue(task, "Ray is about to remove its node")
         self.slots.advance()

@@ -1,4 +1,4 @@
-"""The applied queues and the drained nodes. The shim keeps them, as the core has no journal."""
+"""The applied queues. The shim keeps them, as the core has no journal."""
 
 from collections.abc import Iterable
 from itertools import count
@@ -19,6 +19,7 @@ class ReloadRequest(NamedTuple):
     ticket: str  # the caller is answered under this
     config: PartitionConfig
     text: str  # the queues.yaml that `config` came from
+    user: str = ""  # who has sent it
 
 
 class Configuration:
@@ -43,11 +44,15 @@ class Configuration:
         if message.error:
             state.replies.append((request.ticket, BadInput(message.error)))
             return
-        old = state.settings.config
+        old, old_text = state.settings.config, state.settings.text
         state.settings.config = with_draining(request.config, old, in_use)
         state.settings.text = request.text
         state.settings_changed = True
-        state.replies.append((request.ticket, summarize(old, state.settings.config)))
+        state.budgets.configure(state.settings.config)
+        changes = summarize(old, state.settings.config)
+        if changes or request.text != old_text:
+            state.log_admin(request.user, "config apply", "", "; ".join(changes))
+        state.replies.append((request.ticket, changes))
 
     def drop_drained_queues(self, in_use: Iterable[str]) -> None:
         """Forget the queues that a reload removed, once their last jobs have finished."""
@@ -57,18 +62,3 @@ class Configuration:
             kept = with_draining(replace(config, queues=listed), config, in_use)
             self._state.settings.config = kept
             self._state.settings_changed |= kept != config
-
-    def set_drained(self, name: str, drained: bool) -> None:
-        settings = self._state.settings
-        others = set(settings.drained) - {name}
-        settings.drained = sorted(others | {name} if drained else others)
-        self._state.settings_changed = True
-        self.send_node(name)
-
-    def send_node(self, name: str) -> None:
-        """Tell the core of a node's capacity, its drain and the foreign work on it."""
-        if node := self._state.nodes.get(name):
-            send = self._state.core.send
-            drained = node.draining or name in self._state.settings.drained
-            send(m.SetNode(name, node.capacity, node.labels, drained, node.generation))
-            send(m.SetForeign(name, name, node.foreign) if node.foreign else m.RemoveForeign(name))

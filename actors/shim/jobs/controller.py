@@ -1,77 +1,88 @@
-"""Takes each job from its submission to its end: admission, tasks, retries and dependencies.
+"""Takes each job from its submission to its end: admission, tasks and retries.
 
 A job is journalled, and its submitter answered, only once the core has accepted it into a queue.
 Its tasks are created as they are needed ("expansion"), so a job of millions of tasks stays small.
 """
 
-from collections import Counter, OrderedDict, defaultdict, deque
+from collections import Counter, OrderedDict
 
-from raykorn.actors.shim import task_spans
+from raykorn.actors.runtime.timers import earliest
+from raykorn.actors.shim import history, task_spans
 from raykorn.actors.shim.jobs import translate
 from raykorn.actors.shim.jobs.attempts import LEADER_FINISHED, Attempts, leaders_succeeded
+from raykorn.actors.shim.jobs.bad_nodes import BadNodes
+from raykorn.actors.shim.jobs.dependencies import Dependencies
+from raykorn.actors.shim.jobs.drains import Drains
 from raykorn.actors.shim.jobs.journal_reader import JournalReader
 from raykorn.actors.shim.jobs.state import State
-from raykorn.actors.store.records import Job, Outcome, Stage, Task
+from raykorn.actors.store.records import EventKind, Job, Outcome, Stage, Task
 from raykorn.protocol import messages as m
 from raykorn.protocol.actor_calls import Receipt
 from raykorn.protocol.backend import Exited
-from raykorn.protocol.errors import BadInput, RaykornError, Unavailable
+from raykorn.protocol.errors import BadInput, KeyReused, RaykornError, Unavailable, quote
 from raykorn.protocol.jobs import (
     CANCELLED,
     CLIENT_GONE,
     DELETED_REQUEST,
     FAILED,
     SUCCEEDED,
+    Requester,
     Spec,
     parse_id,
 )
+from raykorn.protocol.units import show_duration
 
 WAITING_WINDOW = 1000  # how many tasks of one job may exist and not be running
 MAX_LIVE_TASKS = 1_000_000  # with so many unfinished jobs and tasks, submissions are refused
 JOBS_PER_TURN = 2000  # how many may get their next tasks, or lose a dependency, in one turn
 LONGEST_BACKOFF = 300.0
-MAX_UNCREATED_TRACED = 100  # how many tasks get a trace if their job ends before its dependencies
+FAILED_ON_KEPT = 20  # how many nodes `Task.failed_on` lists
 
 
 class JobController:
-    def __init__(self, state: State, journal: JournalReader) -> None:
+    def __init__(self, state: State, journal: JournalReader, drains_bad_nodes: bool) -> None:
         self._state = state
         self._journal = journal
         self._admitting: dict[str, Job] = {}  # jobs that the core has not accepted yet, by request
         # By job number: tasks that were done before their job was accepted and could be journalled.
         self._ended_early: dict[int, list[Task]] = {}
-        # By job id: the jobs that wait for it to succeed, by number.
-        self._dependents: dict[str, dict[int, Job]] = defaultdict(dict)
-        # Each job that has yet to learn that a dependency has finished, and that dependency.
-        self._to_update: deque[tuple[Job, Job]] = deque()
-        # By number: the jobs that may have tasks to create in the next turn.
+        self._dependencies = Dependencies(state, journal)
+        # By number: the jobs that may have tasks to create, or to ask for, in the next turn.
         self.needs_expansion: OrderedDict[int, Job] = OrderedDict()
         self.jobs_per_queue: Counter[str] = Counter()  # how many unfinished jobs each queue has
         self.queue_emptied = False  # a queue has lost its last job since the last turn
         self.attempts = Attempts(state, self._retry_or_finish)
+        self.drains = Drains(state, self.attempts)
+        self.bad_nodes = BadNodes(state, self.attempts.asks, self.drains, drains_bad_nodes)
 
     # Admission
 
-    def submit(self, request: str, spec: Spec, user: str, groups: list[str]) -> None:
+    def submit(self, request: str, spec: Spec, owner: Requester, by: Requester) -> None:
         """The answer is a reply under `request`, once the job has a queue and is committed."""
         state = self._state
         if request in self._admitting:
             return
         unsaved = (job for job in state.changed_jobs.values() if job.request == request)
         if known := next(unsaved, None) or self._journal.job_for(request):
-            state.replies.append((request, Receipt(known.id, known.queue, [])))
+            reused = KeyReused(f"this Idempotency-Key has made {known.id}, from another request")
+            receipt = Receipt(known.id, known.queue, [])
+            state.replies.append((request, receipt if known.was_submitted_as(spec) else reused))
             return
         if refusal := self._reason_to_refuse(spec):
             state.replies.append((request, refusal))
             return
         state.counters.job += 1
         state.counters_changed = True
-        job = Job(state.counters.job, request, spec, user, groups, state.now)
-        job.waiting_for = [id for id in dict.fromkeys(spec.after) if parse_id(id)[0] in state.jobs]
+        job = Job(state.counters.job, request, spec, owner.user, owner.groups, state.now)
+        job.submitted_by, job.held_by = by, owner.user if spec.hold else ""
+        job.waiting_for = [id for id in spec.dependencies if parse_id(id)[0] in state.jobs]
         self._admitting[request] = job
         self.add(job)
         if state.core_knows(job):
             state.core.send(translate.application(job))
+
+    def is_admitting(self, request: str) -> bool:
+        return request in self._admitting
 
     def add(self, job: Job) -> None:
         """Track a job, whether new or from the journal."""
@@ -80,12 +91,9 @@ class JobController:
         self._state.uncreated += job.spec.count - job.expanded
         if job.queue:
             self.jobs_per_queue[job.queue] += 1
-        for id in job.waiting_for:
-            number = parse_id(id)[0]
-            if number in self._state.jobs:
-                self._dependents[id][job.number] = job
-            else:  # it finished, and the previous shim did not get as far as this job
-                self._to_update.append((job, self._journal.job(number) or _pruned(number, job)))
+            self._state.budgets.watch(job.queue)
+        self._dependencies.add(job)
+        self.drains.plan(job)
 
     def accepted(self, message: m.Accepted) -> None:
         state = self._state
@@ -93,14 +101,39 @@ class JobController:
         job = state.jobs.get(parse_id(message.app)[0])
         if job is None or job.queue:
             return
-        job.queue, job.accepted = message.queue, state.now
-        self.jobs_per_queue[job.queue] += 1
+        by = job.submitted_by.user if job.submitted_by else job.user
+        job.accepted, job.submitted_by = state.now, None
+        self.set_queue(job, message.queue)
         del self._admitting[job.request]
-        state.save(job)
+        if message.time_limit and not job.spec.time_limit:
+            job.change_spec(time_limit=message.time_limit)
+            self.attempts.asks.update(job)
+            self.drains.plan(job)
+        state.events.append(history.submission(job, by))
+        if job.held_by:
+            state.record_change(job, EventKind.HELD, f"held by {job.user}", job.user)
+        if by != job.user:
+            state.log_admin(by, "rerun", job.spec.rerun_of, f"{job.user}'s job: rerun as {job.id}")
         for task in [*self._ended_early.pop(job.number, ()), *state.tasks[job.number].values()]:
             state.save(task)
             self._trace_submission(task)
-        state.replies.append((job.request, Receipt(job.id, job.queue, message.warnings)))
+        unknown = [name for name in job.spec.exclude if name not in state.nodes][:3]
+        warnings = message.warnings + [f"there is no node {quote(n)} to exclude" for n in unknown]
+        state.replies.append((job.request, Receipt(job.id, job.queue, warnings)))
+
+    def set_queue(self, job: Job, queue: str) -> None:
+        self._leave_queue(job)
+        job.queue = queue
+        self.jobs_per_queue[queue] += 1
+        self._state.budgets.watch(queue)
+        self._state.save(job)
+
+    def _leave_queue(self, job: Job) -> None:
+        if job.queue:
+            self.jobs_per_queue[job.queue] -= 1
+            if not self.jobs_per_queue[job.queue]:
+                del self.jobs_per_queue[job.queue]
+                self.queue_emptied = True
 
     def rejected(self, message: m.Rejected) -> None:
         if job := self._state.jobs.get(parse_id(message.app)[0]):
@@ -118,19 +151,7 @@ class JobController:
             return Unavailable("the scheduler is stopping, and takes no new jobs")
         if len(state.attempts) + len(state.jobs) >= MAX_LIVE_TASKS:
             return Unavailable(f"{MAX_LIVE_TASKS:,} jobs and tasks are unfinished; try again later")
-        for id in spec.after:
-            number = parse_id(id)[0]
-            job = (
-                state.jobs.get(number)
-                or state.changed_jobs.get(number)
-                or self._journal.job(number)
-            )
-            if job is None or not job.queue:
-                return BadInput(f"after: no job {id}")
-            if job.state in (FAILED, CANCELLED):
-                ending = "has failed" if job.state == FAILED else "was cancelled"
-                return BadInput(f"after: {id} {ending}, so this job could never start")
-        return None
+        return self._dependencies.refusal(spec)
 
     # Tasks
 
@@ -138,18 +159,33 @@ class JobController:
         for _ in range(JOBS_PER_TURN):
             if not self.has_work:
                 break
-            if self._to_update:
-                self._update_dependent(*self._to_update.popleft())
-            else:
+            if not self._dependencies.unsettled:
                 self._expand(self.needs_expansion.popitem(last=False)[1])
+                continue
+            job, reason = self._dependencies.settle_next()
+            if reason:
+                self.cancel(job.number, None, reason)
+            elif job.finished is None:
+                self.needs_expansion[job.number] = job
+        self.drains.advance()
+        self.bad_nodes.advance()
         self.attempts.advance()
+
+    def look_again(self, number: int) -> None:
+        """The job may now have tasks to create, or to ask for."""
+        if job := self._state.jobs.get(number):
+            self.needs_expansion[number] = job
+
+    def next_timer(self) -> float | None:
+        own = (self.drains.next_timer(), self.bad_nodes.timers.deadline())
+        return self._state.now if self.has_work else earliest(self.attempts.next_timer(), *own)
 
     @property
     def has_work(self) -> bool:
         """Whether another turn should follow at once."""
         state = self._state
         may_ask = state.core.peer_epoch and state.unsent_jobs is None and not state.core.congested
-        return bool(self._to_update or (self.needs_expansion and may_ask))
+        return bool(self._dependencies.unsettled or (self.needs_expansion and may_ask))
 
     def _trace_submission(self, task: Task) -> None:
         self._state.spans.append(task_spans.submission(self._state.jobs[task.job], task))
@@ -159,13 +195,15 @@ class JobController:
         state, count = self._state, job.spec.count
         if job.waiting_for or job.cancel:
             return
+        self.attempts.asks.ask_for_held(job)
         not_running = len(state.tasks[job.number]) - job.running
         to_create = count if job.spec.gang else WAITING_WINDOW - not_running
-        indexes = range(job.expanded, min(job.expanded + to_create, count))
+        is_first = not job.expanded
+        indexes = job.spec.indexes(range(job.expanded, job.expanded + to_create))
         if not indexes:
             return
         tasks = [Task(job.number, index, 1, Stage.WAITING, state.now) for index in indexes]
-        job.expanded = indexes.stop
+        job.expanded += len(indexes)
         state.uncreated -= len(indexes)
         state.save(job)
         if job.spec.gang:
@@ -176,16 +214,26 @@ class JobController:
         if job.queue:
             for task in tasks:
                 self._trace_submission(task)
-                if job.spec.after and not indexes.start:
+                if is_first and job.spec.dependencies:
                     state.spans.append(task_spans.dependency(job, task, state.now))
-        for index in [index for index in job.skipped if index in indexes]:
+        for index in [index for index in job.skipped if index <= indexes[-1]]:
             job.skipped.remove(index)
             self.cancel(job.number, index, "cancelled")
 
     def _open(self, tasks: list[Task]) -> None:
-        self.attempts.open(tasks)
+        """Begin a new attempt of a lone task or a gang."""
+        job = self._state.jobs[tasks[0].job]
+        is_held = tasks[0].stage is Stage.WAITING and not self.attempts.asks.may_ask(job)
         for task in tasks:
+            if is_held:
+                task.move_to(Stage.HELD, task.since)
             self._state.save(task)
+        self.track(tasks)
+
+    def track(self, tasks: list[Task]) -> None:
+        """The attempt of a lone task or a gang, whether new or from the journal."""
+        self.attempts.open(tasks)
+        self.bad_nodes.opened(tasks)
 
     def cancel(self, number: int, index: int | None, reason: str) -> None:
         """Cancel a job, or one of its tasks. What has finished already is left as it is."""
@@ -195,7 +243,7 @@ class JobController:
         tasks = state.tasks[number]
         if index is None and not job.cancel:
             job.cancel, job.reason = True, reason
-        elif index is not None and job.expanded <= index < job.spec.count:
+        elif index is not None and job.is_yet_to_create(index):
             job.skipped = sorted({*job.skipped, index})
         state.save(job)
         cancelled = list(tasks.values() if index is None else filter(None, [tasks.get(index)]))
@@ -220,7 +268,9 @@ class JobController:
                 if task.outcome is not Outcome.SUCCEEDED and not task.cancel:
                     task.outcome, task.reason = Outcome.SUCCEEDED, LEADER_FINISHED
         outcomes = {task.outcome for task in tasks}
+        suspect = self.bad_nodes.attempt_ended(job, tasks)
         failures = tasks[0].failures
+        self.needs_expansion[job.number] = job
         if any(task.cancel for task in tasks) or outcomes == {Outcome.SUCCEEDED}:
             self._finish_tasks(job, tasks)
         elif job.spec.pty and Outcome.INTERRUPTED in outcomes and _has_had_terminal(tasks):
@@ -232,33 +282,48 @@ class JobController:
         elif Outcome.INTERRUPTED in outcomes or Outcome.FAILED not in outcomes:
             # Back off if it reached a node and never ran, or a broken node would cause a busy loop.
             never_ran = all(task.started is None for task in tasks) and bool(tasks[0].runs)
-            self._retry(tasks, Outcome.INTERRUPTED, failures, delay=1.0 if never_ran else 0.0)
+            self._open(self._retry(tasks, Outcome.INTERRUPTED, delay=1.0 if never_ran else 0.0))
         elif failures < job.spec.retries:
-            self._retry(tasks, Outcome.FAILED, failures + 1, min(2.0**failures, LONGEST_BACKOFF))
+            self._retry_after_failure(job, tasks, suspect)
         else:
             self._finish_tasks(job, tasks)
 
-    def _retry(self, tasks: list[Task], cause: Outcome, failures: int, delay: float) -> None:
+    def _retry_after_failure(self, job: Job, tasks: list[Task], suspect: str) -> None:
+        """`suspect` is the node that may be to blame, if any."""
+        state, failures = self._state, tasks[0].failures + 1
+        delay = min(2.0 ** (failures - 1), LONGEST_BACKOFF)
+        retry = self._retry(tasks, Outcome.FAILED, delay)
+        avoids = bool(suspect) and self.bad_nodes.is_worth_avoiding(job, tasks, suspect)
+        for task in retry:
+            task.failures, task.avoided = failures, suspect if avoids else ""
+            task.failed_on = (
+                [*task.failed_on, suspect][-FAILED_ON_KEPT:] if suspect else task.failed_on
+            )
+        text = f"retry {failures} of {job.spec.retries}, in {show_duration(delay)}"
+        blamed = retry[tasks.index(_blamed(tasks, Outcome.FAILED))]
+        state.events.append(history.of_attempt(job, blamed, state.now, EventKind.RETRIED, text))
+        self._open(retry)
+
+    def _retry(self, tasks: list[Task], cause: Outcome, delay: float) -> list[Task]:
+        """The records of the next attempt."""
         blamed = _blamed(tasks, cause)
         who = f"{blamed.id}: " if len(tasks) > 1 else ""
-        reason = f"attempt {blamed.attempt} ended: {who}{blamed.reason}"
         now = self._state.now
-        self._open(
-            [
-                Task(
-                    job=old.job,
-                    index=old.index,
-                    attempt=old.attempt + 1,
-                    stage=Stage.DELAYED if delay else Stage.WAITING,
-                    since=now + delay,
-                    failures=failures,
-                    runs=old.runs,
-                    reason=reason,
-                    delayed=now if delay else 0.0,
-                )
-                for old in tasks
-            ]
-        )
+        return [
+            Task(
+                job=old.job,
+                index=old.index,
+                attempt=old.attempt + 1,
+                stage=Stage.DELAYED if delay else Stage.WAITING,
+                since=now + delay,
+                failures=old.failures,
+                failed_on=old.failed_on,
+                runs=old.runs,
+                reason=f"attempt {blamed.attempt} ended: {who}{blamed.reason}",
+                delayed=now if delay else 0.0,
+            )
+            for old in tasks
+        ]
 
     def _finish_tasks(self, job: Job, tasks: list[Task]) -> None:
         state = self._state
@@ -275,7 +340,6 @@ class JobController:
             if not job.queue:
                 self._ended_early.setdefault(job.number, []).append(task)
         state.save(job)
-        self.needs_expansion[job.number] = job
         self._finish_job_if_done(job)
 
     # Finishing a job
@@ -294,11 +358,12 @@ class JobController:
             job.state = FAILED if FAILED in job.results and not job.cancel else CANCELLED
             job.reason = job.reason or "a task was cancelled"
         if job.queue and job.waiting_for:
-            for index in range(min(count, MAX_UNCREATED_TRACED)):
-                task = task_spans.uncreated_task(job, index)
+            for task in task_spans.uncreated_tasks(job):
                 self._trace_submission(task)
                 state.spans.append(task_spans.dependency(job, task, state.now, job.reason))
-        job.finished = state.now
+        job.finished, job.held_by = state.now, ""
+        if job.queue:
+            state.events.append(history.ending(job))
         state.save(job)
         state.core.send(m.RemoveApp(job.id, job.state == FAILED))
         self._forget(job)
@@ -315,28 +380,11 @@ class JobController:
         self._state.uncreated -= job.spec.count - job.expanded
         self.needs_expansion.pop(job.number, None)
         self._ended_early.pop(job.number, None)
-        self.attempts.slots.forget_job(job)
+        for part in (self.attempts.slots, self.attempts.asks, self.drains, self.bad_nodes):
+            part.forget_job(job)
         self.withdraw(job.request, BadInput(f"the job ended before it had a queue: {job.reason}"))
-        if job.queue:
-            self.jobs_per_queue[job.queue] -= 1
-            if not self.jobs_per_queue[job.queue]:
-                del self.jobs_per_queue[job.queue]
-                self.queue_emptied = True
-        for id in job.waiting_for:
-            if (waiting := self._dependents.get(id)) is not None:
-                waiting.pop(job.number, None)
-        self._to_update += [(other, job) for other in self._dependents.pop(job.id, {}).values()]
-
-    def _update_dependent(self, dependent: Job, job: Job) -> None:
-        if dependent.finished is not None:
-            return
-        if job.state == SUCCEEDED:
-            dependent.waiting_for.remove(job.id)
-            self._state.save(dependent)
-            self.needs_expansion[dependent.number] = dependent
-        else:
-            ending = "failed" if job.state == FAILED else "was cancelled"
-            self.cancel(dependent.number, None, f"it was to run after {job.id}, which {ending}")
+        self._leave_queue(job)
+        self._dependencies.finished(job)
 
 
 def _blamed(tasks: list[Task], cause: Outcome) -> Task:
@@ -345,8 +393,3 @@ def _blamed(tasks: list[Task], cause: Outcome) -> Task:
 
 def _has_had_terminal(tasks: list[Task]) -> bool:
     return tasks[0].index == 0 and tasks[0].started is not None
-
-
-def _pruned(number: int, dependent: Job) -> Job:
-    """A stand-in for a finished job that the journal no longer has, and so cannot vouch for."""
-    return Job(number, "", dependent.spec, "", [], 0.0, state=CANCELLED)

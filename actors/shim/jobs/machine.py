@@ -1,7 +1,13 @@
 """The shim's state machine: it routes each input to the part that handles it.
 
-`controller` handles jobs, `attempts` their tasks' attempts, `capacity` what Ray holds for those,
-and `configuration` the queues and drains. They share `state`, and `translate` builds messages.
+    controller, dependencies   jobs, from their submission to their end
+    controls, updates          what users do to them meanwhile
+    attempts, asks, slots      their tasks' attempts
+    reserving, capacity        what Ray holds for those
+    configuration              the queues
+    drains, bad_nodes          the nodes that take no work
+
+They share `state`, and `translate` builds messages.
 
 The turn loop commits `take_changes()` before it carries out anything else of a turn. So an
 acknowledgement, a start or a reply is never ahead of the journal.
@@ -11,17 +17,22 @@ from collections.abc import Callable, Iterator
 from itertools import zip_longest
 
 from raykorn.actors.runtime.state_machine import StateMachine
+from raykorn.actors.runtime.timers import earliest
+from raykorn.actors.shim.history import PREEMPTED_BY
 from raykorn.actors.shim.jobs.configuration import Configuration, ReloadRequest
 from raykorn.actors.shim.jobs.controller import JobController
+from raykorn.actors.shim.jobs.controls import Controls
 from raykorn.actors.shim.jobs.journal_reader import JournalReader
 from raykorn.actors.shim.jobs.recovery import Recovery
 from raykorn.actors.shim.jobs.snapshots import Snapshots
 from raykorn.actors.shim.jobs.state import State
-from raykorn.actors.store.records import ON_A_NODE, Changes, Counters, Stage, Task
+from raykorn.actors.shim.jobs.updates import Updates
+from raykorn.actors.store.records import NOT_ASKING, ON_A_NODE, Changes, Counters, Stage, Task
 from raykorn.protocol import backend as b
 from raykorn.protocol import messages as m
-from raykorn.protocol.errors import NotFound, RaykornError, quote
-from raykorn.protocol.jobs import Spec, attempt_of
+from raykorn.protocol.controls import Control, ControlResult, DrainRequest, Update
+from raykorn.protocol.errors import RaykornError
+from raykorn.protocol.jobs import Requester, Spec, attempt_of
 from raykorn.protocol.views import AuditSnapshot
 from raykorn.tracing.spans import task_of
 
@@ -36,6 +47,7 @@ class Shim(StateMachine):
         nodes: list[b.NodeUp],
         traceparent: Callable[[str], str],
         now: float,
+        drains_bad_nodes: bool = True,
     ) -> None:
         """It takes no input until `recover` has run to its end."""
         super().__init__(m.SHIM, epoch, (m.CORE, m.PLACEHOLDERS))
@@ -44,6 +56,7 @@ class Shim(StateMachine):
         self.state = state = State(
             journalled.settings,
             journalled.counters or Counters(),
+            journal,
             self.links[m.CORE],
             self.links[m.PLACEHOLDERS],
             self.commands,
@@ -52,11 +65,14 @@ class Shim(StateMachine):
         )
         state.now = now
         state.nodes = {node.name: node for node in nodes}
-        self.jobs = JobController(state, journal)
+        state.budgets.configure(state.settings.config)
+        self.jobs = JobController(state, journal, drains_bad_nodes)
         self.attempts = self.jobs.attempts
         self._reserving = self.attempts.reserving
         self._configuration = Configuration(state)
-        self._snapshots = Snapshots(state, self.attempts, self._configuration)
+        self._controls = Controls(state, self.jobs)
+        self.updates = Updates(state, self.jobs)
+        self._snapshots = Snapshots(state, self.jobs, self._configuration, self.updates)
         self._recovery = Recovery(state, self.jobs, journal)
         self._past_usage = journalled.past  # the core's last usage checkpoint
         self._unsaved_usage: list[m.PastUse] = []  # that checkpoint, until it is committed
@@ -67,21 +83,28 @@ class Shim(StateMachine):
 
     # Requests
 
-    def submit(self, request: str, spec: Spec, user: str, groups: list[str], now: float) -> None:
+    def submit(
+        self, request: str, spec: Spec, owner: Requester, now: float, by: Requester | None = None
+    ) -> None:
         self.state.now = now
-        self.jobs.submit(request, spec, user, groups)
+        self.jobs.submit(request, spec, owner, by or owner)
 
     def withdraw(self, request: str, error: RaykornError, now: float) -> None:
         self.state.now = now
         self.jobs.withdraw(request, error)
 
-    def cancel(
-        self, job: int, index: int | None, reason: str, now: float, obstacle: str = ""
-    ) -> None:
-        """`obstacle` is what the job waited for. Its trace would otherwise get it from a grant."""
-        self.state.now, self.state.obstacles = now, {job: obstacle}
+    def control(self, control: Control, now: float) -> list[ControlResult]:
+        self.state.now = now
+        return self._controls.apply(control)
+
+    def update(self, ticket: str, update: Update, now: float) -> None:
+        self.state.now = now
+        self.updates.request(ticket, update)
+
+    def cancel(self, job: int, index: int | None, reason: str, now: float) -> None:
+        """For a cause that is no user's command."""
+        self.state.now = now
         self.jobs.cancel(job, index, reason)
-        self.state.obstacles = {}
 
     def delete_submission(self, job: int) -> None:
         self.jobs.delete_submission(job)
@@ -89,15 +112,11 @@ class Shim(StateMachine):
     def reload(self, request: ReloadRequest) -> None:
         self._configuration.reload(request)
 
-    def drain(self, ticket: str, node: str, drained: bool) -> None:
-        state = self.state
-        if node in state.nodes or node in state.settings.drained:
-            self._configuration.set_drained(node, drained)
-            if up := state.nodes.get(node):
-                self._reserving.capacity.node_changed(up)
-            state.replies.append((ticket, None))
-        else:
-            state.replies.append((ticket, NotFound(f"no node {quote(node)}")))
+    def drain(self, ticket: str, request: DrainRequest, now: float) -> None:
+        self.state.now = now
+        self.state.replies.append((ticket, self.jobs.drains.request(request)))
+        if not request.drained:
+            self.jobs.bad_nodes.forget_node(request.node)
 
     def close(self, stop_tasks: bool, now: float) -> None:
         """Start nothing more. Tasks that are stopped run again after the next `up`."""
@@ -129,8 +148,10 @@ class Shim(StateMachine):
         state.now = now
         match message:
             case m.Granted():
+                self._count_budgets()
                 self.attempts.granted([message])
             case m.GangGranted():
+                self._count_budgets()
                 self.attempts.granted(message.members)
             case m.Successors():
                 self.attempts.named_successors(message)
@@ -151,22 +172,32 @@ class Shim(StateMachine):
                 self._requeue(message.key, message.reason)
             case m.BlockLost():
                 self._reserving.group_lost(message.placement_group)
-            case m.Nominated() if (task := state.attempts.get(message.key)) and not task.node:
+            case m.Nominated() if (task := self._asking(message.key)) and not task.node:
                 task.nominated_node = message.node
                 state.save(task)
+            case m.Withdrawn():
+                self.jobs.look_again(self.attempts.asks.withdrawn(message.key))
+            case m.UpdateChecked():
+                self.updates.checked(message)
             case m.Reloaded():
                 self._configuration.reloaded(message, self.jobs.jobs_per_queue)
+                self._count_budgets()  # before the grants that follow from the new queues
             case m.UsageCheckpoint():
                 self._past_usage = self._unsaved_usage = message.past
             case m.Synced():
                 self.synced = True
 
     def _requeue(self, key: str, reason: str) -> None:
-        if task := self.state.attempts.get(attempt_of(key)):
+        if task := self._asking(attempt_of(key)):
             self.attempts.requeue(task, reason)
 
+    def _asking(self, key: str) -> Task | None:
+        """The attempt, unless the core's message is about an ask that has been taken back."""
+        task = self.state.attempts.get(key)
+        return task if task and task.stage is not Stage.HELD else None
+
     def _preempted_by(self, by: str) -> str:
-        return f"preempted by {task_of(by) if by in self.state.attempts else by}"
+        return PREEMPTED_BY + (task_of(by) if by in self.state.attempts else by)
 
     # The backend
 
@@ -179,8 +210,10 @@ class Shim(StateMachine):
             case b.Started():
                 self.attempts.started(event.key, event.node, event.at)
                 self.attempts.note_warnings(event.key, event.warnings)
-                if (task := state.attempts.get(event.key)) and task.job in state.jobs:
-                    self.jobs.needs_expansion[task.job] = state.jobs[task.job]
+                if task := state.attempts.get(event.key):
+                    self.jobs.look_again(task.job)
+            case b.Measured() if task := self.attempts.measured(event):
+                self.jobs.bad_nodes.still_runs(task)
             case b.Exited():
                 self.jobs.exited(event)
             case b.Recalled():
@@ -198,7 +231,7 @@ class Shim(StateMachine):
         if old and old.generation != node.generation:
             self._remove_node(node.name)
         state.nodes[node.name] = node
-        self._configuration.send_node(node.name)
+        self.jobs.drains.send_node(node.name)
         self._reserving.capacity.node_changed(node)
         if old and old.drain_deadline != node.drain_deadline:
             for task in state.placed_on(node.name):
@@ -208,11 +241,13 @@ class Shim(StateMachine):
         del self.state.nodes[name]
         self.state.core.send(m.RemoveNode(name))
         self.attempts.node_lost(name)
+        self.jobs.bad_nodes.forget_node(name)
 
     # Turns
 
     def advance(self, now: float) -> None:
         self.state.now = now
+        self._count_budgets()
         self._snapshots.go_on()
         self.jobs.advance()
         # An attempt that has ended since the last turn must not start: its node may have restarted.
@@ -222,10 +257,14 @@ class Shim(StateMachine):
             self.jobs.queue_emptied = False
             self._configuration.drop_drained_queues(self.jobs.jobs_per_queue)
 
+    def _count_budgets(self) -> None:
+        if self.state.count_budgets():
+            self.attempts.slots.close_over_budget()
+
     def next_timer(self) -> float | None:
-        if self.jobs.has_work or self._snapshots.can_go_on:
+        if self._snapshots.can_go_on:
             return self.state.now
-        return self.attempts.next_timer()
+        return earliest(self.jobs.next_timer(), self.state.budgets.next_timer())
 
     def take_changes(self) -> Changes:
         changes = self.state.take_changes()
@@ -241,7 +280,7 @@ class Shim(StateMachine):
         attempts = {
             key: bundle.node if bundle else ""
             for task in state.attempts.values()
-            if task.stage is not Stage.DELAYED
+            if task.stage not in NOT_ASKING
             for key, bundle in zip_longest(state.jobs[task.job].keys(task), task.bundles)
         }
         for slot in self.attempts.slots.by_name.values():  # only the first holds the allocation

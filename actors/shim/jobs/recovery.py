@@ -41,6 +41,7 @@ class Recovery:
         for step in (self._adopt, self._check_nodes, self._resend):
             yield from _in_slices(step(task) for task in placed if task in state.placed)
         attempts.slots.close_all()
+        state.count_budgets()
 
     def _load(self) -> Iterator[object]:
         state, after = self._state, 0
@@ -53,7 +54,7 @@ class Recovery:
                 times = (task.since for task in tasks if task.stage is not Stage.DELAYED)
                 self._last_change = max(self._last_change, max(times, default=0.0))
                 yield job
-                yield from map(self._attempts.open, state.scheduling_units(job))
+                yield from map(self._jobs.track, state.scheduling_units(job))
 
     def _retrace(self) -> Iterator[object]:
         state, finished = self._state, self._journal.last_finished_jobs(SLICE)
@@ -100,6 +101,7 @@ class Recovery:
         """The backend ignores a repeat. Successors are recalled instead."""
         state, attempts = self._state, self._attempts
         attempts.plan_for_drain(task)
+        attempts.send_time_limit(state.jobs[task.job], task)
         if task.stage is Stage.STARTING:
             attempts.send_start(task)
         elif task.stage is Stage.RESERVING and not (state.jobs[task.job].spec.gang and task.index):

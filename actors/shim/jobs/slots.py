@@ -80,8 +80,12 @@ class Slots:
     def add(self, message: m.Successors) -> list[Task]:
         """Returns the successors that are to be sent to the node. The rest go back to the core."""
         state = self._state
-        tasks = [state.attempts[key] for key in message.keys if key in state.attempts]
-        if (slot := self._open_slot(message.slot)) is None:
+        named = filter(None, map(state.attempts.get, message.keys))
+        if not (tasks := [task for task in named if task.stage is not Stage.HELD]):
+            return []
+        job = state.jobs[tasks[0].job]
+        is_spent = state.budgets.forbids(job.queue, job.resources(tasks[0]))
+        if is_spent or (slot := self._open_slot(message.slot)) is None:
             for task in reversed(tasks):  # each goes to the front
                 state.core.send(m.GiveBack(task.key))
             return []
@@ -137,6 +141,13 @@ class Slots:
         self._run_times.clear()
         for slot in self.by_name.values():
             self.close(slot)
+
+    def close_over_budget(self) -> None:
+        state = self._state
+        for slot in self.by_name.values():
+            job = state.jobs[(first := next(iter(slot.members))).job]
+            if state.budgets.forbids(job.queue, job.resources(first)):
+                self.close(slot)
 
     def advance(self) -> None:
         for slot in self.timers.due(self._state.now):

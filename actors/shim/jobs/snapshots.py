@@ -9,20 +9,27 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 from raykorn.actors.shim.jobs import translate
-from raykorn.actors.shim.jobs.attempts import Attempts
 from raykorn.actors.shim.jobs.configuration import Configuration
+from raykorn.actors.shim.jobs.controller import JobController
 from raykorn.actors.shim.jobs.slots import Slot
 from raykorn.actors.shim.jobs.state import State
+from raykorn.actors.shim.jobs.updates import Updates
 from raykorn.actors.store.records import Job
 from raykorn.protocol import messages as m
 
 
 class Snapshots:
-    def __init__(self, state: State, attempts: Attempts, configuration: Configuration) -> None:
+    def __init__(
+        self, state: State, jobs: JobController, configuration: Configuration, updates: Updates
+    ) -> None:
+        attempts = jobs.attempts
         self._state = state
         self._slots = attempts.slots
         self._reserving = attempts.reserving
+        self._asks = attempts.asks
+        self._jobs = jobs
         self._configuration = configuration
+        self._updates = updates
 
     @property
     def can_go_on(self) -> bool:
@@ -31,12 +38,15 @@ class Snapshots:
     def begin_for_core(self, past_usage: list[m.PastUse]) -> None:
         state, send = self._state, self._state.core.send
         self._slots.close_all()
+        for number in self._asks.core_restarted():
+            self._jobs.look_again(number)
         send(m.SnapshotBegin(state.settings.config))
         send(m.UsageCheckpoint(past_usage))
+        send(state.budgets.message())
         if state.closing:
             send(m.Pause())
         for name in state.nodes:
-            self._configuration.send_node(name)
+            self._jobs.drains.send_node(name)
         state.unsent_jobs = OrderedDict.fromkeys(n for n, job in state.jobs.items() if job.queue)
 
     def go_on(self) -> None:
@@ -53,6 +63,7 @@ class Snapshots:
             for job in [job for job in state.jobs.values() if not job.queue]:
                 self._send(job)
             self._configuration.resend_reloads()
+            self._updates.resend()
 
     def send_to_placeholder_manager(self) -> None:
         state = self._state
@@ -78,10 +89,11 @@ class Snapshots:
     def _messages(self, job: Job) -> Iterator[m.Message]:
         yield translate.application(job)
         slots: dict[Slot, None] = {}
+        outlasts = self._asks.outlasted(job)
         for tasks in sorted(self._state.scheduling_units(job), key=lambda tasks: tasks[0].since):
             if slot := self._slots.of(tasks[0]):
                 slots[slot] = None
             else:
-                yield from translate.asks(job, tasks)
+                yield from translate.asks(job, tasks, outlasts)
         for slot in slots:
-            yield from translate.closed_slot(job, slot.name, list(slot.members))
+            yield from translate.closed_slot(job, slot.name, list(slot.members), outlasts)

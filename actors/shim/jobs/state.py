@@ -4,12 +4,17 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
 from raykorn.actors.runtime.link import Link
-from raykorn.actors.shim.task_spans import span
+from raykorn.actors.shim import history
+from raykorn.actors.shim.budgets.counter import Budgets
+from raykorn.actors.shim.jobs.journal_reader import JournalReader
+from raykorn.actors.shim.task_spans import change, span, uncreated_tasks
 from raykorn.actors.store.records import (
+    AdminEntry,
     Block,
     Bundle,
     Changes,
     Counters,
+    Event,
     Job,
     Settings,
     Stage,
@@ -25,6 +30,7 @@ class State:
         self,
         settings: Settings,
         counters: Counters,
+        journal: JournalReader,
         core: Link,
         placeholders: Link,
         commands: list[Command],
@@ -37,11 +43,14 @@ class State:
         self.tasks: dict[int, dict[int, Task]] = {}  # those that are not done, by job and index
         self.attempts: dict[str, Task] = {}  # the tasks whose attempt has not ended, by its key
         self.uncreated = 0  # how many tasks the unfinished jobs have yet to create
+        self.held = 0  # how many tasks are in that stage
         self.placed: dict[Task, None] = {}  # an ordered set of those that have a node
         self._placed_on: dict[str, dict[Task, None]] = {}  # the same, under each of their nodes
         # While the core is being sent a snapshot, the numbers of the jobs that are yet to go.
         self.unsent_jobs: OrderedDict[int, None] | None = None
         self.nodes: dict[str, NodeUp] = {}  # the live ones, by name
+        self.drain_times: list[float] = []  # when nodes are to be drained, in order
+        self.budgets = Budgets(journal.steps_from, lambda: self.uses, self._running_uses)
         self.obstacles: dict[int, str] = {}  # while a job is being cancelled, what it waited for
         self.closing = False  # the scheduler is stopping, so nothing more starts
         self.now = 0.0  # the time of the input that is being handled
@@ -61,11 +70,13 @@ class State:
         self.settings_changed = False
         self.counters_changed = False
         self.uses: list[Use] = []  # the usage of the attempts that have ended
+        self.events: list[Event] = []
+        self.admin_log: list[AdminEntry] = []
 
     @property
     def backlog(self) -> int:
         """How many tasks, created or not, have yet to get a node."""
-        return self.uncreated + len(self.attempts) - len(self.placed)
+        return self.uncreated + len(self.attempts) - len(self.placed) - self.held
 
     def move(self, task: Task, stage: Stage) -> None:
         task.move_to(stage, self.now)
@@ -99,6 +110,10 @@ class State:
         node = self.nodes.get(bundle.node)
         return node is not None and node.generation == bundle.generation
 
+    def is_bad(self, node: str) -> bool:
+        """Whether it was drained because jobs failed there."""
+        return (drain := self.settings.drains.get(node)) is not None and not drain.user
+
     def core_knows(self, job: Job) -> bool:
         """If it does not, a snapshot will tell it of the job and all its asks."""
         if self.unsent_jobs is None:
@@ -126,6 +141,38 @@ class State:
         job = self.jobs[task.job]
         self.spans.append(span(job, task, name, start, end or self.now, error, attributes))
 
+    def record_change(
+        self, job: Job, kind: str, text: str, user: str, tasks: list[Task] | None = None
+    ) -> None:
+        """Put what someone has done into the job's history and traces, and the admin log.
+
+        It concerns the whole job, unless `tasks` are given.
+        """
+        self.events.append(history.of_job(job, self.now, kind, text))
+        if tasks is None:
+            tasks = list(self.tasks[job.number].values()) or uncreated_tasks(job)
+        self.spans += (change(job, task, self.now, text) for task in tasks)
+        if user != job.user:
+            self.log_admin(user, history.COMMANDS[kind], job.id, f"{job.user}'s job: {text}")
+
+    def log_admin(self, user: str, action: str, subject: str, text: str) -> None:
+        self.admin_log.append(AdminEntry(self.now, user, action, subject, text))
+
+    def count_budgets(self) -> bool:
+        """If a recount is due, tell the core and the webhooks of a change, and return true."""
+        if (due := self.budgets.next_timer()) is None or due > self.now:
+            return False
+        if message := self.budgets.advance(self.now):
+            self.core.send(message)
+        if (news := self.budgets.news(self.settings, self.now)) is not None:
+            self.events += news
+            self.settings_changed = True
+        return True
+
+    def _running_uses(self) -> Iterable[Use]:
+        started = (task for task in self.placed if task.started is not None)
+        return (self.jobs[task.job].use(task, self.now) for task in started)
+
     def take_changes(self) -> Changes:
         changes = Changes(
             jobs=list(self.changed_jobs.values()),
@@ -134,8 +181,10 @@ class State:
             counters=self.counters if self.counters_changed else None,
             uses=self.uses,
             blocks=self.changed_blocks,
+            events=self.events,
+            admin_log=self.admin_log,
         )
         self.changed_jobs, self.changed_tasks, self.uses = {}, {}, []
-        self.changed_blocks = {}
+        self.changed_blocks, self.events, self.admin_log = {}, [], []
         self.settings_changed = self.counters_changed = False
         return changes

@@ -1,17 +1,21 @@
 """Translates between jobs and tasks, and the messages of the other actors and the backend."""
 
 import math
+from bisect import bisect_right
 from signal import Signals
 
 from raykorn.actors.shim.jobs import variables
 from raykorn.actors.shim.jobs.blocks import pooled
-from raykorn.actors.store.records import Job, Outcome, Stage, Task
+from raykorn.actors.store.records import NOT_ASKING, Job, Outcome, Stage, Task
 from raykorn.protocol import messages as m
 from raykorn.protocol.backend import CreatePlacementGroup, Exited, Start
+from raykorn.protocol.filters import NodeFilter
+from raykorn.protocol.jobs import Requester, Spec
 from raykorn.protocol.resources import CPU, GPU, MEMORY, Resources, show_amount
 from raykorn.protocol.units import show_duration
 
 START_ALLOWANCE = 2.0  # seconds from a grant to a process, with plenty to spare
+CLOCK_ERROR = 1.0  # a node times a limit on one clock, and reports a run by another
 _STANDARD = (CPU, MEMORY, GPU)
 _SIGNALS = {signal.value: signal.name for signal in Signals}
 
@@ -24,42 +28,67 @@ def application(job: Job) -> m.AddApp:
     if job.queue:
         app.placed = True
         return app
-    demands = [
-        m.Demand(group.resources, group.count if spec.gang else spec.bundles or 1, group.selector)
-        for group in spec.groups or [spec]
-    ]
-    app.demands = [demands] if spec.gang else [[demand] for demand in demands]
+    app.demands = demands(spec)
+    by = job.submitted_by or Requester(job.user, job.groups)
+    app.requested = m.Requested(by, spec.priority, spec.time_limit)
     return app
 
 
-def asks(job: Job, tasks: list[Task]) -> list[m.Message]:
+def demands(spec: Spec) -> list[list[m.Demand]]:
+    each = [
+        m.Demand(group.resources, group.count if spec.gang else spec.bundles or 1, group.selector)
+        for group in spec.groups or [spec]
+    ]
+    return [each] if spec.gang else [[demand] for demand in each]
+
+
+def max_runtime(spec: Spec) -> float:
+    """The longest that an attempt can hold its allocation."""
+    return (spec.time_limit or math.inf) + spec.grace + START_ALLOWANCE
+
+
+def outlasted(spec: Spec, drain_times: list[float], now: float) -> float:
+    """The last of these times that an attempt which was granted now might run past, or zero."""
+    count = bisect_right(drain_times, now + max_runtime(spec))
+    return drain_times[count - 1] if count else 0.0
+
+
+def asks(job: Job, tasks: list[Task], outlasts: float) -> list[m.Message]:
     """The asks or allocations that the core must hold for a lone task, or for a gang."""
-    live = (task for task in tasks if task.stage not in (Stage.DELAYED, Stage.ENDED))
-    found = [ask for task in live for ask in _asks_of(job, task)]
-    spec = job.spec
-    if not (spec.gang or spec.bundles > 1):
-        return [*found]
-    for ask in found:
-        ask.gang_id = tasks[0].id
-    if tasks[0].stage is Stage.WAITING:
+    found, spec = members(job, tasks, outlasts), job.spec
+    if (spec.gang or spec.bundles > 1) and tasks[0].stage is Stage.WAITING:
         label = spec.same or spec.prefer_same
         return [m.AskGang(found, label, same_required=bool(spec.same), prefers_even=spec.torch)]
     return [*found]
 
 
-def _asks_of(job: Job, task: Task) -> list[m.Ask]:
-    group = job.spec.group(task.index)
-    max_runtime = (job.spec.time_limit or math.inf) + job.spec.grace + START_ALLOWANCE
+def members(job: Job, tasks: list[Task], outlasts: float) -> list[m.Ask]:
+    live = (task for task in tasks if task.stage not in (*NOT_ASKING, Stage.ENDED))
+    found = [ask for task in live for ask in _asks_of(job, task, outlasts)]
+    if job.spec.gang or job.spec.bundles > 1:
+        for ask in found:
+            ask.gang_id = tasks[0].id
+    return found
+
+
+def _asks_of(job: Job, task: Task, outlasts: float) -> list[m.Ask]:
+    spec, filter = job.spec, None
+    group = spec.group(task.index)
+    if spec.exclude or task.avoided or outlasts:
+        filter = NodeFilter(
+            excluded=frozenset(spec.exclude), avoided=task.avoided, outlasts=outlasts
+        )
     found = [
         m.Ask(
             key=key,
             app=job.id,
             resources=group.resources,
-            priority=job.spec.priority,
+            priority=spec.priority,
             since=task.since,
             selector=group.selector,
             stopping=task.stage is Stage.STOPPING,
-            max_runtime=max_runtime,
+            filter=filter,
+            max_runtime=max_runtime(spec),
         )
         for key in job.keys(task)
     ]
@@ -69,9 +98,9 @@ def _asks_of(job: Job, task: Task) -> list[m.Ask]:
     return found
 
 
-def closed_slot(job: Job, name: str, members: list[Task]) -> list[m.Message]:
+def closed_slot(job: Job, name: str, tasks: list[Task], outlasts: float) -> list[m.Message]:
     """For a snapshot. The first member stands for the allocation, whichever one runs by now."""
-    charged, *successors = found = [_asks_of(job, task)[0] for task in members]
+    charged, *successors = found = [_asks_of(job, task, outlasts)[0] for task in tasks]
     charged.stopping &= not successors
     for ask in successors:
         ask.node, ask.devices, ask.stopping = "", (), False
@@ -89,8 +118,8 @@ def placeholder_size(job: Job, task: Task) -> Resources:
 
 
 def placeholders(job: Job, gang: list[Task]) -> m.PlaceGang:
-    members = [m.Placeholder(t.key, t.placeholder, t.node, placeholder_size(job, t)) for t in gang]
-    return m.PlaceGang(members, gang[0].since)
+    each = [m.Placeholder(t.key, t.placeholder, t.node, placeholder_size(job, t)) for t in gang]
+    return m.PlaceGang(each, gang[0].since)
 
 
 def start(job: Job, task: Task, traceparent: str) -> Start:
@@ -123,7 +152,9 @@ def start(job: Job, task: Task, traceparent: str) -> Start:
 def ending(job: Job, task: Task, event: Exited) -> tuple[Outcome, str]:
     """What an exit means for the attempt, and the reason that users are given."""
     if event.timed_out and not task.cancel:
-        limit = show_duration(job.spec.time_limit or 0)
+        ran, limit = event.at - (event.started or 0), show_duration(job.spec.time_limit or 0)
+        if job.has_new_time_limit and ran + CLOCK_ERROR < (job.spec.time_limit or 0):
+            return Outcome.INTERRUPTED, f"its node had not learnt of its new time limit of {limit}"
         return Outcome.FAILED, f"it reached its time limit of {limit}"
     if event.excess_memory and not task.cancel:
         amounts = (event.excess_memory, job.resources(task)[MEMORY])

@@ -31,7 +31,7 @@ def of_task(job: Job, task: Task, traceparent: str) -> dict[str, str]:
         "RAYKORN_JOB_ID": job.id,
         "RAYKORN_JOB_USER": job.user,
         "RAYKORN_TASK_INDEX": task.index,
-        "RAYKORN_TASK_COUNT": spec.count,
+        "RAYKORN_TASK_COUNT": spec.subset.of if spec.subset else spec.count,
         "RAYKORN_ATTEMPT": task.attempt,
         "RAYKORN_CPUS": f"{cpus}.{thousandths:03}".rstrip("0") if thousandths else cpus,
         "TRACEPARENT": traceparent,

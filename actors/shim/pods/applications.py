@@ -80,9 +80,11 @@ class Applications:
             # Only a gang that is still reserving has its placeholders created again.
             self.remove_placeholder(app, managed.pod.path)
 
-    def cancel(self, job: int, index: int | None) -> Steps:
+    def cancel(self, job: int, index: int | None, user: str) -> Steps:
         """Delete a job's real pods, or one of them."""
         app = self._by_job.get(job)
+        if app and app.job:
+            self._state.recorder.record_cancel(app.job, index, user)
         for uid, managed in app.real_pods.items() if app else ():
             if managed.task and index in (None, managed.task.index):
                 self._state.commands.append(k.Delete(managed.pod.path, uid))

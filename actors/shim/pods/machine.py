@@ -13,6 +13,7 @@ the next round, so nothing changes under a round's loops, and it acts as one lon
 """
 
 from collections import deque
+from collections.abc import Callable
 from itertools import chain, islice
 
 from raykorn.actors.runtime.state_machine import StateMachine
@@ -24,10 +25,11 @@ from raykorn.actors.shim.pods.reconciler import PodReconciler
 from raykorn.actors.shim.pods.recorder import Recorder
 from raykorn.actors.shim.pods.state import ManagedPod, State, Steps
 from raykorn.actors.store.records import Changes
+from raykorn.actors.store.usage import Step
 from raykorn.protocol import messages as m
 from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes import objects as o
-from raykorn.protocol.queues.changes import with_draining
+from raykorn.protocol.queues.changes import summarize, with_draining
 from raykorn.protocol.views import AuditSnapshot
 
 STEPS_PER_TURN = 250  # the longest step reconciles one pod
@@ -36,9 +38,17 @@ STEPS_PER_TURN = 250  # the longest step reconciles one pod
 class PodShim(StateMachine):
     commands: list[k.Command]
 
-    def __init__(self, epoch: int, journalled: Changes, scheduler_name: str, now: float) -> None:
+    def __init__(
+        self,
+        epoch: int,
+        journalled: Changes,
+        scheduler_name: str,
+        now: float,
+        recorded_use: Callable[[int, int], list[Step]],
+    ) -> None:
+        """`recorded_use` is the journal's `steps_from`."""
         super().__init__(m.SHIM, epoch, (m.CORE, m.PLACEHOLDERS))
-        self.recorder = Recorder(journalled, self.spans, now)
+        self.recorder = Recorder(journalled, self.spans, now, recorded_use)
         core, manager = Channel(self.links[m.CORE]), Channel(self.links[m.PLACEHOLDERS])
         self.state = State(scheduler_name, core, manager, self.commands, self.recorder)
         self.applications = Applications(self.state)
@@ -52,7 +62,7 @@ class PodShim(StateMachine):
         # The input that waits for a round.
         self._channels = {m.CORE: core, m.PLACEHOLDERS: manager}
         self._events: deque[k.Event] = deque()
-        self._cancels: deque[tuple[int, int | None]] = deque()  # each has a job and an index
+        self._cancels: deque[tuple[int, int | None, str]] = deque()  # a job, an index and a user
 
     # Input
 
@@ -66,9 +76,9 @@ class PodShim(StateMachine):
         sender = m.PLACEHOLDERS if isinstance(message, m.PlaceholderLost) else m.CORE
         self._channels[sender].received.append(message)
 
-    def cancel(self, job: int, index: int | None) -> None:
+    def cancel(self, job: int, index: int | None, user: str) -> None:
         """Delete a job's real pods, or one of them."""
-        self._cancels.append((job, index))
+        self._cancels.append((job, index, user))
 
     def pause(self) -> int:
         """Bind nothing more. Returns how many binds are under way."""
@@ -92,7 +102,8 @@ class PodShim(StateMachine):
         has_mail = any(one.received or one.needs_snapshot for one in self._channels.values())
         if self._round or self._events or self._cancels or has_mail:
             return self.recorder.now
-        return earliest(self.reconciler.timers.deadline(), self.applications.timers.deadline())
+        timers = (self.reconciler.timers, self.applications.timers)
+        return earliest(*(one.deadline() for one in timers), self.recorder.budgets.next_timer())
 
     def take_changes(self) -> Changes:
         return self.recorder.take_changes()
@@ -108,7 +119,9 @@ class PodShim(StateMachine):
                 yield from self._handle_message(message)
                 yield
 
-        # 2. Bring the core in line with the cache.
+        # 2. Bring the core in line with the budgets and the cache.
+        if spent := self.recorder.count_budgets():
+            state.core.send(spent)
         yield from self.reconciler.fire_timers()
         yield from self.reconciler.rules.forget_unused()
         yield from self._reconcile_dirty()
@@ -203,7 +216,10 @@ class PodShim(StateMachine):
     def _store_settings(self, settings: k.Configured) -> None:
         in_use = (app.job.queue for app in self.state.apps.values() if app.job and app.job.queue)
         stored = self.recorder.settings
-        stored.config = with_draining(settings.config, stored.config, in_use)
+        old, stored.config = stored.config, with_draining(settings.config, stored.config, in_use)
+        self.recorder.budgets.configure(stored.config)
+        if changes := summarize(old, stored.config):  # Kubernetes' own audit log has the user
+            self.recorder.log_admin("kubernetes", "config apply", "", "; ".join(changes))
         stored.text = settings.text
         self.recorder.settings_changed = True
 
@@ -214,6 +230,7 @@ class PodShim(StateMachine):
         state.core.needs_snapshot = False
         send(m.SnapshotBegin(self.recorder.settings.config))
         send(m.UsageCheckpoint(self.recorder.past_usage))
+        send(self.recorder.budgets.message())
         if self._paused:
             send(m.Pause())
         for message in chain(state.nodes.values(), state.foreign.values()):

@@ -4,26 +4,44 @@ The CLI and the console read these records. Recovery does not depend on them: it
 keep the ids, queues and grants that the previous shim had.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from raykorn.actors.shim import task_spans
-from raykorn.actors.store.records import Changes, Counters, Job, Outcome, Stage, Task
-from raykorn.protocol.jobs import CANCELLED, FAILED, SUCCEEDED, Spec
+from raykorn.actors.shim import history, task_spans
+from raykorn.actors.shim.budgets.counter import Budgets
+from raykorn.actors.store.records import (
+    AdminEntry,
+    Changes,
+    Counters,
+    EventKind,
+    Job,
+    Outcome,
+    Stage,
+    Task,
+    Use,
+)
+from raykorn.actors.store.usage import Step
+from raykorn.protocol.jobs import CANCELLED, FAILED, SUCCEEDED, Spec, task_id
 from raykorn.protocol.kubernetes.contract import is_placeholder
 from raykorn.protocol.kubernetes.objects import Pod
 from raykorn.protocol.kubernetes.size import pod_size
-from raykorn.protocol.messages import AddApp, PastUse
+from raykorn.protocol.messages import AddApp, PastUse, SpentBudgets
 from raykorn.tracing.spans import START, WAIT, SpanRecord
 
-# In the order in which a pod passes through them. Only a successor is queued, and no pod is one.
-_STAGES: list[Stage] = [stage for stage in Stage if stage is not Stage.QUEUED]
+# In the order in which a pod passes through them. Only jobs' tasks have the other two.
+_STAGES: list[Stage] = [stage for stage in Stage if stage not in (Stage.HELD, Stage.QUEUED)]
 _SPAN_OF_STAGE = {Stage.WAITING: WAIT, Stage.STARTING: START}
 
 
 class Recorder:
-    def __init__(self, journalled: Changes, spans: list[SpanRecord], now: float) -> None:
+    def __init__(
+        self,
+        journalled: Changes,
+        spans: list[SpanRecord],
+        now: float,
+        recorded_use: Callable[[int, int], list[Step]],
+    ) -> None:
         assert journalled.settings, "the launcher stores a configuration before the first start"
         self.now = now  # the time of the input that is being handled
         self.settings = journalled.settings
@@ -33,7 +51,7 @@ class Recorder:
 
         # What the next commit must write.
         self.settings_changed = False
-        self._changes = Changes()  # the counters and the usage
+        self._changes = Changes()  # all but the jobs, the tasks and the settings
         self._changed_jobs: dict[int, Job] = {}  # by number
         self._changed_tasks: dict[tuple[int, int], Task] = {}  # by job and index
 
@@ -41,6 +59,11 @@ class Recorder:
         self._old_jobs = {job.app: job for job in journalled.jobs}
         self._old_jobs_by_number = {job.number: job for job in journalled.jobs}
         self._old_tasks = {(task.job, task.uid): task for task in journalled.tasks}
+
+        jobs = self._old_jobs_by_number
+        self._running = {t: jobs[t.job] for t in journalled.tasks if t.started is not None}
+        self.budgets = Budgets(recorded_use, lambda: self._changes.uses, self._running_uses)
+        self.budgets.configure(self.settings.config)
 
     def job_for(self, request: AddApp, first: Pod) -> Job:
         """The application's record from before a restart, or else a new one."""
@@ -88,9 +111,12 @@ class Recorder:
         """Yields after each task."""
         if not job.queue:
             job.queue, job.accepted = queue, self.now
+            self.budgets.watch(queue)
             self._save(job)
             for task in tasks:
                 self._spans.append(task_spans.submission(job, task))
+                if task in self._running:
+                    self.budgets.started(job.use(task, self.now))
                 yield
 
     def update(
@@ -116,6 +142,8 @@ class Recorder:
         if stage in (Stage.RUNNING, Stage.STOPPING) and task.started is None:
             task.started, job.started = self.now, job.started or self.now
             job.running += 1
+            self._running[task] = job
+            self.budgets.started(job.use(task, self.now))
         self._save(job, task)
 
     def next_attempt(self, job: Job, task: Task) -> None:
@@ -133,10 +161,14 @@ class Recorder:
         task.finished = self.now
         if task.started is not None:
             job.running -= 1
-            self._changes.uses.append(job.use(task, self.now))
+            del self._running[task]
+            self._changes.uses.append(use := job.use(task, self.now))
+            self.budgets.ended(use)
             self._spans.append(task_spans.run(job, task, self.now))
         task.move_to(Stage.ENDED, self.now)
         task.move_to(Stage.DONE, self.now)
+        if task.outcome is Outcome.FAILED or task.reason.startswith(history.PREEMPTED_BY):
+            self._changes.events += history.of_task(job, task)
         job.results[task.outcome.value] = job.results.get(task.outcome.value, 0) + 1
         self._save(job, task)
 
@@ -151,6 +183,7 @@ class Recorder:
         else:
             job.state, job.reason = CANCELLED, "its pods were deleted"
         job.finished = self.now
+        self._changes.events.append(history.ending(job))
         self._save(job)
 
     def end_unmatched(self, pods: Mapping[str, Pod]) -> Iterator[None]:
@@ -162,6 +195,26 @@ class Recorder:
             self.finish(job)
             yield
         self._old_jobs, self._old_jobs_by_number, self._old_tasks = {}, {}, {}
+
+    def log_admin(self, user: str, action: str, subject: str, text: str) -> None:
+        self._changes.admin_log.append(AdminEntry(self.now, user, action, subject, text))
+
+    def record_cancel(self, job: Job, index: int | None, user: str) -> None:
+        text = f"{'' if index is None else task_id(job.id, index)} cancelled by {user}".lstrip()
+        self._changes.events.append(history.of_job(job, self.now, EventKind.STOPPING, text))
+        if user != job.user:
+            self.log_admin(user, "cancel", job.id, f"{job.user}'s job: {text}")
+
+    def count_budgets(self) -> SpentBudgets | None:
+        """Recount if that is due. Returns a message for the core if the result is news to it."""
+        message = self.budgets.advance(self.now)
+        if (news := self.budgets.news(self.settings, self.now)) is not None:
+            self._changes.events += news
+            self.settings_changed = True
+        return message
+
+    def _running_uses(self) -> Iterator[Use]:
+        return (job.use(task, self.now) for task, job in self._running.items())
 
     def checkpoint_usage(self, past: list[PastUse]) -> None:
         self.past_usage = self._changes.past = past

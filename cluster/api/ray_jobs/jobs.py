@@ -7,6 +7,7 @@ from typing import Any
 
 from raykorn.actors.store.journal import Filter, Journal
 from raykorn.actors.store.records import Job
+from raykorn.cluster.api.controls import Controls
 from raykorn.cluster.api.jobs import SLICE_JOBS, Jobs
 from raykorn.cluster.api.service import Service
 from raykorn.protocol.errors import BadInput, NotFound, quote
@@ -91,7 +92,7 @@ class RayJobs:
             yield list(map(_details, jobs, await self._jobs.views(jobs)))
 
     async def stop(self, id: str) -> bool:
-        return await self._jobs.cancel((await self.find(id)).id)
+        return await Controls(self._service, self._jobs).apply("cancel", (await self.find(id)).id)
 
     async def delete(self, id: str) -> None:
         """Only Ray's Jobs API forgets it. Its usage counts, and our own commands still show it."""

@@ -7,11 +7,28 @@ from starlette.requests import ClientDisconnect
 
 from raykorn.cluster import web
 from raykorn.cluster.api.replies import failure
-from raykorn.cluster.api.routes import cluster, events, jobs, ray_jobs, sessions, tokens, yunikorn
+from raykorn.cluster.api.routes import (
+    cluster,
+    controls,
+    events,
+    jobs,
+    nodes,
+    ray_jobs,
+    sessions,
+    tokens,
+    yunikorn,
+)
 from raykorn.cluster.api.service import Service
-from raykorn.protocol.errors import BadInput, Forbidden, NotFound, RaykornError, StillStarting
+from raykorn.protocol.errors import (
+    BadInput,
+    Forbidden,
+    KeyReused,
+    NotFound,
+    RaykornError,
+    StillStarting,
+)
 
-_STATUSES = {NotFound: 404, Forbidden: 403, BadInput: 400}
+_STATUSES = {NotFound: 404, Forbidden: 403, KeyReused: 409, BadInput: 400}
 
 
 def create_app(service: Service) -> FastAPI:
@@ -21,7 +38,7 @@ def create_app(service: Service) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
-    for own in (jobs, sessions, cluster, tokens):
+    for own in (jobs, controls, sessions, cluster, nodes, tokens):
         app.include_router(own.router)
     for other in (yunikorn, events, ray_jobs, web):
         app.include_router(other.router, include_in_schema=False)

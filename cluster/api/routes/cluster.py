@@ -1,23 +1,26 @@
-"""Routes about the cluster as a whole: status, queues, nodes, usage, config and audit."""
+"""Routes about the cluster as a whole: status, queues, usage, config and audit."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from msgspec import Struct
 from pydantic import Field
 
+from raykorn.actors.shim.budgets.queues import has_budgets
 from raykorn.cluster.api import traces
 from raykorn.cluster.api.openapi import describe, documented
-from raykorn.cluster.api.replies import page, read, reply, while_connected
+from raykorn.cluster.api.replies import offset_page, read, reply, while_connected
 from raykorn.cluster.api.routes.context import PAGE, Admin, Anyone, Count, PageSize
+from raykorn.cluster.api.service import core_timeout
 from raykorn.cluster.api.spool import spooled_reply
 from raykorn.cluster.api.usage import usage
-from raykorn.protocol.errors import BadInput
+from raykorn.protocol.errors import BadInput, Unavailable
 from raykorn.protocol.schema import Model, Text
-from raykorn.protocol.views import NodeView, QueueView, Sample, StatusView, UsageView
+from raykorn.protocol.views import QueueView, Sample, StatusView, UsageView
 from raykorn.tracing.spans import Span
 
 router = APIRouter()
@@ -33,11 +36,6 @@ class QueuesUpload(Model):
 class Applied(Struct):
     changes: list[str]
     warnings: list[str]
-
-
-class Drained(Struct):
-    name: str
-    drained: bool
 
 
 class Audit(Struct):
@@ -73,21 +71,14 @@ async def list_queues(
     request: Request, service: Anyone, offset: Count = 0, limit: PageSize = PAGE
 ) -> Response:
     found = await service.actors.core().queues()
-    return _slice(request, found[offset : offset + limit], offset, len(found))
-
-
-@router.get("/v1/nodes", **documented(list[NodeView]))
-async def list_nodes(
-    request: Request, service: Anyone, offset: Count = 0, limit: PageSize = PAGE
-) -> Response:
-    found, total = await service.actors.core().nodes(offset, limit)
-    return _slice(request, found, offset, total)
-
-
-@router.post("/v1/nodes/{name}/{action}", **documented(Drained))
-async def drain(service: Admin, name: str, action: Literal["drain", "undrain"]) -> Response:
-    await service.actors.shim().drain(name, action == "drain")
-    return reply(Drained(name, action == "drain"))
+    shown = found[offset : offset + limit]
+    if has_budgets(service.partition):
+        with suppress(Unavailable):  # the rest is worth having while the shim restarts
+            async with core_timeout():
+                budgets = await service.actors.shim().budgets([queue.name for queue in shown])
+            for queue in shown:
+                queue.budgets = budgets.get(queue.name, [])
+    return offset_page(request, shown, offset, len(found))
 
 
 @router.get("/v1/history", **documented(list[Sample]))
@@ -128,15 +119,10 @@ async def get_config(service: Anyone) -> Response:
 @router.put("/v1/config", **documented(Applied, QueuesUpload))
 async def apply_config(request: Request, service: Admin) -> Response:
     body = await read(request, QueuesUpload)
-    return reply(Applied(*await service.apply_queues(body.text, body.source)))
+    return reply(Applied(*await service.apply_queues(body.text, body.source, request.user.user)))
 
 
 @router.get("/v1/audit", **documented(Audit))
 async def audit(request: Request, service: Admin) -> Response:
     found = await while_connected(request, service.audit())
     return reply(Audit(not found, found))
-
-
-def _slice(request: Request, items: list[Any], offset: int, total: int) -> Response:
-    more = items and offset + len(items) < total
-    return page(request, items, total, **({"offset": offset + len(items)} if more else {}))

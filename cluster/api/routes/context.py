@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import Depends, Query
 from starlette.requests import HTTPConnection
 
+from raykorn.cluster.api.controls import Controls
 from raykorn.cluster.api.jobs import Jobs
 from raykorn.cluster.api.service import Service
 from raykorn.cluster.api.tokens import require_admin
@@ -26,9 +27,14 @@ async def _jobs(request: HTTPConnection) -> Jobs:
     return Jobs(await _service(request), request.user)
 
 
+async def _controls(request: HTTPConnection) -> Controls:
+    return Controls(await _service(request), await _jobs(request))
+
+
 Anyone = Annotated[Service, Depends(_service)]
 Admin = Annotated[Service, Depends(_as_admin)]
 CallersJobs = Annotated[Jobs, Depends(_jobs)]
+CallersControls = Annotated[Controls, Depends(_controls)]
 
 Count = Annotated[int, Query(ge=0, le=2**60)]
 PageSize = Annotated[int, Query(ge=0, le=PAGE)]

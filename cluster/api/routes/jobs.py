@@ -1,4 +1,4 @@
-"""Routes that submit, show and cancel jobs, and that carry their logs and uploads."""
+"""Routes that submit and show jobs, and that carry their logs and uploads."""
 
 import uuid
 from collections.abc import AsyncIterator
@@ -95,6 +95,8 @@ async def list_jobs(
     queue: QueryText = "",
     user: QueryText = "",
     search: QueryText = "",
+    name: QueryText = "",
+    node: QueryText = "",
     order: Literal["oldest", "newest"] = "oldest",
     after: Count = 0,
     limit: PageSize = PAGE,
@@ -105,7 +107,7 @@ async def list_jobs(
 
     A `short` page may end before `limit`, at about 4 MiB or 10,000 tasks, and is not counted.
     """
-    filter = jobs.filter(all or state in FINAL, state, queue, user, search)
+    filter = jobs.filter(all or state in FINAL, state, queue, user, search, name, node)
     if short:
         found = await jobs.slice(filter, after, limit, order == "newest", tasks)
         following = {"after": found.last} if found.more else {}
@@ -161,9 +163,10 @@ async def get_job(
     offset: Count = 0,
     limit: PageSize = PAGE,
     wait: Annotated[float, Query(ge=0, le=60)] = 0,
+    history: bool = True,
 ) -> Response:
-    """With one page of its tasks. `wait` holds the answer until it ends."""
-    job = await while_connected(request, jobs.one(id, offset, limit, wait))
+    """With one page of its tasks, and its history on the first. `wait` waits for its end."""
+    job = await while_connected(request, jobs.one(id, offset, limit, wait, history and not offset))
     more = limit and offset + limit < job.count and len(job.tasks) == limit
     return page(request, job, job.count, **({"offset": offset + limit} if more else {}))
 
@@ -171,11 +174,6 @@ async def get_job(
 @router.get("/jobs/{id}/why", **documented(WhyView))
 async def why(jobs: CallersJobs, id: str) -> Response:
     return reply(await jobs.why(id))
-
-
-@router.post("/jobs/{id}/cancel", **documented(dict[str, bool]))
-async def cancel(jobs: CallersJobs, id: str) -> Response:
-    return reply({"cancelled": await jobs.cancel(id)})
 
 
 @router.get("/jobs/{id}/log", **documented(bytes))

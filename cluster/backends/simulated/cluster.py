@@ -45,6 +45,7 @@ class PlacementGroup:
 class Process:
     request: b.Start
     started: float
+    seconds: float  # how long it would run with no time limit
     code: int  # the exit code that it will end with
     signal: int | None = None  # the signal that will end it
     stopped: bool = False  # it has been sent SIGTERM
@@ -66,6 +67,7 @@ class Node:
     # For each slot in which a process runs, the starts that are queued behind it, by key.
     slots: dict[str, dict[str, b.Start]] = field(default_factory=dict)
     probing_until: float = 0.0
+    is_broken: bool = False  # every command fails there at once
 
 
 class SimulatedCluster:
@@ -278,6 +280,8 @@ class SimulatedCluster:
                 for queued in node.slots.values():
                     queued.pop(command.key, None)
                 self._record(node, b.Exited(command.key, command.node, now, lost=True))
+            case b.SetTimeLimit() if command.key in node.processes:
+                self._set_time_limit(node.processes[command.key], command.time_limit, now)
             case b.Forget() if command.key not in node.processes:
                 node.disk.pop(command.key, None)
 
@@ -313,11 +317,15 @@ class SimulatedCluster:
         arguments, seconds = request.command, 0.0
         with suppress(ValueError, IndexError):
             seconds = max(0.0, float(arguments[1])) if arguments[0] == "sleep" else 0.0
-        process = node.processes[request.key] = Process(request, now, int("false" in arguments))
-        if request.time_limit and request.time_limit < seconds:
-            process.timed_out, seconds = True, request.time_limit
-        self.timers.set(process, now + seconds)
+        seconds, code = (0.0, 1) if node.is_broken else (seconds, int("false" in arguments))
+        process = node.processes[request.key] = Process(request, now, seconds, code)
+        self._set_time_limit(process, request.time_limit or math.inf, now)
         self._record(node, b.Started(request.key, request.node, now))
+
+    def _set_time_limit(self, process: Process, limit: float, now: float) -> None:
+        if not process.stopped:
+            process.timed_out = limit < process.seconds
+            self.timers.set(process, max(process.started + min(limit, process.seconds), now))
 
     def signal(self, process: Process, now: float) -> None:
         if not process.stopped:

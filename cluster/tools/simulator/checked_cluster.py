@@ -25,6 +25,8 @@ class CheckedCluster(SimulatedCluster):
         self._journal = journal
         self.starts: set[str] = set()  # the keys of all the attempts that have started
         self.removed_externally: set[int] = set()  # the placement groups that a fault has removed
+        self.ever_broken: set[str] = set()  # nodes
+        self.failed_by_a_node: set[str] = set()  # the ids of jobs that started on a broken one
         self.maxima: dict[str, Resources] = {}  # the most that each queue was ever allowed
 
     def spawn(self, node: Node, request: b.Start, now: float) -> None:
@@ -51,6 +53,8 @@ class CheckedCluster(SimulatedCluster):
                     Invariant.GANG_STARTS_WHOLE, f"{request.key} started before its gang was whole"
                 )
         self._check_limits(node, job.queue, [*running, request.key])
+        if node.is_broken:
+            self.failed_by_a_node.add(job.id)
         super().spawn(node, request, now)
 
     def signal(self, process: Process, now: float) -> None:

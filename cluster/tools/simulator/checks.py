@@ -105,13 +105,15 @@ def check_nothing_is_left(
     )
     assert core.partition
     assert manager.groups
-    state, attempts = core.partition.state, shim.attempts
+    state, attempts, jobs = core.partition.state, shim.attempts, shim.jobs
     capacity = attempts.reserving.capacity
     leftovers = {
         "the shim's jobs": shim.state.jobs or shim.state.tasks or shim.jobs.jobs_per_queue,
         "the shim's attempts": shim.state.attempts or shim.state.placed,
         "the shim's slots": attempts.slots.by_name,
         "the shim's timers": any([attempts.timers, attempts.slots.timers, capacity.timers]),
+        "the timers of drains and bad nodes": len(jobs.drains.timers) + len(jobs.bad_nodes.timers),
+        "the shim's held tasks or updates": shim.state.held or shim.updates.pending,
         "the shim's placement groups": capacity.groups.wanted or capacity.nodes,
         "the core's applications": state.apps
         or state.requests

@@ -13,7 +13,7 @@ from raykorn.actors.runtime.state_machine import StateMachine
 from raykorn.actors.runtime.turn_loop import TurnHost, TurnLoop
 from raykorn.actors.shim.jobs.machine import Shim
 from raykorn.actors.store.journal import Journal, JournalError
-from raykorn.actors.store.records import Changes, IllegalTransition
+from raykorn.actors.store.records import SCHEDULER, Changes, EventKind, IllegalTransition
 from raykorn.cluster.backends.simulated.cluster import Client
 from raykorn.cluster.backends.simulated.costs import INSTANT, LIKE_RAY, Costs
 from raykorn.cluster.tools.simulator.checked_cluster import CheckedCluster
@@ -26,6 +26,7 @@ from raykorn.cluster.tools.simulator.checks import (
     granted_keys,
 )
 from raykorn.cluster.tools.simulator.clock import Clock
+from raykorn.cluster.tools.simulator.control_checks import check_controls
 from raykorn.cluster.tools.simulator.invariants import Invariant, Violation
 from raykorn.protocol import backend as b
 from raykorn.protocol.messages import ACTORS, CORE, DISPATCHER, PLACEHOLDERS, SHIM, Batch
@@ -263,7 +264,13 @@ class MachineHost(Host, TurnHost):
         if system.journal.epoch(SHIM) == self.epoch:  # or else the journal refuses the commit
             check_submissions(changes, system.job_of_request)
             check_starts_are_held(changes, system.journal)
+            check_controls(changes, system.journal, system.backend.ever_broken, self.now())
         system.journal.commit(self.epoch, changes)
+        for event in changes.events:
+            if event.kind == EventKind.BUDGET:
+                system.fault("spent budget", event.text)
+        if any(entry.user == SCHEDULER for entry in changes.admin_log):
+            system.fault("bad node drained")
         if self.clock.random.random() < 0.1:
             check_journal(self.machine, system.journal)
         if self.clock.chance(0.01):

@@ -23,6 +23,14 @@ class Invariant(Enum):
     GANG_STARTS_WHOLE = "no member of a gang starts before every member has its placeholder"
     NO_NEEDLESS_STOP = "a process is never stopped for a loss that did not happen"
 
+    # Controls
+    CHANGE_NEVER_LOST = "an acknowledged update is in the journal"
+    HOLDS_HOLD = "a job starts nothing while it is held, nor beyond its limit on running tasks"
+    WITHIN_QUEUE_LIMITS = "no job has a priority or a time limit that its queue forbids"
+    WITHIN_BUDGET = "nothing is granted from a budget that is spent"
+    OFF_RULED_OUT_NODES = "no task is placed on a node that it excludes, or whose drain it outlasts"
+    NO_NEEDLESS_DRAIN = "only a node that was broken is drained as bad"
+
     # Once the faults have stopped
     ACTORS_RECOVER = "every actor comes back, and stays up"
     WORK_FINISHES = "whatever fits starts, and every job ends"

@@ -12,17 +12,20 @@ from raykorn.actors.runtime.placement_groups import RECONCILE_EVERY
 from raykorn.actors.shim.jobs.machine import Shim
 from raykorn.actors.store.journal import Journal
 from raykorn.actors.store.records import Changes, Settings
+from raykorn.cluster.tools.simulator.changes import Changer
 from raykorn.cluster.tools.simulator.checks import check_nothing_is_left
 from raykorn.cluster.tools.simulator.clock import Clock
 from raykorn.cluster.tools.simulator.hosts import System
 from raykorn.cluster.tools.simulator.invariants import Invariant, Violation, require_none
-from raykorn.cluster.tools.simulator.workload import LEAVES, NODES, Users, random_queues
+from raykorn.cluster.tools.simulator.users import Users
+from raykorn.cluster.tools.simulator.workload import LEAVES, NODES, random_queues
 from raykorn.protocol.errors import describe
 from raykorn.protocol.messages import ACTORS, CORE, PLACEHOLDERS, SHIM
 from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.resources import CPU, LARGEST, Resources
 
 FAULT_PERIOD = 25.0  # virtual seconds during which jobs are submitted and faults injected
+UNDO_EVERY = 20.0
 FINISH_TIMEOUT = 3000.0  # virtual seconds that the jobs then have to finish
 
 
@@ -61,6 +64,7 @@ class Run:
         self._clock = system.clock
         self._random = system.clock.random
         self._users = Users(system)
+        self._changer = Changer(system, self._users)
 
     def play(self) -> None:
         system, clock, random = self._system, self._clock, self._random
@@ -72,9 +76,14 @@ class Run:
             self._users.submit: random.randint(3, 10),
             self._crash_actors: random.randint(0, 8),
             self._crash_node: random.choice([0, 0, 1, 3]),
-            self._users.cancel: random.choice([0, 1, 3]),
+            self._changer.cancel: random.choice([0, 1, 3]),
+            self._changer.hold: random.choice([0, 1, 4]),
+            self._changer.update: random.choice([0, 1, 5]),
+            self._changer.requeue: random.choice([0, 1, 2]),
+            self._users.rerun_failed: random.choice([0, 0, 2]),
+            self._break_node: random.choice([0, 0, 0, 1]),
             self._reload: random.choice([0, 0, 2]),
-            self._drain: random.choice([0, 0, 1]),
+            self._changer.drain: random.choice([0, 0, 1, 2]),
             self._run_foreign_work: random.choice([0, 0, 2]),
             self._reclaim_node: random.choice([0, 0, 0, 1]),
             self._remove_placement_group: random.choice([0, 0, 1]),
@@ -89,8 +98,7 @@ class Run:
     def _finish(self) -> None:
         system, clock = self._system, self._clock
         clock.run(clock.now + 15)  # the last replacements start, and the last nodes return
-        for name in NODES:
-            self._users.call_shim(partial(Shim.drain, ticket="", node=name, drained=False))
+        self._keep_undoing_changes()
         shim, core, manager = (system.machine(name) for name in (SHIM, CORE, PLACEHOLDERS))
         down = [name for name in (SHIM, CORE, PLACEHOLDERS) if system.machine(name) is None]
         require_none(Invariant.ACTORS_RECOVER, (f"the {name} is down" for name in down))
@@ -107,6 +115,11 @@ class Run:
         clock.run(clock.now + RECONCILE_EVERY + 15)
         self._users.check_results()
         check_nothing_is_left(shim, core, manager, system.backend)
+
+    def _keep_undoing_changes(self) -> None:
+        """A held job may yet be accepted, and a node may yet be found to have been bad."""
+        self._changer.undo_all()
+        self._clock.after(UNDO_EVERY, self._keep_undoing_changes)
 
     def _crash_actors(self) -> None:
         for name in self._random.sample(ACTORS, self._random.choice([1, 1, 1, 2, 4])):
@@ -147,15 +160,20 @@ class Run:
     def _boot(self, name: str) -> None:
         self._system.backend.boot(name, NODES[name], {"rack": "x" if name == "n1" else "y"})
 
-    def _drain(self) -> None:
-        name = self._random.choice(list(NODES))
-        self._system.fault("drain", name)
-        self._users.call_shim(partial(Shim.drain, ticket="", node=name, drained=True))
+    def _break_node(self) -> None:
+        """Every command fails there for a while. A few small jobs come meanwhile."""
+        backend, name = self._system.backend, self._random.choice(list(NODES))
+        self._system.fault("broken node", name)
+        node, backend.nodes[name].is_broken = backend.nodes[name], True
+        backend.ever_broken.add(name)
+        for _ in range(4):
+            self._users.submit_small()
+        self._clock.after(self._random.choice([2, 12]), partial(setattr, node, "is_broken", False))
 
     def _reload(self) -> None:
         leaves = tuple(self._random.sample(LEAVES, self._random.choice([2, 3])))
         self._system.fault("reload", leaves)
-        self._users.reload(self._new_queues(leaves))
+        self._changer.reload(self._new_queues(leaves))
 
     def _run_foreign_work(self) -> None:
         name = self._random.choice(list(NODES))

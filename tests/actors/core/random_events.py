@@ -1,9 +1,13 @@
 """A partition under random trees, asks, releases, reloads and node changes."""
 
+from math import inf
 from random import Random
+
+from msgspec.structs import replace
 
 from raykorn.actors.core.partition import Partition
 from raykorn.actors.core.policies.backfill.policy import Backfill
+from raykorn.actors.core.queries.estimates import _as_ask
 from raykorn.actors.core.queries.invariants import overgrants, violations
 from raykorn.cluster.tools.simulator.workload import RAYKORN_PROPERTIES
 from raykorn.protocol import messages as m
@@ -74,8 +78,8 @@ class Driver:
     def event(self):
         random, state = self.random, self.state
         node, app = f"n{random.randint(0, 7)}", random.choice([*state.apps, "none"])
-        keys = list(state.requests)
-        match random.choices(range(10), [3, 8, 1, 4, 3, 0.5, 0.5, 0.5, 1, 4])[0]:
+        keys, updates = list(state.requests), (1, 1) if self.with_policies else (0, 0)
+        match random.choices(range(12), [3, 8, 1, 4, 3, 0.5, 0.5, 0.5, 1, 4, *updates])[0]:
             case 0:
                 app = m.AddApp(
                     self.name(), random.choice(["ines", "omar"]), ["staff"], random.choice(LEAVES)
@@ -124,6 +128,23 @@ class Driver:
                 )
             case 9:
                 self.send(until=self.now + random.uniform(0, 4))
+            case 10 if self.is_job(app):
+                self.send(m.CheckUpdate(m.AddApp(app, "ines", queue=random.choice(LEAVES))))
+            case 11 if self.is_job(app):
+                self.send(*self.new_terms(state.apps[app]))
+
+    def is_job(self, id):
+        """Pods are never updated."""
+        app = self.state.apps.get(id)
+        return app and app not in self.partition.applications.gangs
+
+    def new_terms(self, app):
+        priority, max_runtime = self.random.choice([0, 5]), self.random.choice([1, 3, 20, inf])
+        units = {}
+        for request in app.requests.values():
+            ask = replace(_as_ask(request), priority=priority, max_runtime=max_runtime)
+            units.setdefault(request.gang_id or request.key, []).append(ask)
+        return map(m.UpdateAsks, units.values())
 
     def name(self):
         self.serial += 1

@@ -39,7 +39,9 @@ class PodRig:
 
     def replace_shim(self):
         self.epoch = self.journal.next_epoch(m.SHIM)
-        self.shim = PodShim(self.epoch, self.journal.load(), "raykorn", self.now)
+        self.shim = PodShim(
+            self.epoch, self.journal.load(), "raykorn", self.now, self.journal.steps_from
+        )
 
     def restart_core(self):
         self.core = Core(self.journal.next_epoch(m.CORE))

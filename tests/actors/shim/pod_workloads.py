@@ -161,7 +161,7 @@ def small_jobs_are_cancelled(rig, n):
     def cancel():
         for job in range(1, EVENTS + 1):
             with rig.meter():
-                rig.shim.cancel(job, None)
+                rig.shim.cancel(job, None, "ines")
             rig.settle()
 
     return cancel
@@ -235,7 +235,7 @@ def their_application_is_rejected(rig, n):
 
 def their_job_is_cancelled(rig, n):
     rig.start_shim(*waiting(n))
-    return lambda: (rig.shim.cancel(1, None), rig.settle())
+    return lambda: (rig.shim.cancel(1, None, "ines"), rig.settle())
 
 
 def large_gangs_come_and_go(rig, n):

@@ -12,7 +12,7 @@ from raykorn.cluster.backends.simulated.costs import LIKE_RAY, Costs
 from raykorn.protocol import backend as b
 from raykorn.protocol import messages as m
 from raykorn.protocol.jobs import Spec
-from tests.actors.rig import Rig
+from tests.actors.rig import INES, Rig
 
 
 def nodes(count, cpus):
@@ -117,7 +117,7 @@ def test_memory_that_was_kept_for_a_backlog_goes_back_when_that_is_cancelled():
     rig.backend.boot("n1", {"vcore": 2000, "memory": 64 * gib}, {})
     for seconds, memory, count in (("1", 30 * gib, 2), ("9999", gib, 3)):
         spec = Spec(["sleep", seconds], {"vcore": 1000, "memory": memory}, queue="q", count=count)
-        rig.shim.submit(seconds, spec, "ines", [], rig.now)
+        rig.shim.submit(seconds, spec, INES, rig.now)
         rig.turn("shim")
         rig.settle()
     rig.wait(30)
@@ -206,7 +206,7 @@ def test_a_grant_that_ray_never_honours_is_given_back(fields, waits, reason):
     rig.backend.nodes["n1"].free["vcore"] = 0  # taken by work that the shim cannot see
     rig.submit(**fields)
     rig.wait(waits - 2)
-    rig.shim.drain("", "n1", True)
+    rig.drain("n1")
     assert rig.task(1).stage == "reserving"
     rig.wait(3)
     task = rig.task(1)
@@ -281,7 +281,7 @@ def test_a_drain_gives_idle_blocks_back_at_once():
     rig.submit("true", cpu=2)
     rig.wait(0.1)
     assert free_cpus(rig) == 0
-    rig.shim.drain("", "n1", True)
+    rig.drain("n1")
     rig.turn("shim")
     assert free_cpus(rig) == 2
 

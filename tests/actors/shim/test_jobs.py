@@ -164,7 +164,7 @@ def test_an_applied_config_a_drain_and_a_removed_queues_quota_survive_restarts()
     rig.submit("sleep 5", count=2)
     rig.settle()
     rig.shim.reload(ReloadRequest("apply", partition_config("[{name: new}]"), "text"))
-    rig.shim.drain("drain", "n2", True)
+    rig.drain("n2")
     rig.turn("shim")
     rig.settle()
     for actor in ("shim", "core"):

@@ -91,7 +91,7 @@ def test_a_cancel_that_comes_during_recovery_deletes_every_pod(rig):
     rig.replace_shim()
     rig.turn(k.Listing([NAMESPACE, *waiting(10)]))
     assert not rig.shim.leading
-    rig.shim.cancel(1, None)
+    rig.shim.cancel(1, None, "ines")
     rig.settle()
     assert len(rig.sent(k.Delete)) == 10
 

@@ -116,7 +116,7 @@ def test_a_node_reservation_is_not_starved_by_successors():
 
 def test_after_a_drain_nothing_more_starts_there():
     rig = with_successors()
-    rig.shim.drain("", "n1", True)
+    rig.drain("n1")
     rig.turn("shim")
     rig.settle()
     before = starts(rig)

@@ -23,6 +23,7 @@ from raykorn.cluster.api.service import READERS, Service
 from raykorn.cluster.client.api import Api
 from raykorn.cluster.client.follow import LogReader
 from raykorn.cluster.statedir import StateDir
+from raykorn.protocol.controls import ControlResult
 from raykorn.protocol.errors import BadInput, StillStarting, Unavailable
 from raykorn.protocol.jobs import SUCCEEDED, Spec
 from raykorn.protocol.launch import LaunchConfig
@@ -45,7 +46,7 @@ class Supervisor:
             raise Unavailable("the core is not running")
         if self.refusals:
             raise self.refusals.pop()
-        return pickle.dumps(None)
+        return pickle.dumps([ControlResult(True)] if call.method == "control" else None)
 
 
 class Served:
@@ -238,7 +239,7 @@ def test_cancel_works_during_listings_and_an_abandoned_one_stops(served, small_s
                 eventually(lambda started=started: len(listed) == started)
             assert api.job("1", limit=0)["state"] == "pending"  # as the command checks first
             assert api.cancel("1")
-            assert served.supervisor.calls[-1] == "cancel"
+            assert served.supervisor.calls[-1] == "control"
         eventually(lambda: tasks_on_the_loop() == idle)
     finally:
         may_go_on.set()
@@ -253,7 +254,7 @@ def test_cancel_waits_for_a_shim_that_is_starting_and_not_for_one_that_fails(ser
         served.supervisor.refusals = [Unavailable("the shim is not running")]
         with pytest.raises(Unavailable, match="is not running"):
             api.cancel("1")
-    assert served.supervisor.calls.count("cancel") == 5
+    assert served.supervisor.calls.count("control") == 5
 
 
 def test_long_polls_share_one_query_and_end_with_their_connections(served):

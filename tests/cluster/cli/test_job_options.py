@@ -46,6 +46,11 @@ SAMPLES = {
     "prefer_same": Sample("--prefer-same rack", "rack", {"prefer_same": "rack"}, needs="ray"),
     "priority": Sample("--priority -5", -5, {"priority": -5}),
     "after": Sample("--after 7 --after job-8", ["7", "job-8"], {"after": ["job-7", "job-8"]}),
+    "after_any": Sample("--after-any 7", ["7"], {"after_any": ["job-7"]}),
+    "after_failure": Sample("--after-failure 7", ["7"], {"after_failure": ["job-7"]}),
+    "hold": Sample("--hold", True, {"hold": True}),
+    "max_running": Sample("--max-running 4", 4, {"max_running": 4}),
+    "exclude": Sample("--exclude a --exclude b", ["a", "b"], {"exclude": ["a", "b"]}),
     "retries": Sample("--retries 2", 2, {"retries": 2}),
     "time_limit": Sample("--time-limit 1h30m", "1h30m", {"time_limit": 5400}),
     "grace": Sample("--grace 0", 0, {"grace": 0}),
@@ -230,6 +235,7 @@ def test_the_options_defaults_are_those_of_the_stored_spec(cli, specs):
 def test_every_field_of_the_spec_is_set_by_an_option_or_by_the_api():
     set_by_options = {field for sample in SAMPLES.values() for field in sample.stored}
     others = {"command", "groups", "leader", "submitted_from", "call", "caller", "input", "ray_job"}
+    others |= {"rerun_of", "subset"}
     assert set(Spec.__struct_fields__) == set_by_options | others
 
 

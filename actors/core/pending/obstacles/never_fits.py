@@ -1,5 +1,7 @@
 """Why the present nodes could not hold an ask even if they were empty."""
 
+from collections import Counter
+
 from raykorn.actors.core.model import node_search
 from raykorn.actors.core.model.node_index import NodeIndex
 from raykorn.actors.core.model.nodes import Node
@@ -18,6 +20,12 @@ def could_ever_fit(state: PartitionState, shape: Shape) -> bool:
     )
 
 
+def has_passing_filter(shape: Shape) -> bool:
+    """Whether it is kept off some nodes only for a time."""
+    filter = shape.distinct_members()[0].filter
+    return bool(filter and (filter.avoided or filter.outlasts))
+
+
 def why_shape_never_fits(state: PartitionState, shape: Shape) -> str:
     """The reason, or "" if the shape would fit on empty nodes."""
     nodes = state.nodes
@@ -33,6 +41,9 @@ def why_shape_never_fits(state: PartitionState, shape: Shape) -> str:
         return reason
     if shape.filter and not any(_is_large_enough_match(node, shape) for node in nodes):
         return "no node that it may use is large enough"
+    for member, count in Counter(shape.members).items():
+        if member.filter and (fitting := _count_fitting_when_empty(nodes, member)) < count:
+            return f"the nodes that it may use can hold only {fitting} of its {count} members"
     return ""
 
 
@@ -55,6 +66,14 @@ def too_small_in(node: Node, shape: Shape) -> list[str]:
 
 def _is_large_enough_match(node: Node, shape: Shape) -> bool:
     return not (node.mismatch(shape) or too_small_in(node, shape))
+
+
+def _count_fitting_when_empty(nodes: NodeIndex, shape: Shape) -> int:
+    return sum(
+        min(node.capacity.get(name, 0) // amount for name, amount in shape.items)
+        for node in nodes
+        if node.suits(shape)
+    )
 
 
 def _fits_an_empty_domain(state: PartitionState, gang: Shape) -> bool:

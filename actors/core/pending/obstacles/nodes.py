@@ -4,15 +4,20 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from raykorn.actors.core.model import node_search
+from raykorn.actors.core.model import filters, node_search
 from raykorn.actors.core.model.node_index import NodeIndex
 from raykorn.actors.core.model.nodes import Node
 from raykorn.actors.core.model.shapes import Shape
 from raykorn.actors.core.model.state import PartitionState
 from raykorn.actors.core.pending.obstacles.builder import Holdings, counted, holdings_of, obstacle
-from raykorn.actors.core.pending.obstacles.never_fits import too_small_in, why_shape_never_fits
+from raykorn.actors.core.pending.obstacles.never_fits import (
+    could_ever_fit,
+    has_passing_filter,
+    too_small_in,
+    why_shape_never_fits,
+)
 from raykorn.protocol.resources import GPU, show, show_amount
-from raykorn.protocol.views import Obstacle
+from raykorn.protocol.views import NEVER, Obstacle
 
 
 class _Refusal(NamedTuple):
@@ -24,6 +29,17 @@ class _Refusal(NamedTuple):
     resource: str = ""  # the one that is short, if that is the reason
 
 
+_FOR_JOBS = {
+    filters.EXCLUDED: _Refusal("excluded", "is excluded", "are excluded"),
+    filters.AVOIDED: _Refusal("excluded", "is avoided for now, as it failed there", ""),
+    filters.DRAINS_TOO_SOON: _Refusal(
+        "drained",
+        "is to be drained before its time limit would end",
+        "are to be drained before its time limit would end",
+    ),
+}
+
+
 def fits_now(state: PartitionState, shape: Shape) -> bool:
     return node_search.place(state, shape, state.nodes.find) is not None
 
@@ -33,7 +49,9 @@ def node_obstacles(state: PartitionState, shape: Shape, with_holders: bool) -> I
     if fits_now(state, shape):
         return
     if never := why_shape_never_fits(state, shape):
-        yield obstacle("no-node", never)
+        is_for_good = not could_ever_fit(state, shape) and not has_passing_filter(shape)
+        if is_for_good or not shape.distinct_members()[0].filter:
+            yield obstacle("no-node", NEVER + never if is_for_good else never)
 
     refusing: dict[_Refusal, dict[Node, None]] = defaultdict(dict)
     accepting: dict[Node, None] = {}  # these accept a member of the gang, but not enough members
@@ -67,7 +85,8 @@ def _refusals(
     nodes: NodeIndex, node: Node, shape: Shape, by_resource: dict[str, Shape]
 ) -> Iterator[_Refusal]:
     if constraint := node.mismatch(shape):
-        yield _Refusal("selector", f"does not match {constraint}", f"do not match {constraint}")
+        usual = _Refusal("selector", f"does not match {constraint}", f"do not match {constraint}")
+        yield _FOR_JOBS.get(constraint, usual)
         return
     if too_small := too_small_in(node, shape):
         needed = show({name: shape.resources[name] for name in too_small})

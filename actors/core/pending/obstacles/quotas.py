@@ -7,7 +7,7 @@ from raykorn.actors.core.model.shapes import Shape
 from raykorn.actors.core.pending.obstacles.builder import obstacle
 from raykorn.actors.core.pending.records import EquivalenceClass
 from raykorn.protocol.resources import show, show_amount
-from raykorn.protocol.views import Obstacle
+from raykorn.protocol.views import NEVER, Obstacle
 
 
 def quota_obstacles(ask_class: EquivalenceClass, apps: Collection[App]) -> Iterator[Obstacle]:
@@ -22,8 +22,9 @@ def quota_obstacles(ask_class: EquivalenceClass, apps: Collection[App]) -> Itera
                 maximum, needed = quota.max[name], show_amount(name, amount)
                 level = f"{show_amount(name, quota.used[name])} of {show({name: maximum})}"
                 holders = sorted((a for a in charged if a.used[name]), key=lambda a: -a.used[name])
+                text = f"{quota.title} is at {level}, and this needs {needed}"
                 yield obstacle(
                     "quota" if amount <= maximum else "too-large",
-                    f"{quota.title} is at {level}, and this needs {needed}",
+                    text if amount <= maximum else NEVER + text,
                     ((app.id, {name: app.used[name]}) for app in holders),
                 )

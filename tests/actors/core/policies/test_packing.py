@@ -5,6 +5,7 @@ from random import Random
 import pytest
 
 from raykorn.protocol.resources import GPU
+from raykorn.protocol.views import NEVER
 from tests.actors.core.harness import Harness, queue
 
 
@@ -75,6 +76,6 @@ def test_a_gang_takes_the_smallest_rack_that_holds_it(same_required):
 def test_with_no_such_rack_a_gang_waits_or_spans_the_fewest():
     core = racks(1, 2, 1, 2)
     core.gang("a-1", "a-2", "a-3", same="rack", same_required=True)
-    assert core.reason("a").startswith("no single rack is large")
+    assert core.reason("a").startswith(f"{NEVER}no single rack is large")
     core.gang("a-4", "a-5", "a-6", "a-7", same="rack")
     assert sorted(node[:2] for node in core.placed.values()) == ["r1", "r1", "r3", "r3"]

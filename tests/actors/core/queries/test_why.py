@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from raykorn.actors.core.queries.why import Explainer
 from raykorn.protocol import messages as m
 from raykorn.protocol.resources import total
+from raykorn.protocol.views import NEVER
 from tests.actors.core.harness import Harness, amounts, queue, seed_batches
 from tests.actors.core.random_events import Driver
 
@@ -41,7 +42,7 @@ def remedies(partition, app, obstacle):
 
 
 def without_maxima(config, obstacles):
-    named = [obstacle.text.partition(" is at ")[0] for obstacle in obstacles]
+    named = [obstacle.text.removeprefix(NEVER).partition(" is at ")[0] for obstacle in obstacles]
     for entry in config.queues:
         if f"queue {entry.path}" in named:
             entry = replace(entry, max={})
@@ -222,3 +223,21 @@ def test_with_no_victims_each_ground_for_preemption_is_answered():
         "no other queue runs a task that it may evict,"
         " and no evictable task in root.owner has a priority below 3"
     )
+
+
+def test_what_a_job_could_never_overcome_is_said_first():
+    core = Harness("[{name: q, resources: {max: {vcore: 8}}}]")
+    core.send(m.SetNode("n1", amounts(4)), m.SetNode("n2", amounts(4)))
+    core.send(m.AddApp("hog", "ines", queue="root.q"), m.AddApp("big", "ines", queue="root.q"))
+    core.send(m.Ask("hog.0", "hog", amounts(4)), m.Ask("big.0", "big", amounts(6)))
+    never = f"{NEVER}no node has 6 CPU; the largest has 4 CPU"
+    assert core.reason("big") == never
+    obstacles = Explainer(core.partition).obstacles(core.state.apps["big"], core.now)
+    assert [obstacle.kind for obstacle in obstacles][:2] == ["no-node", "quota"]
+
+
+def test_a_job_that_waits_for_a_drained_node_is_not_told_that_it_can_never_start():
+    core = Harness()
+    core.send(m.SetNode("n1", amounts(4), drained=True), m.AddApp("a", "ines", queue="root.q"))
+    core.send(m.Ask("a.0", "a", amounts(1)))
+    assert core.reason("a") == "there is no node that takes work"

@@ -12,14 +12,18 @@ from msgspec.structs import replace
 from raykorn.actors.core.machine import Core
 from raykorn.actors.core.model.ledger import Ledger
 from raykorn.actors.core.model.quota import Quota
+from raykorn.actors.core.policies.queue_limits import QueueLimits
 from raykorn.actors.placeholders.machine import PlaceholderManager
 from raykorn.actors.runtime import link
 from raykorn.actors.runtime.link import Link
 from raykorn.actors.runtime.placement_groups import PlacementGroups
 from raykorn.actors.runtime.turn_loop import TurnLoop
+from raykorn.actors.shim.jobs import bad_nodes
+from raykorn.actors.shim.jobs.asks import Asks
 from raykorn.actors.shim.jobs.attempts import Attempts
 from raykorn.actors.shim.jobs.blocks import NodeBlocks
 from raykorn.actors.shim.jobs.controller import JobController
+from raykorn.actors.shim.jobs.drains import Drains
 from raykorn.actors.shim.jobs.recovery import Recovery
 from raykorn.actors.shim.jobs.reserving import Reserving
 from raykorn.actors.shim.jobs.state import State
@@ -171,8 +175,10 @@ def let_a_replaced_shim_send_commands(patch):
 def charge_a_retry_for_an_interruption(patch):
     retry = JobController._retry
 
-    def retry_and_charge(self, tasks, cause, failures, delay):
-        retry(self, tasks, cause, failures + 1 if cause is Outcome.INTERRUPTED else failures, delay)
+    def retry_and_charge(self, tasks, cause, delay):
+        for task in (following := retry(self, tasks, cause, delay)):
+            task.failures += cause is Outcome.INTERRUPTED
+        return following
 
     patch(JobController, "_retry", retry_and_charge)
 
@@ -357,3 +363,65 @@ def give_a_successor_back_before_its_node_has_dropped_it(patch):
 @caught_by(Invariant.WORK_FINISHES, seed=2)
 def keep_a_recalled_successor_from_the_core(patch):
     never_send(patch, m.GiveBack)
+
+
+# Controls
+
+
+@caught_by(Invariant.HOLDS_HOLD, seed=0)
+def leave_the_asks_of_a_held_job_with_the_core(patch):
+    patch(Attempts, "hold_excess", lambda self, job: None)
+
+
+@caught_by(Invariant.HOLDS_HOLD, seed=0)
+def forget_how_many_tasks_ran_before_a_restart(patch):
+    slices = Recovery.slices
+
+    def recover_and_forget(self):
+        yield from slices(self)
+        self._attempts.asks._active.clear()
+
+    patch(Recovery, "slices", recover_and_forget)
+
+
+@caught_by(Invariant.WORK_FINISHES, seed=0)
+def wait_for_a_dead_cores_answer_to_a_withdrawal(patch):
+    patch(Asks, "core_restarted", lambda self: [])
+
+
+@caught_by(Invariant.WITHIN_QUEUE_LIMITS, seed=0)
+def check_only_submissions_against_a_queues_limits(patch):
+    refuses = QueueLimits.refuses
+
+    def refuses_if_new(self, app, leaf):
+        return "" if app.id in self.state.apps else refuses(self, app, leaf)
+
+    patch(QueueLimits, "refuses", refuses_if_new)
+
+
+@caught_by(Invariant.WITHIN_BUDGET, seed=0)
+def forget_the_use_before_a_restart(patch):
+    patch(Journal, "steps_from", lambda self, minute, length: [])
+
+
+@caught_by(Invariant.OFF_RULED_OUT_NODES, seed=0)
+def keep_a_drains_time_from_the_asks(patch):
+    patch(Drains, "_list_times", lambda self: None)
+
+
+@caught_by(Invariant.NO_NEEDLESS_DRAIN, seed=0)
+def blame_a_node_for_any_failure(patch):
+    suspect = bad_nodes.BadNodes._suspect
+
+    def suspect_and_convict(self, job, task):
+        suspect(self, job, task)
+        self._by_node[task.node][job.number].is_confirmed = True
+        self._judge(task.node)
+
+    patch(bad_nodes, "MIN_JOBS", 1)
+    patch(bad_nodes.BadNodes, "_suspect", suspect_and_convict)
+
+
+@caught_by(Invariant.CHANGE_NEVER_LOST, seed=0)
+def leave_an_update_out_of_the_history(patch):
+    patch(State, "record_change", lambda self, *change: None)

@@ -1,0 +1,1 @@
+"""Queues' GPU and CPU budgets, for jobs and for pods. Start at `counter.py`."""
