@@ -9,6 +9,7 @@ from raykorn.protocol.errors import BadInput, quote
 from raykorn.protocol.queues.config import ROOT, PartitionConfig
 from raykorn.protocol.queues.rules import read_rules
 from raykorn.protocol.queues.schema import PartitionEntry, QueuesFile
+from raykorn.protocol.queues.slips import check_access
 from raykorn.protocol.queues.tree import TreeReader
 from raykorn.protocol.queues.values import check_resource_name
 from raykorn.protocol.schema import Report, dotted
@@ -74,7 +75,7 @@ def _read_partition(report: Report, place: Place, entry: PartitionEntry) -> Part
     if (resolver := entry.usergroupresolver.type) not in ("", "os"):
         cause = f"{quote(resolver)} is not supported; a user's one group has the user's name"
         report.warn((*place, "usergroupresolver", "type"), cause)
-    return PartitionConfig(
+    config = PartitionConfig(
         name=entry.name.lower() or "default",
         queues=list(queues.values()),
         rules=rules,
@@ -84,6 +85,8 @@ def _read_partition(report: Report, place: Place, entry: PartitionEntry) -> Part
         quota_preemption=entry.preemption.quotapreemptionenabled,
         group_resolver=resolver,
     )
+    check_access(report, config, tree.places)
+    return config
 
 
 def _label(data: Any, place: Place) -> str:

@@ -32,6 +32,7 @@ class TreeReader:
         self._place = place  # of the partition in the file
         self._partition = partition
         self._queues: dict[str, QueueConfig] = {}  # those read so far, by path
+        self.places: dict[str, Place] = {}  # of the queues in the file, by path
         self.declared_parents = {ROOT}  # those with `parent: true`
 
     def read(self) -> dict[str, QueueConfig]:
@@ -52,6 +53,7 @@ class TreeReader:
     ) -> Resources:
         """Record a queue and those below it. Returns what the subtree is guaranteed."""
         queue = self._queues[path] = self._read_queue(entry, place, path, ancestors)
+        self.places[path] = place
         chain = [*ancestors, queue]
         self._check_against_ancestors(queue, place, ancestors)
         below = total(

@@ -5,6 +5,7 @@ import re
 from raykorn.protocol.errors import BadInput, quote
 from raykorn.protocol.queues.config import WILDCARD, Acl
 from raykorn.protocol.queues.properties import PROPERTIES, RAYKORN_PREFIX, WITHOUT_EFFECT
+from raykorn.protocol.queues.slips import check_amount, mistaken_resource
 from raykorn.protocol.resources import CPU, GPU, MEMORY, Resources, canonical, show_amount
 from raykorn.protocol.schema import Report, suggest
 from raykorn.protocol.units import parse_quota
@@ -28,7 +29,10 @@ def read_quantities(report: Report, place: Place, entries: dict[str, str]) -> Re
         try:
             resources[name] = parse_quota(name, text)
         except BadInput as error:
-            report.error((*place, name), str(error))
+            instead = mistaken_resource(name)  # warnings are not shown beside errors
+            report.error((*place, name), f"{error}; {instead}" if instead else str(error))
+        else:
+            check_amount(report, (*place, name), name, text, resources[name])
     return resources
 
 
@@ -36,7 +40,9 @@ def check_resource_name(report: Report, place: Place, name: str) -> None:
     """Any name is legal, so one that looks like a misspelt common resource gets a warning."""
     if name in (CPU, MEMORY, GPU) or (name.endswith("/gpu") and not name.startswith("nv")):
         return
-    if hint := suggest(canonical(name), (CPU, MEMORY, GPU)):
+    if instead := mistaken_resource(name):
+        report.warn(place, f"counts only a resource named exactly {quote(name)}; {instead}")
+    elif hint := suggest(canonical(name), (CPU, MEMORY, GPU)):
         report.warn(place, f"counts only a resource named exactly {quote(name)}{hint}")
 
 

@@ -174,7 +174,8 @@ def describe_queue_properties(candidates):
         file = Path(folder, "queues.yaml")
 
         def is_accepted(name, value):
-            root = {"name": "root", "queues": [{"name": "leaf", "properties": {name: value}}]}
+            leaf = {"name": "leaf", "submitacl": "*", "properties": {name: value}}
+            root = {"name": "root", "queues": [leaf]}
             file.write_text(json.dumps({"partitions": [{"name": "default", "queues": [root]}]}))
             result = json.loads(run_in_process("config", "check", "--json", file).stdout)
             return result["valid"] and not result["warnings"]

@@ -70,7 +70,8 @@ def test_every_error_comes_at_once_with_its_line_queue_and_cause():
     ],
 )
 def test_what_yunikorn_lets_through_loads_with_a_warning(queue, warning):
-    (only,) = load_queues(f"partitions:\n- queues:\n  - {{name: q, {queue}}}", "q.yaml").warnings
+    text = f"partitions:\n- queues:\n  - {{name: q, adminacl: mei, {queue}}}"
+    (only,) = load_queues(text, "q.yaml").warnings
     assert only.startswith("q.yaml:3: queue root.q: ")
     assert warning in only
 

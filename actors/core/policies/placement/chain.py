@@ -2,7 +2,7 @@
 
 from difflib import get_close_matches
 
-from raykorn.actors.core.model.queues import QueueTree
+from raykorn.actors.core.model.queues import Queue, QueueTree
 from raykorn.actors.core.policies.placement import RULES
 from raykorn.actors.core.policies.placement.filters import applies
 from raykorn.protocol.errors import quote
@@ -19,6 +19,7 @@ from raykorn.protocol.queues.config import (
 
 DEFAULT_RULES = [Rule("provided")]
 QUEUES_SUGGESTED = 8
+MAX_SHOWN_ACL = 200  # characters
 MAX_COMPARED_QUEUES, MAX_COMPARED_LENGTH = 1000, 100  # these bound the search for a misspelling
 
 
@@ -104,6 +105,7 @@ class RuleChain:
             miss = f"queue {path} is a parent, and jobs go in leaves"
         elif not queue.admits(self._app.user, self._groups):
             miss = f"no submitacl lets user {self._app.user} into queue {path}"
+            miss += _group_named_as_user(queue, self._groups)
         elif not exists and (queue.leaf or queue.draining):
             kind = "leaf" if queue.leaf else "draining queue"
             raise Refusal(f"queue {path} cannot be created below the {kind} {queue.path}")
@@ -113,6 +115,23 @@ class RuleChain:
             return True
         self.misses[miss] = None
         return False
+
+
+def _group_named_as_user(queue: Queue, groups: list[str]) -> str:
+    """A hint if an ACL on the queue or above it has one of these groups before its space."""
+    for each in queue.chain:
+        config = each.config
+        for key, acl in (("submitacl", config.submit_acl), ("adminacl", config.admin_acl)):
+            if group := next((name for name in groups if name in acl.users), None):
+                users = ",".join(name for name in acl.users if name != group)
+                spelling = f"{users} {','.join([*acl.groups, group])}"
+                if len(spelling) > MAX_SHOWN_ACL:
+                    spelling = f"... {group},..."
+                return (
+                    f" (the {key} of {each.path} names the group {group} as a user;"
+                    f' groups follow a space, as in {key}: "{spelling}")'
+                )
+    return ""
 
 
 def _closest(asked: str, paths: list[str]) -> str:
