@@ -201,6 +201,8 @@ class Supervisor(SupervisorCalls):
                     f"{self._state.path} has another backend's unfinished jobs; use a new folder"
                 )
         self._warn(store_queues(self._journal, self._queues))
+        # Before the actors start, so that a new webhook gets what happens before the API opens.
+        self._journal.set_webhooks(entry.key for entry in self._config.notifications)
 
     async def _start_jaeger(self) -> None:
         """Before Ray, so that tasks inherit the variables and can send spans of their own."""

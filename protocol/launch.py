@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from raykorn.protocol import tls
 from raykorn.protocol.errors import quote
+from raykorn.protocol.notifications import Notifications
 from raykorn.protocol.option_fields import with_options
 from raykorn.protocol.options import OPTIONS
 from raykorn.protocol.resources import CPU, DIVISIBLE, MEMORY, MILLI, Resources, canonical
@@ -166,6 +167,7 @@ class LaunchConfig(Model):
     defaults: Defaults = Field(default_factory=Defaults)
     retention: Retention = Field(default_factory=Retention)
     supervisor: Supervision = Field(default_factory=Supervision)
+    notifications: Notifications = []
 
 
 def read_launch_config(path: Path) -> tuple[LaunchConfig, list[str]]:

@@ -1,9 +1,9 @@
 """The journal's two tables that are only appended to: events, and the admin log."""
 
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from raykorn.actors.store.records import AdminEntry, Event
+from raykorn.actors.store.records import AdminEntry, Event, EventKind
 
 ADMIN_ENTRIES_KEPT = 1_000_000
 NEWS_KEPT = 10_000  # events of queues and nodes; those of a job go when the job does
@@ -50,6 +50,14 @@ class EventTables:
     def after(self, id: int, limit: int) -> list[tuple[int, Event]]:
         """The events that follow the one with this id, oldest first."""
         return self._events("id > ? ORDER BY id LIMIT ?", id, limit)
+
+    def for_webhooks(self, ids: range, kinds: Collection[str]) -> list[tuple[int, Event]]:
+        """Those of these kinds, oldest first. Of a task's events, only its preemptions count."""
+        marks = ", ".join("?" * len(kinds))
+        where = f"id >= ? AND id < ? AND kind IN ({marks}) AND (task IS NULL OR kind = ?)"
+        return self._events(
+            f"{where} ORDER BY id", ids.start, ids.stop, *kinds, EventKind.PREEMPTED
+        )
 
     def last_id(self) -> int:
         row = self._db.execute("SELECT seq FROM sqlite_sequence WHERE name = 'events'").fetchone()

@@ -149,6 +149,17 @@ class Journal:
         with self._writing():
             self.events.add([], [entry])
 
+    def set_webhooks(self, webhooks: Iterable[str]) -> None:
+        """A new one begins at the present, and so does one that was removed and comes back."""
+        with self._writing():
+            last = self.events.last_id()
+            saved = {key: self.notified(key) for key in webhooks}
+            self._db.execute("DELETE FROM meta WHERE name LIKE 'notified %'")
+            self._db.executemany(
+                "INSERT INTO meta VALUES (?, ?)",
+                [(f"notified {k}", _encode(last if id is None else id)) for k, id in saved.items()],
+            )
+
     def set_notified(self, webhook: str, event: int) -> None:
         """Remember the id of the last event that a webhook is done with."""
         with self._writing():

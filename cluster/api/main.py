@@ -1,7 +1,7 @@
-"""The API's process, which serves HTTP and gRPC. `launch/api_supervisor.py` starts it.
+"""The API's process, which serves HTTP and gRPC, and sends the webhooks.
 
-It reads jobs from the journal, and reaches the actors through the supervisor. So it needs no Ray,
-and no request can make the supervisor late.
+`launch/api_supervisor.py` starts it. It reads jobs from the journal, and reaches the actors through
+the supervisor. So it needs no Ray, and no request can make the supervisor late.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ from raykorn.actors.runtime.lifecycle import Background, Lifecycle, repeat
 from raykorn.cluster.api.server import Server
 from raykorn.cluster.api.service import SAMPLE_EVERY, Service
 from raykorn.cluster.api.si_server import SiServer
+from raykorn.cluster.api.webhooks.sender import Webhooks
 from raykorn.cluster.launch.channel import Channel
 from raykorn.cluster.statedir import StateDir, write_private
 from raykorn.protocol.api_calls import ApiCalls, ApiSetup
@@ -46,6 +47,9 @@ class ApiMain(ApiCalls):
         sampling = Background(fail)
         self._lifecycle.own("sampling", sampling.cancel)
         sampling.spawn(repeat(SAMPLE_EVERY, service.take_sample))
+        webhooks = Webhooks(service, fail)
+        self._lifecycle.own("webhooks", webhooks.close)
+        webhooks.open()
         server = Server(service, fail)
         self._lifecycle.own("HTTP", server.close)
         if tls := setup.config.api.tls:

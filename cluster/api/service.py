@@ -13,7 +13,7 @@ from typing import TypeVar
 from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.actors.runtime.timeouts import async_timeout
 from raykorn.actors.store.journal import Journal
-from raykorn.actors.store.records import Settings
+from raykorn.actors.store.records import AdminEntry, Settings
 from raykorn.cluster.api.endings import Endings
 from raykorn.cluster.api.tokens import Tokens
 from raykorn.cluster.api.uploads import Uploads
@@ -92,6 +92,19 @@ class Service:
                 return query(journal)
 
         return await asyncio.get_running_loop().run_in_executor(self._readers, run)
+
+    async def write(self, change: Callable[[Journal], None]) -> None:
+        """For the few rows that are not the shim's. It may wait for the shim's commit."""
+
+        def run() -> None:
+            with closing(Journal.open(self.state.journal)) as journal:
+                change(journal)
+
+        await in_thread(run)
+
+    async def log_admin(self, entry: AdminEntry) -> None:
+        """It needs no shim. Raises JournalError."""
+        await self.write(lambda journal: journal.add_to_admin_log(entry))
 
     def other_partitions(self, queues: Queues) -> list[PartitionConfig]:
         """Those that are left for other resource managers."""

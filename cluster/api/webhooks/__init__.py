@@ -1,0 +1,1 @@
+"""Sends the journal's events to the addresses under `notifications`. Start at `sender.py`."""
