@@ -123,6 +123,18 @@ class TokenView(Struct):
     role: str
     created: float
     token: str | None = None  # only when it is made
+    expires: float | None = None  # None means never
+
+
+class AdminEntryView(Struct):
+    """An entry of the admin log."""
+
+    id: int  # rises with each entry
+    at: float
+    user: str  # who did it
+    action: str  # the command, such as "config apply", "token create" or "drain"
+    subject: str  # the job's or the token's id, or the node's name; empty for the config
+    text: str  # the details
 
 
 class QueueView(Struct):

@@ -25,9 +25,10 @@ class Guard:
 
     def _refusal(self, scope: Scope) -> Response | None:
         headers, path = Headers(scope=scope), scope["path"]
-        caller = scope["user"] = self._tokens.for_header(headers.get("authorization", ""))
+        authorization = headers.get("authorization", "")
+        caller = scope["user"] = self._tokens.for_header(authorization)
         if caller is None and not (path in OPEN_PATHS or path.startswith(CONSOLE)):
-            refusal = failure(path, 401, "the token is missing or wrong; `raykorn token` prints it")
+            refusal = failure(path, 401, self._tokens.why_refused(authorization))
             refusal.headers["WWW-Authenticate"] = "Bearer"
             return refusal
         only_reads = scope.get("method", "GET") in ("GET", "HEAD") or path in READ_ONLY_POSTS

@@ -102,7 +102,7 @@ class SiServer:
                     )
                     if responses is None:
                         return
-                    await self._caller(context)  # the token may have been revoked
+                    await self._caller(context)  # the token may have been revoked, or have expired
                     for response in responses:
                         await context.write(response)
                     if reading.done():
@@ -123,7 +123,8 @@ class SiServer:
         header = dict(context.invocation_metadata() or ()).get("authorization", "")
         caller = self._service.tokens.for_header(header)
         if caller is None:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong")
+            cause = self._service.tokens.why_refused(header)
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, cause)
         assert caller
         if caller.role == READER:
             raise Forbidden("this token may only read")

@@ -20,14 +20,17 @@ from raykorn.protocol.views import TokenView
 ADMIN, USER, READER = "admin", "user", "reader"
 FORMAT = 1
 MAX_TOKENS = 10_000
+EXPIRED_KEPT = 30 * 86400.0  # so that its holder is told that it has expired, and when
 
 Role = Literal["admin", "user", "reader"]
 Caller = TokenView
 
 
-class TokenFile(msgspec.Struct):
+class TokenFile(msgspec.Struct, omit_defaults=True):
     format: int
     tokens: dict[str, TokenView] = {}  # by digest
+    # These are kept apart so that a release without expiry does not see them, and refuses them.
+    expiring: dict[str, TokenView] = {}
 
 
 class Tokens:
@@ -38,30 +41,47 @@ class Tokens:
         self._created = self._read()  # by digest
 
     def for_header(self, authorization: str) -> Caller | None:
+        """None if the token is unknown, revoked or expired. Open streams keep asking this."""
+        found = self._find(authorization)
+        return None if found is None or _has_expired(found, time.time()) else found
+
+    def why_refused(self, authorization: str) -> str:
+        """For a header for which `for_header` gave None."""
+        if (found := self._find(authorization)) and found.expires is not None:
+            return f"the token has expired, at {_in_utc(found.expires)}; ask an admin for a new one"
+        return "the token is missing or wrong; `raykorn token` prints it"
+
+    def listed(self) -> list[TokenView]:
+        return [self._owner, *self._created.values()]
+
+    def create(
+        self, user: str, groups: list[str], role: Role, expires: float | None = None
+    ) -> TokenView:
+        now = time.time()
+        cutoff = now if len(self._created) >= MAX_TOKENS else now - EXPIRED_KEPT
+        kept = {key: old for key, old in self._created.items() if not _has_expired(old, cutoff)}
+        if len(kept) >= MAX_TOKENS:
+            raise BadInput(f"there are {MAX_TOKENS:,} tokens already; revoke some")
+        secret = secrets.token_hex(32)
+        made = TokenView(_digest(secret)[:12], user, groups, role, now, expires=expires)
+        self._write(kept | {_digest(secret): made})
+        return replace(made, token=secret)
+
+    def revoke(self, id: str) -> TokenView:
+        if id == self._owner.id:
+            raise BadInput("to change the owner's token, delete its file and restart")
+        revoked = next((token for token in self._created.values() if token.id == id), None)
+        if revoked is None:
+            raise NotFound(f"no token {quote(id)}; `raykorn token list` gives their ids")
+        self._write({key: token for key, token in self._created.items() if token.id != id})
+        return revoked
+
+    def _find(self, authorization: str) -> TokenView | None:
         scheme, _, token = authorization.partition(" ")
         token = token.strip() if scheme.lower() == "bearer" else ""
         if hmac.compare_digest(token.encode(), self._owner_secret):
             return self._owner
         return self._created.get(_digest(token))
-
-    def listed(self) -> list[TokenView]:
-        return [self._owner, *self._created.values()]
-
-    def create(self, user: str, groups: list[str], role: Role) -> TokenView:
-        if len(self._created) >= MAX_TOKENS:
-            raise BadInput(f"there are {MAX_TOKENS:,} tokens already; revoke some")
-        secret = secrets.token_hex(32)
-        made = TokenView(_digest(secret)[:12], user, groups, role, time.time())
-        self._write(self._created | {_digest(secret): made})
-        return replace(made, token=secret)
-
-    def revoke(self, id: str) -> None:
-        if id == self._owner.id:
-            raise BadInput("to change the owner's token, delete its file and restart")
-        kept = {digest: token for digest, token in self._created.items() if token.id != id}
-        if len(kept) == len(self._created):
-            raise NotFound(f"no token {quote(id)}; `raykorn token list` gives their ids")
-        self._write(kept)
 
     def _read(self) -> dict[str, TokenView]:
         try:
@@ -72,14 +92,25 @@ class Tokens:
             raise BadInput(f"{self._path} is damaged, and was left as it is: {error}") from None
         if stored.format > FORMAT:
             raise BadInput(f"{self._path} has format {stored.format}; upgrade Raykorn")
-        return stored.tokens
+        tokens = stored.tokens | stored.expiring
+        return dict(sorted(tokens.items(), key=lambda item: item[1].created))
 
     def _write(self, tokens: dict[str, TokenView]) -> None:
+        stored = TokenFile(FORMAT)
+        for digest, token in tokens.items():
+            (stored.tokens if token.expires is None else stored.expiring)[digest] = token
         try:
-            write_private(self._path, msgspec.json.encode(TokenFile(FORMAT, tokens)).decode())
+            write_private(self._path, msgspec.json.encode(stored).decode())
         except OSError as error:
             raise Unavailable(f"cannot write {self._path}: {error.strerror}") from None
         self._created = tokens
+
+
+def describe_token(token: TokenView) -> str:
+    """For the admin log. It leaves out the secret."""
+    groups = f" in {', '.join(token.groups)}" if token.groups else ""
+    until = "" if token.expires is None else f", until {_in_utc(token.expires)}"
+    return f"{token.role} {token.user}{groups}{until}"
 
 
 def require_admin(caller: Caller) -> None:
@@ -96,6 +127,14 @@ def os_groups(user: str) -> list[str]:
             with suppress(KeyError):
                 names.append(grp.getgrgid(id).gr_name)
     return names
+
+
+def _has_expired(token: TokenView, now: float) -> bool:
+    return token.expires is not None and token.expires <= now
+
+
+def _in_utc(at: float) -> str:
+    return time.strftime("%F %T UTC", time.gmtime(at))
 
 
 def _digest(token: str) -> str:

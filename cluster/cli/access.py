@@ -5,6 +5,8 @@ import signal
 import subprocess
 import tempfile
 import time
+from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
@@ -15,8 +17,10 @@ import typer
 from raykorn.cluster.cli.output import AsJson, note, print_json, table
 from raykorn.cluster.client.api import Api, own_token
 from raykorn.cluster.statedir import StateDir
+from raykorn.protocol import errors
 from raykorn.protocol.compat import StrEnum
-from raykorn.protocol.errors import RaykornError
+from raykorn.protocol.errors import BadInput, RaykornError
+from raykorn.protocol.units import parse_duration
 from raykorn.protocol.views import TokenView
 
 token = typer.Typer()
@@ -48,16 +52,36 @@ def create(
         list[str] | None, typer.Option(metavar="NAME", help="For ACLs and limits.")
     ] = None,
     role: Annotated[Role, typer.Option(help="A reader can change nothing.")] = Role.USER,
+    expires: Annotated[
+        str | None, typer.Option(metavar="WHEN", help="After a time such as 30d, or on a date.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Create a token, and print it. It cannot be shown again."""
+    expiry = {} if expires is None else _parse_expiry(expires)
     api = Api.find()
     user = user or user_flag or api.call("GET", "/whoami")["user"]
-    created = api.call("POST", "/tokens", {"user": user, "groups": group or [], "role": role})
+    body = {"user": user, "groups": group or [], "role": role, **expiry}
+    created = api.call("POST", "/tokens", body)
     if as_json:
         print_json(created)
     else:
         print(msgspec.convert(created, TokenView).token)
+
+
+def _parse_expiry(text: str) -> dict[str, float]:
+    """The API's field. A duration is sent as one, so that this machine's clock does not count."""
+    if not text.strip().isdecimal():  # a bare number could be days, seconds or a year
+        with suppress(ValueError, OverflowError):
+            date = text.strip().replace("Z", "+00:00")  # Python 3.10 does not read the Z
+            return {"expires": datetime.fromisoformat(date).timestamp()}
+        with suppress(BadInput):
+            # `12:30` and `2026-03` would be read as durations, but are more likely meant as times.
+            if text.strip()[-1:].isalpha() and (seconds := parse_duration(text)):
+                return {"expires_in": seconds}
+    raise BadInput(
+        f"--expires: {errors.quote(text)} is not like 30d, 12h, 2027-03-01 or 2027-03-01T09:30"
+    )
 
 
 @token.command("list")
@@ -67,11 +91,17 @@ def list_tokens(as_json: AsJson = False) -> None:
     if as_json:
         print_json(tokens)
         return
-    rows = []
+    rows, now = [], time.time()
     for view in msgspec.convert(tokens, list[TokenView]):
-        created = time.strftime("%F %R", time.localtime(view.created))
-        rows.append((view.id, view.user, ",".join(view.groups), view.role, created))
-    typer.echo(table(("ID", "USER", "GROUPS", "ROLE", "MADE"), rows))
+        created, expires = _local_time(view.created), ""
+        if view.expires is not None:
+            expires = _local_time(view.expires) + (" (expired)" if view.expires <= now else "")
+        rows.append((view.id, view.user, ",".join(view.groups), view.role, created, expires))
+    typer.echo(table(("ID", "USER", "GROUPS", "ROLE", "MADE", "EXPIRES"), rows))
+
+
+def _local_time(at: float) -> str:
+    return time.strftime("%F %R", time.localtime(at))
 
 
 @token.command()

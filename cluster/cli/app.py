@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 from raykorn.cluster.cli import access, chaos, config, jobs, operate, run, submit, usage, whatif
+from raykorn.cluster.cli.admin_log import admin_log
+from raykorn.cluster.cli.completion import completion
 
 app = typer.Typer(
     name="raykorn",
@@ -54,6 +56,7 @@ _add("Jobs", submit.schema)
 _add("Cluster", operate.up, operate.down, operate.status, operate.queues, operate.nodes)
 _add("Cluster", usage.usage, operate.drain, operate.undrain, access.console, access.jaeger)
 _add("Cluster", operate.clean_up)
+_add("Cluster", admin_log, completion)
 app.add_typer(access.token, name="token", rich_help_panel="Cluster")
 app.add_typer(config.app, name="config", rich_help_panel="Cluster")
 _add("Checks", operate.audit, chaos.chaos, config.replay)

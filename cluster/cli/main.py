@@ -13,6 +13,7 @@ def main() -> None:
 
 
 def _run() -> None:
+    from raykorn.cluster.cli import completion
     from raykorn.cluster.cli.app import app
     from raykorn.cluster.cli.output import note
     from raykorn.protocol.errors import RaykornError
@@ -21,6 +22,8 @@ def _run() -> None:
         if isinstance(stream, io.TextIOWrapper):
             # A character that the locale lacks, say in a job's name, must not crash a command.
             stream.reconfigure(errors="replace")
+    if instruction := os.environ.get(completion.VARIABLE):
+        sys.exit(completion.answer(app, instruction))
     try:
         app()
     except RaykornError as error:

@@ -164,12 +164,12 @@ class Api:
         self._connection.close()
 
     def submit(
-        self, job: Json, submitted_from: str = "", call: str = "", **extras: object
+        self, job: Json, submitted_from: str = "", call: str = "", key: str = "", **extras: object
     ) -> Receipt:
         """`job` has a job file's keys. `submit` in `cluster/api/routes/jobs.py` receives it."""
         body: Json = {"job": job, "submitted_from": submitted_from, "call": call}
         body |= {name: value for name, value in extras.items() if value}  # a release lacks these
-        headers = {"Idempotency-Key": uuid.uuid4().hex, **_trace_headers()}
+        headers = {"Idempotency-Key": key or uuid.uuid4().hex, **_trace_headers()}
         receipt: Receipt = self.call("POST", "/jobs", body, headers)
         return receipt
 
@@ -306,6 +306,13 @@ class Api:
 
     def nodes(self) -> list[Json]:
         return self._all_pages("/nodes")
+
+    def admin_log(self, since: float = 0) -> Iterator[Json]:
+        """The entries from this Unix time on, oldest first."""
+        after = 0
+        while page := self.call("GET", f"/admin-log?{urlencode({'since': since, 'after': after})}"):
+            yield from page
+            after = page[-1]["id"]
 
     def call(
         self, method: str, path: str, body: object = None, headers: dict[str, str] | None = None

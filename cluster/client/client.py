@@ -15,6 +15,7 @@ import msgspec
 from typing_extensions import Self, Unpack
 
 from raykorn.cluster.client.api import Api, Json, bounded_wait, current_folder, is_task, own_token
+from raykorn.cluster.client.bounded_executor import BoundedExecutor
 from raykorn.cluster.client.executor import JobExecutor
 from raykorn.cluster.client.export import upload_environment
 from raykorn.cluster.client.follow import LogChunk, LogReader
@@ -25,7 +26,7 @@ from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput, JobFailed
 from raykorn.protocol.jobs import DEFAULT_WINDOW, FINAL
 from raykorn.protocol.options import OPTIONS, JobOptions, PathName
-from raykorn.protocol.views import JobView
+from raykorn.protocol.views import AdminEntryView, JobView
 
 
 class Client:
@@ -124,13 +125,26 @@ class Client:
                 self.wait(job.id)
                 return result
 
-    def executor(self, **options: Unpack[JobOptions]) -> JobExecutor:
-        """A `concurrent.futures.Executor` that runs each call as a job with these options."""
+    def admin_log(self, since: float = 0) -> list[AdminEntryView]:
+        """Who changed config, tokens, drains and others' jobs, from this Unix time on."""
+        with self._api() as api:
+            return msgspec.convert(list(api.admin_log(since)), list[AdminEntryView])
+
+    def executor(
+        self, max_workers: int | None = None, **options: Unpack[JobOptions]
+    ) -> JobExecutor:
+        """A `concurrent.futures.Executor` that runs each call as a job with these options.
+
+        With `max_workers`, at most so many are unfinished at once, and further calls wait here.
+        """
         allowed = {name for name, option in OPTIONS.items() if option.for_executor}
         if refused := options.keys() - allowed:
             raise BadInput(f"an executor takes no option {', '.join(sorted(refused))}")
         with self._api() as api:
-            return JobExecutor(self._api, api.with_folders(_as_json(options)))
+            job = api.with_folders(_as_json(options))
+        if max_workers is None:
+            return JobExecutor(self._api, job)
+        return BoundedExecutor(self._api, job, max_workers)
 
     @contextmanager
     def _api(self) -> Iterator[Api]:

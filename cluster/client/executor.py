@@ -1,8 +1,7 @@
 """Runs Python calls as jobs. Only the caller and the task ever unpickle anything."""
 
-import json
+import os
 import pickle
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -10,15 +9,11 @@ from concurrent.futures import CancelledError, Executor, Future
 from contextlib import AbstractContextManager, suppress
 from typing import Any, ParamSpec, TypeVar
 
-import cloudpickle
-
-from raykorn.cluster.client.api import Api, Json, current_folder
-from raykorn.cluster.client.export import upload_environment
+from raykorn.cluster.client.api import Api, Json
+from raykorn.cluster.client.call import Call
 from raykorn.cluster.client.outage import OUTAGE_TIMEOUT
-from raykorn.cluster.node.runner.exported import CALL_PYTHON
-from raykorn.protocol.errors import BadInput, JobFailed, RaykornError, Unavailable
+from raykorn.protocol.errors import JobFailed, RaykornError, Unavailable
 from raykorn.protocol.jobs import CANCELLED, FINAL, PENDING
-from raykorn.protocol.uploads import MAX_UPLOAD
 from raykorn.protocol.views import TaskView
 
 P = ParamSpec("P")
@@ -30,7 +25,7 @@ class RemoteTraceback(Exception):
 
 
 class JobFuture(Future[T]):
-    """A future whose `job` is the id of the job that runs its call."""
+    """A future whose `job` is the id of the job that runs its call, or empty until there is one."""
 
     def __init__(self, job: str) -> None:
         super().__init__()
@@ -39,6 +34,8 @@ class JobFuture(Future[T]):
 
 class JobExecutor(Executor):
     """Submits a job for each call. One thread polls the jobs, and completes their futures."""
+
+    _watcher_is_daemon = True  # the jobs go on without this process
 
     def __init__(self, api: Callable[[], AbstractContextManager[Api]], options: Json) -> None:
         self._api = api  # lends a connection
@@ -49,37 +46,45 @@ class JobExecutor(Executor):
         self._closed = False
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> JobFuture[T]:
-        if self._closed:
-            raise RuntimeError("cannot schedule new futures after shutdown")
-        header = {"python": "{}.{}".format(*sys.version_info), "path": sys.path[:1]}
-        call = json.dumps(header).encode() + b"\n" + cloudpickle.dumps((fn, args, kwargs))
-        if len(call) > MAX_UPLOAD:
-            raise BadInput(f"a call with its arguments has at most {MAX_UPLOAD // 2**20} MiB")
-        name = str(getattr(fn, "__qualname__", type(fn).__name__))[:200]
+        self._check_open()
+        call = Call(fn, args, kwargs, os.environ)
         with self._api() as api:
-            if digest := self._options.get("working_dir"):
-                api.has_upload(digest)  # keeps the upload from being deleted as unused
-            job = {"command": [f"{name}()"], **self._options}
-            environment = upload_environment(api, job, {CALL_PYTHON: sys.executable})
-            receipt = api.submit(job, current_folder(), api.upload(call), environment=environment)
-        future: JobFuture[T] = JobFuture(receipt["id"])
-        future.add_done_callback(lambda _: self._cancel_job_if_cancelled(future))
-        with self._lock:
-            self._futures[future.job] = future
-            if self._watcher is None:
-                self._watcher = threading.Thread(target=self._watch, name="raykorn", daemon=True)
-                self._watcher.start()
+            future: JobFuture[T] = JobFuture(call.submit(api, self._options))
+        self._follow(future)
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._lock:
             self._closed = True
-            futures, watcher = list(self._futures.values()), self._watcher
+            futures, watcher = self._unfinished(), self._watcher
         if cancel_futures:
             for future in futures:
                 future.cancel()
         if wait and watcher:
             watcher.join()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+
+    def _unfinished(self) -> list[JobFuture[Any]]:
+        return list(self._futures.values())
+
+    def _is_idle(self) -> bool:
+        return not self._futures
+
+    def _follow(self, future: JobFuture[Any]) -> None:
+        """Its job has been submitted."""
+        future.add_done_callback(lambda _: self._cancel_job_if_cancelled(future))
+        with self._lock:
+            self._futures[future.job] = future
+            self._start_watcher()
+
+    def _start_watcher(self) -> None:
+        if self._watcher is None:
+            is_daemon = self._watcher_is_daemon
+            self._watcher = threading.Thread(target=self._watch, name="raykorn", daemon=is_daemon)
+            self._watcher.start()
 
     def _cancel_job_if_cancelled(self, future: JobFuture[Any]) -> None:
         if future.cancelled():
@@ -88,22 +93,26 @@ class JobExecutor(Executor):
 
     def _watch(self) -> None:
         pause, last_reply = 0.01, time.monotonic()
-        while futures := self._futures_to_poll():
+        while (futures := self._futures_to_poll()) is not None:
             try:
                 pause = 0.01 if self._poll(futures) else min(1.5 * pause, 0.25)
                 last_reply = time.monotonic()
             except RaykornError as error:
                 outage = time.monotonic() - last_reply
                 if not isinstance(error, Unavailable) or outage > OUTAGE_TIMEOUT:
-                    for future in futures:
-                        self._complete(future, None, error)
+                    self._give_up(futures, error)
             time.sleep(pause + len(futures) / 5000)  # the larger the poll, the less often
 
-    def _futures_to_poll(self) -> list[JobFuture[Any]]:
-        """If there are none the watcher ends, and the next `submit` starts another."""
+    def _give_up(self, futures: list[JobFuture[Any]], error: BaseException) -> None:
+        for future in futures:
+            self._complete(future, None, error)
+
+    def _futures_to_poll(self) -> list[JobFuture[Any]] | None:
+        """None ends the watcher, and the next `submit` starts another."""
         with self._lock:
-            if not self._futures:
+            if self._is_idle():
                 self._watcher = None
+                return None
             return list(self._futures.values())
 
     def _poll(self, futures: list[JobFuture[Any]]) -> bool:

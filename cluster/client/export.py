@@ -15,7 +15,7 @@ def is_exported(api: Api, job: Json) -> bool:
     return is_on(job["export"])
 
 
-def upload_environment(api: Api, job: Json, added: Mapping[str, str] | None = None) -> str:
+def upload_environment(api: Api, job: Json, environ: Mapping[str, str] = os.environ) -> str:
     """The digest for the submission's `environment`, or nothing if the job does not export."""
     if not is_exported(api, job):
         return ""
@@ -24,7 +24,7 @@ def upload_environment(api: Api, job: Json, added: Mapping[str, str] | None = No
     secrets = [token for token in tokens if len(token) >= MIN_TOKEN_LENGTH]
     env = {
         name: value
-        for name, value in exported.exportable({**os.environ, **(added or {})}).items()
+        for name, value in exported.exportable(dict(environ)).items()
         if not any(secret in value for secret in secrets)
     }
     return api.upload_once(exported.encode(env))

@@ -1,12 +1,14 @@
 """Decides which queues an `up` starts with: the file's, or those last applied."""
 
+import time
 from pathlib import Path
 
 from raykorn.actors.store.journal import Journal
-from raykorn.actors.store.records import Changes, Settings
+from raykorn.actors.store.records import AdminEntry, Changes, Settings
+from raykorn.cluster.statedir import own_name
 from raykorn.protocol.launch import LaunchConfig
 from raykorn.protocol.messages import SHIM
-from raykorn.protocol.queues.changes import with_draining
+from raykorn.protocol.queues.changes import summarize, with_draining
 from raykorn.protocol.queues.load import NAMESPACE_QUEUES, RECOMMENDED, load_queues
 from raykorn.protocol.yamlfile import read_text
 
@@ -23,6 +25,7 @@ def read_queues(config: LaunchConfig) -> tuple[Settings, list[str]]:
 
 def store_queues(journal: Journal, wanted: Settings) -> list[str]:
     """The latest change wins, whether an edit of the file or a `config apply`. Returns warnings."""
+    changes = Changes(settings=wanted)
     if stored := journal.settings():
         if not wanted.file_text:
             same = stored.text == wanted.text or wanted.text == NAMESPACE_QUEUES
@@ -33,5 +36,10 @@ def store_queues(journal: Journal, wanted: Settings) -> list[str]:
             return [] if same else [warning]
         wanted.config = with_draining(wanted.config, stored.config, journal.queues_in_use())
         wanted.drained = stored.drained
-    journal.commit(journal.next_epoch(SHIM), Changes(settings=wanted))
+        # An edit that `config apply` has already applied is in the log, and changes nothing now.
+        if (stored.text, stored.config.name) != (wanted.text, wanted.config.name):
+            summary = "; ".join(summarize(stored.config, wanted.config)) or "no queue changed"
+            text = f"by `up`, from the queues file: {summary}"
+            changes.admin_log.append(AdminEntry(time.time(), own_name(), "config apply", "", text))
+    journal.commit(journal.next_epoch(SHIM), changes)
     return []

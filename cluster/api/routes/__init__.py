@@ -7,7 +7,16 @@ from starlette.requests import ClientDisconnect
 
 from raykorn.cluster import web
 from raykorn.cluster.api.replies import failure
-from raykorn.cluster.api.routes import cluster, events, jobs, ray_jobs, sessions, tokens, yunikorn
+from raykorn.cluster.api.routes import (
+    admin_log,
+    cluster,
+    events,
+    jobs,
+    ray_jobs,
+    sessions,
+    tokens,
+    yunikorn,
+)
 from raykorn.cluster.api.service import Service
 from raykorn.protocol.errors import BadInput, Forbidden, NotFound, RaykornError, StillStarting
 
@@ -21,7 +30,7 @@ def create_app(service: Service) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
-    for own in (jobs, sessions, cluster, tokens):
+    for own in (jobs, sessions, cluster, tokens, admin_log):
         app.include_router(own.router)
     for other in (yunikorn, events, ray_jobs, web):
         app.include_router(other.router, include_in_schema=False)

@@ -103,7 +103,9 @@ async def follow_ray_job(socket: WebSocket, service: Anyone, jobs: CallersRayJob
                 if leaving.done():
                     return
                 if not service.tokens.for_header(socket.headers["authorization"]):
-                    await socket.close(POLICY_VIOLATION, "the token has been revoked")
+                    await socket.close(
+                        POLICY_VIOLATION, "the token has been revoked or has expired"
+                    )
                     return
                 if text:
                     await socket.send_text(text)

@@ -15,7 +15,7 @@ import jsonschema
 import pytest
 import yaml
 
-from raykorn.cluster.api.routes import cluster, events, jobs, tokens, yunikorn
+from raykorn.cluster.api.routes import admin_log, cluster, events, jobs, tokens, yunikorn
 from tests.cluster.live import QUEUES
 from tests.support import HANG_TIMEOUT, eventually, fetch, free_port, need
 
@@ -151,7 +151,9 @@ def test_no_malformed_request_gets_500(running, rounds):
         b"a: &a [*a]",
     ]
     routes = [
-        r for module in (cluster, events, jobs, tokens, yunikorn) for r in module.router.routes
+        r
+        for module in (admin_log, cluster, events, jobs, tokens, yunikorn)
+        for r in module.router.routes
     ]
 
     def word(*_):
@@ -322,6 +324,20 @@ def test_a_stream_ends_when_its_token_is_revoked(running):
         running.call("DELETE", f"/tokens/{made['id']}")
         job = running.submit("true")
         assert f'"{job}"' not in stream.read().decode()
+
+
+def test_a_stream_ends_when_its_token_expires(running):
+    address = urlsplit(running.state.api_url.read_text()).netloc
+
+    def read_to_its_end(seconds):
+        token = running.create_token("watcher", role="reader", expires_in=seconds)
+        with closing(http.client.HTTPConnection(address, timeout=HANG_TIMEOUT)) as connection:
+            bearer = {"Authorization": f"Bearer {token}"}
+            connection.request("GET", "/ws/v1/events/stream", headers=bearer)
+            return connection.getresponse().read()
+
+    # On a loaded machine, a short-lived token may expire before its stream opens.
+    assert any(b"InstanceUUID" in read_to_its_end(seconds) for seconds in (0.5, 5, 50))
 
 
 def test_prometheus_scrapes_the_metrics(running, tmp_path):
