@@ -18,6 +18,8 @@ from raykorn.cluster.cli import (
     usage,
     whatif,
 )
+from raykorn.cluster.cli.admin_log import admin_log
+from raykorn.cluster.cli.completion import completion
 
 app = typer.Typer(
     name="raykorn",
@@ -67,6 +69,7 @@ _add("Changing jobs", controls.update, controls.rerun)
 _add("Cluster", operate.up, operate.down, operate.status, operate.queues, nodes.nodes)
 _add("Cluster", usage.usage, nodes.idle_gpus, nodes.drain, nodes.undrain)
 _add("Cluster", access.console, access.jaeger, operate.clean_up)
+_add("Cluster", admin_log, completion)
 app.add_typer(access.token, name="token", rich_help_panel="Cluster")
 app.add_typer(config.app, name="config", rich_help_panel="Cluster")
 _add("Checks", operate.audit, chaos.chaos, config.replay)

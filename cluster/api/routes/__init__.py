@@ -8,6 +8,7 @@ from starlette.requests import ClientDisconnect
 from raykorn.cluster import web
 from raykorn.cluster.api.replies import failure
 from raykorn.cluster.api.routes import (
+    admin_log,
     cluster,
     controls,
     events,
@@ -38,7 +39,7 @@ def create_app(service: Service) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
-    for own in (jobs, controls, sessions, cluster, nodes, tokens):
+    for own in (jobs, controls, sessions, cluster, nodes, tokens, admin_log):
         app.include_router(own.router)
     for other in (yunikorn, events, ray_jobs, web):
         app.include_router(other.router, include_in_schema=False)
