@@ -120,13 +120,22 @@ class Stop(TypedDict):
     node: str
 
 
+class SetTimeLimit(TypedDict):
+    """Only in protocol 2."""
+
+    type: Literal["SetTimeLimit"]
+    key: str
+    node: str
+    time_limit: float  # counted from the attempt's start
+
+
 class Forget(TypedDict):
     type: Literal["Forget"]
     key: str
     node: str
 
 
-Command = Start | Recall | Stop | Forget
+Command = Start | Recall | Stop | SetTimeLimit | Forget
 
 # Events
 

@@ -17,6 +17,8 @@ def downgrade(
     understood: list[wire.Command] = []
     recalled: list[wire.Recalled] = []
     for command in batch:
+        if command["type"] == "SetTimeLimit":  # the attempt keeps the limit that it started with
+            continue
         if command["type"] == "Recall":
             slot, keys = command["slot"], command["keys"]
         elif command["type"] == "Start" and "slot" in command:

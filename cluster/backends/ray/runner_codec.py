@@ -14,7 +14,12 @@ def encode_command(command: b.NodeCommand) -> wire.Command:
         case b.Stop():
             return wire.Stop(type="Stop", key=command.key, node=command.node)
         case b.SetTimeLimit():
-            raise NotImplementedError
+            return wire.SetTimeLimit(
+                type="SetTimeLimit",
+                key=command.key,
+                node=command.node,
+                time_limit=command.time_limit,
+            )
         case b.Forget():
             return wire.Forget(type="Forget", key=command.key, node=command.node)
 

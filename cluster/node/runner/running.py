@@ -37,7 +37,8 @@ class RunningTask:
     pid: int  # of its first process, and so also the id of its process group and session
     env: dict[str, str]  # of that process, for `exec`
     started: float  # wall-clock time
-    deadline: float  # monotonic time at which its time limit is over
+    started_monotonic: float
+    time_limit: float  # counted from its start; infinite if it has none
     # The pids of its other processes, when it was stopped or `exec` added one. Should one become
     # an orphan, this still shows whose it is.
     known_pids: set[int] = field(default_factory=set)

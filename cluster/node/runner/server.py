@@ -174,6 +174,8 @@ class Server:
                 self._tasks.start(command, logs)
             elif command["type"] == "Stop":
                 self._tasks.stop(command["key"])
+            elif command["type"] == "SetTimeLimit":
+                self._tasks.set_time_limit(command["key"], command["time_limit"])
             elif command["type"] == "Forget":
                 forgotten.append(command["key"])
             else:

@@ -124,6 +124,11 @@ class Tasks:
             slot = slot_of(self._slots.remove(key).start) if self._slots.is_queued(key) else key
             self._finish(key, slot, {"lost": True})
 
+    def set_time_limit(self, key: str, time_limit: float) -> None:
+        """The next tick enforces it. An attempt that is ending already goes on ending."""
+        if task := self.running.get(key):
+            task.time_limit = time_limit
+
     def forget(self, keys: list[str]) -> None:
         keys = [key for key in keys if self.events.forget(key)]
         for key in keys:
@@ -193,8 +198,8 @@ class Tasks:
         finally:
             if session := self.sessions.by_name.get(key):
                 session.close_child_ends()
-        deadline = time.monotonic() + (start["time_limit"] or math.inf)
-        task = RunningTask(start, slot_of(start), pid, env, now, deadline)
+        time_limit = start["time_limit"] or math.inf
+        task = RunningTask(start, slot_of(start), pid, env, now, time.monotonic(), time_limit)
         self.running[key] = self._unreaped[pid] = task
         with suppress(OSError):
             self._records.add(key, {"pid": pid, "birth": birth_of_new_child(), "started": now})
@@ -311,7 +316,7 @@ class Tasks:
         self.reap()
         now = time.monotonic()
         for task in self.running.values():
-            if task.deadline <= now:
+            if task.started_monotonic + task.time_limit <= now:
                 self._terminate(task, {"timed_out": True})
         self._end_those_over([task for task in self.running.values() if task.is_ending], now)
         limited = [task for task in self._unreaped.values() if task.start["memory_limit"]]

@@ -19,6 +19,7 @@ COMMANDS = [
     ),
     b.Recall("slot", "n", ["key"]),
     b.Stop("key", "n"),
+    b.SetTimeLimit("key", "n", 5.0),
     b.Forget("key", "n"),
 ]
 EVENTS = [

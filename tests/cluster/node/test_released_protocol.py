@@ -108,7 +108,7 @@ def test_our_link_sends_the_released_requests_and_understands_the_replies(tmp_pa
     assert Log(tmp_path, "job-1.0.1", "stdout").read(0, 99) == (0, "état 7 /usr\n".encode())
 
 
-def test_our_link_gives_back_the_successors_of_a_released_runner(node):
+def test_a_released_runner_gets_no_successor_and_no_new_time_limit(node):
     successor = node.make_start("true", "job-1.1.1", slot="job-1.0.1")
 
     async def send():
@@ -117,6 +117,7 @@ def test_our_link_gives_back_the_successors_of_a_released_runner(node):
         link = RunnerLink(AgentClient("n", lambda: agent), 2, files, describe_grant, fail=print)
         link.open(events.put_nowait, pause_when_idle=False)
         link.send(node.make_start("true", "job-1.0.1"))
+        link.send(b.SetTimeLimit("job-1.0.1", "n", 60))
         link.send(successor)
         link.send(b.Recall("job-1.0.1", "n", ["job-1.2.1"]))
         while not isinstance((batch := await events.get())[0], b.Recalled):

@@ -9,11 +9,13 @@ from functools import partial
 
 import pytest
 
+from raykorn.cluster.backends.ray.runner_codec import encode_command, encode_start
 from raykorn.cluster.launch import processes
 from raykorn.cluster.node import agent
 from raykorn.cluster.node.runner.folder import FAILPOINT, PROTOCOL
 from raykorn.cluster.node.runner.logs import Log
-from tests.cluster.node.local_node import local_node
+from raykorn.protocol.backend import SetTimeLimit
+from tests.cluster.node.local_node import KEY, local_node
 from tests.support import alive, eventually, read
 
 
@@ -110,6 +112,36 @@ def test_a_time_limit_holds_with_no_scheduler_there(node):
     node.start("sleep 600", time_limit=0.1)
     exited = node.wait_for_exit()
     assert (exited["timed_out"], exited["signal"]) == (True, signal.SIGTERM)
+
+
+def new_limit(seconds, key=KEY):
+    return encode_command(SetTimeLimit(key, "n", seconds))
+
+
+def test_a_time_limit_can_be_extended_and_then_cut_to_less_than_has_passed(node):
+    start = encode_start(node.make_start("sleep 600")) | {"time_limit": 0.01}
+    node.command(start, new_limit(600))
+    # The check that ends this second task has looked at the first one too.
+    node.start("sleep 600", key="job-2.0.1", time_limit=0.01)
+    assert node.wait_for_exit("job-2.0.1")["timed_out"]
+    assert node.ask()["running"] == [KEY]
+    node.command(new_limit(0.01))
+    assert node.wait_for_exit()["timed_out"]
+
+
+def test_a_new_time_limit_does_nothing_to_an_attempt_that_is_unknown_queued_or_ending(node):
+    queued, unknown = "job-1.1.1", "job-2.0.1"
+    node.start("trap '' TERM; echo 1 >ready; until [ -e over ]; do sleep 0.01; done")
+    node.start("sleep 600", key=queued, slot=KEY)
+    node.wait_for_words("ready")
+    node.send("Stop")
+    node.command(*(new_limit(0.01, key) for key in (KEY, queued, unknown)))
+    node.start("sleep 600", key=unknown)
+    (node.cwd / "over").touch()
+    assert "timed_out" not in node.wait_for_exit()
+    node.start("sleep 600", key="job-3.0.1", time_limit=0.01)
+    node.wait_for_exit("job-3.0.1")
+    assert sorted(node.ask()["running"]) == [queued, unknown]
 
 
 def test_a_runner_that_hangs_is_replaced(node, monkeypatch):
