@@ -26,6 +26,14 @@ from typing_extensions import NotRequired, TypedDict
 # How an attempt ends
 
 
+class Used(TypedDict):
+    """The fields of `jobs.Used`."""
+
+    cpu_seconds: float | None
+    peak_memory: int | None
+    gpu_utilization: float | None
+
+
 class Outcome(TypedDict, total=False):
     """How an attempt ended. A missing field has the default of `backend.Exited`."""
 
@@ -39,6 +47,7 @@ class Outcome(TypedDict, total=False):
     error: str  # why it could not be started, or was refused
     disconnected: bool  # protocol 2: the runner stopped it because its session's client had gone
     warnings: list[str]  # protocol 2: for its user
+    used: Used  # protocol 2: if its process was created
 
 
 class ExitRecord(Outcome):
@@ -148,12 +157,23 @@ class Started(TypedDict):
     warnings: NotRequired[list[str]]  # protocol 2; the event is repeated when there is a new one
 
 
+class Measured(TypedDict):
+    """Only in protocol 2."""
+
+    type: Literal["Measured"]
+    key: str
+    node: str
+    at: float
+    used: Used
+    gpus_idle_since: float | None
+
+
 class Exited(ExitRecord):
     key: str
     node: str
 
 
-Event = Started | Exited
+Event = Started | Measured | Exited
 
 
 class Recalled(TypedDict):
@@ -223,7 +243,8 @@ class LogChunk(TypedDict):
 @final
 class Report(TypedDict):
     cursor: Cursor  # for the next poll
-    events: list[Event]  # the latest of each attempt that has changed, oldest first
+    # What is new of each attempt, oldest first: its exit, or its start and its latest measurement.
+    events: list[Event]
     idle: bool  # every attempt has been forgotten, so only a command can cause another event
     has_output: NotRequired[bool]  # protocol 2: there is output to copy, and nobody asks for it
     logs: NotRequired[list[LogChunk]]  # protocol 1
@@ -292,6 +313,8 @@ class AttemptRecord(TypedDict, total=False):
     pid: int
     birth: str | None  # the boot id, and a time in ticks by which the process had started
     started: float
+    # Written with each `Measured`.
+    used: Used
     # Written when the attempt ends.
     end: ExitRecord
 

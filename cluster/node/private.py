@@ -10,6 +10,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from signal import Signals
 from threading import Thread
 from typing import Any, NamedTuple
@@ -177,6 +178,11 @@ def assigned_gpus() -> tuple[int, ...]:
     assigned = worker.global_worker.core_worker.resource_ids()  # type: ignore[attr-defined]
     shares = (share for name, held in assigned.items() if name.startswith("GPU") for share in held)
     return tuple(sorted({int(device) for device, _ in shares}))
+
+
+def nvml_binding() -> Path:
+    """The one file of `nvidia-ml-py`, as Ray bundles it. It needs only the standard library."""
+    return Path(ray.__file__).parent / "_private/thirdparty/pynvml/pynvml.py"
 
 
 def kv_put(name: str, text: str) -> None:

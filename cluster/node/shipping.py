@@ -5,6 +5,8 @@ from pathlib import Path
 
 import cloudpickle
 
+from raykorn.cluster.node import private
+
 PACKAGE = "raykorn_node"
 
 
@@ -18,6 +20,8 @@ def node_code() -> dict[str, bytes]:
     # Python imports this by itself when the folder is on a Ray program's PYTHONPATH.
     files["sitecustomize.py"] = files.pop(f"{PACKAGE}/confine/sitecustomize.py")
     files["ray_job/entrypoint.py"] = here / "ray_job.py"
+    files["nvml/reader.py"] = here / "nvml_reader.py"
+    files["nvml/pynvml.py"] = private.nvml_binding()
     # A Python call gets the scheduler's cloudpickle, from a folder that no other task sees.
     files["call/call.py"] = here / "call.py"
     for path in Path(cloudpickle.__file__).parent.glob("*.py"):

@@ -2,6 +2,7 @@
 
 from raykorn.protocol import backend as b
 from raykorn.protocol import runner as wire
+from raykorn.protocol.jobs import Used
 
 
 def encode_command(command: b.NodeCommand) -> wire.Command:
@@ -68,6 +69,14 @@ def decode_event(event: wire.Event | wire.Recalled) -> b.NodeEvent:
         return b.Started(
             key=event["key"], node=event["node"], at=event["at"], warnings=event.get("warnings", [])
         )
+    if event["type"] == "Measured":
+        return b.Measured(
+            key=event["key"],
+            node=event["node"],
+            at=event["at"],
+            used=Used(**event["used"]),
+            gpus_idle_since=event["gpus_idle_since"],
+        )
     return b.Exited(
         key=event["key"],
         node=event["node"],
@@ -82,4 +91,5 @@ def decode_event(event: wire.Event | wire.Recalled) -> b.NodeEvent:
         error=event.get("error", ""),
         disconnected=event.get("disconnected", False),
         warnings=event.get("warnings", []),
+        used=Used(**event["used"]) if "used" in event else None,
     )

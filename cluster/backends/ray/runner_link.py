@@ -21,7 +21,7 @@ Every request goes out in today's protocol first. An adopted runner of protocol 
 only then gets what it can understand. So it never sees a successor, which it would start at once.
 
 The link keeps nothing that must survive it. A new shim's link begins with an empty cursor, and so
-gets the latest event of every attempt that the runner has not been told to forget.
+gets the latest events of every attempt that the runner has not been told to forget.
 """
 
 import asyncio

@@ -1,7 +1,8 @@
 """The events that the runner offers to the scheduler.
 
-Each gets the next sequence number, and only an attempt's latest event is kept. The scheduler polls
-for the events after the last number that it saw. An exit is kept until the journal has it.
+Each gets the next sequence number, and the scheduler polls for the events after the last number
+that it saw. Of a running attempt, the start is kept, and after it the latest measurement. An exit
+replaces both, and is kept until the journal has it.
 
 An exit is held back until the scheduler has all of the attempt's output, so that an ended task's
 log is complete. Later events of its slot wait behind it, so that a slot's attempts are seen in the
@@ -24,12 +25,16 @@ class Events:
         self._has_uncopied_output = has_uncopied_output  # takes an attempt's key
         self.sequence = 0  # the number of the latest event
         self.latest_urgent = 0  # the number of the latest one whose slot had no successor queued
-        self._latest: dict[str, tuple[int, wire.Event]] = {}  # by key, with its number, in order
+        # By key and type, each with its number, in order.
+        self._latest: dict[tuple[str, str], tuple[int, wire.Event]] = {}
         self.held: dict[str, deque[wire.Event]] = {}  # by slot; the first waits for its output
 
     def publish(self, event: wire.Event, slot: str, *, urgent: bool) -> None:
         if slot in self.held or self._must_wait(event):
-            self.held.setdefault(slot, deque()).append(event)
+            held = self.held.setdefault(slot, deque())
+            if held and held[-1]["type"] == event["type"] == "Measured":
+                held.pop()  # it is the same attempt's, as no exit has come between
+            held.append(event)
         else:
             self._number(event, urgent)
 
@@ -52,10 +57,7 @@ class Events:
 
     def forget(self, key: str) -> bool:
         """Returns False, and does nothing, unless the attempt's exit has been offered."""
-        if key not in self._latest or self._latest[key][1]["type"] != "Exited":
-            return False
-        del self._latest[key]
-        return True
+        return self._latest.pop((key, "Exited"), None) is not None
 
     def _must_wait(self, event: wire.Event) -> bool:
         return event["type"] == "Exited" and self._has_uncopied_output(event["key"])
@@ -64,5 +66,10 @@ class Events:
         self.sequence += 1
         if urgent:
             self.latest_urgent = self.sequence
-        self._latest.pop(event["key"], None)  # so that it moves to the end
-        self._latest[event["key"]] = (self.sequence, event)
+        key, kind = event["key"], event["type"]
+        measured = self._latest.pop((key, "Measured"), None)
+        if kind != "Measured":
+            self._latest.pop((key, "Started"), None)
+        self._latest[key, kind] = (self.sequence, event)
+        if measured and kind == "Started":  # the start is repeated, with a new warning
+            self._number(measured[1], urgent)

@@ -12,8 +12,10 @@ from .procfs import OWNER, children, environment, with_descendants
 from .running import RunningTask
 
 
-def find_orphans(owner_prefix: str, tasks: Collection[RunningTask]) -> dict[str, list[int]]:
-    """Our children other than tasks' first processes, by their attempts' keys.
+def find_orphans(
+    owner_prefix: str, tasks: Collection[RunningTask], helper: int
+) -> dict[str, list[int]]:
+    """Our children other than tasks' first processes and the pid `helper`, by their attempts' keys.
 
     They are what `exec` started, and the processes whose parents have died. One's attempt is found
     by its session, its pid or its environment. The key is empty if none of these tells.
@@ -21,7 +23,7 @@ def find_orphans(owner_prefix: str, tasks: Collection[RunningTask]) -> dict[str,
     key_by_session = {task.pid: task.key for task in tasks}
     orphans: dict[str, list[int]] = {}
     for pid in children(os.getpid()):
-        if pid not in key_by_session:
+        if pid not in key_by_session and pid != helper:
             with suppress(OSError):
                 key = key_by_session.get(os.getsid(pid))
                 key = key or next((task.key for task in tasks if pid in task.known_pids), "")

@@ -14,7 +14,7 @@ def usage_if_over_limit(roots: list[int], limit: int) -> int:
     # The resident size is cheap to read, and is never less than the proportional size.
     if sum(map(_resident_size, pids)) <= limit:
         return 0
-    used = sum(map(_proportional_size, pids))
+    used = sum(map(proportional_size, pids))
     return used if used > limit else 0
 
 
@@ -24,7 +24,7 @@ def _resident_size(pid: int) -> int:
     return 0
 
 
-def _proportional_size(pid: int) -> int:
+def proportional_size(pid: int) -> int:
     """Mapped files do not count, and a page that forked processes share counts once in all."""
     lines = read(f"/proc/{pid}/smaps_rollup").splitlines()
     counted = (b"Pss_Anon:", b"Pss_Shmem:")

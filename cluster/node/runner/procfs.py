@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from raykorn.protocol import runner as wire
 
 OWNER = "RAYKORN_OWNER"  # in the environment of every process that a cluster starts
-_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
 
 def identity(pid: int) -> str | None:
@@ -30,7 +30,7 @@ def identity(pid: int) -> str | None:
 
 def birth_of_new_child() -> str:
     """Like `identity`, with the present time. That is cheaper, and enough for `kill_recorded`."""
-    ticks = time.clock_gettime_ns(time.CLOCK_BOOTTIME) * _TICKS_PER_SECOND // 10**9
+    ticks = time.clock_gettime_ns(time.CLOCK_BOOTTIME) * TICKS_PER_SECOND // 10**9
     return f"{_boot_id()}/{ticks}"
 
 

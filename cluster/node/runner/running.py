@@ -19,6 +19,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from .meter import Meter
 from .procfs import children, signal_group, with_descendants
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class RunningTask:
     started: float  # wall-clock time
     started_monotonic: float
     time_limit: float  # counted from its start; infinite if it has none
+    meter: Meter
     # The pids of its other processes, when it was stopped or `exec` added one. Should one become
     # an orphan, this still shows whose it is.
     known_pids: set[int] = field(default_factory=set)

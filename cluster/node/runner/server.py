@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from . import drivers
 from .environment import Environments
 from .folder import FAILPOINT, PROTOCOL, SOCKET
+from .gpu_monitor import GpuMonitor
 from .output import LogSettings, Output
 from .procfs import identity, kill_peer
 from .raylet import Raylet
@@ -53,8 +54,9 @@ class Server:
         raylet = Raylet.of(raylet_pid)
         spawner = Spawner(folder, node, Environments(folder, node, raylet))
         sessions = Sessions(self._selector, spawner)
+        gpus = GpuMonitor(self._selector, f"{owner}/nvml/{node}")
         self._tasks = Tasks(
-            folder, node, owner, spawner, self._output, sessions, self._trigger_failpoint
+            folder, node, owner, spawner, self._output, sessions, gpus, self._trigger_failpoint
         )
         self._session_requests = SessionRequests(self._tasks, _reply)
         drivers.watch(raylet.log_folder, self._selector, self._tasks)
@@ -100,6 +102,7 @@ class Server:
             for name in self._tasks.sessions.expire(TICK):
                 self._tasks.end_session(name)
         self._tasks.enforce_limits()
+        self._tasks.measure()
         self._tasks.kill_orphans_of_ended_tasks()
 
     def _listen(self) -> None:

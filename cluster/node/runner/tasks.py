@@ -34,6 +34,7 @@ from __future__ import annotations
 
 import math
 import os
+import resource
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -45,6 +46,10 @@ from typing import TYPE_CHECKING
 from . import leftovers, memory
 from .events import Events
 from .folder import WORK, job_of, remove_expired, uploads_of
+from .gpu_monitor import GpuMonitor
+from .gpu_use import GpuUse
+from .measuring import Measuring
+from .meter import Meter
 from .output import LogSettings, Output
 from .procfs import OWNER, birth_of_new_child, kill_recorded, signal_group, with_descendants
 from .records import Records
@@ -69,6 +74,7 @@ class Tasks:
         spawner: Spawner,
         output: Output,
         sessions: Sessions,
+        gpus: GpuMonitor,
         before_fork: Callable[[], None],
     ) -> None:
         self._folder = folder
@@ -77,6 +83,7 @@ class Tasks:
         self._spawner = spawner
         self._output = output
         self.sessions = sessions
+        self._gpus = gpus
         self._before_fork = before_fork
         self._records = Records(folder)
         self._slots = Slots()
@@ -85,6 +92,7 @@ class Tasks:
         self.running: dict[str, RunningTask] = {}  # by key, in the order of their starts
         self._unreaped: dict[int, RunningTask] = {}  # by pid: those whose first process lives
         self._may_have_orphans = False  # a process has ended since we last looked for them
+        self._measuring = Measuring(self.running, gpus, self._orphans)
         self._recover()
 
     def is_idle(self) -> bool:
@@ -199,7 +207,10 @@ class Tasks:
             if session := self.sessions.by_name.get(key):
                 session.close_child_ends()
         time_limit = start["time_limit"] or math.inf
-        task = RunningTask(start, slot_of(start), pid, env, now, time.monotonic(), time_limit)
+        meter = Meter(GpuUse(env) if start["devices"] else None)
+        task = RunningTask(
+            start, slot_of(start), pid, env, now, time.monotonic(), time_limit, meter
+        )
         self.running[key] = self._unreaped[pid] = task
         with suppress(OSError):
             self._records.add(key, {"pid": pid, "birth": birth_of_new_child(), "started": now})
@@ -266,12 +277,14 @@ class Tasks:
         """Collect exited children, and end the attempts that are over."""
         now = time.monotonic()
         to_check, was_orphan = [], False
-        for pid, status in _exited_children():
+        for pid, status, session, usage in _exited_children():
             if task := self._unreaped.pop(pid, None):
+                task.meter.add_reaped(usage)
                 task.note_exit(os.waitstatus_to_exitcode(status), now)
                 self.sessions.end_execs_of(task)
                 to_check.append(task)
             else:
+                self._measuring.add_reaped_orphan(pid, session, usage)
                 self.sessions.note_exit(pid, status, now)
                 was_orphan = self._may_have_orphans = True
         if was_orphan and len(self.running) > len(self._unreaped) + len(to_check):
@@ -283,6 +296,8 @@ class Tasks:
         orphans = self._orphans() if tasks else {}
         for task in tasks:
             others, is_overdue = orphans.get(task.key, []), task.kill_at <= now
+            if others and task.outcome:
+                self._measuring.note_orphans(task, others)
             if is_overdue:
                 task.signal_all(others, signal.SIGKILL)
             if task.outcome and task.report_at <= now and (is_overdue or not others):
@@ -291,6 +306,7 @@ class Tasks:
     def _end(self, task: RunningTask, outcome: wire.Outcome, at: float | None = None) -> None:
         del self.running[task.key]
         self._may_have_orphans = True
+        outcome["used"] = task.meter.used()
         if task.warnings:
             outcome["warnings"] = task.warnings
         self._finish(task.key, task.slot, outcome, at)
@@ -324,7 +340,22 @@ class Tasks:
         for task in limited:
             others, limit = orphans.get(task.key, []), task.start["memory_limit"] or 0
             if used := memory.usage_if_over_limit([task.pid, *others], limit):
+                task.meter.sampled_peak = max(task.meter.sampled_peak, used)
                 task.kill(others, {"excess_memory": used})
+
+    def measure(self) -> None:
+        for task in self._measuring.tick(time.monotonic()):
+            event: wire.Measured = {
+                "type": "Measured",
+                "key": task.key,
+                "node": self._node,
+                "at": time.time(),
+                "used": task.meter.used(),
+                "gpus_idle_since": task.meter.gpus.idle_since if task.meter.gpus else None,
+            }
+            with suppress(OSError):  # for the next runner, should it report the attempt as lost
+                self._records.add(task.key, {"used": event["used"]})
+            self.events.publish(event, task.slot, urgent=False)
 
     def kill_orphans_of_ended_tasks(self) -> None:
         if not self._may_have_orphans:
@@ -344,7 +375,7 @@ class Tasks:
         remove_expired(self._folder, in_use)
 
     def _orphans(self) -> dict[str, list[int]]:
-        return leftovers.find_orphans(self._owner_prefix, self.running.values())
+        return leftovers.find_orphans(self._owner_prefix, self.running.values(), self._gpus.pid)
 
     def _recover(self) -> None:
         """Take over the folder of an earlier runner.
@@ -361,11 +392,21 @@ class Tasks:
             if "end" in record:
                 self._publish({**record["end"], "key": key, "node": self._node}, key)
             else:
-                self._finish(key, key, {"started": record.get("started"), "lost": True})
+                lost: wire.Outcome = {"started": record.get("started"), "lost": True}
+                if "started" in record:
+                    lost["used"] = record.get("used") or Meter(None).used()
+                self._finish(key, key, lost)
 
 
-def _exited_children() -> Iterator[tuple[int, int]]:
-    """Reap every child that has exited, without blocking. Yields its pid and its wait status."""
+def _exited_children() -> Iterator[tuple[int, int, int, resource.struct_rusage]]:
+    """Reap every child that has exited, without blocking.
+
+    Yields its pid, its wait status, its session, and what it and its reaped descendants have used.
+    """
     with suppress(ChildProcessError):
-        while (exited := os.waitpid(-1, os.WNOHANG))[0]:
-            yield exited
+        while exited := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            session = 0
+            with suppress(OSError):
+                session = os.getsid(exited.si_pid)  # it can be asked only before the reaping
+            pid, status, usage = os.wait4(exited.si_pid, 0)
+            yield pid, status, session, usage

@@ -9,7 +9,7 @@ from typing_extensions import get_type_hints
 from raykorn.cluster.backends.ray.runner_codec import decode_event, encode_command
 from raykorn.protocol import backend as b
 from raykorn.protocol import runner as wire
-from raykorn.protocol.jobs import RayJob
+from raykorn.protocol.jobs import RayJob, Used
 
 # No field has its default, so one that the codec drops shows.
 COMMANDS = [
@@ -22,10 +22,12 @@ COMMANDS = [
     b.SetTimeLimit("key", "n", 5.0),
     b.Forget("key", "n"),
 ]
+USED = Used(0.5, 100, 50.0)
 EVENTS = [
     b.Recalled("slot", "n", ["key"]),
     b.Started("key", "n", 1.0, ["w"]),
-    b.Exited("key", "n", 2.0, 1.0, 137, 9, True, True, 3, True, "e", True, ["w"]),
+    b.Measured("key", "n", 1.5, USED, 1.2),
+    b.Exited("key", "n", 2.0, 1.0, 137, 9, True, True, 3, True, "e", True, ["w"], USED),
 ]
 
 
@@ -50,6 +52,9 @@ def test_a_wire_type_has_the_fields_of_its_backend_type(message):
         on_the_wire["ray_job"] = RayJob | None
     if isinstance(message, b.Exited):  # the wire leaves the code out, and never sends a null
         on_the_wire["code"] |= None
+    if "used" in on_the_wire:
+        assert get_type_hints(on_the_wire["used"]) == get_type_hints(Used)
+        on_the_wire["used"] = Used | None if isinstance(message, b.Exited) else Used
     assert on_the_wire == {field.encode_name: json_type(field.type) for field in fields}
     assert all(getattr(message, field.name) != field.default for field in fields)
 

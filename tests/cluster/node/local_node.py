@@ -78,7 +78,7 @@ class LocalNode:
         return self.ask(cursor=["", 0])
 
     def poll(self):
-        """Copy any output as the log writer does, and return each attempt's latest event."""
+        """Copy any output as the log writer does, and return each attempt's latest events."""
         report = self.report()
         if report.get("has_output"):
             self.copy_output()
@@ -107,6 +107,13 @@ class LocalNode:
 
         return eventually(exits)[0]
 
+    def wait_for_measured(self, condition, key=KEY):
+        def measured():
+            events = (e for e in self.poll() if (e["type"], e["key"]) == ("Measured", key))
+            return list(filter(condition, events))
+
+        return eventually(measured)[0]
+
     def wait_for_words(self, name):
         """The words of a file that a task writes, once there are some."""
         return eventually(lambda: read(self.cwd / name).split())
@@ -118,11 +125,20 @@ class LocalNode:
         return processes.owned(self.state, processes.RUNNER)[0].process
 
 
+def edit_code(monkeypatch, file, old, new):
+    """Change the shipped file whose path ends so, for the runners that start from now on."""
+    code = dict(node_code())
+    (path,) = (path for path in code if path.endswith(file))
+    assert old in code[path]
+    code[path] = code[path].replace(old, new)
+    monkeypatch.setitem(globals(), "node_code", lambda: code)
+
+
 @contextmanager
-def local_node(folder, monkeypatch):
+def local_node(folder, monkeypatch, visible_gpus="5,7"):
     """When the raylet is killed at the end, the runner must leave no process behind."""
     monkeypatch.setattr(agent, "_end_this_actor", lambda: None)  # it is not a Ray actor here
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": "5,7"}
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": visible_gpus}
     with subprocess.Popen(["sleep", "600"], env=env) as raylet:
         monkeypatch.setenv("RAY_RAYLET_PID", str(raylet.pid))
         node = LocalNode(folder, raylet)

@@ -28,6 +28,10 @@ def test_a_worker_reports_which_devices_it_was_given():
     assert callable(CoreWorker.resource_ids)
 
 
+def test_ray_bundles_the_nvml_binding_as_one_file():
+    assert "def nvmlDeviceGetUtilizationRates(" in private.nvml_binding().read_text()
+
+
 def test_a_cluster_reports_its_versions_nodes_drains_and_free_resources():
     assert callable(usage_lib.get_cluster_metadata)
     assert callable(InnerGcsClient.get_all_node_info)

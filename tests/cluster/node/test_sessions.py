@@ -7,7 +7,6 @@ import pytest
 
 from raykorn.cluster.node.runner.folder import PROTOCOL
 from raykorn.cluster.node.runner.session import MAX_BUFFERED, PIPE_BYTES
-from raykorn.cluster.node.shipping import node_code
 from tests.cluster.node import local_node as local
 from tests.support import alive, eventually, read
 
@@ -20,21 +19,14 @@ def node(tmp_path, monkeypatch):
         yield node
 
 
-def edit_runner(monkeypatch, file, old, new):
-    code, path = dict(node_code()), f"raykorn_node/runner/{file}"
-    code[path] = code[path].replace(old, new)
-    assert code != node_code()
-    monkeypatch.setattr(local, "node_code", lambda: code)
-
-
 @pytest.fixture
 def short_leases(monkeypatch):
-    edit_runner(monkeypatch, "session.py", b"LEASE = 60.0", b"LEASE = 0.5")
+    local.edit_code(monkeypatch, "runner/session.py", b"LEASE = 60.0", b"LEASE = 0.5")
 
 
 @pytest.fixture
 def leader_drops_sighup(monkeypatch):
-    edit_runner(monkeypatch, "terminal_leader.py", b"_: _hang_up(child)", b"_: None")
+    local.edit_code(monkeypatch, "runner/terminal_leader.py", b"_: _hang_up(child)", b"_: None")
 
 
 def ask(node, action, session=local.KEY, **fields):
