@@ -263,12 +263,15 @@ class Supervisor(SupervisorCalls):
 
     def _start_maintenance(self) -> None:
         from raykorn.cluster.backends.ray.autoscaler import Autoscaler
-        from raykorn.cluster.launch import maintenance
+        from raykorn.cluster.launch import log_retention, maintenance
 
         periodic = Background(self._fail)
         self._lifecycle.own("maintenance", periodic.cancel)
-        expire = partial(maintenance.expire_files, self._state, self._config.retention.logs)
+        retention = self._config.retention
+        expire = partial(maintenance.expire_uploads, self._state, retention.failed_uploads)
         periodic.spawn(repeat(600, partial(in_thread, expire)))
+        logs = log_retention.LogRetention(self._state, self._cluster, retention)
+        periodic.spawn(repeat(log_retention.CHECK_INTERVAL, partial(in_thread, logs.check)))
         if isinstance(self._ray, JoinedRay):
             autoscaler = Autoscaler(self._cluster, self._config.defaults.memory)
             show_demand = partial(maintenance.tell_the_autoscaler, self._proxies, autoscaler)

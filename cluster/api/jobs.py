@@ -229,6 +229,9 @@ class Jobs:
         is_live = task is not None and task.attempt == (attempt or latest) and not task.finished
         return log_text.read(log, start, LOG_CHUNK, is_cut=start > offset, has_ended=not is_live)
 
+    async def log_loss(self, id: str) -> str:
+        return log_text.loss(self._service.output, job_id((await self._parse(id))[0]))
+
     async def find(self, id: str) -> tuple[Job, int | None]:
         number, index = await self._parse(id)
         job = _existing(self._journal, number)

@@ -32,7 +32,7 @@ class LogPrinter:
         on_poll: Callable[[JobView], None] = lambda job: None,
     ) -> None:
         self._id = id
-        self._reader = LogReader(api, id, attempt, self.on_poll, say_outage)
+        self._reader = LogReader(api, id, attempt, self.on_poll, say_outage, note)
         self._also_on_poll = on_poll
         self._attempts: dict[str, int] = {}  # by task: the attempt that was printed last
         self._partial_lines: dict[tuple[str, str], bytes] = {}  # by task and stream

@@ -61,6 +61,7 @@ class Receipt(TypedDict):
 class LogRange(NamedTuple):
     offset: int  # beyond the offset that was asked for, if the size cap dropped the bytes between
     data: bytes
+    loss: str  # why some of the job's output is missing, other than for a stream's own cap
 
 
 def own_token(state: StateDir) -> str:
@@ -295,7 +296,8 @@ class Api:
         """The next bytes of a log that are kept, from `offset` on."""
         query = urlencode({"attempt": attempt, "stream": stream, "offset": offset})
         response, data = self._request("GET", f"/jobs/{task}/log?{query}", None, {})
-        return LogRange(int(response.getheader("Log-Offset", offset)), data)
+        start = int(response.getheader("Log-Offset", offset))
+        return LogRange(start, data, response.getheader("Log-Loss", ""))
 
     def status(self) -> Json:
         status: Json = self.call("GET", "/status")

@@ -1,5 +1,6 @@
 """Reads tasks' logs in order, across attempts, until the tasks end."""
 
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -21,7 +22,7 @@ class LogChunk(NamedTuple):
     attempt: int
     stream: str
     data: bytes
-    dropped: int  # how many bytes before these were dropped because of the size cap
+    dropped: int  # how many bytes before these were dropped because of a size cap
 
 
 class LogReader:
@@ -34,12 +35,15 @@ class LogReader:
         attempt: int | None = None,
         on_poll: Callable[[JobView], None] = lambda job: None,
         on_outage: Callable[[], None] = lambda: None,
+        on_loss: Callable[[str], None] = warnings.warn,
     ) -> None:
         self._api = api
         self._id = id
         self._only_attempt = attempt  # None means each task's latest attempt, and any after it
         self._on_poll = on_poll  # is called with the job each time that it is fetched
         self._on_outage = on_outage  # is called when `follow` has begun to wait for the scheduler
+        self._on_loss = on_loss  # is told, once, why some of the job's output is missing
+        self._loss = ""
         self._follows = False
         # The next byte to read, by task, and then by attempt and stream.
         self._offsets: dict[str, Counter[tuple[int, str]]] = defaultdict(Counter)
@@ -115,7 +119,10 @@ class LogReader:
         """The next chunk or, with `to_end`, all that are left."""
         while True:
             offset = self._offsets[id][attempt, stream]
-            start, data = self._request(partial(self._api.log, id, attempt, stream, offset))
+            start, data, loss = self._request(partial(self._api.log, id, attempt, stream, offset))
+            if loss and loss != self._loss:
+                self._loss = loss
+                self._on_loss(loss)
             if data:
                 self._offsets[id][attempt, stream] = start + len(data)
                 yield LogChunk(id, attempt, stream, data, dropped=start - offset)

@@ -109,6 +109,8 @@ class RayJobs:
                 break
             pieces.append(_text(data, dropped=start - offset))
             offset, size = start + len(data), size + len(data)
+        if loss := await self._jobs.log_loss(job.id):
+            pieces.insert(0, f"raykorn: {loss}\n")
         return "".join(pieces)
 
     async def follow(self, job: Job) -> AsyncIterator[str]:

@@ -190,6 +190,8 @@ async def log(
     """Up to 1 MiB from `offset`, or from the last `tail` bytes. `Log-Offset` says from where."""
     start, chunk = await jobs.log(id, attempt, stream, offset, tail)
     headers = {"Log-Offset": str(start), "X-Content-Type-Options": "nosniff"}
+    if loss := await jobs.log_loss(id):
+        headers["Log-Loss"] = loss
     return Response(chunk, 200, headers, "application/octet-stream")
 
 

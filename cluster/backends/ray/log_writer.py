@@ -22,7 +22,7 @@ from raykorn.cluster.backends.ray.agents import CALL_TIMEOUT, AgentClient
 from raykorn.cluster.backends.ray.nodes import pinned_to
 from raykorn.cluster.node.agent import Agent
 from raykorn.cluster.node.runner.folder import PROTOCOL
-from raykorn.cluster.node.runner.logs import Log
+from raykorn.cluster.node.runner.log_quota import quota_of
 from raykorn.protocol import runner as wire
 
 MAX_NODES = 100_000  # each node that has output keeps one call open
@@ -53,7 +53,7 @@ def store(chunks: list[wire.LogChunk], folder: Path, cap: int) -> list[wire.LogP
     for chunk in chunks:
         data = base64.b64decode(chunk["data"])
         try:
-            Log(folder, chunk["key"], chunk["stream"]).write(chunk["at"], data, cap)
+            quota_of(folder).write(chunk["key"], chunk["stream"], chunk["at"], data, cap)
         except OSError as error:  # a full disk leaves a gap in the log, and scheduling goes on
             log.warning("dropped output of %s: %s", chunk["key"], error)
         stored.append((chunk["key"], chunk["stream"], chunk["at"] + len(data)))

@@ -5,7 +5,8 @@ A log is stored in segments, and output beyond the cap is dropped from the middl
     JOB/INDEX.ATTEMPT.STREAM               the head: the beginning, up to half the cap
     JOB/INDEX.ATTEMPT.STREAM.tail/OFFSET   the four newest segments, each up to an eighth of it
 
-Offsets count all that was ever written, so a reader can tell how much was dropped.
+Offsets count all that was ever written, so a reader can tell how much was dropped. The supervisor
+may remove any segment at any time, which leaves such a gap too.
 """
 
 import os
@@ -14,8 +15,14 @@ from contextlib import suppress
 from pathlib import Path
 
 # Each stream's file descriptor in the task. `result` carries the outcome of a Python call.
-STREAMS = {"stdout": 1, "stderr": 2, "result": 3}
+RESULT = "result"
+STREAMS = {"stdout": 1, "stderr": 2, RESULT: 3}
 TAIL_SEGMENTS = 4
+BLOCK = 4096  # a file takes whole blocks of the disk, and a folder takes one
+
+
+def space_for(size: int) -> int:
+    return -(-size // BLOCK) * BLOCK
 
 
 class Log:
@@ -28,9 +35,18 @@ class Log:
         """The offset just after the last byte."""
         return self._end_of(self._segment_starts()[-1])
 
-    def write(self, offset: int, data: bytes | memoryview, cap: int) -> None:
-        """Bytes that the log has already are skipped. Bytes after a gap begin a new segment."""
-        starts = self._segment_starts()
+    def write(self, offset: int, data: bytes | memoryview, cap: int) -> int:
+        """Bytes that the log has already are skipped. Bytes after a gap begin a new segment.
+
+        Returns by how much the log's space on the disk has grown.
+        """
+        try:
+            return self._write(offset, data, cap)
+        except FileNotFoundError:  # the segment, or its folder, has just been removed
+            return self._write(offset, data, cap)
+
+    def _write(self, offset: int, data: bytes | memoryview, cap: int) -> int:
+        starts, growth = self._segment_starts(), 0
         end, rest = self._end_of(starts[-1]), memoryview(data)
         if offset < end:
             rest, offset = rest[end - offset :], end
@@ -41,11 +57,16 @@ class Log:
                 starts.append(offset)
                 end = offset
                 while len(starts) > 1 + TAIL_SEGMENTS:
-                    Path(self._path(starts.pop(1))).unlink(missing_ok=True)
+                    growth -= _remove(self._path(starts.pop(1)))
                 continue
-            written = _write_at(self._path(starts[-1]), offset - starts[-1], rest[:space])
+            path, position = self._path(starts[-1]), offset - starts[-1]
+            if not position:
+                growth += _make_folders(os.path.dirname(path))
+            written = _write_at(path, position, rest[:space])
+            growth += space_for(position + written) - space_for(position)
             offset = end = offset + written
             rest = rest[written:]
+        return growth
 
     def read(self, offset: int, limit: int) -> tuple[int, bytes]:
         """Up to `limit` of the first bytes kept at or after `offset`, and where they begin."""
@@ -74,11 +95,32 @@ class Log:
         return f"{self._tail}/{start}" if start else self._head
 
 
+def _make_folders(path: str) -> int:
+    """Returns the space that the new ones take."""
+    try:
+        os.mkdir(path)
+    except FileExistsError:
+        return 0
+    except FileNotFoundError:
+        space = _make_folders(os.path.dirname(path))
+        os.makedirs(path, exist_ok=True)
+        return space + BLOCK
+    return BLOCK
+
+
+def _remove(path: str) -> int:
+    """Returns the space that it took."""
+    with suppress(FileNotFoundError):
+        size = os.stat(path).st_size
+        os.unlink(path)
+        return space_for(size)
+    return 0
+
+
 def _write_at(path: str, position: int, data: memoryview) -> int:
     """It does not append, so a replaced writer that repeats a write does no harm."""
-    if not position:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-    file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    # A segment that has been removed must not come back with zeros in place of its bytes.
+    file = os.open(path, os.O_WRONLY if position else os.O_WRONLY | os.O_CREAT, 0o666)
     try:
         return os.pwrite(file, data, position)
     finally:

@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from .folder import LOGS
+from .log_quota import LogQuota, quota_of
 from .logs import STREAMS, Log
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ class Stream:
     key: str  # its attempt's
     name: str  # one of STREAMS
     log: Log
-    is_shared: bool = False  # the log is the scheduler's own, so there is nothing to copy
+    quota: LogQuota | None = None  # if the log is the scheduler's own, and so needs no copying
     cap: int = 0
     pipe: int | None = None  # the end that we read, until it is closed
     is_open: bool = True  # its attempt has not ended
@@ -72,10 +73,11 @@ class Output:
         The caller passes `write_ends` in, so that it can close them even if this fails midway.
         """
         streams = self._streams[key] = {}
+        quota = quota_of(settings.shared_folder) if settings.shared_folder else None
         for name in names:
             log = Log(settings.shared_folder or self._folder, key, name)
             pipe, write_ends[STREAMS[name]] = os.pipe()
-            streams[name] = Stream(key, name, log, bool(settings.shared_folder), settings.cap, pipe)
+            streams[name] = Stream(key, name, log, quota, settings.cap, pipe)
             os.set_blocking(pipe, False)
             self._selector.register(pipe, selectors.EVENT_READ, partial(self._read, streams[name]))
 
@@ -83,7 +85,10 @@ class Output:
         """Add to a stream of an attempt that has not ended, as if its process had written it."""
         stream = self._streams[key][name]
         with suppress(OSError):  # a full disk must not stop the task
-            stream.log.write(stream.end, data, stream.cap)
+            if stream.quota:
+                stream.quota.write(key, name, stream.end, data, stream.cap)
+            else:
+                stream.log.write(stream.end, data, stream.cap)
         stream.end += len(data)
         self._note_if_uncopied(stream)
 
@@ -106,7 +111,7 @@ class Output:
 
     def forget(self, key: str) -> None:
         for stream in self._streams.pop(key, {}).values():
-            if stream.end and not stream.is_shared:
+            if stream.end and not stream.quota:
                 stream.log.remove()
 
     # Copying to the scheduler
@@ -140,7 +145,7 @@ class Output:
         return chunks
 
     def _note_if_uncopied(self, stream: Stream) -> None:
-        if stream.copied < stream.end and not stream.is_shared:
+        if stream.copied < stream.end and not stream.quota:
             (self.uncopied_open if stream.is_open else self.uncopied_closed)[stream] = None
 
     # Pipes

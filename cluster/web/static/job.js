@@ -42,7 +42,8 @@ async function readLog(path, query) {
   const response = await request(`${path}/log`, { ...query, tail: LOG_TAIL_BYTES });
   const skipped = Number(response.headers.get("Log-Offset"));
   const note = skipped ? `[${number(skipped)} earlier bytes are not shown]\n` : "";
-  return note + withoutEscapes(await response.text());
+  const loss = response.headers.get("Log-Loss");
+  return (loss ? `[${loss}]\n` : "") + note + withoutEscapes(await response.text());
 }
 
 function heading(route, job) {
