@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 
-from .procfs import OWNER, children, environment, with_descendants
+from .procfs import OWNER, environment, own_children, with_descendants
 from .running import RunningTask
 
 
@@ -22,7 +22,7 @@ def find_orphans(
     """
     key_by_session = {task.pid: task.key for task in tasks}
     orphans: dict[str, list[int]] = {}
-    for pid in children(os.getpid()):
+    for pid in own_children():
         if pid not in key_by_session and pid != helper:
             with suppress(OSError):
                 key = key_by_session.get(os.getsid(pid))
@@ -35,7 +35,7 @@ def find_orphans(
 def kill_session(leader: int, variable: str, value: str) -> None:
     """Kill a child of ours and its descendants, with the orphans that have its session or mark."""
     roots = []
-    for pid in children(os.getpid()):
+    for pid in own_children():
         with suppress(OSError):
             if os.getsid(pid) == leader or environment(pid).get(variable) == value:
                 roots.append(pid)

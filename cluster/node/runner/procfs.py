@@ -69,6 +69,11 @@ def children(pid: int) -> list[int]:
     return found
 
 
+def own_children() -> list[int]:
+    """The runner's main thread starts every process, and the kernel gives it the orphans."""
+    return [*map(int, read(f"/proc/self/task/{os.getpid()}/children").split())]
+
+
 def with_descendants(roots: list[int]) -> list[int]:
     pids = list(roots)
     for pid in pids:  # the list grows as we walk it
