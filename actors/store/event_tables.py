@@ -47,10 +47,6 @@ class EventTables:
         """The events of a job's first tasks that have any."""
         return self._events("job = ? AND task >= 0 ORDER BY task, id LIMIT ?", job, limit)
 
-    def after(self, id: int, limit: int) -> list[tuple[int, Event]]:
-        """The events that follow the one with this id, oldest first."""
-        return self._events("id > ? ORDER BY id LIMIT ?", id, limit)
-
     def for_webhooks(self, ids: range, kinds: Collection[str]) -> list[tuple[int, Event]]:
         """Those of these kinds, oldest first. Of a task's events, only its preemptions count."""
         marks = ", ".join("?" * len(kinds))

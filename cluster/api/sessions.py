@@ -6,10 +6,11 @@ a suffix. Whoever may see and cancel a job may use its sessions.
 
 import asyncio
 import hashlib
+import time
 from contextlib import suppress
 from typing import Any, Literal, cast
 
-from raykorn.actors.store.records import Job, Stage, Task
+from raykorn.actors.store.records import AdminEntry, Job, Stage, Task
 from raykorn.cluster.api.controls import CONTROL_TIMEOUT
 from raykorn.cluster.api.jobs import Jobs
 from raykorn.cluster.api.service import Service
@@ -39,6 +40,9 @@ class Sessions:
         if task is None or task.started is None or task.stage in (Stage.ENDED, Stage.DONE):
             raise BadInput(f"{name} is not running")
         session = f"{task.attempt}-{hashlib.sha256(request.encode()).hexdigest()[:16]}"
+        if (user := self._jobs.requester.user) != job.user:
+            entry = AdminEntry(time.time(), user, "exec", task.id, f"{job.user}'s job")
+            await self._service.log_admin(entry)
         if await self._ask(task, session, "exec", exec=command) is None:
             raise BadInput(f"{name} is not running")
         return task.id, session

@@ -7,7 +7,7 @@ import msgspec
 import typer
 
 from raykorn.cluster.cli.output import AsJson, note, print_json, table
-from raykorn.cluster.cli.usage import _parse_time
+from raykorn.cluster.cli.usage import parse_time
 from raykorn.cluster.client.api import Api
 from raykorn.protocol.views import AdminEntryView
 
@@ -19,7 +19,7 @@ def admin_log(
     as_json: AsJson = False,
 ) -> None:
     """Show who changed the config, tokens, drains and others' jobs."""
-    start = 0 if since is None else _parse_time("--since", since, time.time())
+    start = 0 if since is None else parse_time("--since", since, time.time())
     entries = Api.find().admin_log(start)
     if as_json:
         print_json(entries)

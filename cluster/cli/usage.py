@@ -38,8 +38,8 @@ def usage(
     """Show the resource-hours of each queue and user over a period: granted, and used."""
     now = time.time()
     query: dict[str, float | str] = {
-        "since": _parse_time("--since", since, now),
-        "until": _parse_time("--until", until, now),
+        "since": parse_time("--since", since, now),
+        "until": parse_time("--until", until, now),
     }
     if by:
         query["by"] = by
@@ -67,7 +67,7 @@ def _table(views: list[UsageView]) -> str:
     return table(header, rows)
 
 
-def _parse_time(option: str, text: str, now: float) -> float:
+def parse_time(option: str, text: str, now: float) -> float:
     """Read `now`, a date or a time ago as Unix seconds."""
     if text == "now":
         return now

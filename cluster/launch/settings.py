@@ -35,7 +35,8 @@ def store_queues(journal: Journal, wanted: Settings) -> list[str]:
             warning = "`config apply` is newer than the queues file, and stays in force"
             return [] if same else [warning]
         wanted.config = with_draining(wanted.config, stored.config, journal.queues_in_use())
-        wanted.drained = stored.drained
+        wanted.drained, wanted.drains = stored.drained, stored.drains
+        wanted.spent_budgets = stored.spent_budgets
         # An edit that `config apply` has already applied is in the log, and changes nothing now.
         if (stored.text, stored.config.name) != (wanted.text, wanted.config.name):
             summary = "; ".join(summarize(stored.config, wanted.config)) or "no queue changed"

@@ -8,20 +8,22 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 
-from .procfs import OWNER, children, environment, with_descendants
+from .procfs import OWNER, environment, own_children, with_descendants
 from .running import RunningTask
 
 
-def find_orphans(owner_prefix: str, tasks: Collection[RunningTask]) -> dict[str, list[int]]:
-    """Our children other than tasks' first processes, by their attempts' keys.
+def find_orphans(
+    owner_prefix: str, tasks: Collection[RunningTask], helper: int
+) -> dict[str, list[int]]:
+    """Our children other than tasks' first processes and the pid `helper`, by their attempts' keys.
 
     They are what `exec` started, and the processes whose parents have died. One's attempt is found
     by its session, its pid or its environment. The key is empty if none of these tells.
     """
     key_by_session = {task.pid: task.key for task in tasks}
     orphans: dict[str, list[int]] = {}
-    for pid in children(os.getpid()):
-        if pid not in key_by_session:
+    for pid in own_children():
+        if pid not in key_by_session and pid != helper:
             with suppress(OSError):
                 key = key_by_session.get(os.getsid(pid))
                 key = key or next((task.key for task in tasks if pid in task.known_pids), "")
@@ -33,7 +35,7 @@ def find_orphans(owner_prefix: str, tasks: Collection[RunningTask]) -> dict[str,
 def kill_session(leader: int, variable: str, value: str) -> None:
     """Kill a child of ours and its descendants, with the orphans that have its session or mark."""
     roots = []
-    for pid in children(os.getpid()):
+    for pid in own_children():
         with suppress(OSError):
             if os.getsid(pid) == leader or environment(pid).get(variable) == value:
                 roots.append(pid)

@@ -19,6 +19,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from .meter import Meter
 from .procfs import children, signal_group, with_descendants
 
 if TYPE_CHECKING:
@@ -37,7 +38,9 @@ class RunningTask:
     pid: int  # of its first process, and so also the id of its process group and session
     env: dict[str, str]  # of that process, for `exec`
     started: float  # wall-clock time
-    deadline: float  # monotonic time at which its time limit is over
+    started_monotonic: float
+    time_limit: float  # counted from its start; infinite if it has none
+    meter: Meter
     # The pids of its other processes, when it was stopped or `exec` added one. Should one become
     # an orphan, this still shows whose it is.
     known_pids: set[int] = field(default_factory=set)

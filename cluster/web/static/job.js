@@ -6,7 +6,7 @@ import { amounts, elapsed, number, withoutEscapes } from "./format.js";
 import { needs } from "./jobs.js";
 import { card, choices, empty, jaegerLink, jobLink, pager, pill, table, waterfall } from "./widgets.js";
 
-const TASKS_PER_PAGE = 20, HOLDERS_SHOWN = 12, LOG_TAIL_BYTES = 200_000;
+const TASKS_PER_PAGE = 20, HOLDERS_SHOWN = 12, HISTORY_SHOWN = 30, LOG_TAIL_BYTES = 200_000;
 // The text of these kinds of obstacle already names the node.
 const KINDS_NAMING_THEIR_NODE = ["starting", "victims"];
 
@@ -14,10 +14,11 @@ export default async function job(route, status) {
   const { id } = await get("ids", { name: decodeURIComponent(route.id) });
   const path = `jobs/${id.split(".")[0]}`;
   const offset = Number(route.query.from) || 0;
-  const index = Number(route.query.task ?? id.split(".")[1]) || 0;
   const { stream = "stdout", attempt } = route.query;
-  const [job, why, jobWithTask, spans, log] = await Promise.all([
-    get(path, { offset, limit: TASKS_PER_PAGE }),
+  const job = await get(path, { offset, limit: TASKS_PER_PAGE, history: false });
+  // A rerun of the tasks that failed may have no task 0.
+  const index = Number(route.query.task ?? id.split(".")[1] ?? job.tasks[0]?.id.split(".")[1]) || 0;
+  const [why, jobWithTask, spans, log] = await Promise.all([
     get(`${path}/why`),
     get(`${path}.${index}`),
     get(`${path}.${index}/trace`),
@@ -34,6 +35,7 @@ export default async function job(route, status) {
     h("div", {}, why.obstacles.length > 0 && card("Why it waits", why.estimate?.start ? `estimated start by ${new Date(why.estimate.start * 1000).toLocaleString()}` : null, h("ul.obstacles", {}, why.obstacles.map(obstacle)))),
     card("Tasks", pager(route, "from", offset, TASKS_PER_PAGE, job.count), tasks(route, job, task)),
     card(`Log of ${task.id}`, logChoices, h("pre.log", { tabindex: 0 }, log), !log && empty("Nothing has been written here.")),
+    card(`History of ${task.id}`, null, history(jobWithTask.history)),
     card(`Trace of ${task.id}`, jaegerLink(status, task.trace_id), waterfall(spans)),
   ];
 }
@@ -42,7 +44,8 @@ async function readLog(path, query) {
   const response = await request(`${path}/log`, { ...query, tail: LOG_TAIL_BYTES });
   const skipped = Number(response.headers.get("Log-Offset"));
   const note = skipped ? `[${number(skipped)} earlier bytes are not shown]\n` : "";
-  return note + withoutEscapes(await response.text());
+  const loss = response.headers.get("Log-Loss");
+  return (loss ? `[${loss}]\n` : "") + note + withoutEscapes(await response.text());
 }
 
 function heading(route, job) {
@@ -64,6 +67,11 @@ function heading(route, job) {
     h("code", {}, job.command.join(" ")),
     job.finished && job.reason && h("p.reason", {}, job.reason),
     h("dl", {}, Object.entries(facts).map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value)))));
+}
+
+function history(entries) {
+  const row = (entry) => [new Date(entry.at * 1000).toLocaleString("en-GB"), entry.event, entry.attempt, h("span.reason", {}, entry.text)];
+  return table(["Time", "Event", "Attempt", "Details"], entries.slice(-HISTORY_SHOWN).map(row));
 }
 
 function obstacle({ kind, text, holders, more_holders, nodes }) {

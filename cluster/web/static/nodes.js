@@ -29,6 +29,7 @@ function tile(node) {
     h("div.figures", {}, h("h3", {}, node.name), node.drained ? pill("drained") : h("span.muted", {}, `${node.tasks} task${node.tasks === 1 ? "" : "s"}`)),
     resourceNames(node.capacity).map(line),
     node.gpus.length > 0 && h("div.devices", {}, node.gpus.slice(0, 64).map(device)),
+    node.drain_at && h("p.muted", {}, `${node.drained ? "Drained since" : "Drains from"} ${new Date(node.drain_at * 1000).toLocaleString("en-GB")}`, node.drain_reason && `: ${node.drain_reason}`),
     node.reserved_for && h("p.muted", {}, "Reserved for ", jobLink(node.reserved_for)),
     h("div", {}, Object.entries(node.labels).slice(0, 6).map(([name, value]) => h("span.chip", {}, `${name}=${value}`))));
 }
