@@ -65,12 +65,12 @@ def never_send(patch, kind):
 # Links
 
 
-@caught_by(Invariant.WORK_FINISHES, seed=1)
+@caught_by(Invariant.WORK_FINISHES, seed=0)
 def drop_a_release(patch):
     never_send(patch, m.Release)
 
 
-@caught_by(Invariant.WORK_FINISHES, seed=2)
+@caught_by(Invariant.WORK_FINISHES, seed=6)
 def forget_a_placeholder(patch):
     never_send(patch, m.RemovePlaceholder)
 
@@ -85,7 +85,7 @@ def never_resend(patch):
     patch(link, "RESEND_AFTER", 1e9)
 
 
-@caught_by(Invariant.ENDS_ONCE, seed=107, may_raise="KeyError")
+@caught_by(Invariant.ENDS_ONCE, seed=51, may_raise="KeyError")
 def skip_the_epoch_check(patch):
     receive = Link.receive
 
@@ -111,7 +111,7 @@ def apply_a_repeated_batch(patch):
 # The core
 
 
-@caught_by(Invariant.WITHIN_LIMITS, seed=2)
+@caught_by(Invariant.WITHIN_LIMITS, seed=6)
 def ignore_quotas(patch):
     patch(Quota, "lacks", lambda self, shape: None)
 
@@ -137,7 +137,7 @@ def charge_a_queue_for_each_release(patch):
 # The shim and its journal
 
 
-@caught_by(Invariant.WORK_FINISHES, seed=1)
+@caught_by(Invariant.WORK_FINISHES, seed=8)
 def resend_no_start_after_a_restart(patch):
     resend = Recovery._resend
 
@@ -153,13 +153,13 @@ def forget_earlier_submissions(patch):
     patch(Journal, "job_for", lambda self, request: None)
 
 
-@caught_by(Invariant.JOURNAL_IS_CURRENT, seed=7)
+@caught_by(Invariant.JOURNAL_IS_CURRENT, seed=13)
 def let_a_replaced_shim_commit(patch):
     commit = Journal.commit
     patch(Journal, "commit", lambda self, _, changes: commit(self, self.epoch(m.SHIM), changes))
 
 
-@caught_by(Invariant.COMMIT_BEFORE_COMMAND, seed=1)
+@caught_by(Invariant.COMMIT_BEFORE_COMMAND, seed=5)
 def let_a_replaced_shim_send_commands(patch):
     perform = SimulatedCluster.perform
 
@@ -276,7 +276,7 @@ def reconcile_with_last_id(patch, last_id):
     patch(PlacementGroups, "reconcile", reconcile_wrongly)
 
 
-@caught_by(Invariant.HELD_IN_RAY, seed=37)
+@caught_by(Invariant.HELD_IN_RAY, seed=5)
 def take_a_newer_shims_placement_groups_for_orphans(patch):
     reconcile_with_last_id(patch, 10**9)
 
@@ -286,7 +286,7 @@ def never_remove_orphans(patch):
     reconcile_with_last_id(patch, 0)
 
 
-@caught_by(Invariant.HELD_IN_RAY, seed=2)
+@caught_by(Invariant.HELD_IN_RAY, seed=0)
 def hand_over_half_a_gang(patch):
     on_event = PlaceholderManager.on_event
 
@@ -308,7 +308,7 @@ def start_only_a_gangs_first_member(patch):
     patch(Reserving, "gang_placed", place_the_first)
 
 
-@caught_by(Invariant.NO_NEEDLESS_STOP, seed=1)
+@caught_by(Invariant.NO_NEEDLESS_STOP, seed=0)
 def take_every_placement_group_for_lost(patch):
     reconcile = PlacementGroups.reconcile
 
@@ -341,7 +341,7 @@ def keep_idle_gpus(patch):
 # Successors
 
 
-@caught_by(Invariant.WITHIN_LIMITS, seed=2)
+@caught_by(Invariant.WITHIN_LIMITS, seed=6)
 def start_a_successor_beside_its_predecessor(patch):
     on_node = SimulatedCluster._on_node
 
@@ -352,7 +352,7 @@ def start_a_successor_beside_its_predecessor(patch):
     patch(SimulatedCluster, "_on_node", ignore_the_slot)
 
 
-@caught_by(Invariant.COMMIT_BEFORE_COMMAND, seed=2)
+@caught_by(Invariant.COMMIT_BEFORE_COMMAND, seed=22)
 def give_a_successor_back_before_its_node_has_dropped_it(patch):
     def answer_and_do_nothing(self, node, recall):
         self._broadcast(b.Recalled(recall.slot, recall.node, recall.keys))
@@ -360,7 +360,7 @@ def give_a_successor_back_before_its_node_has_dropped_it(patch):
     patch(SimulatedCluster, "_recall", answer_and_do_nothing)
 
 
-@caught_by(Invariant.WORK_FINISHES, seed=2)
+@caught_by(Invariant.WORK_FINISHES, seed=5)
 def keep_a_recalled_successor_from_the_core(patch):
     never_send(patch, m.GiveBack)
 
@@ -368,12 +368,12 @@ def keep_a_recalled_successor_from_the_core(patch):
 # Controls
 
 
-@caught_by(Invariant.HOLDS_HOLD, seed=0)
+@caught_by(Invariant.HOLDS_HOLD, seed=17)
 def leave_the_asks_of_a_held_job_with_the_core(patch):
     patch(Attempts, "hold_excess", lambda self, job: None)
 
 
-@caught_by(Invariant.HOLDS_HOLD, seed=0)
+@caught_by(Invariant.HOLDS_HOLD, seed=1)
 def forget_how_many_tasks_ran_before_a_restart(patch):
     slices = Recovery.slices
 
@@ -384,12 +384,12 @@ def forget_how_many_tasks_ran_before_a_restart(patch):
     patch(Recovery, "slices", recover_and_forget)
 
 
-@caught_by(Invariant.WORK_FINISHES, seed=0)
+@caught_by(Invariant.WORK_FINISHES, seed=86)
 def wait_for_a_dead_cores_answer_to_a_withdrawal(patch):
     patch(Asks, "core_restarted", lambda self: [])
 
 
-@caught_by(Invariant.WITHIN_QUEUE_LIMITS, seed=0)
+@caught_by(Invariant.WITHIN_QUEUE_LIMITS, seed=3)
 def check_only_submissions_against_a_queues_limits(patch):
     refuses = QueueLimits.refuses
 
@@ -399,17 +399,17 @@ def check_only_submissions_against_a_queues_limits(patch):
     patch(QueueLimits, "refuses", refuses_if_new)
 
 
-@caught_by(Invariant.WITHIN_BUDGET, seed=0)
+@caught_by(Invariant.WITHIN_BUDGET, seed=25)
 def forget_the_use_before_a_restart(patch):
     patch(Journal, "steps_from", lambda self, minute, length: [])
 
 
-@caught_by(Invariant.OFF_RULED_OUT_NODES, seed=0)
+@caught_by(Invariant.OFF_RULED_OUT_NODES, seed=4)
 def keep_a_drains_time_from_the_asks(patch):
     patch(Drains, "_list_times", lambda self: None)
 
 
-@caught_by(Invariant.NO_NEEDLESS_DRAIN, seed=0)
+@caught_by(Invariant.NO_NEEDLESS_DRAIN, seed=1)
 def blame_a_node_for_any_failure(patch):
     suspect = bad_nodes.BadNodes._suspect
 
@@ -422,6 +422,6 @@ def blame_a_node_for_any_failure(patch):
     patch(bad_nodes.BadNodes, "_suspect", suspect_and_convict)
 
 
-@caught_by(Invariant.CHANGE_NEVER_LOST, seed=0)
+@caught_by(Invariant.CHANGE_NEVER_LOST, seed=3)
 def leave_an_update_out_of_the_history(patch):
     patch(State, "record_change", lambda self, *change: None)
