@@ -99,10 +99,11 @@ class Client:
         with self._api() as api:
             while True:
                 seconds_left = deadline - time.monotonic()
-                job = api.job_view(id, limit=1, wait=bounded_wait(seconds_left))
+                reply = api.job(id, limit=1, wait=bounded_wait(seconds_left), history=True)
+                job = msgspec.convert(reply, JobView)
                 awaited = job.tasks[0] if is_task(id) else job
                 if awaited.state in FINAL:
-                    return api.whole_job_view(id)
+                    return job if job.count == 1 else api.whole_job_view(id)
                 if seconds_left <= 0:
                     raise TimeoutError(f"{awaited.id} is still {awaited.state}")
 

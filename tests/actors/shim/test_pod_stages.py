@@ -15,6 +15,7 @@ from raykorn.protocol import messages as m
 from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes import contract
 from raykorn.protocol.kubernetes import objects as o
+from tests.actors.core.harness import partition_config, queue
 from tests.actors.shim.pod_rig import PodRig
 
 NODE = o.Node(o.Metadata("n1", uid="n1"), status=o.NodeStatus({"cpu": "1", "pods": "9"}))
@@ -156,3 +157,33 @@ def test_only_move_to_assigns_a_stage():
     sources = Path(raykorn.actors.__file__).parent.rglob("*.py")
     found = [path.name for path in sources for _ in assignment.findall(path.read_text())]
     assert found == ["records.py"]
+
+
+def test_a_spent_budget_binds_no_more_pods_across_a_restart_until_it_is_raised(rig):
+    def configured(budget):
+        return k.Configured(partition_config(f"[{queue(budget_cpu=budget)}]"), budget, {})
+
+    rig.start_shim(NODE, pod())
+    rig.send(configured("10s"), k.Changed(pod(node="n1")))
+    rig.wait(6)
+    rig.start_shim(NODE, pod(node="n1"), pod("b"))
+    rig.wait(6)
+    rig.send(k.Changed(pod(node="n1", phase="Succeeded")))
+    rig.restart_core()
+    rig.wait(5)
+    assert rig.task("b").stage == "waiting"
+    rig.send(configured("1h"))
+    assert rig.task("b").stage == "starting"
+    assert [event.kind for _, event in rig.journal.events.latest_of(0, None, 9)] == ["budget"]
+
+
+def test_a_cancel_of_anothers_pods_and_their_end_are_recorded(rig):
+    rig.start_shim(NODE, pod(node="n1"))
+    rig.shim.cancel(1, None, "root")
+    rig.settle()
+    rig.send(k.Changed(pod(node="n1", phase="Failed")))
+    rig.wait(40)
+    ((_, entry),) = rig.journal.events.admin_log(0, 0, 9)
+    assert (entry.user, entry.action, entry.subject) == ("root", "cancel", "job-1")
+    kinds = [event.kind for _, event in rig.journal.events.latest_of(1, None, 9)]
+    assert kinds == ["failed", "stopping"]

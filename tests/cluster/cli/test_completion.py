@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from raykorn.cluster.cli import completion
+from raykorn.protocol.views import NodeView
 from tests.cluster.api import test_bounded_work
 from tests.cluster.cli.in_process import Cli
 from tests.cluster.live import RAYKORN
@@ -46,7 +47,7 @@ def test_jobs_queues_nodes_and_tokens_come_from_the_scheduler(served, cli):
             return [{"name": name} for name in ("root", "root.ml", "root.web")]
 
         async def nodes(self, offset, limit):
-            return [{"name": name} for name in ("a", "$(b)")], 2
+            return [NodeView(name, False, {}, {}, {}, {}, [], 0, None) for name in ("a", "$(b)")], 2
 
         async def reasons(self, *_):
             return {}
