@@ -101,3 +101,7 @@ class NodeFilter(Part, frozen=True):
     excluded: frozenset[str] = frozenset()  # the names of nodes that its user has ruled out
     avoided: str = ""  # a node on which its last attempt failed at once
     outlasts: float = 0.0  # it may run past this time, so nodes that drain by then are ruled out
+
+    @property
+    def is_a_pods(self) -> bool:
+        return not (self.excluded or self.avoided or self.outlasts)

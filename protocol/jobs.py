@@ -109,6 +109,8 @@ class Spec(Group, frozen=True):
     after_failure: list[str] = []  # the ids of jobs that must fail first
     exclude: list[str] = []  # the nodes that its tasks must not run on
     rerun_of: str = ""  # the id of the job that it runs again
+    only_failed: bool = False  # it was a `rerun --failed`
+    first_run: str = ""  # for a rerun, the id of the job that was no rerun
     subset: Subset | None = None  # with one, `count` is the size of that
 
     @property

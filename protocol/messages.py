@@ -129,6 +129,8 @@ class CheckUpdate(Message):
     """
 
     app: AddApp
+    # If it passes, all its asks have this at once, also those that the shim sends meanwhile.
+    priority: int
 
 
 class RemoveApp(Message):
@@ -170,7 +172,7 @@ class AskGang(Message):
 
 
 class UpdateAsks(Message):
-    """A lone task's or a gang's asks, or allocations, have a new priority, time limit or filter."""
+    """A lone task's or a gang's asks, or allocations, have a new time limit or filter."""
 
     asks: list[Ask]
 

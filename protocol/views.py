@@ -31,6 +31,7 @@ class TaskView(Struct):
     pod: str = ""  # namespace/name
     bundles: list[str] = []  # for a Ray program, the node of each bundle
     used: Used = Used()  # by its latest attempt
+    used_at: float | None = None  # when that was measured
 
 
 class HistoryEntry(Struct):

@@ -68,7 +68,7 @@ class Partition:
                 if app := state.apps.get(message.id):
                     applications.remove(app)
             case m.CheckUpdate():
-                state.outbox.append(self._updates.check(message.app))
+                state.outbox.append(self._updates.check(message.app, message.priority))
             case m.UpdateAsks():
                 self._updates.update_asks(message)
             case m.Withdraw():

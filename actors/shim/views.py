@@ -99,13 +99,15 @@ def task_view(cluster: str, job: Job, index: int, task: Task | None, obstacle: s
         pod=task.pod,
         bundles=[bundle.node for bundle in task.bundles if job.spec.bundles],
         used=task.used or Used(),
+        used_at=task.used_at,
     )
 
 
 def own_obstacle(job: Job, task: Task | None) -> Obstacle | None:
     """Why a task waits, if the reason is the shim's own and so is unknown to the core."""
     if job.held_by and not (task and task.node):
-        return Obstacle("held", f"held by {job.held_by}; `raykorn release {job.id}` lets it start")
+        who = "" if job.held_by == job.user else " by an admin"
+        return Obstacle("held", f"held by {job.held_by}, until `raykorn release {job.id}`{who}")
     if job.waiting_for:
         return _dependencies(job)
     if job.spec.max_running and task and task.stage is Stage.HELD:
@@ -153,5 +155,5 @@ def _with_failures(job: Job, waiting: str) -> str:
 
 def _waiting_reason(job: Job, task: Task | None, obstacle: str) -> str:
     if own := own_obstacle(job, task):
-        return own.text
+        return f"{obstacle}; {own.text}" if obstacle.startswith(NEVER) else own.text
     return "; ".join(filter(None, [obstacle, task.reason if task and not task.node else ""]))

@@ -23,7 +23,7 @@ from raykorn.actors.store.records import (
     Stage,
     Task,
 )
-from raykorn.actors.store.usage import TOTALLED, Step, periods_covering, steps
+from raykorn.actors.store.usage import END_OF_TIME, TOTALLED, Step, periods_covering, steps
 from raykorn.protocol.jobs import DELETED_REQUEST, RAY_REQUEST, RUNNING, SUCCEEDED, job_id
 from raykorn.protocol.messages import SHIM, PastUse
 from raykorn.protocol.resources import CPU, GPU
@@ -416,29 +416,37 @@ class Journal:
 
     def usage(self, since: int, until: int) -> list[Step]:
         """The steps before minute `until`, merged as far as a period from `since` allows."""
+        return self._merged_steps([*periods_covering(0, since), *periods_covering(since, until)])
+
+    def usage_from(self, minute: int) -> list[Step]:
+        """The steps of CPUs and GPUs from then on, merged over time and over users."""
+        periods = periods_covering(minute, END_OF_TIME)
+        return self._merged_steps(periods, "''", f"AND resource IN ('{CPU}', '{GPU}')")
+
+    def steps_of(self, queues: Iterable[str], minute: int, length: int) -> list[Step]:
+        """These queues' steps of CPUs and GPUs from then on, by periods of so many minutes."""
+        rows = self._db.execute(
+            f"""SELECT minute, queue, '', resource, sum(rise), sum(lateness)
+                FROM {_usage_by(length)} minute >= ? AND resource IN (?, ?)
+                AND +queue IN (SELECT value FROM json_each(?)) GROUP BY minute, queue, resource""",
+            (minute, CPU, GPU, _json_list(queues)),
+        )
+        return [Step(*row) for row in rows]
+
+    def _merged_steps(
+        self, periods: Iterable[tuple[int, int, int]], user: str = "user", only: str = ""
+    ) -> list[Step]:
         found = []
-        for length, first, stop in (*periods_covering(0, since), *periods_covering(since, until)):
-            source = "usage WHERE" if length == 1 else f"usage_totals WHERE length = {length} AND"
+        for length, first, stop in periods:
             rows = self._db.execute(
-                f"""SELECT :first, queue, user, resource, sum(rise),
+                f"""SELECT :first, queue, {user}, resource, sum(rise),
                     sum(lateness + rise * 60 * (minute - :first))
-                    FROM {source} minute >= :first AND minute < :stop
-                    GROUP BY queue, user, resource""",
+                    FROM {_usage_by(length)} minute >= :first AND minute < :stop {only}
+                    GROUP BY 2, 3, 4""",
                 {"first": first, "stop": stop},
             )
             found += [Step(*row) for row in rows]
         return found
-
-    def steps_from(self, minute: int, length: int) -> list[Step]:
-        """The steps of CPUs and GPUs from then on, of all users, by periods of so many minutes."""
-        source = "usage WHERE" if length == 1 else f"usage_totals WHERE length = {length} AND"
-        rows = self._db.execute(
-            f"""SELECT minute, queue, '', resource, sum(rise), sum(lateness)
-                FROM {source} minute >= ? AND resource IN (?, ?)
-                GROUP BY minute, queue, resource""",
-            (minute, CPU, GPU),
-        )
-        return [Step(*row) for row in rows]
 
     def check_live_records(self) -> None:
         """Decode each unfinished job and task, and keep none."""
@@ -453,6 +461,11 @@ class Journal:
 
     def _one(self, kind: type[T], source: str, *values: object) -> T | None:
         return next(iter(self._all(kind, source, *values)), None)
+
+
+def _usage_by(length: int) -> str:
+    """The table with periods of so many minutes, and the start of a WHERE clause."""
+    return "usage WHERE" if length == 1 else f"usage_totals WHERE length = {length} AND"
 
 
 def _json_list(items: Iterable[object]) -> str:

@@ -129,7 +129,9 @@ class Task(Struct, omit_defaults=True, eq=False):
     delayed: float = 0.0  # when its back-off began
     failed_on: list[str] = []  # the node of each of those `failures` that came at once
     avoided: str = ""  # for a while, it keeps off this node, where its last attempt failed at once
+    passed_limit: bool = False  # its node stopped it for its time or its memory
     used: Used | None = None  # as its node last measured it
+    used_at: float | None = None  # when that was
     gpus_idle_since: float | None = None
 
     # Only for a pod.
@@ -152,9 +154,10 @@ class Task(Struct, omit_defaults=True, eq=False):
         return attempt_key(job_id(self.job), self.index, self.attempt)
 
     @property
-    def ended_at_once(self) -> bool:
-        """Of an attempt that has ended: whether it did so before it could have got far."""
-        return self.started is None or (self.finished or 0) - self.started <= AT_ONCE
+    def node_may_be_at_fault(self) -> bool:
+        """Of an attempt that has failed: whether it did so by itself, before it could get far."""
+        at_once = self.started is None or (self.finished or 0) - self.started <= AT_ONCE
+        return at_once and not self.passed_limit
 
     @property
     def nodes(self) -> list[str]:
@@ -194,9 +197,10 @@ class Job(Struct, omit_defaults=True, eq=False):
     app: str = ""  # for pods, their application's id, by which the core knows the job
     submitted_by: Requester | None = None  # until it is accepted: whose rights are checked
     held_by: str = ""  # the user who has held it
+    avoided: str = ""  # for a while, it keeps off this node, where its tasks fail at once
     first_spec: str = ""  # once `spec` has been changed, the digest of it as it was submitted
     has_new_time_limit: bool = False  # an update has changed it, so a node may have an older one
-    last_requeue: list[str] = []  # its idempotency key, with each index that it named
+    last_requeue: list[str] = []  # the idempotency keys of the latest, each with its index
 
     @property
     def id(self) -> str:
@@ -230,8 +234,8 @@ class Job(Struct, omit_defaults=True, eq=False):
         """What the attempt has held from its start until this time."""
         since = until if task.started is None else task.started
         held = times(self.resources(task), self.spec.bundles or 1)
-        if task.used and until > since:
-            held = held | _in_use(task.used, self.resources(task), until - since)
+        if task.used and (seconds := (task.used_at or until) - since) > 0:
+            held = held | _in_use(task.used, self.resources(task), seconds)
         return Use(self.queue, self.user, held, since, max(since, until))
 
 

@@ -10,13 +10,14 @@ hours and minutes only at the edges of its period.
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from raykorn.actors.store.records import Use
 
 Holding = tuple[str, str, str]  # queue, user, resource
 
 TOTALLED = (1440, 60)  # the lengths, in minutes, of the periods that have totals
+END_OF_TIME = 1440 * 10**7  # a minute that begins a day
 
 
 class Step(NamedTuple):
@@ -34,6 +35,13 @@ class Step(NamedTuple):
         into = self.minute % length
         lateness = self.lateness + self.rise * 60 * into
         return Step(self.minute - into, self.queue, self.user, self.resource, self.rise, lateness)
+
+
+class UsageReader(Protocol):
+    """What budgets read from the journal. `Journal` describes both."""
+
+    def usage_from(self, minute: int) -> list[Step]: ...
+    def steps_of(self, queues: Iterable[str], minute: int, length: int) -> list[Step]: ...
 
 
 def steps(uses: Iterable[Use]) -> Iterator[Step]:

@@ -107,7 +107,12 @@ class Controls:
         if job.spec.pty or job.spec.input or job.spec.ray_job:
             command = "ray job submit" if job.spec.ray_job else "raykorn run"
             raise BadInput(f"{job.id} cannot be rerun; start it again with `{command}`")
-        spec = replace(job.spec, hold=False, rerun_of=job.id, caller="")
+        # What follows depends on how other jobs stand, so a repeat could come to another spec.
+        known = self._service.journal.job_for(f"{by.user}/{request}")
+        if known and (known.spec.rerun_of, known.spec.only_failed) == (job.id, only_failed):
+            return Receipt(known.id, known.queue, [])
+        spec = replace(job.spec, hold=False, caller="", only_failed=only_failed)
+        spec = replace(spec, rerun_of=job.id, first_run=spec.first_run or job.id)
         if only_failed:
             spec = await self._without_successes(job, spec)
         spec, warnings = self._without_ended_dependencies(spec)

@@ -94,7 +94,10 @@ def _by_id(api: Api, action: Action, names: list[str]) -> list[ControlView]:
 
 def _by_filter(api: Api, action: Action, given: dict[str, str], yes: bool) -> list[ControlView]:
     matching = msgspec.convert(list(api.jobs(False, False, **given)), list[JobView])
-    matching = [job for job in matching if _is_affected(action, job)]
+    if not matching:
+        filters.explain_no_match(api, given)
+    user = api.call("GET", "/whoami")["user"]
+    matching = [job for job in matching if _is_affected(action, job, user)]
     own = [job for job in matching if job.command]  # others' jobs are listed without theirs
     if others := len(matching) - len(own):
         if not own:
@@ -103,7 +106,7 @@ def _by_filter(api: Api, action: Action, given: dict[str, str], yes: bool) -> li
             )
         note(f"leaving out {_count(others)} of other users")
     if not own:
-        note(f"no job matches that there is to {action}")
+        note(f"there is no job to {action}")
         return []
     if not yes:
         _confirm(action, own)
@@ -114,7 +117,9 @@ def _by_filter(api: Api, action: Action, given: dict[str, str], yes: bool) -> li
     return results
 
 
-def _is_affected(action: Action, job: JobView) -> bool:
+def _is_affected(action: Action, job: JobView, user: str) -> bool:
+    if action == "hold" and job.held_by:
+        return job.held_by == job.user != user  # an admin's hold replaces the owner's
     if action == "release":
         return bool(job.held_by)
     return job.state == RUNNING if action == "requeue" else job.state not in FINAL

@@ -45,10 +45,11 @@ def jobs(
         print_json(listed)
     elif views := [msgspec.json.decode(job, type=JobView) for job in listed]:
         typer.echo(render.jobs(views))
-    elif finished or state:
-        note("no job matches" if given else "no jobs")
     else:
-        note(f"no unfinished {'job matches' if given else 'jobs'}; --all lists the finished ones")
+        filters.explain_no_match(api, given)
+        what = "job matches" if given else "jobs"
+        is_all = finished or state
+        note(f"no {what}" if is_all else f"no unfinished {what}; --all lists the finished ones")
 
 
 def job(id: Id, as_json: AsJson = False) -> None:

@@ -1,6 +1,7 @@
 """Commands that show nodes and drain them, and `idle-gpus`."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Annotated
@@ -44,7 +45,7 @@ def drain(
 ) -> None:
     """Place no new tasks on these nodes. Running tasks continue."""
     start, api = None if at is None else parse_start(at, datetime.now()), Api.find()
-    _print([set_drained(api, name, True, reason, start) for name in names], as_json)
+    _for_each(names, lambda name: set_drained(api, name, True, reason, start), as_json)
     if wait:
         with progress() as step:
             wait_until_drained(api, names, lambda busy: step(_waiting_for(busy)))
@@ -53,7 +54,21 @@ def drain(
 def undrain(names: NodeNames, as_json: AsJson = False) -> None:
     """Place tasks on these nodes again."""
     api = Api.find()
-    _print([set_drained(api, name, False) for name in names], as_json)
+    _for_each(names, lambda name: set_drained(api, name, False), as_json)
+
+
+def _for_each(names: list[str], change: Callable[[str], Json], as_json: bool) -> None:
+    """One mistyped name stops none of the others, and those are shown before the error."""
+    results, errors = [], []
+    for name in names:
+        try:
+            results.append(change(name))
+        except BadInput as error:
+            errors.append(str(error))
+    if results:
+        _print(results, as_json)
+    if errors:
+        raise BadInput("\n".join(dict.fromkeys(errors)))
 
 
 def _print(results: list[Json], as_json: bool) -> None:

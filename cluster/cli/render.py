@@ -152,7 +152,7 @@ def _used_beside_granted(job: JobView, task: TaskView) -> tuple[str, str, str]:
     group = next((group for group in job.groups if group.name == task.group), job)
     granted, used = from_units(group.resources), task.used
     cpu = memory = gpu = ""
-    seconds = (task.finished or time.time()) - (task.started or 0)
+    seconds = (task.used_at or 0) - (task.started or 0)
     if used.cpu_seconds is not None and seconds > 0:
         cpu = f"{used.cpu_seconds / seconds:.2f} of {show_amount(CPU, granted.get(CPU, 0))}"
     if used.peak_memory is not None:

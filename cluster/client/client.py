@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from subprocess import CompletedProcess
 from typing import Any
+from urllib.parse import urlencode
 from warnings import warn
 
 import msgspec
@@ -137,15 +138,9 @@ class Client:
         max_running: int | None = None,
     ) -> list[str]:
         """Change a job in place. Returns what changed."""
+        values = {"priority": priority, "time_limit": time_limit, "queue": queue}
         with self._api() as api:
-            return controls.update(
-                api,
-                id,
-                priority=priority,
-                time_limit=time_limit,
-                queue=queue,
-                max_running=max_running,
-            )
+            return controls.update(api, id, **_as_json(values | {"max_running": max_running}))
 
     def rerun(self, id: str, failed: bool = False) -> str:
         """Submit a job again, or only its tasks that did not succeed. Returns the new job's id."""
@@ -160,7 +155,7 @@ class Client:
     ) -> None:
         """Start no more tasks on a node, from now or a Unix time. It can wait until none run."""
         with self._api() as api:
-            controls.set_drained(api, node, True, reason, at)
+            controls.set_drained(api, node, True, **_as_json({"reason": reason, "at": at}))
             if wait:
                 controls.wait_until_drained(api, [node])
 
@@ -180,7 +175,7 @@ class Client:
         """The running tasks whose GPUs have been idle for at least so long."""
         with self._api() as api:
             return msgspec.convert(
-                api.call("GET", f"/idle-gpus?seconds={seconds:f}"), list[IdleGpus]
+                api.call("GET", f"/idle-gpus?{urlencode({'seconds': seconds})}"), list[IdleGpus]
             )
 
     def logs(self, id: str, follow: bool = False, attempt: int | None = None) -> Iterator[LogChunk]:
@@ -264,7 +259,7 @@ def _as_json(spec: Mapping[str, Any]) -> Json:
     try:
         job: Json = json.loads(json.dumps(spec, default=_to_json))
     except (TypeError, ValueError) as error:
-        raise BadInput(f"the job cannot be sent: {error}") from None
+        raise BadInput(f"the request cannot be sent: {error}") from None
     return job
 
 

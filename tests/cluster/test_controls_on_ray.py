@@ -160,7 +160,11 @@ def test_filters_select_jobs_and_acting_on_them_needs_a_yes(running):
 
 def test_a_drain_at_a_set_time_admits_only_short_tasks_and_wait_waits_for_the_last(running):
     try:
-        running.run("drain", "a", "--at", "1h", "--reason", "new fans")
+        done = running.run("drain", "nope", "a", "--at", "1h", "--reason", "new fans", status=2)
+        assert (done.stdout[:23], done.stderr) == (
+            "node a takes only tasks",
+            "error: no node 'nope'\n",
+        )
         on_a = {"selector": {"rack": "r1"}}
         endless = running.submit("true", **on_a)
         short, _ = running.hold("short", time_limit="30m", **on_a)
@@ -201,6 +205,17 @@ def test_a_key_that_is_used_again_with_another_body_is_refused(running):
     assert post("one") == first
     error = f"this Idempotency-Key has made {first[1]['id']}, from another request"
     assert post("two") == (409, {"error": error})
+
+    def rerun(body):
+        path, key = f"/v1/jobs/{source}/rerun", {"Idempotency-Key": "rerun"}
+        return running.http("POST", path, body, **key)[::2]
+
+    source = running.submit("true", hold=True)
+    again = rerun("")
+    running.call("POST", f"/jobs/{source}/update", {"priority": 1})
+    assert (again[0], rerun("{}")) == (201, again)
+    running.cancel(source)
+    assert rerun('{"failed": true}')[0] == 409
 
 
 def test_a_budget_holds_across_down_and_up_and_idle_gpus_are_listed(cluster, tmp_path):

@@ -243,13 +243,11 @@ class Ledger:
         _adjust_for(request, +1)
 
     def set_priority(self, request: Request, priority: int) -> None:
-        """Whoever follows the allocations' ends is also told to look at it again."""
         if node := request.node:
             self._strike(request, node)
         request.priority = priority
         if node:
             self._enter(request, node)
-            self.capacity_freed(node)
 
     def _enter(self, request: Request, node: Node) -> None:
         self._on_node[node][request] = None

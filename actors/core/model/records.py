@@ -36,7 +36,7 @@ class Request:
         self.key = ask.key  # unique in the partition
         self.app = app
         self.shape = shape
-        self.priority = ask.priority
+        self.priority = ask.priority if app.priority is None else app.priority
         self.serial = serial  # its place in the order of arrival
         self.asked_at = now if ask.since is None else ask.since
         self.since = self.asked_at  # when it began to wait, or once granted, to run
@@ -115,7 +115,7 @@ class App:
     __slots__ = (
         "id", "user", "groups", "queue", "serial", "submitted_at", "keep", "state", "requests",
         "running_gangs", "used", "quotas", "limits", "has_max_apps", "counts_as_running",
-        "meters", "usage_sums",
+        "meters", "usage_sums", "priority", "demands",
     )  # fmt: skip
 
     def __init__(
@@ -128,6 +128,8 @@ class App:
         self.serial = serial  # its place in the order of arrival
         self.submitted_at = now if message.since is None else message.since
         self.keep = message.keep  # it lives until it is removed, even with no asks
+        self.priority: int | None = None  # once it has been updated, that of all its asks
+        self.demands = message.demands  # what a job needs, even while it has no asks
         self.state = AppState.NEW
         self.requests: dict[str, Request] = {}  # its asks and allocations, by key
         self.running_gangs: dict[str, RunningGang] = {}  # by gang id

@@ -7,12 +7,13 @@ from itertools import islice
 from raykorn.actors.core.model.records import App, Request
 from raykorn.actors.core.partition import Partition
 from raykorn.actors.core.pending.obstacles.builder import GROUPS_EXPLAINED, holdings_of, obstacle
+from raykorn.actors.core.pending.obstacles.never_fits import why_demands_never_fit
 from raykorn.actors.core.pending.obstacles.nodes import node_obstacles
 from raykorn.actors.core.pending.obstacles.quotas import quota_obstacles
 from raykorn.actors.core.pending.records import EquivalenceClass
 from raykorn.actors.core.queries.competitors import WaitingOrder
 from raykorn.actors.core.scheduling.reasons import Reasons
-from raykorn.protocol.views import Obstacle, never_first
+from raykorn.protocol.views import NEVER, Obstacle, never_first
 
 
 class Explainer:
@@ -25,6 +26,7 @@ class Explainer:
         self._reasons = Reasons(partition.policies)
         self._order = order or WaitingOrder(partition)
         self._with_task_groups = partition.applications.gangs
+        self._never: dict[str, str] = {}  # why each list of demands never fits, if it does not
         self._nominees: dict[App, list[Request]] = defaultdict(list)
         for nominee in self._state.nominated:
             self._nominees[nominee.app].append(nominee)
@@ -59,7 +61,12 @@ class Explainer:
         return self._reasons.summary(ask_class)
 
     def _outside_the_backlog(self, app: App) -> Iterator[Obstacle]:
-        """Of the asks that are nominated, or that wait to replace a placeholder."""
+        """Of the asks that are nominated, wait to replace a placeholder, or are yet to be made."""
+        for together in () if app.requests else app.demands:
+            if (key := repr(together)) not in self._never:
+                self._never[key] = why_demands_never_fit(together, self._state.nodes, True)
+            if reason := self._never[key]:
+                yield obstacle("no-node", NEVER + reason)
         for nominee in self._nominees.get(app, ()):
             yield self._stopping_victims(nominee)
         for request in app.requests.values() if app in self._with_task_groups else ():

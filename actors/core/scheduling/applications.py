@@ -69,7 +69,7 @@ class Applications:
         self._backlog.add_app(app)
         if message.task_groups:
             self.gangs[app] = PlaceholderGang(state, self._backlog, message.task_groups)
-        for together in message.demands:
+        for together in () if message.placed else message.demands:
             if reason := why_demands_never_fit(together, state.nodes):
                 warnings.append(f"{reason}, so the job will wait")
         state.outbox.append(m.Accepted(app.id, path, warnings, leaf.properties.time_limit))

@@ -68,6 +68,6 @@ class Reasons:
             never = [obstacle for obstacle in found if obstacle.kind == "no-node"]
             by_node = [obstacle for obstacle in found if obstacle.kind != "no-node"]
             # A pod is told which of its constraints each node fails, as Kubernetes would tell it.
-            is_pod = shape.filter and not shape.filter.excluded
+            is_pod = shape.filter and shape.filter.is_a_pods
             self._node_obstacles[shape] = (by_node if is_pod else never) or found
         return self._node_obstacles[shape]

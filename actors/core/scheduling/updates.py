@@ -16,29 +16,42 @@ class Updates:
         self._policies = policies
         self._applications = applications
 
-    def check(self, wanted: m.AddApp) -> m.UpdateChecked:
+    def check(self, wanted: m.AddApp, priority: int) -> m.UpdateChecked:
         """Make the checks of a submission. If it names another queue and passes, it moves there."""
         state = self._state
         if (app := state.apps.get(wanted.id)) is None:
             return m.UpdateChecked(wanted.id, f"{wanted.id} has ended")
-        leaf = app.queue
+        leaf, groups = app.queue, wanted.groups or [wanted.user]
         try:
             if wanted.queue:
-                path = admission.confirm_queue(state.tree, state.config.rules, wanted, app.groups)
+                path = admission.confirm_queue(state.tree, state.config.rules, wanted, groups)
                 leaf = state.tree.leaf_at(path)
             if leaf is not app.queue:
                 if any(request.granted for request in app.requests.values()):
                     raise Refusal(f"{app.id} has tasks running, so it cannot move to another queue")
-                admission.check_size(wanted, app.groups, leaf, leaf.config)
+                admission.check_size(wanted, groups, leaf, leaf.config)
             admission.check_policies(self._policies, wanted, leaf)
         except Refusal as refusal:
             state.tree.prune(leaf)
             return m.UpdateChecked(app.id, str(refusal))
+        self._set_priority(app, priority)
         if leaf is not app.queue:
-            self._move(app, leaf)
+            self._move(app, leaf, groups)
         return m.UpdateChecked(app.id, "", leaf.path, leaf.properties.time_limit)
 
-    def _move(self, app: App, leaf: Queue) -> None:
+    def _set_priority(self, app: App, priority: int) -> None:
+        app.priority = priority
+        for request in app.requests.values():
+            if request.priority != priority:
+                was_waiting = request in self._backlog
+                self._backlog.remove(request)
+                self._state.ledger.set_priority(request, priority)
+                if was_waiting:
+                    self._backlog.add(request)
+        for gang in app.running_gangs.values():
+            gang.priority = priority
+
+    def _move(self, app: App, leaf: Queue, groups: list[str]) -> None:
         """It has no allocation. It keeps its age, and loses its nominations and reservations."""
         state, backlog, old = self._state, self._backlog, app.queue
         for request in app.requests.values():
@@ -58,7 +71,7 @@ class Updates:
         state.tree.prune(old)
         backlog.remove_app(app)
 
-        app.queue = leaf
+        app.queue, app.groups = leaf, groups
         self._applications.open_account(app)
         backlog.add_app(app)
         for request in waiting:
@@ -77,9 +90,9 @@ class Updates:
         for ask in asks:
             request = requests[ask.key]
             request.max_runtime = ask.max_runtime
-            self._state.ledger.set_priority(request, ask.priority)
-        if gang := first.app.running_gangs.get(first.gang_id):
-            gang.priority = first.priority
+            if request.node:  # it will end at another time
+                self._state.ledger.note_change(request)
+                self._state.ledger.capacity_freed(request.node)
         if was_waiting:
             self._backlog.add(first)
 
@@ -96,5 +109,4 @@ class Updates:
 
 
 def _is_like(request: Request, ask: m.Ask) -> bool:
-    terms = (request.priority, request.max_runtime, request.shape.filter)
-    return terms == (ask.priority, ask.max_runtime, ask.filter)
+    return (request.max_runtime, request.shape.filter) == (ask.max_runtime, ask.filter)

@@ -24,7 +24,7 @@ from typing import NamedTuple
 from raykorn.actors.runtime.timers import Timers, earliest
 from raykorn.actors.shim.budgets.queues import Budget, Period, QueueBudgets, has_budgets
 from raykorn.actors.store.records import Event, EventKind, Settings, Use
-from raykorn.actors.store.usage import Step, steps
+from raykorn.actors.store.usage import Step, UsageReader, steps
 from raykorn.protocol.messages import SpentBudget, SpentBudgets
 from raykorn.protocol.queues.config import PartitionConfig, path_and_ancestors
 from raykorn.protocol.resources import MILLI, show_name
@@ -41,8 +41,12 @@ class Window(NamedTuple):
     """The part of the past that counts now."""
 
     start: int  # in Unix seconds
-    unit: int  # the record is read in steps of so many seconds
+    unit: int  # its start moves by so many seconds at a time
     moves_at: float  # when its start next moves
+
+    @property
+    def minute(self) -> int:
+        return self.start // MINUTE
 
 
 @dataclass
@@ -56,15 +60,17 @@ class Meter:
 class Budgets:
     def __init__(
         self,
-        recorded: Callable[[int, int], list[Step]],
+        journal: UsageReader,
         ended: Callable[[], Iterable[Use]],
         running: Callable[[], Iterable[Use]],
     ) -> None:
-        self._recorded = recorded  # `Journal.steps_from`
+        self._journal = journal
         self._ended = ended  # the uses that the next commit will add to the journal
         self._running = running  # the use so far of each attempt that runs
         self.spent: dict[Key, SpentBudget] = {}
         self._queues: QueueBudgets | None = None  # None while no queue has a budget
+        # Of the spent budgets under which nothing runs, as those stay the same until they pass.
+        self._renewals: dict[Budget, float] = {}
         self._windows: dict[Period, Window] = {}
         self._meters: dict[Period, dict[Key, Meter]] = {}
         self._counted_at = 0.0
@@ -73,6 +79,7 @@ class Budgets:
 
     def configure(self, config: PartitionConfig) -> None:
         """The next `advance` recounts."""
+        self._renewals = {}
         queues = QueueBudgets(config) if has_budgets(config) else None
         self._queues, self._recount_at = queues if queues and queues.periods else None, 0.0
 
@@ -107,6 +114,7 @@ class Budgets:
         assert self._queues
         for budget in self._queues.binding(leaf):
             if (amount := resources.get(budget.resource)) and budget.period in self._windows:
+                self._renewals.pop(budget, None)
                 meter, change = self._meter(budget), sign * amount / MILLI
                 meter.rate = round(meter.rate + change, 3)
                 meter.used += change * (self._counted_at - max(at, self._windows[budget.period][0]))
@@ -126,6 +134,7 @@ class Budgets:
         before, self.spent = self.spent, {}
         self._windows, self._meters, self._runs_out = {}, {}, Timers()
         self._counted_at, self._recount_at = now, None
+        self._renewals = {budget: at for budget, at in self._renewals.items() if at > now}
         if self._queues:
             for period in self._queues.periods:
                 self._recount(self._queues, period, now)
@@ -134,24 +143,33 @@ class Budgets:
 
     def _recount(self, queues: QueueBudgets, period: Period, now: float) -> None:
         window = self._windows[period] = _window(period, now)
-        running, length = list(self._running()), window.unit // MINUTE
-        history: dict[Budget, list[Step]] = {budget: [] for budget in queues.configured(period)}
-        unrecorded = (step.in_period(length) for step in steps([*self._ended(), *running]))
-        for step in (*self._recorded(window.start // MINUTE, length), *unrecorded):
-            for budget in queues.binding(step.queue):
-                if (budget.period, budget.resource) == (period, step.resource):
-                    history.setdefault(budget, []).append(step)
+        running = list(self._running())
+        unrecorded = list(steps([*self._ended(), *running]))
+        totals = queues.by_budget(period, self._journal.usage_from(window.minute) + unrecorded)
         rates: dict[Budget, int] = defaultdict(int)
         for use in running:
             for budget in queues.binding(use.queue):
                 rates[budget] += use.resources.get(budget.resource, 0)
-        for budget in {**history, **{one: [] for one in queues.seen(period)}}:
-            past, meter = history.get(budget, []), self._meter(budget)
+        spent = {}
+        for budget in dict.fromkeys([*queues.configured(period), *queues.seen(period)]):
+            past, meter = totals.get(budget, []), self._meter(budget)
             meter.used, meter.rate = _used_since(past, window.start), rates[budget] / MILLI
             if (left := budget.seconds - meter.used) <= ROUNDING:
-                self.spent[budget[:2]] = _spent(budget, _renewal(budget, window, past))
+                spent[budget] = {step.queue for step in past}
             elif meter.rate:
                 self._runs_out.set(budget, now + left / meter.rate)
+
+        # Only a renewal needs each step of a sliding period, which are many, and only once.
+        unknown = (one for budget, one in spent.items() if period and budget not in self._renewals)
+        leaves = {leaf for found in unknown for leaf in found}
+        length = window.unit // MINUTE
+        recorded = self._journal.steps_of(leaves, window.minute, length) if leaves else []
+        history = queues.by_budget(period, recorded + unrecorded) if leaves else {}
+        for budget in spent:
+            renews = self._renewals.get(budget) or _renewal(budget, window, history.get(budget, []))
+            self.spent[budget[:2]] = _spent(budget, renews)
+            if renews and not rates[budget]:
+                self._renewals[budget] = renews
 
     # Answers
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from raykorn.actors.store.usage import Step
 from raykorn.protocol.queues.config import PartitionConfig, parent_path, path_and_ancestors
 from raykorn.protocol.queues.properties import QueueProperties, resolve_properties
 
@@ -54,6 +55,15 @@ class QueueBudgets:
             above = (path for path in path_and_ancestors(leaf)[:-1] if path in self._properties)
             self._binding[leaf] = [one for path in (*above, leaf) for one in self.own(path)]
         return self._binding[leaf]
+
+    def by_budget(self, period: Period, history: list[Step]) -> dict[Budget, list[Step]]:
+        """The steps that count against each budget that has this period."""
+        found: dict[Budget, list[Step]] = {}
+        for step in history:
+            for budget in self.binding(step.queue):
+                if (budget.period, budget.resource) == (period, step.resource):
+                    found.setdefault(budget, []).append(step)
+        return found
 
     def configured(self, period: Period) -> Iterator[Budget]:
         return (one for path in self._properties for one in self.own(path) if one.period == period)

@@ -132,7 +132,8 @@ class Attempts:
     def measured(self, event: b.Measured) -> Task | None:
         """Returns the attempt, if it still runs."""
         if task := self._state.attempts.get(event.key):
-            task.used, task.gpus_idle_since = event.used, event.gpus_idle_since
+            task.used, task.used_at = event.used, event.at
+            task.gpus_idle_since = event.gpus_idle_since
             self._state.save(task)
         return task
 
@@ -228,7 +229,9 @@ class Attempts:
             self.started(event.key, event.node, event.started)
         self.note_warnings(event.key, event.warnings)
         task.exit_code, task.signal, task.finished = event.code, event.signal, event.at
-        task.used = event.used or task.used
+        task.passed_limit = event.timed_out or bool(event.excess_memory)
+        if event.used:
+            task.used, task.used_at = event.used, event.at
         if event.lost:
             reason = event.error or f"it was lost on node {task.node}"
             self.lose(task, reason, never_ran=event.started is None)
@@ -237,7 +240,7 @@ class Attempts:
         if event.started is not None and not event.stopped:
             self.slots.note_run(job, event.at - event.started)
         outcome, reason = translate.ending(job, task, event)
-        if outcome is Outcome.FAILED and task.ended_at_once and state.is_bad(task.node):
+        if outcome is Outcome.FAILED and task.node_may_be_at_fault and state.is_bad(task.node):
             outcome, reason = Outcome.INTERRUPTED, f"{reason}, on the bad node {task.node}"
         self._end(task, outcome, reason)
 

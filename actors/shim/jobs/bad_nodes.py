@@ -11,21 +11,22 @@ its node. It is:
     dropped     when a task that started later succeeds on the node, using the same GPUs if any.
 
 With confirmed suspicions from `MIN_JOBS` different jobs, the node is drained, and every task that
-failed there at once gets that retry back. A retry would mostly go to the same free node, and prove
-nothing. So for a while it avoids that node, if others could hold it.
+failed there at once gets that retry back. A job and its reruns count as one.
+
+A retry, or a sweep's next task, would mostly go to the same free node, and prove nothing. So for a
+while they avoid it, through `avoidance.py`.
 
 Suspicions are not journalled, so after a restart of the shim they are gathered anew.
 """
 
-from collections import Counter
 from dataclasses import dataclass, field
 
-from raykorn.actors.runtime.timers import Timers
 from raykorn.actors.shim import history
 from raykorn.actors.shim.jobs.asks import Asks
+from raykorn.actors.shim.jobs.avoidance import Avoidance
 from raykorn.actors.shim.jobs.drains import Drains
 from raykorn.actors.shim.jobs.state import State
-from raykorn.actors.store.records import Drain, EventKind, Job, Outcome, Stage, Task
+from raykorn.actors.store.records import Drain, EventKind, Job, Outcome, Task
 from raykorn.protocol.jobs import job_id
 
 MIN_JOBS = 3
@@ -33,16 +34,19 @@ LONG_RUN = 300.0
 SUSPICIONS_LAST = 3600.0
 MAX_SUSPICIONS = 100  # against one node
 MAX_DRAINED = 0.1  # of all nodes, and at least one. More suggest a fault that they all share.
-# How long a retry waits for another node, and how long if other jobs have failed there too.
+# How long a retry waits for another node, and how long if several jobs have failed there.
 AVOIDED_FOR, AVOIDED_FOR_SUSPECT = 10.0, 600.0
-MAX_AVOIDED = 16  # nodes at once, since the core searches separately for the asks that avoid each
+FAILURES_OF_A_SWEEP = 3  # with so many on one node, and none elsewhere, its other tasks avoid that
 
 
 @dataclass
 class Suspicion:
     """One job's failures on one node."""
 
-    at: float  # when the last one ended
+    first_run: str  # the job's id or, for a rerun, that of the job that it repeats
+    at: float = 0.0  # when the last one ended
+    count: int = 0
+    avoided_for: float = 0.0  # the longest that the whole job has avoided the node
     devices: set[int] = field(default_factory=set)
     is_confirmed: bool = False
 
@@ -50,27 +54,26 @@ class Suspicion:
 class BadNodes:
     def __init__(self, state: State, asks: Asks, drains: Drains, is_enabled: bool) -> None:
         self._state = state
-        self._asks = asks
         self._drains = drains
         self._is_enabled = is_enabled
         self._by_node: dict[str, dict[int, Suspicion]] = {}  # and then by job number, oldest first
         self._by_job: dict[int, dict[str, Suspicion]] = {}  # the same, for unfinished jobs
-        self._avoided: Counter[str] = Counter()  # how many tasks or gangs avoid each node
-        self.timers: Timers[Task] = Timers()  # when each of those stops doing so
+        self.avoidance = Avoidance(state, asks)
 
     # Evidence
 
     def attempt_ended(self, job: Job, tasks: list[Task]) -> str:
         """For a lone task or a whole gang. Returns the node that it has made a suspect, if any."""
-        self._stop_avoiding(tasks[0])
+        self.avoidance.forget(tasks[0])
         outcomes = {task.outcome for task in tasks}
         if outcomes == {Outcome.SUCCEEDED}:
             self._succeeded(job, tasks)
         elif self._is_enabled and Outcome.FAILED in outcomes:
             failed = (task for task in tasks if task.outcome is Outcome.FAILED)
             first = min(failed, key=lambda task: task.finished or 0)  # the others may have followed
-            if first.ended_at_once and Outcome.INTERRUPTED not in outcomes:
+            if first.node_may_be_at_fault and Outcome.INTERRUPTED not in outcomes:
                 self._suspect(job, first)
+                self._steer_sweep(job, first)
                 return first.node
         return ""
 
@@ -83,12 +86,28 @@ class BadNodes:
 
     def _suspect(self, job: Job, task: Task) -> None:
         against = self._by_node.setdefault(task.node, {})
-        suspicion = against.pop(job.number, None) or Suspicion(0.0)
+        suspicion = against.pop(job.number, None) or Suspicion(job.spec.first_run or job.id)
         suspicion.at = task.finished or self._state.now
+        suspicion.count += 1
         suspicion.devices.update(task.devices)
         against[job.number] = self._by_job.setdefault(job.number, {})[task.node] = suspicion
         if len(against) > MAX_SUSPICIONS:
             self._drop(task.node, min(against, key=lambda number: against[number].is_confirmed))
+
+    def _steer_sweep(self, job: Job, failed: Task) -> None:
+        """Once briefly, and once more for long if other jobs come to fail there too."""
+        suspects, node = self._by_job[job.number], failed.node
+        if len(suspects) > 1:  # the job itself is the likelier cause
+            self.avoidance.end(job)
+        elif (suspicion := suspects.get(node)) and not (job.spec.gang or job.avoided):
+            seconds = self.time_to_avoid(node)
+            is_due = suspicion.count >= FAILURES_OF_A_SWEEP and seconds > suspicion.avoided_for
+            if is_due and self.avoidance.is_possible(job, [failed], node):
+                suspicion.avoided_for = seconds
+                self.avoidance.begin_for_job(job, node, seconds)
+
+    def time_to_avoid(self, node: str) -> float:
+        return AVOIDED_FOR_SUSPECT if len(self._recent(node)) >= MIN_JOBS else AVOIDED_FOR
 
     def _succeeded(self, job: Job, tasks: list[Task]) -> None:
         if not self._by_node:
@@ -119,13 +138,13 @@ class BadNodes:
 
     def _judge(self, node: str) -> None:
         state = self._state
-        confirmed = {n: one for n, one in self._recent(node).items() if one.is_confirmed}
+        confirmed = {one.first_run: n for n, one in self._recent(node).items() if one.is_confirmed}
         if len(confirmed) < MIN_JOBS or node not in state.nodes or node in state.settings.drained:
             return
         drained = sum(state.is_bad(name) for name in state.settings.drains if name in state.nodes)
         if drained >= max(1, int(MAX_DRAINED * len(state.nodes))):
             return
-        jobs = ", ".join(job_id(number) for number in sorted(confirmed)[:MIN_JOBS])
+        jobs = ", ".join(job_id(number) for number in sorted(confirmed.values())[:MIN_JOBS])
         reason = f"{jobs} failed there at once, and then ran well on other nodes"
         self._drains.drain(node, Drain("", state.now, reason))
         for number in list(self._by_node[node]):
@@ -146,51 +165,8 @@ class BadNodes:
 
     def forget_job(self, job: Job) -> None:
         self._by_job.pop(job.number, None)
+        self.avoidance.forget(job)
 
     def forget_node(self, node: str) -> None:
         for number in list(self._by_node.get(node, ())):
             self._drop(node, number)
-
-    # Avoiding a suspect
-
-    def is_worth_avoiding(self, job: Job, tasks: list[Task], node: str) -> bool:
-        """Whether the other nodes could hold this task or gang, were they empty."""
-        if node not in self._avoided and len(self._avoided) >= MAX_AVOIDED:
-            return False
-        state, group = self._state, job.spec.group(tasks[-1].index)
-        lacking = len(tasks) * (job.spec.bundles or 1)
-        ruled_out = {node, *job.spec.exclude, *state.settings.drained}
-        for other in state.nodes.values():
-            if other.name not in ruled_out and group.selector.items() <= other.labels.items():
-                amounts = group.resources.items()
-                lacking -= min(other.capacity.get(name, 0) // amount for name, amount in amounts)
-                if lacking <= 0:
-                    return True
-        return False
-
-    def opened(self, tasks: list[Task]) -> None:
-        """A lone task or a gang has a new attempt, or has been read from the journal."""
-        if (first := tasks[0]).avoided:
-            is_suspect = len(self._recent(first.avoided)) > 1
-            self._avoided[first.avoided] += 1
-            seconds = AVOIDED_FOR_SUSPECT if is_suspect else AVOIDED_FOR
-            self.timers.set(first, first.since + seconds)
-
-    def advance(self) -> None:
-        state = self._state
-        for first in self.timers.due(state.now):
-            self._count_one_less(first.avoided)
-            tasks = state.scheduling_unit(first)
-            for task in tasks:
-                task.avoided = ""
-                state.save(task)
-            if first.stage in (Stage.WAITING, Stage.QUEUED):
-                self._asks.update(state.jobs[first.job], tasks)
-
-    def _stop_avoiding(self, first: Task) -> None:
-        if first.avoided and first in self.timers:
-            self.timers.cancel(first)
-            self._count_one_less(first.avoided)
-
-    def _count_one_less(self, node: str) -> None:
-        self._avoided -= Counter([node])

@@ -92,6 +92,8 @@ class JobController:
         if job.queue:
             self.jobs_per_queue[job.queue] += 1
             self._state.budgets.watch(job.queue)
+        if job.avoided:  # the suspicion has gone with the previous shim
+            self.bad_nodes.avoidance.track(job, self._state.now)
         self._dependencies.add(job)
         self.drains.plan(job)
 
@@ -119,6 +121,8 @@ class JobController:
             self._trace_submission(task)
         unknown = [name for name in job.spec.exclude if name not in state.nodes][:3]
         warnings = message.warnings + [f"there is no node {quote(n)} to exclude" for n in unknown]
+        if job.spec.exclude and state.nodes.keys() <= set(job.spec.exclude):
+            warnings.append("it excludes every node, so the job will wait")
         state.replies.append((job.request, Receipt(job.id, job.queue, warnings)))
 
     def set_queue(self, job: Job, queue: str) -> None:
@@ -168,7 +172,7 @@ class JobController:
             elif job.finished is None:
                 self.needs_expansion[job.number] = job
         self.drains.advance()
-        self.bad_nodes.advance()
+        self.bad_nodes.avoidance.advance()
         self.attempts.advance()
 
     def look_again(self, number: int) -> None:
@@ -177,7 +181,7 @@ class JobController:
             self.needs_expansion[number] = job
 
     def next_timer(self) -> float | None:
-        own = (self.drains.next_timer(), self.bad_nodes.timers.deadline())
+        own = (self.drains.next_timer(), self.bad_nodes.avoidance.timers.deadline())
         return self._state.now if self.has_work else earliest(self.attempts.next_timer(), *own)
 
     @property
@@ -233,7 +237,9 @@ class JobController:
     def track(self, tasks: list[Task]) -> None:
         """The attempt of a lone task or a gang, whether new or from the journal."""
         self.attempts.open(tasks)
-        self.bad_nodes.opened(tasks)
+        if node := tasks[0].avoided:
+            until = tasks[0].since + self.bad_nodes.time_to_avoid(node)
+            self.bad_nodes.avoidance.track(tasks[0], until)
 
     def cancel(self, number: int, index: int | None, reason: str) -> None:
         """Cancel a job, or one of its tasks. What has finished already is left as it is."""
@@ -293,7 +299,7 @@ class JobController:
         state, failures = self._state, tasks[0].failures + 1
         delay = min(2.0 ** (failures - 1), LONGEST_BACKOFF)
         retry = self._retry(tasks, Outcome.FAILED, delay)
-        avoids = bool(suspect) and self.bad_nodes.is_worth_avoiding(job, tasks, suspect)
+        avoids = bool(suspect) and self.bad_nodes.avoidance.is_possible(job, tasks, suspect)
         for task in retry:
             task.failures, task.avoided = failures, suspect if avoids else ""
             task.failed_on = (
@@ -336,7 +342,11 @@ class JobController:
             result = str(task.outcome)
             job.results[result] = job.results.get(result, 0) + 1
             if task.outcome is Outcome.FAILED and not job.reason:
-                job.reason = task.reason if job.spec.count == 1 else f"{task.id}: {task.reason}"
+                job.reason = (
+                    task.reason
+                    if job.spec.count == 1 and not task.index
+                    else f"{task.id}: {task.reason}"
+                )
             if not job.queue:
                 self._ended_early.setdefault(job.number, []).append(task)
         state.save(job)

@@ -6,6 +6,7 @@ from raykorn.actors.store.records import EventKind, Job, Stage, Task
 from raykorn.protocol.controls import Control, ControlResult, Target
 from raykorn.protocol.jobs import task_id
 
+REQUEUES_KEPT = 20  # how many of a job's latest are known again if they are repeated
 CHANGED, UNCHANGED = ControlResult(True), ControlResult(False)
 
 
@@ -64,8 +65,7 @@ class Controls:
         ]
         if not tasks:
             return UNCHANGED
-        job.last_requeue = [one for one in job.last_requeue if one.startswith(control.request)]
-        job.last_requeue.append(request)
+        job.last_requeue = [*job.last_requeue[1 - REQUEUES_KEPT :], request]
         which = tasks[0].id if len(tasks) == 1 else f"{len(tasks):,} tasks"
         self._record(control, job, EventKind.REQUEUED, f"{which} requeued", tasks)
         for task in tasks:

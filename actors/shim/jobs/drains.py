@@ -39,14 +39,15 @@ class Drains:
         if not (name in state.nodes or old or is_drained):
             return NotFound(f"no node {quote(name)}")
         at = request.at if request.at and request.at > state.now else None
+        reason = request.reason or (old.reason if old else "")
         if not request.drained:
             if old or is_drained:
                 self._set(name, None)
                 state.log_admin(request.user, "undrain", name, "")
         elif at and is_drained:
             return BadInput(f"node {name} is drained already; undrain it first")
-        elif not old or (old.reason, None if is_drained else old.at) != (request.reason, at):
-            self.drain(name, Drain(request.user, at or state.now, request.reason))
+        elif not old or (old.reason, None if is_drained else old.at) != (reason, at):
+            self.drain(name, Drain(request.user, at or state.now, reason))
         return None
 
     def drain(self, name: str, drain: Drain) -> None:

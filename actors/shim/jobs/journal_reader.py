@@ -3,18 +3,15 @@
 from typing import Protocol
 
 from raykorn.actors.store.records import Block, Changes, Job, Task
-from raykorn.actors.store.usage import Step
+from raykorn.actors.store.usage import UsageReader
 
 
-class JournalReader(Protocol):
+class JournalReader(UsageReader, Protocol):
     """`Journal` describes each of these."""
 
     # Finished jobs, which the shim does not keep in memory.
     def job(self, number: int) -> Job | None: ...
     def job_for(self, request: str) -> Job | None: ...
-
-    # For budgets.
-    def steps_from(self, minute: int, length: int) -> list[Step]: ...
 
     # For a recovery.
     def load(self, with_tasks: bool = True, with_jobs: bool = True) -> Changes: ...

@@ -50,7 +50,7 @@ class State:
         self.unsent_jobs: OrderedDict[int, None] | None = None
         self.nodes: dict[str, NodeUp] = {}  # the live ones, by name
         self.drain_times: list[float] = []  # when nodes are to be drained, in order
-        self.budgets = Budgets(journal.steps_from, lambda: self.uses, self._running_uses)
+        self.budgets = Budgets(journal, lambda: self.uses, self._running_uses)
         self.obstacles: dict[int, str] = {}  # while a job is being cancelled, what it waited for
         self.closing = False  # the scheduler is stopping, so nothing more starts
         self.now = 0.0  # the time of the input that is being handled

@@ -21,14 +21,13 @@ _SIGNALS = {signal.value: signal.name for signal in Signals}
 
 
 def application(job: Job) -> m.AddApp:
-    """A job that has no queue yet states its demands, so that the core can refuse it up front."""
+    """It states its demands, so that the core can tell if it could never start."""
     spec = job.spec
     app = m.AddApp(job.id, job.user, job.groups, job.queue or spec.queue, spec.tags, keep=True)
-    app.since = job.submitted
+    app.since, app.demands = job.submitted, demands(spec)
     if job.queue:
         app.placed = True
         return app
-    app.demands = demands(spec)
     by = job.submitted_by or Requester(job.user, job.groups)
     app.requested = m.Requested(by, spec.priority, spec.time_limit)
     return app
@@ -74,10 +73,8 @@ def members(job: Job, tasks: list[Task], outlasts: float) -> list[m.Ask]:
 def _asks_of(job: Job, task: Task, outlasts: float) -> list[m.Ask]:
     spec, filter = job.spec, None
     group = spec.group(task.index)
-    if spec.exclude or task.avoided or outlasts:
-        filter = NodeFilter(
-            excluded=frozenset(spec.exclude), avoided=task.avoided, outlasts=outlasts
-        )
+    if (avoided := task.avoided or job.avoided) or spec.exclude or outlasts:
+        filter = NodeFilter(excluded=frozenset(spec.exclude), avoided=avoided, outlasts=outlasts)
     found = [
         m.Ask(
             key=key,

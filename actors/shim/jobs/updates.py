@@ -5,11 +5,13 @@ priority and a move to a queue that forbids it, could together break a limit.
 """
 
 from collections import deque
+from collections.abc import Iterator
+from math import inf
 
 from raykorn.actors.shim.jobs import translate
 from raykorn.actors.shim.jobs.controller import JobController
 from raykorn.actors.shim.jobs.state import State
-from raykorn.actors.store.records import EventKind, Job
+from raykorn.actors.store.records import EventKind, Job, Task
 from raykorn.protocol import messages as m
 from raykorn.protocol.controls import Update
 from raykorn.protocol.errors import BadInput
@@ -55,24 +57,34 @@ class Updates:
         if not (waiting and job):
             del self.pending[number]
         elif state.unsent_jobs is None and state.core_knows(job):  # or it follows the snapshot
-            state.core.send(m.CheckUpdate(_as_application(job, waiting[0][1])))
+            state.core.send(_question(job, waiting[0][1]))
 
     def _refusal(self, job: Job | None, update: Update) -> str:
         if job is None or job.cancel:
             return f"{job_id(update.job)} has ended" if job is None else f"{job.id} is cancelled"
-        spec, state = job.spec, self._state
+        spec = job.spec
         if spec.gang and 0 < (update.max_running or 0) < spec.count:
             return "a gang's tasks all run at once, so max_running cannot be below its count"
-        is_longer = (update.time_limit or 0) > (spec.time_limit or float("inf"))
-        if is_longer and state.drain_times and not update.by.is_admin:
-            for task in state.tasks[job.number].values():
-                ends_by = (task.started or state.now) + (update.time_limit or 0) + spec.grace
-                for node in task.nodes if task in state.placed else ():
-                    if (
-                        drain := state.settings.drains.get(node)
-                    ) and state.now < drain.at < ends_by:
-                        return f"{task.id} is on node {node}, which drains at {show_time(drain.at)}"
+        is_held_by_admin = job.held_by not in ("", job.user)
+        is_owner = update.by.user == job.user and not update.by.is_admin
+        if is_held_by_admin and is_owner and update.queue not in (None, job.queue):
+            return f"{job.id} was held by {job.held_by}, so only an admin can move it"
+        for task, node in self._past_a_drain(job, update):
+            drain = self._state.settings.drains[node]
+            is_planned = drain.at > self._state.now
+            when = f"drains at {show_time(drain.at)}" if is_planned else "is drained"
+            return f"{task.id} is on node {node}, which {when}, so only an admin can extend it"
         return ""
+
+    def _past_a_drain(self, job: Job, update: Update) -> Iterator[tuple[Task, str]]:
+        """The tasks that a user's longer time limit would keep on a node after its drain."""
+        state, spec, limit = self._state, job.spec, update.time_limit or 0
+        if state.settings.drains and limit > (spec.time_limit or inf) and not update.by.is_admin:
+            for task in state.tasks[job.number].values():
+                ends_by = (task.started or state.now) + limit + spec.grace
+                for node in task.nodes if task in state.placed else ():
+                    if (drain := state.settings.drains.get(node)) and drain.at < ends_by:
+                        yield task, node
 
     def _apply(self, job: Job, update: Update, checked: m.UpdateChecked) -> list[str]:
         state, jobs, old = self._state, self._jobs, job.spec
@@ -93,18 +105,21 @@ class Updates:
         if not changes:
             return []
 
+        # These were granted, for the old limit, while the core was being asked.
+        for task, node in list(self._past_a_drain(job, update)):
+            jobs.attempts.requeue(task, f"it could have outlasted the drain of node {node}")
         job.change_spec(priority=priority, time_limit=time_limit, max_running=max_running)
         if has_moved:
             job.change_spec(queue=checked.queue)  # which a rerun asks for
+            job.groups = _groups(job, update)
             jobs.set_queue(job, checked.queue)
         state.save(job)
         text = f"{', '.join(changes)}, by {update.by.user}"
         state.record_change(job, EventKind.UPDATED, text, update.by.user)
         jobs.attempts.hold_excess(job)
         jobs.look_again(job.number)
-        if (priority, time_limit) != (old.priority, old.time_limit):
-            jobs.attempts.asks.update(job)
         if time_limit != old.time_limit:
+            jobs.attempts.asks.update(job)
             job.has_new_time_limit = True
             jobs.drains.plan(job)
             for task in state.tasks[job.number].values():
@@ -113,20 +128,26 @@ class Updates:
         return changes
 
 
-def _as_application(job: Job, update: Update) -> m.AddApp:
+def _groups(job: Job, update: Update) -> list[str]:
+    """The owner's groups may have changed since the submission, which only their token shows."""
+    return update.by.groups if update.by.user == job.user else job.groups
+
+
+def _question(job: Job, update: Update) -> m.CheckUpdate:
     """A job that stays in its queue is checked only for what it raises."""
     spec, moves = job.spec, update.queue not in (None, job.queue)
     priority = spec.priority if update.priority is None else update.priority
     time_limit = update.time_limit or spec.time_limit
-    is_longer = (time_limit or 0) > (spec.time_limit or float("inf"))
-    app = m.AddApp(job.id, job.user, job.groups, (update.queue or "") if moves else "", spec.tags)
+    is_longer = (time_limit or 0) > (spec.time_limit or inf)
+    queue = (update.queue or "") if moves else ""
+    app = m.AddApp(job.id, job.user, _groups(job, update), queue, spec.tags)
     app.demands = translate.demands(spec)
     app.requested = m.Requested(
         update.by,
         priority if moves or priority > spec.priority else None,
         time_limit if moves or is_longer else None,
     )
-    return app
+    return m.CheckUpdate(app, priority)
 
 
 def _show(time_limit: float | None) -> str:

@@ -28,7 +28,7 @@ class PodShimActor(JournallingActor[PodShim], ShimCalls):
     def _load(self) -> PodShim:
         """This reads a record for every pod, so it has a thread and a connection of its own."""
         with closing(Journal.open(self.setup.journal, writable=False)) as journal:
-            setup, recorded_use = self.setup, self.journal.steps_from
+            setup, recorded_use = self.setup, self.journal
             return PodShim(
                 setup.epoch, journal.load(), setup.scheduler_name, time.time(), recorded_use
             )

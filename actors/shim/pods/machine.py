@@ -13,7 +13,6 @@ the next round, so nothing changes under a round's loops, and it acts as one lon
 """
 
 from collections import deque
-from collections.abc import Callable
 from itertools import chain, islice
 
 from raykorn.actors.runtime.state_machine import StateMachine
@@ -25,7 +24,7 @@ from raykorn.actors.shim.pods.reconciler import PodReconciler
 from raykorn.actors.shim.pods.recorder import Recorder
 from raykorn.actors.shim.pods.state import ManagedPod, State, Steps
 from raykorn.actors.store.records import Changes
-from raykorn.actors.store.usage import Step
+from raykorn.actors.store.usage import UsageReader
 from raykorn.protocol import messages as m
 from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes import objects as o
@@ -44,9 +43,8 @@ class PodShim(StateMachine):
         journalled: Changes,
         scheduler_name: str,
         now: float,
-        recorded_use: Callable[[int, int], list[Step]],
+        recorded_use: UsageReader,
     ) -> None:
-        """`recorded_use` is the journal's `steps_from`."""
         super().__init__(m.SHIM, epoch, (m.CORE, m.PLACEHOLDERS))
         self.recorder = Recorder(journalled, self.spans, now, recorded_use)
         core, manager = Channel(self.links[m.CORE]), Channel(self.links[m.PLACEHOLDERS])

@@ -4,7 +4,7 @@ The CLI and the console read these records. Recovery does not depend on them: it
 keep the ids, queues and grants that the previous shim had.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -21,7 +21,7 @@ from raykorn.actors.store.records import (
     Task,
     Use,
 )
-from raykorn.actors.store.usage import Step
+from raykorn.actors.store.usage import UsageReader
 from raykorn.protocol.jobs import CANCELLED, FAILED, SUCCEEDED, Spec, task_id
 from raykorn.protocol.kubernetes.contract import is_placeholder
 from raykorn.protocol.kubernetes.objects import Pod
@@ -40,7 +40,7 @@ class Recorder:
         journalled: Changes,
         spans: list[SpanRecord],
         now: float,
-        recorded_use: Callable[[int, int], list[Step]],
+        recorded_use: UsageReader,
     ) -> None:
         assert journalled.settings, "the launcher stores a configuration before the first start"
         self.now = now  # the time of the input that is being handled

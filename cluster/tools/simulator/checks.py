@@ -112,7 +112,8 @@ def check_nothing_is_left(
         "the shim's attempts": shim.state.attempts or shim.state.placed,
         "the shim's slots": attempts.slots.by_name,
         "the shim's timers": any([attempts.timers, attempts.slots.timers, capacity.timers]),
-        "the timers of drains and bad nodes": len(jobs.drains.timers) + len(jobs.bad_nodes.timers),
+        "the timers of drains and bad nodes": len(jobs.drains.timers)
+        + len(jobs.bad_nodes.avoidance.timers),
         "the shim's held tasks or updates": shim.state.held or shim.updates.pending,
         "the shim's placement groups": capacity.groups.wanted or capacity.nodes,
         "the core's applications": state.apps

@@ -129,7 +129,8 @@ class Driver:
             case 9:
                 self.send(until=self.now + random.uniform(0, 4))
             case 10 if self.is_job(app):
-                self.send(m.CheckUpdate(m.AddApp(app, "ines", queue=random.choice(LEAVES))))
+                wanted = m.AddApp(app, "ines", ["staff"], random.choice(["", *LEAVES]))
+                self.send(m.CheckUpdate(wanted, random.choice([0, 5])))
             case 11 if self.is_job(app):
                 self.send(*self.new_terms(state.apps[app]))
 
@@ -139,10 +140,10 @@ class Driver:
         return app and app not in self.partition.applications.gangs
 
     def new_terms(self, app):
-        priority, max_runtime = self.random.choice([0, 5]), self.random.choice([1, 3, 20, inf])
+        max_runtime = self.random.choice([1, 3, 20, inf])
         units = {}
         for request in app.requests.values():
-            ask = replace(_as_ask(request), priority=priority, max_runtime=max_runtime)
+            ask = replace(_as_ask(request), max_runtime=max_runtime)
             units.setdefault(request.gang_id or request.key, []).append(ask)
         return map(m.UpdateAsks, units.values())
 

@@ -39,9 +39,7 @@ class PodRig:
 
     def replace_shim(self):
         self.epoch = self.journal.next_epoch(m.SHIM)
-        self.shim = PodShim(
-            self.epoch, self.journal.load(), "raykorn", self.now, self.journal.steps_from
-        )
+        self.shim = PodShim(self.epoch, self.journal.load(), "raykorn", self.now, self.journal)
 
     def restart_core(self):
         self.core = Core(self.journal.next_epoch(m.CORE))

@@ -110,12 +110,14 @@ def test_measured_use_counts_beside_what_was_granted(monkeypatch):
     (row,) = usage(rig.journal, 0, rig.now, [])
     assert row.hours == {"vcore": 1, "nvidia.com/gpu": 1}
     assert row.used == {"vcore": 0.25, "nvidia.com/gpu": 0.25, "memory": 0.5}
+    rig.wait(900)
+    assert usage(rig.journal, 0, rig.now, [])[0].used["vcore"] == 0.375, "it is taken to go on so"
     (idle,) = idle_gpus(rig.journal, rig.now - 500)
     assert (idle.task, idle.user, idle.gpus, idle.granted) == ("job-1.0", "ines", (0, 1), 2)
-    assert idle_gpus(rig.journal, rig.now - 700) == []
-    rig.wait(1801)
+    assert idle_gpus(rig.journal, rig.now - 1600) == []
+    rig.wait(901)
     assert idle_gpus(rig.journal, rig.now) == []
-    assert usage(rig.journal, 0, rig.now, [])[0].used["vcore"] == 0.25
+    assert usage(rig.journal, 0, rig.now, [])[0].used["vcore"] == 0.5
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -17,7 +17,7 @@ def test_a_held_job_starts_only_when_released_whatever_restarts(fields):
         rig.restart(actor)
     rig.wait(30)
     assert rig.commands_of(b.Start) == []
-    assert rig.why(1) == "held by ines; `raykorn release job-1` lets it start"
+    assert rig.why(1) == "held by ines, until `raykorn release job-1`"
     assert rig.control("release", 1).changed
     rig.wait(5)
     assert (rig.job(1).state, rig.task(1).attempt) == ("succeeded", 1)

@@ -34,8 +34,20 @@ def test_a_job_whose_exclusions_leave_too_little_says_that_it_can_never_start():
     rig.submit(exclude=["n1", "n2"])
     rig.submit(exclude=["n1"], gang=True, count=5)
     rig.wait(1)
-    assert rig.why(1) == f"{NEVER}no node that it may use is large enough"
+    assert rig.why(1) == f"{NEVER}it excludes every node that could hold it"
     assert rig.why(2) == f"{NEVER}the nodes that it may use can hold only 4 of its 5 members"
+
+
+@pytest.mark.parametrize("fields", [{}, {"hold": True}, {"after": ["job-1"]}])
+def test_neither_a_planned_drain_nor_a_hold_nor_a_dependency_hides_that_it_never_fits(fields):
+    rig = Rig(nodes=TWO_NODES)
+    rig.submit()
+    rig.settle()
+    rig.drain("n1", at=rig.now + 60)
+    rig.submit(cpu=64, **fields)
+    rig.restart("core")
+    rig.wait(5)
+    assert rig.why(2).startswith(f"{NEVER}no node has 64 CPU; the largest has 4 CPU")
 
 
 # Drains
@@ -89,11 +101,24 @@ def test_only_an_admin_may_extend_a_task_past_its_nodes_drain():
     assert rig.update(1, time_limit=400) == ["time limit 1m40s -> 6m40s"]
     assert "job-1.0 is on node n1, which drains at" in str(rig.update(1, time_limit=600))
     assert rig.update(1, time_limit=600, by=Requester("root", is_admin=True))
+    rig.drain("n1")
+    assert "which is drained" in str(rig.update(1, time_limit=700))
+
+
+def test_an_extension_that_crosses_a_grant_cannot_outlast_a_drain():
+    rig = Rig()
+    rig.drain("n1", at=rig.now + 100)
+    rig.submit("sleep 999", time_limit=10, hold=True)
+    rig.settle()
+    rig.control("release", 1)
+    assert rig.update(1, time_limit=5000)
+    rig.wait(50)
+    assert rig.running == []
 
 
 def test_a_repeated_drain_changes_nothing_and_a_later_one_does_not_undrain():
     rig = Rig()
-    for reason in ("fans", "fans", "disk"):
+    for reason in ("fans", "fans", "", "disk"):
         assert rig.drain("n1", reason=reason) is None
     assert "drained already" in str(rig.drain("n1", at=rig.now + 100))
     assert "no node 'n9'" in str(rig.drain("n9"))
@@ -147,6 +172,24 @@ def test_sweeps_with_no_retries_show_up_a_bad_node_too():
         rig.submit("sleep 1", count=3)
         rig.wait(5)
     assert drained(rig) == ["n1"]
+
+
+def test_sweeps_that_come_together_lose_only_their_first_tasks_to_a_bad_node():
+    rig = with_a_broken_node()
+    for _ in range(3):
+        rig.submit("sleep 1", count=20)
+    rig.wait(100)
+    assert drained(rig) == ["n1"]
+    assert sum(rig.job(number).results.get("failed", 0) for number in (1, 2, 3)) <= 20
+    rig.assert_nothing_is_left()
+
+
+def test_a_job_and_its_reruns_count_as_one():
+    rig = with_a_broken_node()
+    for number in range(6):
+        rig.submit("sleep 1", retries=1, first_run="job-1" if number else "")
+        rig.wait(5)
+    assert (drained(rig), rig.job(6).state) == ([], "succeeded")
 
 
 def test_a_long_run_elsewhere_counts_as_a_success():

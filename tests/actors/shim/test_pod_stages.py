@@ -139,7 +139,7 @@ def test_a_new_shim_follows_the_api_server_whatever_the_journal_says(rig, before
 
 
 def test_any_stage_that_a_pod_can_show_may_follow_any_other_but_none_follows_its_end(rig):
-    recorder = Recorder(rig.journal.load(), [], rig.now, rig.journal.steps_from)
+    recorder = Recorder(rig.journal.load(), [], rig.now, rig.journal)
     job = recorder.job_for(m.AddApp("a", "ines"), pod())
     shown = [Stage(stage) for _, _, stage in SITUATIONS.values()]
     for first, second in product(shown, repeat=2):

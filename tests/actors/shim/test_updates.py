@@ -2,10 +2,12 @@
 
 import pytest
 
+from raykorn.actors.shim.jobs.configuration import ReloadRequest
 from raykorn.protocol import backend as b
 from raykorn.protocol.controls import Update
 from raykorn.protocol.errors import BadInput, KeyReused
 from raykorn.protocol.jobs import Requester
+from raykorn.protocol.queues.load import load_queues
 from tests.actors.core.harness import queue
 from tests.actors.rig import INES, Rig
 
@@ -214,3 +216,42 @@ def test_an_ended_job_cannot_be_updated():
     rig.submit("true")
     rig.wait(1)
     assert str(rig.update(1, priority=1)) == "job-1 has ended"
+
+
+def test_a_job_never_has_its_old_priority_in_its_new_queue():
+    prod = queue("prod", priority_max=10, preemption_priority="enabled")
+    rig = Rig(f"[{{name: q}}, {prod}]")
+    rig.submit(cpu=2, queue="prod", priority=10, by=Requester("omar"))
+    rig.wait(1)
+    rig.submit(cpu=2, priority=2_000_000_000, count=3, max_running=1)
+    rig.wait(5)
+    rig.held.add(("core", "shim"))
+    rig.shim.update("move", Update(2, INES, priority=0, queue="prod"), rig.now)
+    rig.cancel(2, 0)  # the next task's ask is sent before the core has answered
+    rig.wait(5)
+    assert [ask.priority for ask in rig.core.apps["job-2"].requests.values()] == [0]
+    rig.held.clear()
+    rig.wait(5)
+    assert (rig.running, rig.job(2).queue) == (["job-1.0.1"], "root.prod")
+
+
+def test_a_move_is_judged_by_the_groups_that_the_owner_has_now():
+    rig = Rig()
+    teams = '[{name: open, submitacl: "*"}, {name: a, submitacl: " a"}, {name: b, submitacl: " b"}]'
+    config = load_queues(f"partitions: [{{queues: {teams}}}]", "test").partition("default")
+    rig.shim.reload(ReloadRequest("apply", config, ""))
+    rig.submit(queue="open", hold=True, by=Requester("ines", ["a"]))
+    rig.settle()
+    in_b = Requester("ines", ["b"])
+    assert "no submitacl lets user ines" in str(rig.update(1, queue="a", by=in_b))
+    assert rig.update(1, queue="b", by=in_b) == ["queue root.open -> root.b"]
+    assert rig.job(1).groups == rig.core.apps["job-1"].groups == ["b"]
+
+
+def test_an_owner_cannot_move_a_job_from_under_an_admins_hold():
+    rig = Rig(QUEUES)
+    rig.submit(hold=True, by=LEAD)
+    rig.settle()
+    rig.control("hold", 1, user="root", as_admin=True)
+    assert "only an admin can move it" in str(rig.update(1, queue="limited", by=LEAD))
+    assert rig.update(1, queue="limited", by=ROOT)[0] == "queue root.q -> root.limited"

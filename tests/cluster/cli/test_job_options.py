@@ -235,7 +235,7 @@ def test_the_options_defaults_are_those_of_the_stored_spec(cli, specs):
 def test_every_field_of_the_spec_is_set_by_an_option_or_by_the_api():
     set_by_options = {field for sample in SAMPLES.values() for field in sample.stored}
     others = {"command", "groups", "leader", "submitted_from", "call", "caller", "input", "ray_job"}
-    others |= {"rerun_of", "subset"}
+    others |= {"rerun_of", "only_failed", "first_run", "subset"}
     assert set(Spec.__struct_fields__) == set_by_options | others
 
 

@@ -7,6 +7,7 @@ from raykorn.actors.core.model.node_index import NodeIndex
 from raykorn.actors.core.model.nodes import Node
 from raykorn.actors.core.model.shapes import Shape
 from raykorn.actors.core.model.state import PartitionState
+from raykorn.protocol.filters import NodeFilter
 from raykorn.protocol.messages import Demand
 from raykorn.protocol.resources import exceeding, show, show_amount, times, total
 
@@ -20,10 +21,18 @@ def could_ever_fit(state: PartitionState, shape: Shape) -> bool:
     )
 
 
-def has_passing_filter(shape: Shape) -> bool:
-    """Whether it is kept off some nodes only for a time."""
+def without_passing_filter(shape: Shape) -> Shape:
+    """The shape without what keeps it off some nodes only for a time."""
     filter = shape.distinct_members()[0].filter
-    return bool(filter and (filter.avoided or filter.outlasts))
+    if not (filter and (filter.avoided or filter.outlasts)):
+        return shape
+    if shape.members:
+        lasting = {member: without_passing_filter(member) for member in shape.distinct_members()}
+        members = tuple(map(lasting.__getitem__, shape.members))
+        label, required = shape.same_label, shape.same_required
+        return Shape(shape.resources, members=members, same_label=label, same_required=required)
+    excluded = NodeFilter(excluded=filter.excluded) if filter.excluded else None
+    return Shape(shape.resources, selector=shape.selector, filter=excluded)
 
 
 def why_shape_never_fits(state: PartitionState, shape: Shape) -> str:
@@ -40,6 +49,8 @@ def why_shape_never_fits(state: PartitionState, shape: Shape) -> str:
     if reason := why_demands_never_fit(shape.demands(), nodes):
         return reason
     if shape.filter and not any(_is_large_enough_match(node, shape) for node in nodes):
+        if shape.filter.excluded:
+            return "it excludes every node that could hold it"
         return "no node that it may use is large enough"
     for member, count in Counter(shape.members).items():
         if member.filter and (fitting := _count_fitting_when_empty(nodes, member)) < count:
@@ -47,10 +58,12 @@ def why_shape_never_fits(state: PartitionState, shape: Shape) -> str:
     return ""
 
 
-def why_demands_never_fit(together: list[Demand], nodes: NodeIndex) -> str:
+def why_demands_never_fit(
+    together: list[Demand], nodes: NodeIndex, with_drained: bool = False
+) -> str:
     """The reason, or "" if empty nodes could hold all these demands at once."""
     for demand in together:
-        if reason := _why_demand_never_fits(demand, nodes):
+        if reason := _why_demand_never_fits(demand, nodes, with_drained):
             return reason
     needed = total(times(demand.resources, demand.count) for demand in together)
     for name in exceeding(needed, nodes.capacity):
@@ -86,10 +99,12 @@ def _fits_an_empty_domain(state: PartitionState, gang: Shape) -> bool:
     return False
 
 
-def _why_demand_never_fits(demand: Demand, nodes: NodeIndex) -> str:
+def _why_demand_never_fits(demand: Demand, nodes: NodeIndex, with_drained: bool) -> str:
     fitting, largest, any_matches = 0, dict.fromkeys(demand.resources, 0), False
     for node in nodes.by_name.values():
-        if node.drained or not demand.selector.items() <= node.labels.items():
+        if (
+            node.drained and not with_drained
+        ) or not demand.selector.items() <= node.labels.items():
             continue
         any_matches = True
         fitting += min(node.capacity.get(n, 0) // amount for n, amount in demand.resources.items())

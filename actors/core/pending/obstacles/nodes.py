@@ -12,9 +12,9 @@ from raykorn.actors.core.model.state import PartitionState
 from raykorn.actors.core.pending.obstacles.builder import Holdings, counted, holdings_of, obstacle
 from raykorn.actors.core.pending.obstacles.never_fits import (
     could_ever_fit,
-    has_passing_filter,
     too_small_in,
     why_shape_never_fits,
+    without_passing_filter,
 )
 from raykorn.protocol.resources import GPU, show, show_amount
 from raykorn.protocol.views import NEVER, Obstacle
@@ -48,10 +48,11 @@ def node_obstacles(state: PartitionState, shape: Shape, with_holders: bool) -> I
     nodes = state.nodes
     if fits_now(state, shape):
         return
-    if never := why_shape_never_fits(state, shape):
-        is_for_good = not could_ever_fit(state, shape) and not has_passing_filter(shape)
-        if is_for_good or not shape.distinct_members()[0].filter:
-            yield obstacle("no-node", NEVER + never if is_for_good else never)
+    if never := why_shape_never_fits(state, lasting := without_passing_filter(shape)):
+        if not could_ever_fit(state, lasting):
+            yield obstacle("no-node", NEVER + never)
+        elif not lasting.distinct_members()[0].filter:  # it waits for drained nodes
+            yield obstacle("no-node", never)
 
     refusing: dict[_Refusal, dict[Node, None]] = defaultdict(dict)
     accepting: dict[Node, None] = {}  # these accept a member of the gang, but not enough members

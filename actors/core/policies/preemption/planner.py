@@ -42,8 +42,8 @@ class Planner:
     def why_not(self, ask_class: EquivalenceClass, preemptor: Request | None = None) -> str:
         """Why the class, or this ask of it, may evict nothing. It is "" if it may."""
         shape, leaf = ask_class.shape, ask_class.leaf
-        if blocked := self._backlog.policy_obstacle(ask_class):
-            return blocked.text
+        if self._backlog.policy_obstacle(ask_class):
+            return "it could not start even if there were room"
         if shape.members and not leaf.properties.preempts_gangs:
             return f"gangs of {leaf.title} do not preempt"
         if ask_class.starts_app:

@@ -352,7 +352,7 @@ def start_a_successor_beside_its_predecessor(patch):
     patch(SimulatedCluster, "_on_node", ignore_the_slot)
 
 
-@caught_by(Invariant.COMMIT_BEFORE_COMMAND, seed=22)
+@caught_by(Invariant.COMMIT_BEFORE_COMMAND, seed=43)
 def give_a_successor_back_before_its_node_has_dropped_it(patch):
     def answer_and_do_nothing(self, node, recall):
         self._broadcast(b.Recalled(recall.slot, recall.node, recall.keys))
@@ -401,7 +401,7 @@ def check_only_submissions_against_a_queues_limits(patch):
 
 @caught_by(Invariant.WITHIN_BUDGET, seed=25)
 def forget_the_use_before_a_restart(patch):
-    patch(Journal, "steps_from", lambda self, minute, length: [])
+    patch(Journal, "usage_from", lambda self, minute: [])
 
 
 @caught_by(Invariant.OFF_RULED_OUT_NODES, seed=4)
