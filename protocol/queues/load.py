@@ -9,7 +9,7 @@ from raykorn.protocol.errors import BadInput, quote
 from raykorn.protocol.queues.config import ROOT, PartitionConfig
 from raykorn.protocol.queues.rules import read_rules
 from raykorn.protocol.queues.schema import PartitionEntry, QueuesFile
-from raykorn.protocol.queues.slips import check_access
+from raykorn.protocol.queues.slips import check_access, check_time_limits
 from raykorn.protocol.queues.tree import TreeReader
 from raykorn.protocol.queues.values import check_resource_name
 from raykorn.protocol.schema import Report, dotted
@@ -86,6 +86,7 @@ def _read_partition(report: Report, place: Place, entry: PartitionEntry) -> Part
         group_resolver=resolver,
     )
     check_access(report, config, tree.places)
+    check_time_limits(report, config, tree.places)
     return config
 
 

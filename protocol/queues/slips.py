@@ -11,6 +11,7 @@ from raykorn.protocol.queues.config import (
     parent_path,
     path_and_ancestors,
 )
+from raykorn.protocol.queues.properties import QueueProperties, resolve_properties
 from raykorn.protocol.resources import DIVISIBLE, MEMORY, MILLI, show_name
 from raykorn.protocol.schema import Report
 from raykorn.protocol.yamlfile import Place
@@ -67,6 +68,27 @@ def check_access(report: Report, config: PartitionConfig, places: Mapping[str, P
         ):
             cause = f"keeps nobody out, as {outer.path} admits everyone to all the queues below it"
             report.warn((*places[path], "submitacl"), cause)
+
+
+def check_time_limits(report: Report, config: PartitionConfig, places: Mapping[str, Place]) -> None:
+    """A default above the maximum, be that the queue's own or inherited, never applies."""
+    name = "raykorn.timelimit.default"
+
+    def resolve(
+        place: Place, own: Mapping[str, str], parent: QueueProperties | None
+    ) -> QueueProperties:
+        properties = resolve_properties(own, parent)
+        if name in own and properties.default_time_limit not in (None, properties.time_limit):
+            cause = "is above raykorn.timelimit.max, which jobs get instead"
+            report.warn((*place, "properties", name), cause)
+        return properties
+
+    resolved: dict[str, QueueProperties] = {}
+    for queue in config.queues:  # parents come first
+        place, parent = places[queue.path], resolved.get(parent_path(queue.path))
+        resolved[queue.path] = resolve(place, queue.properties, parent)
+        if queue.template:
+            resolve((*place, "childtemplate"), queue.template.properties, resolved[queue.path])
 
 
 def _admits_anyone(queue: QueueConfig) -> bool:

@@ -8,7 +8,6 @@ from raykorn.protocol.queues.properties import (
     PROPERTIES,
     RAYKORN_PREFIX,
     WITHOUT_EFFECT,
-    resolve_properties,
 )
 from raykorn.protocol.queues.slips import check_amount, mistaken_resource
 from raykorn.protocol.resources import CPU, GPU, MEMORY, Resources, canonical, show_amount
@@ -104,8 +103,4 @@ def read_properties(report: Report, place: Place, entries: dict[str, str | None]
             hint = suggest(name, PROPERTIES)
             if hint or RAYKORN_PREFIX in name:
                 report.warn((*place, name), f"has no effect{hint}")
-    own = resolve_properties(properties, None)
-    if own.default_time_limit and own.default_time_limit != own.time_limit:
-        cause = "is above raykorn.timelimit.max, which jobs get instead"
-        report.warn((*place, "raykorn.timelimit.default"), cause)
     return properties

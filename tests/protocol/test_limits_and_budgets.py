@@ -35,6 +35,22 @@ def test_a_default_above_the_maximum_gets_a_warning():
     assert warning.endswith("is above raykorn.timelimit.max, which jobs get instead")
 
 
+@pytest.mark.parametrize(
+    ("below", "is_warned"),
+    [
+        ("properties: {raykorn.timelimit.default: 2d}", True),
+        ("parent: true, childtemplate: {properties: {raykorn.timelimit.default: 2d}}", True),
+        ("properties: {raykorn.timelimit.default: 2d, raykorn.timelimit.max: none}", False),
+        ("properties: {raykorn.timelimit.max: 1h}", False),
+    ],
+)
+def test_a_default_is_compared_with_an_inherited_maximum(below, is_warned):
+    limits = "{raykorn.timelimit.default: 4h, raykorn.timelimit.max: 1d}"
+    root = f"{{name: root, submitacl: '*', properties: {limits}, queues: [{{name: q, {below}}}]}}"
+    warnings = load_queues(f"partitions: [{{queues: [{root}]}}]", "queues.yaml").warnings
+    assert sum("queue root.q" in text and "is above" in text for text in warnings) == is_warned
+
+
 def test_limits_are_inherited_and_can_be_lifted_but_a_budget_is_only_shared():
     given = {"priority.max": "5", "timelimit.max": "1h", "budget.gpu": "2000000h"}
     parent = resolve_properties({f"raykorn.{name}": text for name, text in given.items()}, None)
