@@ -76,10 +76,8 @@ def test_a_scheduler_that_hangs_gives_nothing(cli, monkeypatch):
     ("shell", "flags", "setup"),
     [
         ("bash", "--norc", "source ./script"),
-        pytest.param(
-            "zsh", "-f", "autoload compinit; compinit -uD; . ./script", marks=pytest.mark.long
-        ),
-        pytest.param("fish", "--no-config", "source ./script", marks=pytest.mark.long),
+        ("zsh", "-f", "autoload compinit; compinit -uD; . ./script"),
+        ("fish", "--no-config", "source ./script"),
     ],
 )
 def test_tab_completes_a_command_and_a_file_in_a_real_shell(cli, tmp_path, shell, flags, setup):
