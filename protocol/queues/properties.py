@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from raykorn.protocol.errors import BadInput, quote
+from raykorn.protocol.queues.config import PartitionConfig, parent_path
 from raykorn.protocol.resources import CPU, GPU
 from raykorn.protocol.units import LONGEST, parse_duration
 
@@ -181,3 +182,12 @@ def resolve_properties(own: Mapping[str, str], parent: QueueProperties | None) -
             with suppress(BadInput):
                 changes[field] = parse(own[name])
     return replace(parent, **changes)
+
+
+def resolve_tree(config: PartitionConfig) -> dict[str, QueueProperties]:
+    """Each configured queue's properties, with those that it inherits, by path."""
+    resolved: dict[str, QueueProperties] = {}
+    for queue in config.queues:
+        parent = resolved.get(parent_path(queue.path))
+        resolved[queue.path] = resolve_properties(queue.properties, parent)
+    return resolved

@@ -11,7 +11,7 @@ from raykorn.protocol.queues.config import (
     parent_path,
     path_and_ancestors,
 )
-from raykorn.protocol.queues.properties import QueueProperties, resolve_properties
+from raykorn.protocol.queues.properties import QueueProperties, resolve_properties, resolve_tree
 from raykorn.protocol.resources import DIVISIBLE, MEMORY, MILLI, show_name
 from raykorn.protocol.schema import Report
 from raykorn.protocol.yamlfile import Place
@@ -71,24 +71,25 @@ def check_access(report: Report, config: PartitionConfig, places: Mapping[str, P
 
 
 def check_time_limits(report: Report, config: PartitionConfig, places: Mapping[str, Place]) -> None:
-    """A default above the maximum, be that the queue's own or inherited, never applies."""
-    name = "raykorn.timelimit.default"
-
-    def resolve(
-        place: Place, own: Mapping[str, str], parent: QueueProperties | None
-    ) -> QueueProperties:
-        properties = resolve_properties(own, parent)
-        if name in own and properties.default_time_limit not in (None, properties.time_limit):
-            cause = "is above raykorn.timelimit.max, which jobs get instead"
-            report.warn((*place, "properties", name), cause)
-        return properties
-
-    resolved: dict[str, QueueProperties] = {}
-    for queue in config.queues:  # parents come first
-        place, parent = places[queue.path], resolved.get(parent_path(queue.path))
-        resolved[queue.path] = resolve(place, queue.properties, parent)
+    """Warn of a default time limit above the queue's maximum, which may be inherited."""
+    resolved = resolve_tree(config)
+    for queue in config.queues:
+        place, properties = places[queue.path], resolved[queue.path]
+        _check_default_time_limit(report, place, queue.properties, properties)
         if queue.template:
-            resolve((*place, "childtemplate"), queue.template.properties, resolved[queue.path])
+            own = queue.template.properties
+            of_children = resolve_properties(own, properties)
+            _check_default_time_limit(report, (*place, "childtemplate"), own, of_children)
+
+
+def _check_default_time_limit(
+    report: Report, place: Place, own: Mapping[str, str], resolved: QueueProperties
+) -> None:
+    # A queue that only inherits the default may lower the maximum on purpose.
+    name = "raykorn.timelimit.default"
+    if name in own and resolved.default_time_limit not in (None, resolved.time_limit):
+        cause = "is above raykorn.timelimit.max, which jobs get instead"
+        report.warn((*place, "properties", name), cause)
 
 
 def _admits_anyone(queue: QueueConfig) -> bool:

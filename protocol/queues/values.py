@@ -4,11 +4,7 @@ import re
 
 from raykorn.protocol.errors import BadInput, quote
 from raykorn.protocol.queues.config import WILDCARD, Acl
-from raykorn.protocol.queues.properties import (
-    PROPERTIES,
-    RAYKORN_PREFIX,
-    WITHOUT_EFFECT,
-)
+from raykorn.protocol.queues.properties import PROPERTIES, RAYKORN_PREFIX, WITHOUT_EFFECT
 from raykorn.protocol.queues.slips import check_amount, mistaken_resource
 from raykorn.protocol.resources import CPU, GPU, MEMORY, Resources, canonical, show_amount
 from raykorn.protocol.schema import Report, suggest

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from raykorn.actors.store.usage import Step
 from raykorn.protocol.queues.config import PartitionConfig, parent_path, path_and_ancestors
-from raykorn.protocol.queues.properties import QueueProperties, resolve_properties
+from raykorn.protocol.queues.properties import QueueProperties, resolve_properties, resolve_tree
 
 Period = float | None  # a sliding time, or None for the calendar month
 
@@ -25,16 +25,16 @@ def has_budgets(config: PartitionConfig) -> bool:
 
 class QueueBudgets:
     def __init__(self, config: PartitionConfig) -> None:
-        self._properties: dict[str, QueueProperties] = {}  # of the configured queues, by path
+        self._properties = resolve_tree(config)
         self._for_children: dict[str, QueueProperties] = {}  # of a dynamic leaf below each
         self._binding: dict[str, list[Budget]] = {}  # by each leaf that was asked about
         templates: dict[str, dict[str, str]] = {}
         for queue in config.queues:
             parent = parent_path(queue.path)
-            own = resolve_properties(queue.properties, self._properties.get(parent))
             template = queue.template.properties if queue.template else templates.get(parent, {})
-            self._properties[queue.path], templates[queue.path] = own, template
+            templates[queue.path] = template
             if not queue.leaf:
+                own = self._properties[queue.path]
                 self._for_children[queue.path] = resolve_properties(template, own)
         everywhere = (*self._properties.values(), *self._for_children.values())
         self.periods = list(dict.fromkeys(one.budget_period for one in everywhere if one.budgets))
