@@ -63,6 +63,7 @@ class Start(Record):
     pty: Window | None = None  # it gets a terminal of this size
     input: bool = False  # its standard input is a pipe, which a client fills
     ray_job: RayJob | None = None
+    fence_after: float = 0.0  # if set, it is killed once its node has been cut off for so long
 
 
 class Recall(Record):
@@ -99,9 +100,17 @@ class Forget(Record):
     node: str
 
 
+class Fence(Record):
+    """Answered by `Fenced`, once no attempt with this `fence_after` can run on a lost node."""
+
+    node: str
+    generation: str
+    after: float
+
+
 GroupCommand = CreatePlacementGroup | RemovePlacementGroup | ListPlacementGroups
 NodeCommand = Start | Recall | Stop | SetTimeLimit | Forget
-Command = GroupCommand | NodeCommand
+Command = GroupCommand | NodeCommand | Fence
 
 
 class NodeUp(Record):
@@ -114,10 +123,16 @@ class NodeUp(Record):
     foreign: Resources = {}  # held by work that Raykorn did not schedule
     draining: bool = False  # the backend is about to remove it
     drain_deadline: float | None = None  # when it will do so even if tasks still run there
+    fence_after: float = 0.0  # for the attempts that start there; 0 if it cannot be cut off
 
 
 class NodeDown(Record):
     name: str
+
+
+class Fenced(Record):
+    generation: str
+    after: float
 
 
 class PlacementGroupReady(Record, tag="Reserved"):
@@ -173,7 +188,7 @@ class Recalled(Record):
 
 
 NodeEvent = Started | Measured | Exited | Recalled
-Event = NodeUp | NodeDown | PlacementGroupReady | PlacementGroupsListed | NodeEvent
+Event = NodeUp | NodeDown | Fenced | PlacementGroupReady | PlacementGroupsListed | NodeEvent
 
 
 class Inventory(Struct):

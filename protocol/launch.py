@@ -96,6 +96,7 @@ class RaySection(Model):
     nodes: list[NodeEntry] = []  # of a local cluster
     unconfined: Literal["warn", "refuse"] = "warn"  # for a task that joins it without --ray
     drain_bad_nodes: bool = True  # those on which jobs fail that succeed elsewhere
+    fence_after: Seconds = Field(60.0, ge=5, le=86400)  # see `LaunchConfig.fence_after`
 
     @field_validator("address")
     @classmethod
@@ -168,6 +169,15 @@ class LaunchConfig(Model):
     retention: Retention = Field(default_factory=Retention)
     supervisor: Supervision = Field(default_factory=Supervision)
     notifications: Notifications = []
+
+    @property
+    def fence_after(self) -> float:
+        """How long a node may run tasks with no word of its cluster. 0 means for ever.
+
+        No node of a local cluster can be cut off, so there it applies only if the file names it.
+        """
+        is_needed = self.ray.address != "local" or "fence_after" in self.ray.model_fields_set
+        return self.ray.fence_after if is_needed else 0.0
 
 
 def read_launch_config(path: Path) -> tuple[LaunchConfig, list[str]]:

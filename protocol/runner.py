@@ -65,6 +65,8 @@ class RayGrant(TypedDict):
     group: str  # the placement group's id, in hex
     counts_memory: bool  # the job asked for memory, so its bundles have some
     ships_cwd: bool  # it runs in an uploaded working directory, which its workers need too
+    fence_after: NotRequired[float]  # its workers keep to this too
+    lease_key: NotRequired[str]  # with that: see `runner/membership.py`
 
 
 class RayGrantVariable(RayGrant):
@@ -113,6 +115,7 @@ class Start(TypedDict):
     pty: NotRequired[Window]
     input: NotRequired[bool]
     ray_job: NotRequired[RayJob]
+    fence_after: NotRequired[float]
     refuses_unconfined: NotRequired[bool]  # kill it if it joins the Ray cluster with no grant
 
 
@@ -231,6 +234,8 @@ class PollRequest(TypedDict):
     epoch: int
     cursor: Cursor  # from the last report; with another runner's id, all events are sent again
     copied: NotRequired[list[LogPosition]]  # protocol 1: acknowledges the last report's output
+    fence_after: NotRequired[float]  # protocol 2: what the starts to come will have
+    log_store: NotRequired[str]  # protocol 2: the id of the folder that output is copied to
 
 
 class LogChunk(TypedDict):
@@ -256,6 +261,7 @@ class OutputRequest(TypedDict):
 
     protocol: int
     stored: list[LogPosition]  # acknowledges the last reply
+    log_store: NotRequired[str]  # as in `PollRequest`; a deposed leader's gets no output
 
 
 @final

@@ -119,6 +119,8 @@ def own_obstacle(job: Job, task: Task | None) -> Obstacle | None:
         return Obstacle("starting", f"starting on node {task.node}{delay}", nodes=[task.node])
     if task and task.stage is Stage.DELAYED and task.pod:
         return Obstacle("held", f"pod {task.pod}: {task.reason}")
+    if task and task.stage is Stage.DELAYED and task.unfenced:
+        return _fencing(task)
     if task and task.stage is Stage.DELAYED:
         pause = show_duration(max(round(task.since - time.time()), 1))
         return Obstacle("back-off", f"backing off for {pause} more; {task.reason}")
@@ -136,6 +138,14 @@ def own_obstacles(job: Job, tasks: Sequence[Task | None]) -> list[Obstacle]:
     if job.held_by and job.waiting_for:
         return [*found.values(), _dependencies(job)]
     return list(found.values())
+
+
+def _fencing(task: Task) -> Obstacle:
+    nodes = list(dict.fromkeys(lost.node for lost in task.unfenced))
+    longest = max(lost.fence_after for lost in task.unfenced)
+    wait = f"; such a node kills its tasks after {show_duration(longest)}" if longest else ""
+    text = f"its last attempt may still run on the lost node {nodes[0]}, if that is cut off{wait}"
+    return Obstacle("fencing", text, nodes=nodes)
 
 
 def _dependencies(job: Job) -> Obstacle:

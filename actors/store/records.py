@@ -37,7 +37,8 @@ AT_ONCE = 30.0  # seconds, which are enough to load a framework and open a GPU
 class Stage(StrEnum):
     """How far a task has got, in the order in which an attempt passes through the stages."""
 
-    DELAYED = "delayed"  # the core has no ask for it: it is backing off, or its pod is held
+    # The core has no ask for it: it waits for a back-off or a fence, or its pod is held.
+    DELAYED = "delayed"
     HELD = "held"  # nor for this: its job is held, or has as many tasks running as it may
     WAITING = "waiting"  # the core has its ask
     RESERVING = "reserving"  # it has been granted a node, and waits for Ray to hold its resources
@@ -87,6 +88,14 @@ class Bundle(Struct, frozen=True, array_like=True):
     devices: Devices  # the indexes of its GPUs on that node
 
 
+class LostNode(Struct, frozen=True, array_like=True):
+    """A node on which an attempt may still run, since it may only be cut off."""
+
+    node: str
+    generation: str
+    fence_after: float  # the attempt's
+
+
 class TorchRank(Struct, frozen=True, array_like=True):
     """Where a member of a `--torch` gang stands. As under torchrun, a node's ranks are adjacent."""
 
@@ -133,6 +142,9 @@ class Task(Struct, omit_defaults=True, eq=False):
     used: Used | None = None  # as its node last measured it
     used_at: float | None = None  # when that was
     gpus_idle_since: float | None = None
+    fence_after: float = 0.0  # its node kills it after so long with no word of the cluster
+    # Once it has ended, where it may still run. While it is delayed, where its last attempt may.
+    unfenced: list[LostNode] = []
 
     # Only for a pod.
     pod: str = ""  # namespace/name

@@ -37,10 +37,11 @@ def make_backend(config: LaunchConfig, state: StateDir, cluster: str, queues: st
         nodes = config.ray.nodes or [THIS_MACHINE]
         return SimulatedBackend(cluster, [(n.name, usual | n.capacity, n.labels) for n in nodes])
     from raykorn.cluster.backends.ray.backend import RayBackend
-    from raykorn.cluster.backends.ray.runner_link import Files
+    from raykorn.cluster.backends.ray.runner_link import Files, NodeSettings
 
     files = Files(state.uploads, state.output / cluster, config.retention.log_size)
-    return RayBackend(_agents(config, state, cluster), files, config.ray.unconfined == "refuse")
+    settings = NodeSettings(config.ray.unconfined == "refuse", config.fence_after)
+    return RayBackend(_agents(config, state, cluster), files, settings)
 
 
 def make_session_relay(config: LaunchConfig, state: StateDir, cluster: str) -> SessionRelay | None:

@@ -125,11 +125,27 @@ def available_memory() -> int:
 def describe_cluster(address: str) -> tuple[str, str, set[str]]:
     """A cluster's versions of Ray and Python, and the ids of its nodes, without joining it."""
     from ray._common.usage.usage_lib import get_cluster_metadata
-    from ray._raylet import GcsClient  # type: ignore[attr-defined]
 
-    client = GcsClient(address=address)
+    client = connect_to_gcs(address)
     metadata = get_cluster_metadata(client) or {}
     return metadata.get("ray_version", ""), metadata.get("python_version", ""), _node_ids(client)
+
+
+def connect_to_gcs(address: str) -> Any:
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
+
+    return GcsClient(address=address)
+
+
+def own_gcs() -> Any:
+    """The client that this driver or worker has already."""
+    return internal_kv.internal_kv_get_gcs_client()
+
+
+def ask_about_node(gcs: Any, node_id: str, key: str, timeout: float) -> tuple[bool, str]:
+    """Whether Ray counts the node as alive, and what `kv_get` would give for the key."""
+    (is_alive,) = gcs.check_alive([ray.NodeID.from_hex(node_id)], timeout)
+    return is_alive, (gcs.internal_kv_get(key.encode(), None, timeout) or b"").decode()
 
 
 def alive_nodes() -> list[RayNode]:

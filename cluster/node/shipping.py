@@ -14,7 +14,7 @@ PACKAGE = "raykorn_node"
 def node_code() -> dict[str, bytes]:
     """Each file's contents, by its path below the folder that the agent writes it to."""
     here = Path(__file__).parent
-    modules = [here / "__init__.py", here / "private.py"]
+    modules = [here / "__init__.py", here / "private.py", here / "heartbeat.py"]
     modules += [*here.glob("runner/*.py"), *here.glob("confine/*.py")]
     files = {f"{PACKAGE}/{path.relative_to(here)}": path for path in modules}
     # Python imports this by itself when the folder is on a Ray program's PYTHONPATH.

@@ -19,6 +19,7 @@ from raykorn.actors.runtime.timers import Timers, earliest
 from raykorn.actors.shim import history, task_spans
 from raykorn.actors.shim.jobs import translate
 from raykorn.actors.shim.jobs.asks import Asks
+from raykorn.actors.shim.jobs.fencing import Fencing
 from raykorn.actors.shim.jobs.reserving import Reserving
 from raykorn.actors.shim.jobs.slots import Slot, Slots
 from raykorn.actors.shim.jobs.state import State
@@ -51,6 +52,7 @@ class Attempts:
         self.asks = Asks(state)
         self.reserving = Reserving(state, self._start, self.requeue)
         self.slots = Slots(state)
+        self.fencing = Fencing(state)
         self.timers: Timers[Task] = Timers()  # the end of a back-off, or a stop for Ray's drain
 
     # Starting
@@ -67,9 +69,18 @@ class Attempts:
                     state.place(task)
                 if job.spec.gang:
                     self._live_members[job.number] += 1
-        if tasks[0].stage is Stage.DELAYED:
+        if tasks[0].stage is Stage.DELAYED and tasks[0].unfenced:
+            self.fencing.wait(tasks[0])
+        elif tasks[0].stage is Stage.DELAYED:
             self.timers.set(tasks[0], tasks[0].since)
         self.asks.opened(job, tasks)
+
+    def fenced(self, event: b.Fenced) -> None:
+        for first in self.fencing.fenced(event):
+            for task in self._state.scheduling_unit(first):
+                task.unfenced = []
+                self._state.save(task)
+            self.timers.set(first, first.since)  # it may have a back-off left
 
     def granted(self, grants: list[m.Granted]) -> None:
         """There is one grant for each member of a gang, or for each bundle of a Ray program."""
@@ -155,6 +166,8 @@ class Attempts:
 
     def _start(self, task: Task) -> None:
         _note_run(task)
+        if node := self._state.nodes.get(task.node):
+            task.fence_after = node.fence_after
         self._state.move(task, Stage.STARTING)
         self.send_start(task)
         self.plan_for_drain(task)
@@ -264,6 +277,9 @@ class Attempts:
         state.move(task, Stage.ENDED)
         del state.attempts[task.key]
         self.timers.cancel(task)
+        self.fencing.forget(task)
+        if stage in ON_A_NODE:
+            self.fencing.note_end(task)
         if task.started is not None:
             job.running -= 1
             state.uses.append(use := job.use(task, task.finished))

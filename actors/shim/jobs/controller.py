@@ -315,18 +315,20 @@ class JobController:
         blamed = _blamed(tasks, cause)
         who = f"{blamed.id}: " if len(tasks) > 1 else ""
         now = self._state.now
+        unfenced = list(dict.fromkeys(lost for old in tasks for lost in old.unfenced))
         return [
             Task(
                 job=old.job,
                 index=old.index,
                 attempt=old.attempt + 1,
-                stage=Stage.DELAYED if delay else Stage.WAITING,
+                stage=Stage.DELAYED if delay or unfenced else Stage.WAITING,
                 since=now + delay,
                 failures=old.failures,
                 failed_on=old.failed_on,
                 runs=old.runs,
                 reason=f"attempt {blamed.attempt} ended: {who}{blamed.reason}",
-                delayed=now if delay else 0.0,
+                delayed=now if delay or unfenced else 0.0,
+                unfenced=unfenced,
             )
             for old in tasks
         ]
@@ -337,6 +339,7 @@ class JobController:
             if task.outcome is Outcome.INTERRUPTED:
                 task.outcome = Outcome.CANCELLED
                 task.reason = job.reason if job.cancel else "cancelled"
+            task.unfenced = []
             state.move(task, Stage.DONE)
             del state.tasks[job.number][task.index]
             result = str(task.outcome)

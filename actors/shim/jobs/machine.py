@@ -3,6 +3,7 @@
     controller, dependencies   jobs, from their submission to their end
     controls, updates          what users do to them meanwhile
     attempts, asks, slots      their tasks' attempts
+    fencing                    those that must wait until a lost node has stopped
     reserving, capacity        what Ray holds for those
     configuration              the queues
     drains, bad_nodes          the nodes that take no work
@@ -221,6 +222,8 @@ class Shim(StateMachine):
             case b.PlacementGroupsListed():
                 for id in self._reserving.capacity.groups.reconcile(event):
                     self._reserving.group_lost(id)
+            case b.Fenced():
+                self.attempts.fenced(event)
             case b.NodeUp():
                 self._set_node(event)
             case b.NodeDown() if event.name in state.nodes:

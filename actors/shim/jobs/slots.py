@@ -93,6 +93,7 @@ class Slots:
         for task in tasks:
             task.node, task.generation, task.devices = first.node, first.generation, first.devices
             task.slot, slot.members[task] = slot.name, naming
+            task.fence_after = first.fence_after
             self._move(task, Stage.QUEUED)
         if slot not in self.timers:
             self.timers.set(slot, state.now + STALLED_AFTER)
@@ -119,7 +120,7 @@ class Slots:
 
     def give_back(self, task: Task) -> None:
         task.node = task.generation = task.slot = ""
-        task.devices = ()
+        task.devices, task.fence_after = (), 0.0
         self._move(task, Stage.WAITING)
         self._state.core.send(m.GiveBack(task.key))
 

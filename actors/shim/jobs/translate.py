@@ -143,6 +143,7 @@ def start(job: Job, task: Task, traceparent: str) -> Start:
         pty=spec.pty if is_first else None,
         input=spec.input and is_first,
         ray_job=spec.ray_job,
+        fence_after=task.fence_after,
     )
 
 

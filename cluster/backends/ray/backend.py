@@ -14,7 +14,7 @@ from raykorn.cluster.backends.ray.agents import STARTUP_TIMEOUT, AgentClient, Ag
 from raykorn.cluster.backends.ray.autoscaler import withdraw_request
 from raykorn.cluster.backends.ray.connection import RayConnection
 from raykorn.cluster.backends.ray.nodes import live_nodes
-from raykorn.cluster.backends.ray.runner_link import Emit, Files
+from raykorn.cluster.backends.ray.runner_link import Emit, Files, NodeSettings
 from raykorn.cluster.node.runner.folder import ADOPTED_PROTOCOLS, PROTOCOL
 from raykorn.protocol.backend import Connection, Inventory, NodeUp
 from raykorn.protocol.errors import BadInput, RaykornError, describe
@@ -29,14 +29,12 @@ T = TypeVar("T")
 class RayBackend:
     agents: Agents
     files: Files
-    refuses_unconfined: bool = False  # `ray.unconfined` is `refuse`
+    settings: NodeSettings
 
     def connect(
         self, owner: str, epoch: int, emit: Emit, fail: Callable[[BaseException], None]
     ) -> Connection:
-        return RayConnection(
-            self.agents, self.files, self.refuses_unconfined, owner, epoch, emit, fail
-        )
+        return RayConnection(self.agents, self.files, self.settings, owner, epoch, emit, fail)
 
     async def prepare(self) -> None:
         """Start each node's agent and runner, or check the version of a runner that is there."""

@@ -10,11 +10,13 @@ import ray
 
 from raykorn.actors.runtime.lifecycle import Background, in_thread
 from raykorn.cluster.backends.ray.agents import Agents
+from raykorn.cluster.backends.ray.fencing import Fencing
 from raykorn.cluster.backends.ray.group_orders import GroupOrders
 from raykorn.cluster.backends.ray.groups import PlacementGroups
 from raykorn.cluster.backends.ray.node_poller import POLL_INTERVAL, NodePoller
 from raykorn.cluster.backends.ray.nodes import live_nodes
-from raykorn.cluster.backends.ray.runner_link import Emit, Files, RunnerLink
+from raykorn.cluster.backends.ray.runner_link import Emit, Files, NodeSettings, RunnerLink
+from raykorn.cluster.node.runner.membership import lease_key
 from raykorn.protocol import backend as b
 from raykorn.protocol import runner as wire
 from raykorn.protocol.messages import SHIM
@@ -25,7 +27,7 @@ class RayConnection:
         self,
         agents: Agents,
         files: Files,
-        refuses_unconfined: bool,
+        settings: NodeSettings,
         owner: str,
         epoch: int,
         emit: Emit,
@@ -33,7 +35,7 @@ class RayConnection:
     ) -> None:
         self._agents = agents
         self._files = files
-        self._refuses_unconfined = refuses_unconfined
+        self._settings = settings
         self._owner = owner  # the actor's name
         self._epoch = epoch
         self._emit = emit
@@ -44,6 +46,7 @@ class RayConnection:
         self._nodes_read_at = -math.inf  # when the placeholder manager last read them
         self._reading_nodes = asyncio.Lock()  # so that its orders share one reading
         self._links: dict[str, RunnerLink] = {}  # by node; only the shim has any
+        self._fencing = Fencing(agents, emit)
         self._groups = PlacementGroups(agents.cluster, owner)
         self._orders = GroupOrders(
             self._groups, self._find_nodes, self._free_address, emit, self._background
@@ -57,7 +60,9 @@ class RayConnection:
 
     def perform(self, commands: list[b.Command]) -> None:
         for command in commands:
-            if not isinstance(command, b.NodeCommand):
+            if isinstance(command, b.Fence):
+                self._background.spawn(self._fencing.answer(command))
+            elif not isinstance(command, b.NodeCommand):
                 self._orders.perform(command)
             elif link := self._links.get(command.node):  # otherwise the node is down
                 link.send(command)
@@ -76,20 +81,18 @@ class RayConnection:
     async def _poll_nodes(self) -> list[b.Event]:
         """Keep a link to each node, and return the changes."""
         current = await in_thread(self._poller.poll)
+        for node in current.values():
+            node.fence_after = self._settings.fence_after
         previous, self._nodes = self._nodes, current
         alive = {node.generation for node in current.values()}
         gone = [name for name, node in previous.items() if node.generation not in alive]
         for name in gone:
+            self._fencing.note_gone(previous[name].generation)
             self._background.spawn(self._links.pop(name).close())
         for name in current.keys() - self._links.keys():
             agent = self._agents.client(current[name])
             link = RunnerLink(
-                agent,
-                self._epoch,
-                self._files,
-                self._describe_grant,
-                self._fail,
-                self._refuses_unconfined,
+                agent, self._epoch, self._files, self._describe_grant, self._fail, self._settings
             )
             link.open(self._emit, pause_when_idle=self._agents.on_joined_cluster)
             self._links[name] = link
@@ -116,9 +119,13 @@ class RayConnection:
             group = await in_thread(partial(self._groups.find, start.confine_to))
         except ValueError:
             raise LookupError(f"its placement group on node {start.node} was lost") from None
-        return {
+        grant: wire.RayGrant = {
             "address": ray.get_runtime_context().gcs_address,
             "group": group.id.hex(),
             "counts_memory": start.memory_limit is not None,
             "ships_cwd": bool(start.working_dir),
         }
+        if start.fence_after:
+            grant["fence_after"] = start.fence_after
+            grant["lease_key"] = lease_key(self._agents.owner)
+        return grant

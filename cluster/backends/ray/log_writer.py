@@ -33,13 +33,15 @@ log = logging.getLogger(__name__)
 
 
 class LogWriter:
-    async def follow(self, agent: "ActorHandle[Agent]", folder: Path, cap: int) -> None:
+    async def follow(
+        self, agent: "ActorHandle[Agent]", folder: Path, cap: int, log_store: str
+    ) -> None:
         """Copy a node's output until it has had none for a while, or its runner has died."""
         stored: list[wire.LogPosition] = []
         while True:
-            request = msgspec.json.encode(wire.OutputRequest(protocol=PROTOCOL, stored=stored))
+            request = wire.OutputRequest(protocol=PROTOCOL, stored=stored, log_store=log_store)
             async with async_timeout(CALL_TIMEOUT):
-                line: bytes = await agent.ask.remote(request)
+                line: bytes = await agent.ask.remote(msgspec.json.encode(request))
             if not line.endswith(b"\n"):
                 return
             reply: wire.OutputReply = msgspec.json.decode(line)
@@ -60,11 +62,11 @@ def store(chunks: list[wire.LogChunk], folder: Path, cap: int) -> list[wire.LogP
     return stored
 
 
-async def copy_output(agent: AgentClient, folder: Path, cap: int) -> None:
+async def copy_output(agent: AgentClient, folder: Path, cap: int, log_store: str) -> None:
     """Have this process's log writer follow a node. Raises an OSError if either one fails."""
     try:
         writer = await in_thread(_get_writer)
-        await writer.follow.remote(await agent.handle(), folder, cap)
+        await writer.follow.remote(await agent.handle(), folder, cap, log_store)
     except (ray.exceptions.RayError, ValueError) as error:
         raise OSError(f"cannot copy the output of node {agent.node}: {error}") from None
 

@@ -59,6 +59,8 @@ def encode_start(start: b.Start) -> wire.Start:
             runtime_env=job.runtime_env,
             py_modules=job.py_modules,
         )
+    if start.fence_after:
+        encoded["fence_after"] = start.fence_after
     return encoded
 
 

@@ -58,6 +58,18 @@ class Files:
     uploads: Path  # working directories and pickled calls, by digest
     logs: Path  # its copy of tasks' output
     log_size: int  # the most bytes to keep of each stream
+    log_store: str = ""  # tells that copy from another state folder's
+
+
+@dataclass(frozen=True)
+class NodeSettings:
+    """What the configuration asks of every node."""
+
+    refuses_unconfined: bool = False  # `ray.unconfined` is `refuse`
+    fence_after: float = 0.0  # 0 on a cluster whose nodes cannot be cut off
+
+
+DEFAULT_SETTINGS = NodeSettings()
 
 
 class RunnerLink:
@@ -68,13 +80,13 @@ class RunnerLink:
         files: Files,
         describe_grant: Callable[[b.Start], Awaitable[wire.RayGrant]],
         fail: Callable[[BaseException], None],
-        refuses_unconfined: bool = False,
+        settings: NodeSettings = DEFAULT_SETTINGS,
     ) -> None:
         self._agent = agent
         self._epoch = epoch  # the shim's, by which the runner ignores a replaced shim
         self._files = files
         self._describe_grant = describe_grant  # raises LookupError if the placement group is gone
-        self._refuses_unconfined = refuses_unconfined  # `ray.unconfined` is `refuse`
+        self._settings = settings
         self._queued: list[wire.Command] = []  # the next batch
         self._should_send = asyncio.Event()  # wakes the send loop
         self._should_poll = asyncio.Event()  # clear only while polling is paused
@@ -102,7 +114,7 @@ class RunnerLink:
             self._background.spawn(self._add_grant(command))
         else:
             start = encode_start(command)
-            if self._refuses_unconfined:
+            if self._settings.refuses_unconfined:
                 start["refuses_unconfined"] = True
             self._stager.add(start)
 
@@ -181,7 +193,10 @@ class RunnerLink:
 
     async def _poll(self, cursor: wire.Cursor, copied: list[wire.LogPosition]) -> wire.Report:
         request = wire.PollRequest(protocol=PROTOCOL, epoch=self._epoch, cursor=cursor)
-        while "protocol" in (reply := await self._agent.poll(request)):
+        with_settings = request.copy()
+        with_settings["fence_after"] = self._settings.fence_after
+        with_settings["log_store"] = self._files.log_store
+        while "protocol" in (reply := await self._agent.poll(with_settings)):
             self._check_is_protocol_1(reply)
             reply = await self._agent.poll({**request, "protocol": 1, "copied": copied})
             if "protocol" not in reply:
@@ -189,11 +204,14 @@ class RunnerLink:
         return reply
 
     async def _copy_loop(self) -> None:
+        files = self._files
         while True:
             await self._should_copy.wait()
             self._should_copy.clear()
             try:
-                await log_writer.copy_output(self._agent, self._files.logs, self._files.log_size)
+                await log_writer.copy_output(
+                    self._agent, files.logs, files.log_size, files.log_store
+                )
             except OSError as error:  # the runner will say again that it has output
                 log.warning("%s", error)
 

@@ -138,7 +138,12 @@ class SimulatedConnection:
         return nodes
 
     def perform(self, commands: list[b.Command]) -> None:
-        self._commands += commands
+        for command in commands:
+            if isinstance(command, b.Fence):  # an older release's actor would not understand it
+                fenced: list[b.Event] = [b.Fenced(command.generation, command.after)]
+                asyncio.get_running_loop().call_soon(self._emit, fenced)
+            else:
+                self._commands.append(command)
         self._has_commands.set()
 
     async def close(self) -> None:

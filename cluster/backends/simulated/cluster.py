@@ -78,6 +78,7 @@ class SimulatedCluster:
         self._busy_until = 0.0  # when the control plane will have done all that it was sent
         self._has_listed: set[Client] = set()
         self.groups_created = 0
+        self.fence_after = 0.0  # of the nodes that boot from now on
         self._generations = count(1)
         self._watchers: dict[Client, None] = {}  # the shims, which get node and process events
         self.nodes: dict[str, Node] = {}  # by name, dead ones included
@@ -92,6 +93,7 @@ class SimulatedCluster:
     ) -> None:
         """Start or restart a node. `prefix` sets its generation apart from another cluster's."""
         up = b.NodeUp(name, f"{prefix}{next(self._generations)}", capacity, labels)
+        up.fence_after = self.fence_after
         old = self.nodes.get(name) or Node(up)
         gpus = [MILLI] * (capacity.get(GPU, 0) // MILLI)
         self.nodes[name] = Node(
@@ -101,13 +103,16 @@ class SimulatedCluster:
             self._broadcast(event)
 
     def crash(self, name: str, now: float) -> None:
-        node = self.nodes[name]
-        node.alive = False
+        self.nodes[name].alive = False
+        self.kill_processes(self.nodes[name], now)
+        self._broadcast(b.NodeDown(name))
+
+    def kill_processes(self, node: Node, now: float) -> None:
         for key, process in node.processes.items():
             self.timers.cancel(process)
-            node.disk[key] = b.Exited(key, name, now, process.started, lost=True)
+            node.disk[key] = b.Exited(key, node.up.name, now, process.started, lost=True)
         node.processes.clear()
-        self._broadcast(b.NodeDown(name))
+        node.slots.clear()
 
     def set_foreign_work(self, name: str, foreign: Resources) -> None:
         """Let work that Raykorn did not schedule hold this much, or all that is free if less."""
@@ -164,6 +169,8 @@ class SimulatedCluster:
                 self._has_listed.add(client)
                 read = self.groups_created if is_first else len(self.placement_groups)
                 self._do_in_turn(read * costs.list_each, partial(self._list_groups, client))
+            case b.Fence():  # a crash has ended its processes
+                self._emit(client, b.Fenced(command.generation, command.after))
             case _:
                 node = self.nodes.get(command.node)
                 if node and node.alive and client[1] >= node.epoch:

@@ -5,7 +5,7 @@ import os
 import pkgutil
 from collections.abc import Callable
 
-from . import interpreter, leases, private, routing, variables, working_dir
+from . import fence, interpreter, leases, private, routing, variables, working_dir
 
 
 def set_up(
@@ -24,6 +24,7 @@ def set_up(
     importlib.invalidate_caches()  # the folders on the path may have new files
     routing.install()
     leases.install_in_worker()
+    fence.install_in_worker()
     private.keep_serve_checkpoints_in_memory()
     if user_hook:
         hook = pkgutil.resolve_name(user_hook) if isinstance(user_hook, str) else user_hook

@@ -4,9 +4,10 @@ It is shipped to nodes that have no Raykorn, so it uses only the standard librar
 are relative. The types of `protocol/runner.py` are imported only for the type checker.
 
 A runner outlives its agent and the scheduler. When the node's raylet dies, it kills its tasks and
-exits. Its folder holds
+exits. When the node is cut off, it kills them too: see `fence.py`. Its folder holds
 
     records          each start, exit and recall, appended as a line of JSON
+    runners          each runner that has had the folder, likewise
     logs/JOB/        each attempt's output, until the scheduler has its copy
     uploads/, work/  what users sent, and each job's copy of its working directory
     code/            the shipped code, in a folder for each version

@@ -8,18 +8,36 @@ import time
 from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from raykorn.protocol import runner as wire
 
 PROTOCOL = 2  # the version of the requests, replies and records in `protocol/runner.py`
 ADOPTED_PROTOCOLS = (1, PROTOCOL)  # those of the runners that this release can work with
-SOCKET, LOCK, RECORDS = "runner.sock", "runner.lock", "records"
+SOCKET, LOCK, RECORDS, RUNNERS = "runner.sock", "runner.lock", "records", "runners"
 LOGS, UPLOADS, WORK, CODE = "logs", "uploads", "work", "code"
 ATTEMPTS, FORGOTTEN = "attempts", "forgotten"  # protocol 1 had a file for each attempt in these
 FAILPOINT = "failpoint"  # written by `raykorn chaos`; see `Server._trigger_failpoint`
 EXPIRE_AFTER = 3600.0
+
+
+class Runner(NamedTuple):
+    """One that has had this folder, and has killed what the one before it left."""
+
+    generation: str  # of its node
+    pid: int
+    identity: str | None  # as `procfs.identity` gives it
+
+
+def read_runners(folder: Path) -> list[Runner]:
+    """Oldest first."""
+    return [Runner(*line) for line in _json_lines(folder / RUNNERS)]
+
+
+def add_runner(folder: Path, runner: Runner) -> None:
+    with suppress(OSError), (folder / RUNNERS).open("a") as file:  # a full disk must not stop it
+        file.write(f"\n{json.dumps(runner)}")
 
 
 def job_of(key: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from .procfs import OWNER, environment, own_children, with_descendants
@@ -13,9 +13,9 @@ from .running import RunningTask
 
 
 def find_orphans(
-    owner_prefix: str, tasks: Collection[RunningTask], helper: int
+    owner_prefix: str, tasks: Collection[RunningTask], helpers: Collection[int]
 ) -> dict[str, list[int]]:
-    """Our children other than tasks' first processes and the pid `helper`, by their attempts' keys.
+    """Our children other than tasks' first processes and our `helpers`, by their attempts' keys.
 
     They are what `exec` started, and the processes whose parents have died. One's attempt is found
     by its session, its pid or its environment. The key is empty if none of these tells.
@@ -23,7 +23,7 @@ def find_orphans(
     key_by_session = {task.pid: task.key for task in tasks}
     orphans: dict[str, list[int]] = {}
     for pid in own_children():
-        if pid not in key_by_session and pid != helper:
+        if pid not in key_by_session and pid not in helpers:
             with suppress(OSError):
                 key = key_by_session.get(os.getsid(pid))
                 key = key or next((task.key for task in tasks if pid in task.known_pids), "")
@@ -44,9 +44,14 @@ def kill_session(leader: int, variable: str, value: str) -> None:
 
 def kill_all_owned(owner_prefix: str) -> None:
     """Kill every process whose environment says that it is a task of this node."""
+    kill_all_marked(lambda mark: mark.startswith(owner_prefix))
+
+
+def kill_all_marked(matches: Callable[[str], bool]) -> None:
+    """Kill every process whose RAYKORN_OWNER this accepts."""
     for _ in range(100):  # they may fork meanwhile
         pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-        ours = [pid for pid in pids if environment(pid).get(OWNER, "").startswith(owner_prefix)]
+        ours = [pid for pid in pids if matches(environment(pid).get(OWNER, ""))]
         if not ours:
             return
         kill(ours)

@@ -29,6 +29,7 @@ class Meter:
     most_mapped: int = 0
     # Those of its processes. An orphan that has exited shows nothing else of whose it was.
     sessions: set[int] = field(default_factory=set)
+    groups: set[int] = field(default_factory=set)  # its process groups, for the fence
     # Its `Measured` events.
     report_interval: float = FIRST_REPORT_AFTER
     report_at_age: float = FIRST_REPORT_AFTER  # in seconds since its start
@@ -38,7 +39,7 @@ class Meter:
         self.sampled_peak = max(self.sampled_peak, sample.memory)
         self.largest_resident = max(self.largest_resident, sample.largest_resident)
         self.most_mapped = max(self.most_mapped, sample.most_mapped)
-        self.sessions = sample.sessions
+        self.sessions, self.groups = sample.sessions, sample.groups
 
     def add_reaped(self, usage: resource.struct_rusage) -> None:
         self.reaped_cpu += usage.ru_utime + usage.ru_stime

@@ -61,6 +61,7 @@ class Output:
         self._selector = selector
         self._streams: dict[str, dict[str, Stream]] = {}  # by attempt's key, then by name
         self._large_pipes: set[int] = set()
+        self.destination = ""  # the id of the scheduler's state folder
         # Ordered sets of the streams with output that the scheduler has not acknowledged.
         self.uncopied_open: dict[Stream, None] = {}
         self.uncopied_closed: dict[Stream, None] = {}
@@ -120,6 +121,15 @@ class Output:
         """Whether the scheduler lacks some output of an attempt that has ended."""
         streams = self._streams.get(key, {}).values()
         return bool(self.uncopied_closed) and any(s in self.uncopied_closed for s in streams)
+
+    def set_destination(self, destination: str) -> None:
+        """A standby that has taken over lacks what its leader had copied of the running tasks."""
+        if destination != self.destination:
+            self.destination = destination
+            for stream in chain.from_iterable(map(dict.values, self._streams.values())):
+                if stream.is_open or stream in self.uncopied_closed:
+                    stream.copied = 0
+                    self._note_if_uncopied(stream)
 
     def acknowledge(self, positions: list[wire.LogPosition]) -> None:
         for key, name, offset in positions:

@@ -12,6 +12,8 @@ class Raylet(NamedTuple):
     env: dict[str, str]
     resources: dict[str, float]  # what the node declares, by Ray's names
     log_folder: str  # where the cluster's processes on this machine write their logs
+    node_id: str = ""
+    gcs_address: str = ""
 
     @classmethod
     def of(cls, pid: int) -> Raylet:
@@ -19,4 +21,5 @@ class Raylet(NamedTuple):
         flags = dict(word.partition("=")[::2] for word in words)
         listed = flags.get("--static_resource_list", "").split(",")
         resources = dict(zip(listed[::2], map(float, listed[1::2]), strict=False))
-        return cls(procfs.environment(pid), resources, flags.get("--log_dir", ""))
+        named = (flags.get(flag, "") for flag in ("--log_dir", "--node_id", "--gcs-address"))
+        return cls(procfs.environment(pid), resources, *named)

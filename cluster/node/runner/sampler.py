@@ -29,6 +29,7 @@ class Sample(NamedTuple):
     largest_resident: int  # the highest resident size that any one of them has had
     most_mapped: int  # the most of mapped files that any one of them has resident now
     sessions: set[int]
+    groups: set[int]  # their process groups
 
 
 class Subject(NamedTuple):
@@ -65,12 +66,14 @@ def sample(subject: Subject) -> Sample:
     """A parent is read before its children, so one that is reaped meanwhile never counts twice."""
     ticks = largest = mapped = 0
     sessions: set[int] = set()
+    groups: set[int] = set()
     resident: dict[int, int] = {}  # by pid: its anonymous and shared memory
     found: list[tuple[int, dict[bytes, int]]] = [(pid, {}) for pid in subject.roots]
     for pid, parents_sizes in found:  # the list grows as we walk it
         if not (stat := _stat(pid)):
             continue
         ticks += _ticks(stat)
+        groups.add(int(stat[2]))
         sessions.add(int(stat[3]))
         sizes = {name: int(kb) * 1024 for name, kb in _SIZES.findall(read(f"/proc/{pid}/status"))}
         # A zombie has no sizes. Between `vfork` and `exec`, a child shows its parent's memory.
@@ -81,7 +84,7 @@ def sample(subject: Subject) -> Sample:
     memory = sum(resident.values())
     if len(resident) > 1:
         memory = _memory_together(list(resident)) if memory > subject.peak_memory else 0
-    return Sample(ticks / TICKS_PER_SECOND, memory, largest, mapped, sessions)
+    return Sample(ticks / TICKS_PER_SECOND, memory, largest, mapped, sessions, groups)
 
 
 def cpu_seconds(pids: list[int]) -> float:

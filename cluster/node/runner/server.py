@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from . import drivers
 from .environment import Environments
-from .folder import FAILPOINT, PROTOCOL, SOCKET
+from .fence import Fence, Heartbeat
+from .folder import FAILPOINT, PROTOCOL, SOCKET, Runner, add_runner
 from .gpu_monitor import GpuMonitor
 from .output import LogSettings, Output
 from .procfs import identity, kill_peer
@@ -55,9 +56,10 @@ class Server:
         spawner = Spawner(folder, node, Environments(folder, node, raylet))
         sessions = Sessions(self._selector, spawner)
         gpus = GpuMonitor(self._selector, f"{owner}/nvml/{node}")
-        self._tasks = Tasks(
-            folder, node, owner, spawner, self._output, sessions, gpus, self._trigger_failpoint
-        )
+        self._fence = Fence(Heartbeat(self._selector, raylet, owner, node))
+        parts = (spawner, self._output, sessions, gpus, self._fence)
+        self._tasks = Tasks(folder, node, owner, *parts, self._trigger_failpoint)
+        add_runner(folder, Runner(raylet.node_id, os.getpid(), identity(os.getpid())))
         self._session_requests = SessionRequests(self._tasks, _reply)
         drivers.watch(raylet.log_folder, self._selector, self._tasks)
         self._id = f"{os.getpid()}/{time.time()}"  # tells our cursors from an earlier runner's
@@ -92,12 +94,14 @@ class Server:
             wake_at = min(next_tick, self._answer_output_polls(now), self._answer_polls(now))
         tasks.stop_all()  # an attempt may still be queued
         tasks.kill_orphans_of_ended_tasks()
+        self._fence.heartbeat.stop()
         (self._folder / SOCKET).unlink(missing_ok=True)
 
     def _tick(self) -> None:
         if self._raylet_identity is None or identity(self._raylet_pid) != self._raylet_identity:
             self._tasks.closing = True
             self._tasks.kill_all()
+        self._tasks.enforce_fence()
         if self._polls:  # while the scheduler is down, no client can renew a lease
             for name in self._tasks.sessions.expire(TICK):
                 self._tasks.end_session(name)
@@ -205,6 +209,9 @@ class Server:
     # Polls for events
 
     def _add_poll(self, request: wire.PollRequest, connection: socket.socket) -> None:
+        if request["epoch"] == self._epoch:
+            self._fence.expect(request.get("fence_after", 0))
+            self._output.set_destination(request.get("log_store", ""))
         runner_id, sequence = request["cursor"]
         self._polls[connection] = PendingPoll(
             seen=sequence if runner_id == self._id else 0,
@@ -246,6 +253,9 @@ class Server:
     # Polls for output
 
     def _add_output_poll(self, request: wire.OutputRequest, connection: socket.socket) -> None:
+        if self._output.destination not in ("", request.get("log_store", "")):
+            _reply(connection, {"logs": []})
+            return
         self._output.acknowledge(request["stored"])
         self._tasks.events.release_held()
         self._output_polls[connection] = time.monotonic() + POLL_TIMEOUT

@@ -12,10 +12,10 @@ An attempt is in one of five states:
     forgotten   no           no             `forgotten`
 
 Commands may be repeated or late, so only an unknown attempt can be queued. It starts when no other
-attempt of its slot runs, which for most is at once. Its start record is written before the fork.
-A runner that is killed in between leaves a record with no exit, and the next runner reports that
-attempt as lost. A stop of an unknown or queued attempt ends it, which blocks a start that the stop
-has overtaken.
+attempt of its slot runs and the fence allows it, which for most is at once. Its start record is
+written before the fork. A runner that is killed in between leaves a record with no exit, and the
+next runner reports that attempt as lost. A stop of an unknown or queued attempt ends it, which
+blocks a start that the stop has overtaken.
 
 A recall makes a slot's queued successors unknown again. The slot is recorded as closed before the
 answer leaves, and a closed slot takes no successor. So an attempt that the answer lists has not
@@ -45,13 +45,14 @@ from typing import TYPE_CHECKING
 
 from . import leftovers, memory
 from .events import Events
+from .fence import Fence
 from .folder import WORK, job_of, remove_expired, uploads_of
 from .gpu_monitor import GpuMonitor
 from .gpu_use import GpuUse
 from .measuring import Measuring
 from .meter import Meter
 from .output import LogSettings, Output
-from .procfs import OWNER, birth_of_new_child, kill_recorded, signal_group, with_descendants
+from .procfs import OWNER, birth_of_new_child, kill_recorded, with_descendants
 from .records import Records
 from .running import RunningTask
 from .sessions import Sessions
@@ -75,6 +76,7 @@ class Tasks:
         output: Output,
         sessions: Sessions,
         gpus: GpuMonitor,
+        fence: Fence,
         before_fork: Callable[[], None],
     ) -> None:
         self._folder = folder
@@ -84,6 +86,7 @@ class Tasks:
         self._output = output
         self.sessions = sessions
         self._gpus = gpus
+        self._fence = fence
         self._before_fork = before_fork
         self._records = Records(folder)
         self._slots = Slots()
@@ -115,7 +118,8 @@ class Tasks:
             self._finish(key, slot, {"lost": True})
             return
         self._slots.add(Queued(start, logs))
-        if slot in self._slots.ready:
+        self._fence.add_queued(start)
+        if slot in self._slots.ready and self._fence.allows_starts:
             self._start_first_of(slot)
 
     def recall(self, slot: str, keys: list[str]) -> list[str]:
@@ -161,7 +165,7 @@ class Tasks:
     # Starting
 
     def can_start_successor(self) -> bool:
-        return bool(self._slots.ready) and not self.closing
+        return bool(self._slots.ready) and not self.closing and self._fence.allows_starts
 
     def start_successor(self) -> None:
         """Start the next attempt of the slot that has been free for longest."""
@@ -212,6 +216,7 @@ class Tasks:
             start, slot_of(start), pid, env, now, time.monotonic(), time_limit, meter
         )
         self.running[key] = self._unreaped[pid] = task
+        self._fence.add_running(task)
         with suppress(OSError):
             self._records.add(key, {"pid": pid, "birth": birth_of_new_child(), "started": now})
         self._publish_start(task, self._spawner.environments.warnings(start, env))
@@ -247,25 +252,33 @@ class Tasks:
     # The runner's own end
 
     def stop_all(self) -> None:
-        """Queued successors stay unknown, for the shim to recall."""
         self.reap()
-        for start, _ in self._slots.queued():
-            self._slots.remove(key := start["key"])
-            if key == slot_of(start):
-                self._finish(key, key, {"lost": True})
+        self._drop_queued({"lost": True})
         for task in self.running.values():
             if task.outcome and task.report_at:  # the same shutdown has signalled it first
                 task.outcome["stopped"] = True
             else:
                 self._terminate(task, {})
 
-    def kill_all(self) -> None:
-        """Give no grace: the node is dead, and its tasks are about to be started elsewhere."""
-        for task in list(self.running.values()):
-            signal_group(task.pid, signal.SIGKILL)
-            self._end(task, {"started": task.started, "lost": True})
-        self._unreaped.clear()
+    def kill_all(self, error: str = "") -> None:
+        """Give no grace: the node is lost, and its tasks are about to be started elsewhere."""
+        orphans = self._orphans()
+        for task in self.running.values():
+            task.signal_all(orphans.pop(task.key, []), signal.SIGKILL)
+        leftovers.kill(with_descendants([pid for pids in orphans.values() for pid in pids]))
         leftovers.kill_all_owned(self._owner_prefix)
+        lost: wire.Outcome = {"lost": True, "error": error} if error else {"lost": True}
+        self._drop_queued(lost)
+        for task in list(self.running.values()):
+            self._end(task, {"started": task.started, **lost})
+        self._unreaped.clear()
+
+    def _drop_queued(self, lost: wire.Outcome) -> None:
+        """Successors become unknown, for the shim to recall."""
+        for start, _ in self._slots.queued():
+            self._slots.remove(key := start["key"])
+            if key == slot_of(start):
+                self._finish(key, key, lost)
 
     # Exits
 
@@ -305,6 +318,7 @@ class Tasks:
 
     def _end(self, task: RunningTask, outcome: wire.Outcome, at: float | None = None) -> None:
         del self.running[task.key]
+        self._fence.remove(task.key)
         self._may_have_orphans = True
         outcome["used"] = task.meter.used()
         if task.warnings:
@@ -326,6 +340,14 @@ class Tasks:
         self.events.publish(event, slot, urgent=not self._slots.has_queue(slot))
 
     # Periodic work
+
+    def enforce_fence(self) -> None:
+        if self._fence.tick(self.running.values(), [start for start, _ in self._slots.queued()]):
+            self.reap()
+            self.kill_all(
+                f"node {self._node} had no word of its cluster for {self._fence.after:g}s"
+            )
+            self._fence.note_fenced()
 
     def enforce_limits(self) -> None:
         """Enforce time limits, memory limits and graces."""
@@ -375,7 +397,8 @@ class Tasks:
         remove_expired(self._folder, in_use)
 
     def _orphans(self) -> dict[str, list[int]]:
-        return leftovers.find_orphans(self._owner_prefix, self.running.values(), self._gpus.pid)
+        helpers = (self._gpus.pid, self._fence.heartbeat.pid)
+        return leftovers.find_orphans(self._owner_prefix, self.running.values(), helpers)
 
     def _recover(self) -> None:
         """Take over the folder of an earlier runner.

@@ -5,9 +5,10 @@ from collections.abc import Callable
 
 from raykorn.actors.store.journal import Journal
 from raykorn.actors.store.records import Job, Stage, Task
-from raykorn.cluster.backends.simulated.cluster import Client, Node, Process, SimulatedCluster
+from raykorn.cluster.backends.simulated.cluster import Client, Node, Process
 from raykorn.cluster.tools.simulator.checks import by_device
 from raykorn.cluster.tools.simulator.invariants import Invariant, Violation
+from raykorn.cluster.tools.simulator.partitions import PartitionedCluster
 from raykorn.protocol import backend as b
 from raykorn.protocol.jobs import parse_id
 from raykorn.protocol.resources import GPU, MILLI, Resources, exceeding
@@ -17,7 +18,7 @@ from raykorn.tracing.spans import task_of
 _BLAME_THE_BACKEND = ("its ", "node ", "Ray did not")
 
 
-class CheckedCluster(SimulatedCluster):
+class CheckedCluster(PartitionedCluster):
     """Checks each start and signal against the journal and what runs, not an actor's memory."""
 
     def __init__(self, emit: Callable[[Client, b.Event], None], journal: Journal) -> None:
@@ -30,20 +31,26 @@ class CheckedCluster(SimulatedCluster):
         self.maxima: dict[str, Resources] = {}  # the most that each queue was ever allowed
 
     def spawn(self, node: Node, request: b.Start, now: float) -> None:
-        job, task = self._records(request.key)
         if request.key in self.starts:
             raise Violation(Invariant.STARTS_ONCE, f"{request.key} started twice")
         self.starts.add(request.key)
+        running = [key for other in self.nodes.values() for key in other.processes]
+        if any(task_of(key) == task_of(request.key) for key in running):
+            raise Violation(
+                Invariant.ONE_ATTEMPT_AT_A_TIME, f"{request.key} started while another attempt runs"
+            )
+        if node.alive:  # or else it is cut off, and starts a successor that the shim has given up
+            self._check_start(node, request)
+        if node.is_broken:
+            self.failed_by_a_node.add(task_of(request.key).partition(".")[0])
+        super().spawn(node, request, now)
+
+    def _check_start(self, node: Node, request: b.Start) -> None:
+        job, task = self._records(request.key)
         if job is None or task is None or (task.key, task.node) != (request.key, request.node):
             raise Violation(
                 Invariant.COMMIT_BEFORE_COMMAND,
                 f"{request.key} started, but the journal does not expect it",
-            )
-        running = [key for other in self.nodes.values() for key in other.processes]
-        if any(task_of(key) == task.id for key in running):
-            raise Violation(
-                Invariant.ONE_ATTEMPT_AT_A_TIME,
-                f"{request.key} started while an earlier attempt runs",
             )
         self._check_held(node, task)
         if job.spec.gang:
@@ -52,10 +59,8 @@ class CheckedCluster(SimulatedCluster):
                 raise Violation(
                     Invariant.GANG_STARTS_WHOLE, f"{request.key} started before its gang was whole"
                 )
+        running = [key for other in self.nodes.values() if other.alive for key in other.processes]
         self._check_limits(node, job.queue, [*running, request.key])
-        if node.is_broken:
-            self.failed_by_a_node.add(job.id)
-        super().spawn(node, request, now)
 
     def signal(self, process: Process, now: float) -> None:
         key = process.request.key

@@ -110,6 +110,7 @@ def check_nothing_is_left(
     leftovers = {
         "the shim's jobs": shim.state.jobs or shim.state.tasks or shim.jobs.jobs_per_queue,
         "the shim's attempts": shim.state.attempts or shim.state.placed,
+        "the shim's fences": attempts.fencing.waiting,
         "the shim's slots": attempts.slots.by_name,
         "the shim's timers": any([attempts.timers, attempts.slots.timers, capacity.timers]),
         "the timers of drains and bad nodes": len(jobs.drains.timers)

@@ -108,7 +108,7 @@ class System:
         host = self._hosts[client]
         assert isinstance(host, MachineHost)
         match event:
-            case b.PlacementGroupReady() | b.PlacementGroupsListed():
+            case b.PlacementGroupReady() | b.PlacementGroupsListed() | b.Fenced():
                 self.clock.in_order((client, "placement groups"), partial(host.on_event, event))
             case b.NodeUp() | b.NodeDown():  # a death takes a while to be noticed
                 detection = self.clock.random.uniform(0, 3)

@@ -26,6 +26,7 @@ from raykorn.protocol.resources import CPU, LARGEST, Resources
 
 FAULT_PERIOD = 25.0  # virtual seconds during which jobs are submitted and faults injected
 UNDO_EVERY = 20.0
+FENCE_AFTER = 6.0  # in half of the seeds; in the others, no node can be cut off
 FINISH_TIMEOUT = 3000.0  # virtual seconds that the jobs then have to finish
 
 
@@ -69,6 +70,7 @@ class Run:
     def play(self) -> None:
         system, clock, random = self._system, self._clock, self._random
         system.journal.commit(0, Changes(settings=Settings(self._new_queues(LEAVES), "")))
+        system.backend.fence_after = random.choice([0, FENCE_AFTER])
         for name in NODES:
             self._boot(name)
         system.start()
@@ -76,6 +78,7 @@ class Run:
             self._users.submit: random.randint(3, 10),
             self._crash_actors: random.randint(0, 8),
             self._crash_node: random.choice([0, 0, 1, 3]),
+            self._cut_off_node: random.choice([1, 2, 4]) if system.backend.fence_after else 0,
             self._changer.cancel: random.choice([0, 1, 3]),
             self._changer.hold: random.choice([0, 1, 4]),
             self._changer.update: random.choice([0, 1, 5]),
@@ -152,10 +155,35 @@ class Run:
 
     def _crash_node(self, name: str = "") -> None:
         name = name or self._random.choice(list(NODES))
-        if self._system.backend.nodes[name].alive:
+        backend = self._system.backend
+        if name in backend.cut_off:
+            self._clock.after(1, partial(self._crash_node, name))
+        elif backend.nodes[name].alive:
             self._system.fault("lost node", name)
-            self._system.backend.crash(name, self._clock.now)
+            backend.crash(name, self._clock.now)
             self._clock.after(self._random.choice([0, 1, 8]), partial(self._boot, name))
+
+    def _cut_off_node(self) -> None:
+        """Ray may give up on the node before its fence, after it, or not at all."""
+        system, name = self._system, self._random.choice(list(NODES))
+        if not system.backend.nodes[name].alive or name in system.backend.cut_off:
+            return
+        length, given_up_after = self._random.choice([2, 10]), self._random.choice([1, 1, 8, 20])
+        system.fault("short partition" if length < FENCE_AFTER else "long partition", name)
+        system.advance_backend()
+        system.backend.cut(name, self._clock.now)
+        system.advance_backend()
+        if given_up_after < length:
+            self._clock.after(given_up_after, partial(system.backend.declare_dead, name))
+        self._clock.after(length, partial(self._heal, name))
+
+    def _heal(self, name: str) -> None:
+        system = self._system
+        system.advance_backend()
+        system.backend.heal(name, self._clock.now)
+        system.advance_backend()
+        if not system.backend.nodes[name].alive:
+            self._boot(name)
 
     def _boot(self, name: str) -> None:
         self._system.backend.boot(name, NODES[name], {"rack": "x" if name == "n1" else "y"})

@@ -16,6 +16,7 @@ COMMANDS = [
     b.Start(
         *("key", "n", ["true"], {"A": "1"}, (1,), "/a", "/b", 2.0, 3.0, 4, "0f", "f0", 5, "s"),
         *("e1", {"TPU": 1}, (24, 80), True, RayJob("id", {"a": "b"}, {"pip": ["c"]}, {"d": "e2"})),
+        fence_after=6.0,
     ),
     b.Recall("slot", "n", ["key"]),
     b.Stop("key", "n"),

@@ -27,7 +27,7 @@ def test_no_seed_loses_or_leaks_anything(first):
     failures = [f"--replay {r.seed}: {r.failure}" for r in results if r.failure]
     assert failures == []
     faults = sum((result.faults for result in results), Counter())
-    assert len(faults) == 28, "a kind of fault is unused"
+    assert len(faults) == 30, "a kind of fault is unused"
 
 
 def test_a_seed_replays_exactly_in_any_process():
