@@ -5,6 +5,7 @@ import hashlib
 import os
 import pwd
 import secrets
+import socket
 import time
 from pathlib import Path
 
@@ -17,12 +18,14 @@ class StateDir:
         chosen = path or Path(os.environ.get("RAYKORN_STATE_DIR") or xdg / "raykorn")
         self.path = chosen.expanduser().resolve()
         self.journal = self.path / "journal.db"
+        self.journal_pointer = self.path / "journal.json"  # in its place, with PostgreSQL
         self.token = self.path / "token"  # the owner's
         self.tokens = self.path / "tokens.json"  # the digests of all other tokens
         self.spans = self.path / "spans"
         self.logs = self.path / "logs"  # the scheduler's own
         self.nodes = self.path / "nodes"  # the runners' folders, on a local cluster
         self.output = self.path / "output"  # tasks' logs
+        self.output_id = self.path / "output-id"  # tells those from another scheduler's copies
         self.uploads = self.path / "uploads"
         self.failpoints = self.path / "traps"
 
@@ -36,6 +39,11 @@ class StateDir:
 
         # This marks the cluster's processes. It comes from the path, so a copy has another.
         self.owner = hashlib.sha256(os.fsencode(self.path)).hexdigest()[:12]
+
+    @property
+    def identity(self) -> str:
+        """Names this scheduler to the others that share its journal."""
+        return f"{socket.gethostname()}:{self.path}".encode(errors="replace").decode()
 
     def create(self) -> None:
         try:

@@ -23,24 +23,25 @@ import msgspec
 
 from raykorn.actors.runtime.actor import Failpoint, Setup, log_to
 from raykorn.actors.runtime.lifecycle import Background, Interrupted, Lifecycle, in_thread, repeat
-from raykorn.actors.store.journal import Filter, Journal
-from raykorn.actors.store.prepare import prepare_journal
 from raykorn.cluster.api.listener import listen, url_of
 from raykorn.cluster.launch import abandoned, jaeger, processes
 from raykorn.cluster.launch.actor_proxies import ActorProxies
 from raykorn.cluster.launch.api_supervisor import ApiSupervisor
 from raykorn.cluster.launch.control import STOP_SIGNALS, Mode
 from raykorn.cluster.launch.joined_ray import JoinedRay
+from raykorn.cluster.launch.journal_keeper import JournalKeeper
 from raykorn.cluster.launch.local_ray import LocalRay
-from raykorn.cluster.launch.settings import read_queues, store_queues
+from raykorn.cluster.launch.settings import read_queues
 from raykorn.cluster.launch.watchdog import Stalled, Watchdog, machine_share
 from raykorn.cluster.statedir import StateDir, write_private
 from raykorn.protocol.actor_calls import Call, LifecycleState
 from raykorn.protocol.api_calls import ApiSetup, SupervisorCalls
 from raykorn.protocol.backend import Inventory
 from raykorn.protocol.errors import BadInput, RaykornError, Unavailable, describe
+from raykorn.protocol.journal_url import EXAMPLE
 from raykorn.protocol.launch import LaunchConfig, read_launch_config
 from raykorn.protocol.runner import SessionRequest, SessionState
+from raykorn.protocol.tls import own_certificate
 from raykorn.protocol.views import StatusView
 from raykorn.tracing.export import chosen_exporter
 from raykorn.tracing.tracer import Tracer
@@ -63,6 +64,8 @@ class Supervisor(SupervisorCalls):
         self._config_path = config_path
         self._foreground = "foreground" in flags
         self._wants_jaeger = "jaeger" in flags
+        self._is_standby = "standby" in flags
+        self._standby_reports = 0  # how often it has found that it must go on waiting
         self._lifecycle = Lifecycle()
         self._background = Background(self._fail)
         self._ray: LocalRay | JoinedRay  # set by its start step, as are the other parts
@@ -119,6 +122,9 @@ class Supervisor(SupervisorCalls):
             jaeger_url=os.environ.get(jaeger.UI_VARIABLE, "").rstrip("/") or None,
             api_pid=self._api.pid,
             api_restarts=self._api.restarts,
+            journal=str(self._journal.address),
+            journal_error=self._journal.problem,
+            standbys=self._journal.standbys,
         )
 
     async def call_actor(self, name: str, call: Call, restart_timeout: float) -> bytes:
@@ -163,7 +169,8 @@ class Supervisor(SupervisorCalls):
 
     async def _watch_start(self, starting: asyncio.Task[None]) -> None:
         def progress() -> object:
-            return self._step, self._actors.status() if hasattr(self, "_actors") else None
+            actors = self._actors.status() if hasattr(self, "_actors") else None
+            return self._step, self._standby_reports, actors
 
         try:
             await Watchdog(START_TIMEOUT, machine_share, progress).wait(asyncio.shield(starting))
@@ -175,6 +182,9 @@ class Supervisor(SupervisorCalls):
         path = self._config_path
         self._config, warnings = read_launch_config(path) if path else (LaunchConfig(), [])
         self._queues, more = read_queues(self._config)
+        self._journal = JournalKeeper(self._state, self._config, path, self._fail)
+        if self._is_standby and not self._config.journal:
+            raise BadInput(f"a standby needs its leader's journal; set `journal: {EXAMPLE}`")
         chosen_exporter(os.environ)
         if self._config.backend == "kubernetes" and not find_spec("kubernetes_asyncio"):
             raise BadInput(
@@ -191,18 +201,24 @@ class Supervisor(SupervisorCalls):
         self._lifecycle.own("API process", self._api.stop)
 
     async def _open_journal(self) -> None:
-        self._warn(await in_thread(partial(prepare_journal, self._state.journal)))
-        self._journal = Journal.open(self._state.journal)
         self._lifecycle.own("journal", self._journal.close)
-        self._cluster = self._journal.cluster()
-        for job in self._journal.page(Filter(finished=False), 0, 1, newest_first=False):
-            if bool(job.app) != (self._config.backend == "kubernetes"):
-                raise BadInput(
-                    f"{self._state.path} has another backend's unfinished jobs; use a new folder"
-                )
-        self._warn(store_queues(self._journal, self._queues))
-        # Before the actors start, so that a new webhook gets what happens before the API opens.
-        self._journal.set_webhooks(entry.key for entry in self._config.notifications)
+        self._warn(await self._journal.prepare())
+        if self._is_standby:
+            self._lifecycle.own("API address", partial(self._state.api_url.unlink, missing_ok=True))
+            await self._journal.stand_by(self._listener, self._report_standby)
+        else:
+            await self._journal.lead(self._report_step)
+        self._warn(await self._journal.open(self._queues, self._is_standby))
+        self._cluster = self._journal.cluster
+
+    def _report_standby(self, obstacle: str) -> None:
+        self._standby_reports += 1
+        if self._standby_reports == 1:
+            self._warn([f"it cannot take over for now: {obstacle}"] if obstacle else [])
+            if tls := self._config.api.tls:
+                write_private(self._state.api_cert, own_certificate(Path(tls.cert)))
+            write_private(self._state.api_url, self._url)
+            self._report(standby={"standby": True, "api_url": self._url})
 
     async def _start_jaeger(self) -> None:
         """Before Ray, so that tasks inherit the variables and can send spans of their own."""
@@ -213,7 +229,7 @@ class Supervisor(SupervisorCalls):
         state, address = self._state, self._config.ray.address
         local = address == "local"
         self._ray = LocalRay(state, self._config) if local else JoinedRay(state, address)
-        self._adopted = self._ray.adopt()
+        self._adopted = self._ray.adopt() or (not local and self._journal.has_tasks_on_ray)
         self._lifecycle.own("Ray", self._stop_ray)
         self._warn(await self._ray.start(self._report_step))
         if local:  # now, so that a daemon's death ends the wait for a connection
@@ -225,14 +241,17 @@ class Supervisor(SupervisorCalls):
             # These take seconds to import, and a stop must work meanwhile.
             for module in ("launch.backends", "launch.actor_supervisor"):
                 importlib.import_module(f"raykorn.cluster.{module}")
-            self._ray.connect()
+            self._ray.connect(self._journal.namespace)
 
         await in_thread(load)
-        from raykorn.cluster.launch.backends import make_backend, make_session_relay
+        from raykorn.cluster.launch.backends import agents_of, make_backend, make_session_relay
 
-        self._backend = make_backend(self._config, self._state, self._cluster, self._queues.text)
-        self._sessions = make_session_relay(self._config, self._state, self._cluster)
+        parts = (self._config, self._state, self._cluster)
+        self._backend = make_backend(*parts, self._queues.text, self._journal.database)
+        self._sessions = make_session_relay(*parts)
         self._lifecycle.own("agents and placement groups", self._dismantle)
+        if self._config.backend == "ray":
+            await self._journal.note_ray(self._ray.address, agents_of(*parts).owner)
         if isinstance(self._ray, JoinedRay):
             self._warn(await in_thread(partial(abandoned.warnings, self._cluster)))
 
@@ -246,8 +265,9 @@ class Supervisor(SupervisorCalls):
         hang_timeout, env = self._config.supervisor.hang_timeout, self._ray.actor_environment()
         tracer = Tracer(self._cluster, "supervisor", self._state.spans)
         self._lifecycle.own("tracer", partial(in_thread, tracer.close))
+        outage = self._journal.outage
         self._actors: ActorSupervisor = ActorSupervisor(
-            kinds, self._setup, self._state, hang_timeout, env, tracer, self._fail
+            kinds, self._setup, outage, self._state, hang_timeout, env, tracer, self._fail
         )
         self._lifecycle.own("actors", self._stop_actors)
         self._lifecycle.own("watchers", self._background.cancel)
@@ -259,7 +279,8 @@ class Supervisor(SupervisorCalls):
         self._lifecycle.own("API", self._api.stop)  # again, so that it stops before the actors
         self._lifecycle.own("API address", partial(self._state.api_url.unlink, missing_ok=True))
         path = (await in_thread(self._ray.node_environment)).get("PATH", "")
-        await self._api.open(ApiSetup(self._config, self._state.path, time.time(), path), self)
+        setup = ApiSetup(self._config, self._state.path, time.time(), self._journal.database, path)
+        await self._api.open(setup, self)
         write_private(self._state.api_url, self._url)
         self._start_maintenance()
 
@@ -269,10 +290,10 @@ class Supervisor(SupervisorCalls):
 
         periodic = Background(self._fail)
         self._lifecycle.own("maintenance", periodic.cancel)
-        retention = self._config.retention
-        expire = partial(maintenance.expire_uploads, self._state, retention.failed_uploads)
+        retention, journal = self._config.retention, self._journal.address
+        expire = partial(maintenance.expire_uploads, self._state, journal, retention.failed_uploads)
         periodic.spawn(repeat(600, partial(in_thread, expire)))
-        logs = log_retention.LogRetention(self._state, self._cluster, retention)
+        logs = log_retention.LogRetention(self._state, journal, self._cluster, retention)
         periodic.spawn(repeat(log_retention.CHECK_INTERVAL, partial(in_thread, logs.check)))
         if isinstance(self._ray, JoinedRay):
             autoscaler = Autoscaler(self._cluster, self._config.defaults.memory)
@@ -283,7 +304,7 @@ class Supervisor(SupervisorCalls):
         return Setup(
             cluster=self._cluster,
             epoch=self._journal.next_epoch(actor),
-            journal=self._state.journal,
+            journal=self._journal.address,
             spans=self._state.spans,
             logs=self._state.logs,
             backend=self._backend,
@@ -317,7 +338,7 @@ class Supervisor(SupervisorCalls):
 
     def _on_up_exited(self) -> None:
         asyncio.get_running_loop().remove_reader(sys.stdin)
-        if self._foreground or not self._was_ready:
+        if self._foreground or not (self._was_ready or self._standby_reports):
             self._request_stop(Mode.STOP)
 
     async def _watch_ray(self) -> None:
@@ -353,10 +374,15 @@ class Supervisor(SupervisorCalls):
             log.info("the %s stopped: %s", name, report or "it gave no report")
 
     async def _dismantle(self) -> None:
-        if not self._ray_has_died:
+        """On a joined cluster, what runs may by now be another leader's."""
+        is_ours = await self._journal.still_leads() or isinstance(self._ray, LocalRay)
+        if is_ours and not self._ray_has_died:
             await self._backend.tear_down(self._keeps_tasks)
-            if not self._keeps_tasks:
+            if not self._keeps_tasks and isinstance(self._ray, JoinedRay):
                 self._state.joined.unlink(missing_ok=True)
+                await self._journal.note_no_tasks()
+        if self._journal.is_deposed:
+            self._state.joined.unlink(missing_ok=True)
 
     async def _stop_jaeger(self) -> None:
         if not self._keeps_tasks:
@@ -367,6 +393,8 @@ class Supervisor(SupervisorCalls):
             return
         if left := await in_thread(partial(processes.sweep, self._state)):
             raise RaykornError(f"{len(left)} processes would not die")
+        if isinstance(self._ray, LocalRay):
+            await self._journal.note_no_tasks()
 
     def _report_step(self, step: str) -> None:
         self._step = step

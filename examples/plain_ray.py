@@ -58,7 +58,7 @@ class PlainRay:
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         as_head = {"no_monitor": "autoscaling_config" not in options}
         options |= {"gcs_address": self.address} if self.address else as_head
-        options |= {"node_name": name, "num_cpus": cpus, "node_ip_address": "127.0.0.1"}
+        options = {"node_name": name, "num_cpus": cpus, "node_ip_address": "127.0.0.1"} | options
         options |= {"object_store_memory": 100 * 2**20, "include_log_monitor": False}
         for port in ("node_manager", "min_worker", "max_worker", "dashboard_agent_listen"):
             options[f"{port}_port"] = 0

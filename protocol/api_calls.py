@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from raykorn.protocol.actor_calls import Call
 from raykorn.protocol.backend import Inventory
+from raykorn.protocol.journal_url import PostgresAddress
 from raykorn.protocol.launch import LaunchConfig
 from raykorn.protocol.runner import SessionRequest, SessionState
 from raykorn.protocol.views import StatusView
@@ -14,6 +15,7 @@ class ApiSetup(NamedTuple):
     config: LaunchConfig
     state_dir: Path
     started: float  # when the scheduler started
+    database: PostgresAddress | None = None  # unless the journal is in the state folder
     node_path: str = ""  # the PATH of this machine's Ray node, which its tasks inherit
     grpc_address: str | None = None  # of the process before this one, whose port it keeps
 

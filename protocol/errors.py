@@ -1,5 +1,7 @@
 """Errors whose text is written for the user."""
 
+STANDBY_HEADER = "Raykorn-Standby"  # on the 503 with which a standby answers every request
+
 
 class RaykornError(Exception):
     """The command line prints its text, without a traceback, and exits with `exit_status`."""

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from raykorn.protocol import tls
 from raykorn.protocol.errors import quote
+from raykorn.protocol.journal_url import split_password
 from raykorn.protocol.notifications import Notifications
 from raykorn.protocol.option_fields import with_options
 from raykorn.protocol.options import OPTIONS
@@ -169,14 +170,25 @@ class LaunchConfig(Model):
     retention: Retention = Field(default_factory=Retention)
     supervisor: Supervision = Field(default_factory=Supervision)
     notifications: Notifications = []
+    journal: str = Field("", repr=False)  # a database's URL, which may have a password
+
+    @field_validator("journal")
+    @classmethod
+    def _check_journal(cls, url: str) -> str:
+        if url in ("", "sqlite"):
+            return ""
+        split_password(url)
+        return url.strip()
 
     @property
     def fence_after(self) -> float:
         """How long a node may run tasks with no word of its cluster. 0 means for ever.
 
-        No node of a local cluster can be cut off, so there it applies only if the file names it.
+        No node of a local cluster can be cut off, unless from a standby, which needs PostgreSQL.
+        So without that it applies there only if the file names it.
         """
-        is_needed = self.ray.address != "local" or "fence_after" in self.ray.model_fields_set
+        is_named = "fence_after" in self.ray.model_fields_set
+        is_needed = is_named or self.ray.address != "local" or self.journal
         return self.ray.fence_after if is_needed else 0.0
 
 

@@ -90,7 +90,7 @@ Window = tuple[int, int]  # a terminal's rows and columns
 
 
 class Start(TypedDict):
-    """The fields of `backend.Start`, and three that the link adds."""
+    """The fields of `backend.Start`, and some that the link adds."""
 
     type: Literal["Start"]
     key: str
@@ -117,6 +117,7 @@ class Start(TypedDict):
     ray_job: NotRequired[RayJob]
     fence_after: NotRequired[float]
     refuses_unconfined: NotRequired[bool]  # kill it if it joins the Ray cluster with no grant
+    withheld: NotRequired[list[str]]  # variables that it gets only from its job's own `env`
 
 
 class Recall(TypedDict):

@@ -253,6 +253,9 @@ class StatusView(Struct):
     jaeger_url: str | None = None
     api_pid: int | None = None
     api_restarts: int = 0
+    journal: str = ""  # its file's path, or its database's URL without a password
+    journal_error: str = ""  # why that database cannot be reached now
+    standbys: list[str] = []  # each one's host and state folder
 
 
 class AuditSnapshot(Struct):

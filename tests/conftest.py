@@ -11,11 +11,13 @@ import pytest
 pytest.register_assert_rewrite("tests.cluster.live")
 
 from tests.cluster.live import Cluster  # noqa: E402
+from tests.postgres import Postgres  # noqa: E402
 
 # The session fixtures that hold a cluster. The slowest groups go first, so that the short ones can
 # keep both workers busy to the end.
 SHARED_CLUSTERS = [
     "two_nodes",
+    "three_hosts",
     "control_plane",
     "one_node",
     "plain_ray",
@@ -68,6 +70,12 @@ def pytest_runtest_teardown(item, nextitem):
         if name and not keep:
             # pytest has no public way to end session fixtures early. It sets them up again on use.
             item.session._setupstate.teardown_exact(None)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
 
 
 @pytest.fixture

@@ -47,10 +47,17 @@ def need_module(name):
         missing(name)
 
 
+def need_root():
+    if os.geteuid():
+        cannot_run("this needs root")
+
+
 def missing(name):
-    if os.environ.get("CI"):
-        pytest.fail(f"{name} is not installed")
-    pytest.skip(f"{name} is not installed")
+    cannot_run(f"{name} is not installed")
+
+
+def cannot_run(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def free_port():

@@ -26,6 +26,7 @@ from raykorn.actors.runtime.lifecycle import (
     Lifecycle,
     in_thread,
 )
+from raykorn.actors.store.address import JournalAddress
 from raykorn.protocol.actor_calls import ActorCalls, Call, Health, StopReport
 from raykorn.protocol.backend import Backend
 from raykorn.protocol.errors import RaykornError, Unavailable, describe
@@ -50,7 +51,7 @@ class Setup:
 
     cluster: str  # the cluster's id
     epoch: int  # higher than that of every earlier incarnation
-    journal: Path
+    journal: JournalAddress
     spans: Path  # the folder of the local span store
     logs: Path  # the folder of the actors' own logs
     backend: Backend

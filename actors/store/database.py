@@ -1,82 +1,76 @@
-"""Opens the journal's SQLite file, and turns failures to use it into errors for the user."""
+"""What the journal needs of a database. Its queries are plain SQL, with `?` for each parameter."""
 
-import os
-import sqlite3
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
 
-import msgspec
-
+from raykorn.actors.store.records import Job, Task
+from raykorn.actors.store.tables import Row, Table
 from raykorn.protocol.errors import Unavailable
-
-LOCK_TIMEOUT = 10.0  # how long a connection waits for another to finish writing
-WAL_SIZE_LIMIT = 8 * 2**20  # the write-ahead log shrinks back to this after a large commit
 
 
 class JournalError(Unavailable):
     """The journal could not be read or written. Whatever was committed before is safe."""
 
 
-def connect(path: Path, writable: bool) -> sqlite3.Connection:
-    """Open a file that exists. The caller begins each transaction, and each commit is synced."""
-    uri = f"{path.absolute().as_uri()}?mode={'rw' if writable else 'ro'}"
-    db = sqlite3.connect(uri, uri=True, isolation_level=None, timeout=LOCK_TIMEOUT)
-    if writable:
-        try:
-            db.execute("PRAGMA synchronous = FULL")
-            db.execute(f"PRAGMA journal_size_limit = {WAL_SIZE_LIMIT}")
-        except sqlite3.Error:
-            db.close()
-            raise
-    return db
+class Dialect(NamedTuple):
+    """The pieces of SQL that differ between the databases."""
+
+    position: str  # the function that gives the place of its second text in its first, or 0
+    # Subqueries, each with a JSON array as its parameter.
+    integers: str
+    texts: str
+    pairs: str  # of integers
+    # For the table `jobs`.
+    job_is_named: str
+    job_uploads: str  # a JSON array: its working directory, call, environment and Ray's modules
+    name_matches: str  # its parameter is what `name_pattern` makes of a name with wildcards
+    name_pattern: Callable[[str], str]
+    # For the table `tasks`.
+    live_tasks: str  # that table, for a query with `live` among its conditions
+    task_stage: str
+    task_outcome: str
+    task_pod: str
+    task_has_started: str
+    task_is_on_node: str  # its parameter is the node's name
 
 
-@contextmanager
-def written_atomically(path: Path, mode: int) -> Iterator[Path]:
-    """Yield an empty file with these permissions, and move it to `path` once it has been filled.
+class Database(Protocol):
+    """For one thread at a time. Each failure is raised as a `JournalError`."""
 
-    Whenever the process dies, `path` holds either what it held before or the whole new database.
-    """
-    draft = path.with_suffix(".new")
-    _remove_database(draft)  # left by a process that was killed here
-    try:
-        draft.touch(mode, exist_ok=False)
-        yield draft
-        _sync(draft)
-        _remove_side_files(path)
-        draft.replace(path)
-        _sync(path.parent)
-    finally:
-        _remove_database(draft)
+    sql: Dialect
 
+    def reading(self) -> AbstractContextManager[None]:
+        """A transaction in which all reads see the same commit."""
 
-@contextmanager
-def as_journal_error(action: str) -> Iterator[None]:
-    """Raise a failure of SQLite, the disk or a record's decoding as `action: cause`."""
-    try:
-        yield
-    except (sqlite3.Error, OSError, msgspec.DecodeError, UnicodeError) as error:
-        raise JournalError(f"{action}: {error}") from error
+    def writing(self) -> AbstractContextManager[None]:
+        """A transaction that no other writer overlaps, and that is durable once it has ended."""
 
+    def rows(self, query: str, *values: object) -> list[Any]: ...
 
-def _remove_side_files(path: Path) -> None:
-    """Remove the logs that SQLite keeps beside a database, before a new one takes its name.
+    def version(self) -> int:
+        """A number that changes when another connection commits."""
 
-    SQLite would apply the old database's logs to the new one, and so corrupt it.
-    """
-    for suffix in ("-wal", "-shm", "-journal"):
-        path.with_name(path.name + suffix).unlink(missing_ok=True)
+    def last_id(self, table: Table) -> int:
+        """The highest id that `append` has given, even if that row has been deleted."""
 
+    def close(self) -> None: ...
 
-def _remove_database(path: Path) -> None:
-    _remove_side_files(path)
-    path.unlink(missing_ok=True)
+    # These are only for within `writing`.
 
+    def run(self, statement: str, *values: object) -> None: ...
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    def delete(self, statement: str, *values: object) -> int:
+        """`run`, which returns how many rows went."""
+
+    def put(self, table: Table, rows: Sequence[Row]) -> None:
+        """Insert the rows, or update those with the same keys. No two of them have one key."""
+
+    def put_jobs(self, jobs: Sequence[Job]) -> None: ...
+
+    def put_tasks(self, tasks: Sequence[Task]) -> None: ...
+
+    def append(self, table: Table, rows: Sequence[Row]) -> None:
+        """Insert rows that lack their first column, and give them the next ids."""
+
+    def set_last_id(self, table: Table, id: int) -> None: ...

@@ -1,47 +1,48 @@
 """The journal's two tables that are only appended to: events, and the admin log."""
 
-import sqlite3
 from collections.abc import Collection, Sequence
 
+from raykorn.actors.store.database import Database
 from raykorn.actors.store.records import AdminEntry, Event, EventKind
+from raykorn.actors.store.tables import ADMIN_LOG, EVENTS
 
 ADMIN_ENTRIES_KEPT = 1_000_000
 NEWS_KEPT = 10_000  # events of queues and nodes; those of a job go when the job does
 
-_EVENT = ", ".join(Event._fields)
-_ENTRY = ", ".join(AdminEntry._fields)
+_EVENT = ", ".join(EVENTS.columns)
+_ENTRY = ", ".join(ADMIN_LOG.columns)
 
 
 class EventTables:
     """The methods that write must be called within a transaction of the journal."""
 
-    def __init__(self, db: sqlite3.Connection) -> None:
+    def __init__(self, db: Database) -> None:
         self._db = db
 
     # Writing
 
     def add(self, events: Sequence[Event], admin_log: Sequence[AdminEntry]) -> None:
-        if events:
-            self._db.executemany("INSERT INTO events VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", events)
+        self._db.append(EVENTS, events)
         if not all(event.job for event in events):
             newest = "SELECT id FROM events WHERE job = 0 ORDER BY id DESC LIMIT 1 OFFSET ?"
-            self._db.execute(f"DELETE FROM events WHERE job = 0 AND id <= ({newest})", (NEWS_KEPT,))
+            self._db.run(f"DELETE FROM events WHERE job = 0 AND id <= ({newest})", NEWS_KEPT)
         if admin_log:
-            self._db.executemany("INSERT INTO admin_log VALUES (NULL, ?, ?, ?, ?, ?)", admin_log)
-            self._db.execute(
-                "DELETE FROM admin_log WHERE id <= last_insert_rowid() - ?", (ADMIN_ENTRIES_KEPT,)
-            )
+            self._db.append(ADMIN_LOG, admin_log)
+            last = "SELECT max(id) FROM admin_log"
+            self._db.run(f"DELETE FROM admin_log WHERE id <= ({last}) - ?", ADMIN_ENTRIES_KEPT)
 
-    def delete_of_job(self, job: int, limit: int) -> int:
-        """Delete up to so many of a job's events, and return how many that was."""
-        some = "SELECT id FROM events WHERE job = ? LIMIT ?"
-        return self._db.execute(f"DELETE FROM events WHERE id IN ({some})", (job, limit)).rowcount
+    def delete_of_jobs(self, jobs: str, limit: int) -> int:
+        """Delete up to so many events of a JSON array of jobs, and return how many that was."""
+        some = f"SELECT id FROM events WHERE job IN ({self._db.sql.integers}) LIMIT ?"
+        return self._db.delete(f"DELETE FROM events WHERE id IN ({some})", jobs, limit)
 
     # Reading
 
     def latest_of(self, job: int, task: int | None, limit: int) -> list[tuple[int, Event]]:
         """The latest events of one task or, with None, of the job itself. Each has its id."""
-        return self._events("job = ? AND task IS ? ORDER BY id DESC LIMIT ?", job, task, limit)
+        if task is None:
+            return self._events("job = ? AND task IS NULL ORDER BY id DESC LIMIT ?", job, limit)
+        return self._events("job = ? AND task = ? ORDER BY id DESC LIMIT ?", job, task, limit)
 
     def of_tasks(self, job: int, limit: int) -> list[tuple[int, Event]]:
         """The events of a job's first tasks that have any."""
@@ -56,17 +57,14 @@ class EventTables:
         )
 
     def last_id(self) -> int:
-        row = self._db.execute("SELECT seq FROM sqlite_sequence WHERE name = 'events'").fetchone()
-        return int(row[0]) if row else 0
+        return self._db.last_id(EVENTS)
 
     def admin_log(self, since: float, after: int, limit: int) -> list[tuple[int, AdminEntry]]:
         """The entries from this time on that follow the one with the id `after`, oldest first."""
-        rows = self._db.execute(
-            f"SELECT id, {_ENTRY} FROM admin_log WHERE id > ? AND at >= ? ORDER BY id LIMIT ?",
-            (after, since, limit),
-        )
+        query = f"SELECT {_ENTRY} FROM admin_log WHERE id > ? AND at >= ? ORDER BY id LIMIT ?"
+        rows = self._db.rows(query, after, since, limit)
         return [(id, AdminEntry(*fields)) for id, *fields in rows]
 
     def _events(self, where: str, *values: object) -> list[tuple[int, Event]]:
-        rows = self._db.execute(f"SELECT id, {_EVENT} FROM events WHERE {where}", values)
+        rows = self._db.rows(f"SELECT {_EVENT} FROM events WHERE {where}", *values)
         return [(id, Event(*fields)) for id, *fields in rows]

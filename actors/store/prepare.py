@@ -1,4 +1,4 @@
-"""Gets the journal ready at the start of `up`: creates it, or checks and migrates it."""
+"""Gets an SQLite journal ready at the start of `up`: creates it, or checks and migrates it."""
 
 import os
 import uuid
@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-import msgspec
-
-from raykorn.actors.store import migrations
-from raykorn.actors.store.database import (
-    JournalError,
+from raykorn.actors.store.journal import Journal, JournalError
+from raykorn.actors.store.sqlite import migrations
+from raykorn.actors.store.sqlite.database import SqliteDatabase
+from raykorn.actors.store.sqlite.files import (
     as_journal_error,
     connect,
+    network_filesystem,
+    writers_lock,
     written_atomically,
 )
-from raykorn.actors.store.journal import Journal
 
 # SQLite's result codes that blame the disk, the permissions or another process, and not the file.
 # SQLite's own texts, since Python 3.10 does not give the codes.
@@ -42,27 +42,54 @@ def prepare_journal(path: Path) -> list[str]:
     if migrations.is_readable(found):
         _check_records(path)
     if found == migrations.FORMAT:
-        return []
+        return _choose_journal_mode(path)
     for old_format in range(found, migrations.FORMAT):
         migrations.migrate(path, old_format)
     _check_records(path)
     return [
         f"the journal was migrated from format {found} to {migrations.FORMAT}, which older releases"
-        f" cannot open; the old file is kept as {migrations.copy_path(path, found)}"
+        f" cannot open; the old file is kept as {migrations.copy_path(path, found)}",
+        *_choose_journal_mode(path),
     ]
 
 
-def _create(path: Path) -> None:
-    # The file appears whole or not at all, so an empty journal can only be a damaged one.
+@contextmanager
+def new_journal(path: Path) -> Iterator[SqliteDatabase]:
+    """The file appears whole or not at all, so an empty journal can only be a damaged one."""
     with (
         as_journal_error(f"cannot create the journal {path}"),
         written_atomically(path, mode=0o644) as draft,  # SQLite's default; the folder is private
         closing(connect(draft, writable=True)) as db,
     ):
         migrations.create_schema(db)
-        cluster_id = msgspec.json.encode(uuid.uuid4().hex[:12])
-        db.execute("INSERT INTO meta VALUES ('cluster', ?)", (cluster_id,))
-        db.execute("PRAGMA journal_mode = WAL")
+        yield SqliteDatabase(db, None)
+
+
+def retire(path: Path) -> None:
+    """Keep a journal that has been moved, as one file under a name that `up` does not look for."""
+    with as_journal_error(f"cannot retire the journal {path}"):
+        with closing(connect(path, writable=True)) as db:
+            db.execute("PRAGMA journal_mode = DELETE")
+        path.replace(path.with_suffix(".moved.db"))
+        writers_lock(path).unlink(missing_ok=True)
+
+
+def _create(path: Path) -> None:
+    with new_journal(path) as db:
+        Journal(db).set_value("cluster", uuid.uuid4().hex[:12])
+
+
+def _choose_journal_mode(path: Path) -> list[str]:
+    """A write-ahead log needs shared memory, which a network filesystem cannot be trusted with."""
+    kind = network_filesystem(path)
+    failure = f"cannot write the journal {path}"
+    with as_journal_error(failure), closing(connect(path, writable=True)) as db:
+        db.execute(f"PRAGMA journal_mode = {'DELETE' if kind else 'WAL'}")
+    slow = (
+        f"the journal {path} is on {kind}, so commits are slow and wait for readers; put"
+        " RAYKORN_STATE_DIR on a local disk, or the journal in PostgreSQL"
+    )
+    return [slow] if kind else []
 
 
 def _check_file(path: Path) -> int:

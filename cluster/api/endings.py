@@ -39,9 +39,8 @@ class Endings:
     def check(self) -> None:
         """Wake those whose wait is over. It reads no job unless the journal has changed."""
         try:
-            with self._journal.snapshot():
-                version = self._journal.version()
-                ended = [] if version == self._checked else self._journal.ended(list(self.waiters))
+            version = self._journal.version()  # first, so that no commit can go unnoticed
+            ended = [] if version == self._checked else self._journal.ended(list(self.waiters))
             self._checked = version
         except JournalError:
             ended = list(self.waiters)  # each reads the journal, and reports the error itself

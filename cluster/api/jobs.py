@@ -65,8 +65,10 @@ class Jobs:
     async def submit_as(self, request: str, spec: Spec, owner: Requester | None = None) -> Receipt:
         """`request` is an idempotency key among everyone's. The owner is the caller by default."""
         service, by = self._service, self.requester
-        if (await service.supervisor.status()).stopping:
+        if (status := await service.supervisor.status()).stopping:
             raise Unavailable("the scheduler is stopping, and takes no new jobs")
+        if status.journal_error:
+            raise Unavailable(f"the job was not submitted: {status.journal_error}")
         if spec.working_dir:
             await service.uploads.require("working_dir", spec.working_dir, as_folder=True)
         if spec.call:

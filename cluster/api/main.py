@@ -41,8 +41,9 @@ class ApiMain(ApiCalls):
     async def open(self, setup: ApiSetup) -> str:
         state, fail = StateDir(setup.state_dir), self._lifecycle.fail
         log_to(state.logs / "api.log")
+        supervisor = self._channel.other_end
         service = Service(
-            setup.config, state, self._channel.other_end, setup.started, setup.node_path
+            setup.config, state, supervisor, setup.started, setup.node_path, setup.database
         )
         sampling = Background(fail)
         self._lifecycle.own("sampling", sampling.cancel)

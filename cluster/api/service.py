@@ -23,6 +23,7 @@ from raykorn.cluster.tools.audit import differences
 from raykorn.protocol.actor_calls import ReportCalls
 from raykorn.protocol.api_calls import SupervisorCalls
 from raykorn.protocol.errors import Unavailable
+from raykorn.protocol.journal_url import PostgresAddress
 from raykorn.protocol.launch import LaunchConfig
 from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.queues.load import Queues, load_queues
@@ -54,24 +55,26 @@ class Service:
         supervisor: SupervisorCalls,
         started: float,
         node_path: str = "",
+        database: PostgresAddress | None = None,
     ) -> None:
         self.config = config
         self.state = state
         self.supervisor = supervisor
         self.actors = ActorProxies(supervisor.call_actor)
+        self.journal_address = database or state.journal
         # Only for reads of a few rows by their keys. All others go through `read`.
-        self.journal = journal = Journal.open(state.journal, writable=False)
+        self.journal = journal = Journal.open(self.journal_address, writable=False)
         self.endings = Endings(journal)
         self.started = started
         self.cluster = journal.cluster()
         self.partition = self.settings().config  # the shim's, as last applied
         self.spans = state.spans
         self.output = state.output / self.cluster
-        self.uploads = Uploads(state.uploads)
+        self.uploads = Uploads(state.uploads, database)
         self.ray_submissions: set[str] = set()  # the submission ids that are being submitted
         pythons = (shutil.which(name, path=node_path) for name in ("python", "python3"))
         self.defaults = DefaultsView(config.defaults.export, next(filter(None, pythons), ""))
-        self.tokens = Tokens(state)
+        self.tokens = Tokens(state, database)
         self.last_hour: deque[Sample] = deque(maxlen=round(3600 / SAMPLE_EVERY))
         self.last_day: deque[Sample] = deque(maxlen=24 * 60)
         self._readers = ThreadPoolExecutor(READERS, "journal-reader")
@@ -87,7 +90,7 @@ class Service:
         """Run a query on another thread and on one snapshot, so that other requests go on."""
 
         def run() -> T:
-            journal = Journal.open(self.state.journal, writable=False)
+            journal = Journal.open(self.journal_address, writable=False)
             with closing(journal), journal.snapshot():
                 return query(journal)
 
@@ -97,7 +100,7 @@ class Service:
         """For the few rows that are not the shim's. It may wait for the shim's commit."""
 
         def run() -> None:
-            with closing(Journal.open(self.state.journal)) as journal:
+            with closing(Journal.open(self.journal_address)) as journal:
                 change(journal)
 
         await in_thread(run)

@@ -13,8 +13,11 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from raykorn.actors.store.journal import Journal
+from raykorn.actors.store.tables import TOKENS
 from raykorn.cluster.statedir import StateDir, ensure_secret, own_name, write_private
 from raykorn.protocol.errors import BadInput, Forbidden, NotFound, Unavailable, quote
+from raykorn.protocol.journal_url import PostgresAddress
 from raykorn.protocol.views import TokenView
 
 ADMIN, USER, READER = "admin", "user", "reader"
@@ -34,11 +37,15 @@ class TokenFile(msgspec.Struct, omit_defaults=True):
 
 
 class Tokens:
-    def __init__(self, state: StateDir) -> None:
+    def __init__(self, state: StateDir, database: PostgresAddress | None = None) -> None:
+        """With a database, that has what `tokens.json` would."""
         self._path = state.tokens
+        self._journal = Journal.open(database) if database else None
         self._owner_secret = ensure_secret(state.token).encode()
         self._owner = Caller("owner", own_name(), [], ADMIN, state.token.stat().st_mtime)
         self._created = self._read()  # by digest
+        self._shared_id = f"owner-{_digest(state.identity)[:6]}"
+        self._share_owners_token()
 
     def for_header(self, authorization: str) -> Caller | None:
         """None if the token is unknown, revoked or expired. Open streams keep asking this."""
@@ -52,7 +59,7 @@ class Tokens:
         return "the token is missing or wrong; `raykorn token` prints it"
 
     def listed(self) -> list[TokenView]:
-        return [self._owner, *self._created.values()]
+        return [self._owner, *(t for t in self._created.values() if t.id != self._shared_id)]
 
     def create(
         self, user: str, groups: list[str], role: Role, expires: float | None = None
@@ -68,13 +75,21 @@ class Tokens:
         return replace(made, token=secret)
 
     def revoke(self, id: str) -> TokenView:
-        if id == self._owner.id:
+        if id in (self._owner.id, self._shared_id):
             raise BadInput("to change the owner's token, delete its file and restart")
         revoked = next((token for token in self._created.values() if token.id == id), None)
         if revoked is None:
             raise NotFound(f"no token {quote(id)}; `raykorn token list` gives their ids")
         self._write({key: token for key, token in self._created.items() if token.id != id})
         return revoked
+
+    def _share_owners_token(self) -> None:
+        """In a database it is also kept as an ordinary token, so that it works after a takeover."""
+        tokens = {key: old for key, old in self._created.items() if old.id != self._shared_id}
+        if self._journal:
+            tokens[_digest(self._owner_secret.decode())] = replace(self._owner, id=self._shared_id)
+        if tokens != self._created:
+            self._write(tokens)
 
     def _find(self, authorization: str) -> TokenView | None:
         scheme, _, token = authorization.partition(" ")
@@ -85,7 +100,10 @@ class Tokens:
 
     def _read(self) -> dict[str, TokenView]:
         try:
-            stored = msgspec.json.decode(self._path.read_bytes(), type=TokenFile)
+            if self._journal:
+                stored = self._journal.value(TOKENS, TokenFile) or TokenFile(FORMAT)
+            else:
+                stored = msgspec.json.decode(self._path.read_bytes(), type=TokenFile)
         except FileNotFoundError:
             return {}
         except msgspec.DecodeError as error:
@@ -100,7 +118,10 @@ class Tokens:
         for digest, token in tokens.items():
             (stored.tokens if token.expires is None else stored.expiring)[digest] = token
         try:
-            write_private(self._path, msgspec.json.encode(stored).decode())
+            if self._journal:
+                self._journal.set_value(TOKENS, stored)
+            else:
+                write_private(self._path, msgspec.json.encode(stored).decode())
         except OSError as error:
             raise Unavailable(f"cannot write {self._path}: {error.strerror}") from None
         self._created = tokens

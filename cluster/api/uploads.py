@@ -12,12 +12,15 @@ from functools import lru_cache
 from pathlib import Path
 
 from raykorn.protocol.errors import BadInput, Unavailable, quote
+from raykorn.protocol.journal_url import PostgresAddress
 from raykorn.protocol.uploads import DIGEST, MAX_FILES, MAX_UNPACKED
 
 
 class Uploads:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, database: PostgresAddress | None = None) -> None:
+        """With a database, that has them all, and the folder is a cache."""
         self._folder = folder
+        self._database = database
 
     def has(self, digest: str) -> bool:
         """This counts as a use, so the file will not expire before its job is submitted."""
@@ -62,13 +65,28 @@ class Uploads:
                 await asyncio.to_thread(os.fsync, draft.fileno())  # a job will rely on it
                 with suppress(FileExistsError):
                     os.link(draft.name, self._path(digest))
+            await self._keep(digest)
         return digest
 
     async def require(self, field: str, digest: str, as_folder: bool) -> None:
-        if not (re.fullmatch(DIGEST, digest) and self.has(digest)):
+        with _reporting_failure():
+            is_known = re.fullmatch(DIGEST, digest) and await self._keep(digest)
+        if not is_known:
             raise BadInput(f"{field}: {quote(digest)} is not the digest of an upload")
         if as_folder and (problem := await asyncio.to_thread(_archive_problem, self._path(digest))):
             raise BadInput(f"{field}: {problem}")
+
+    async def _keep(self, digest: str) -> bool:
+        """`has`, after which both the folder and the database have it."""
+        if not self._database:
+            return self.has(digest)
+        from raykorn.actors.store.postgres import uploads
+
+        path = self._path(digest)
+        if not (self.has(digest) or await asyncio.to_thread(uploads.restore, self._database, path)):
+            return False
+        await asyncio.to_thread(uploads.save, self._database, path)
+        return True
 
     def size(self, digest: str) -> int:
         return self._path(digest).stat().st_size

@@ -11,6 +11,7 @@ from raykorn.cluster.cli import (
     config,
     controls,
     jobs,
+    journal,
     nodes,
     operate,
     run,
@@ -72,5 +73,6 @@ _add("Cluster", access.console, access.jaeger, operate.clean_up)
 _add("Cluster", admin_log, completion)
 app.add_typer(access.token, name="token", rich_help_panel="Cluster")
 app.add_typer(config.app, name="config", rich_help_panel="Cluster")
+app.add_typer(journal.app, name="journal", rich_help_panel="Cluster")
 _add("Checks", operate.audit, chaos.chaos, config.replay)
 _add("What if", whatif.simulate, whatif.export)

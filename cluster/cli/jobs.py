@@ -138,7 +138,7 @@ def trace(
     """Show a task's path through the four actors, or an actor's latest starts and stops."""
     state, jaeger_url = StateDir(), None
     serving = os.environ.get("RAYKORN_URL") or (state.is_locked() and state.api_url.exists())
-    if id in ACTORS and not serving and state.journal.exists():
+    if id in ACTORS and not serving and (state.journal.exists() or state.journal_pointer.exists()):
         # With no API, as after an `up` that failed, the state folder still has the actor's spans.
         from raykorn.cluster.launch.actor_traces import left_in
 

@@ -11,6 +11,7 @@ import typer
 from raykorn.cluster.cli import render
 from raykorn.cluster.cli.output import AsJson, note, plain, print_json, progress, warn
 from raykorn.cluster.client.api import Api, Json
+from raykorn.cluster.client.transport import split_urls
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.views import MAX_DIFFERENCES, QueueView, StatusView
@@ -27,6 +28,12 @@ def up(
     jaeger: Annotated[
         bool,
         typer.Option("--jaeger", help="Also start the Jaeger on PATH, and send it the traces."),
+    ] = False,
+    standby: Annotated[
+        bool,
+        typer.Option(
+            "--standby", help="Take over when the leader's lease lapses. Needs PostgreSQL."
+        ),
     ] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -46,7 +53,16 @@ def up(
                     print(f"Its traces go to Jaeger at {status['jaeger_url']}")
             typer.echo(nl=False)  # flush, as with --foreground the command does not exit yet
 
-        control.up(StateDir(), config, foreground, show_step, warn, on_ready, jaeger)
+        def on_standing_by(report: Json) -> None:
+            spinner.close()
+            if as_json:
+                print_json(report)
+            else:
+                print(f"Raykorn is standing by at {report['api_url']}")
+            typer.echo(nl=False)
+
+        standing_by = on_standing_by if standby else None
+        control.up(StateDir(), config, foreground, show_step, warn, on_ready, jaeger, standing_by)
 
 
 def down(
@@ -67,9 +83,10 @@ def down(
         mode = Mode.KEEP_TASKS
     else:
         mode = Mode.STOP
-    state, url = StateDir(), os.environ.get("RAYKORN_URL", "").rstrip("/")
+    state, named = StateDir(), os.environ.get("RAYKORN_URL", "")
+    urls = [url.rstrip("/") for url in split_urls(named)]
     own_url = state.api_url.read_text() if state.api_url.exists() else ""
-    if url and url != own_url and (own_url or not has_remains(state)):
+    if named and own_url not in urls and (own_url or not has_remains(state)):
         raise BadInput(
             f"RAYKORN_URL names another cluster, and `down` stops only that of {state.path}"
         )
@@ -113,11 +130,15 @@ def status(as_json: AsJson = False) -> None:
     typer.echo(render.actors(view))
     print()
     restarts = f" (restarts: {view.api_restarts})" if view.api_restarts else ""
-    print(f"API    {view.api_url}{restarts}{' (stopping)' if view.stopping else ''}")
-    print(f"Ray    {view.ray_address}")
-    print(f"State  {plain(view.state_dir)}")
+    print(f"API     {view.api_url}{restarts}{' (stopping)' if view.stopping else ''}")
+    print(f"Ray     {view.ray_address}")
+    print(f"State   {plain(view.state_dir)}")
+    if view.journal.startswith("postgres"):
+        print(f"Journal {plain(view.journal_error or view.journal)}")
+    for standby in view.standbys:
+        print(f"Standby {plain(standby)}")
     if view.jaeger_url:
-        print(f"Jaeger {plain(view.jaeger_url)}")
+        print(f"Jaeger  {plain(view.jaeger_url)}")
 
 
 def queues(as_json: AsJson = False) -> None:

@@ -5,7 +5,6 @@ reads a reply's fields first converts it to its type in `protocol/views.py`.
 """
 
 import hashlib
-import http.client
 import json
 import os
 import re
@@ -14,42 +13,30 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlencode
 
 import msgspec
 from typing_extensions import Self
 
-from raykorn.cluster.client.trust import describe_connection_error, tls_context
+from raykorn.cluster.client.transport import Reply, Transport
 from raykorn.cluster.statedir import StateDir, own_name
 from raykorn.protocol.errors import (
     BadInput,
     Forbidden,
     NotFound,
-    RaykornError,
     StillStarting,
-    Unauthorized,
     Unavailable,
-    quote,
 )
 from raykorn.protocol.jobs import job_id, parse_id, task_id
 from raykorn.protocol.views import DefaultsView, JobView
 
 PAGE = 1000  # the most items that the API returns at once
 MAX_WAIT = 30  # the most seconds that we ask the API to hold a request for a job's end
-TIMEOUT = 75.0  # longer than the API waits for anything
 RECOVERY_TIMEOUT = 600.0  # how long a cancel is repeated while the shim recovers its tasks
 REMEMBER_FOR = 5.0  # seconds; it spares a stream of submissions two requests each
 SMALL_UPLOAD = 2**16  # below this many bytes, sending is cheaper than asking whether it is there
-
-_ERRORS_BY_STATUS: dict[int, type[RaykornError]] = {
-    401: Unauthorized,
-    403: Forbidden,
-    404: NotFound,
-}
-_ERRORS_BY_STATUS |= dict.fromkeys((400, 409, 413), BadInput)
 
 _split_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
@@ -93,7 +80,10 @@ class Api:
     """One connection to the API, for one thread at a time."""
 
     def __init__(self, url: str, token: str, pinned_certificate: str = "") -> None:
-        """With `pinned_certificate`, the server's own, no other certificate is trusted."""
+        """`url` may list a leader and its standbys, with commas between.
+
+        With `pinned_certificate`, the server's own, no other certificate is trusted.
+        """
         if not (token.isascii() and token.isprintable()):
             raise BadInput("RAYKORN_TOKEN has characters that no token has")
         self.token = token
@@ -106,20 +96,13 @@ class Api:
         self._connect_to(url, pinned_certificate)
 
     def _connect_to(self, url: str, pinned_certificate: str) -> None:
-        self.url = url
         self._pinned_certificate = pinned_certificate
-        is_https = url.lower().startswith("https://")
-        tls = {"context": tls_context(pinned_certificate)} if is_https else {}
-        try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
-            classes = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
-            self._new_connection = partial(
-                classes[parts.scheme], parts.hostname or "", parts.port, timeout=TIMEOUT, **tls
-            )
-            self._connection = self._new_connection()
-        except (KeyError, ValueError, http.client.InvalidURL):
-            raise BadInput(f"RAYKORN_URL: {quote(url)} is not like http://127.0.0.1:9080") from None
-        self._prefix = parts.path.rstrip("/")
+        self._transport = Transport(url, pinned_certificate)
+
+    @property
+    def url(self) -> str:
+        """Of several, the one that answered last."""
+        return self._transport.urls[0]
 
     @classmethod
     def find(cls) -> "Api":
@@ -139,7 +122,7 @@ class Api:
 
     def clone(self) -> "Api":
         """Another connection to the same scheduler, for another thread."""
-        api = Api(self.url, self.token, self._pinned_certificate)
+        api = Api(",".join(self._transport.urls), self.token, self._pinned_certificate)
         api._state = self._state
         return api
 
@@ -168,7 +151,7 @@ class Api:
         self.close()
 
     def close(self) -> None:
-        self._connection.close()
+        self._transport.close()
 
     def submit(
         self, job: Json, submitted_from: str = "", call: str = "", key: str = "", **extras: object
@@ -356,40 +339,8 @@ class Api:
 
     def _request(
         self, method: str, path: str, body: bytes | None, extra_headers: dict[str, str]
-    ) -> tuple[http.client.HTTPResponse, bytes]:
-        # Any request is safe to retry: a submission's idempotency key makes it count only once.
-        for retries_left in (2, 1, 0):
-            try:
-                self._connection.request(
-                    method, f"{self._prefix}/v1{path}", body, self._headers | extra_headers
-                )
-                response = self._connection.getresponse()
-                reply: bytes = response.read()
-                break
-            except (OSError, http.client.HTTPException) as error:
-                self._replace_connection()
-                if not retries_left or isinstance(error, TimeoutError):
-                    cause = describe_connection_error(error, self.url, self._pinned_certificate)
-                    raise Unavailable(
-                        f"cannot reach the scheduler at {self.url}: {cause}"
-                    ) from None
-            except BaseException:  # after Ctrl-C the connection is in the middle of a request
-                self._replace_connection()
-                raise
-        if response.status < 300:
-            return response, reply
-        try:
-            message = json.loads(reply)["error"]
-        except (ValueError, LookupError, TypeError):
-            raise Unavailable(f"{self.url} answered {response.status} {response.reason}") from None
-        if response.getheader("Retry-After"):
-            raise StillStarting(message)
-        raise _ERRORS_BY_STATUS.get(response.status, Unavailable)(message)
-
-    def _replace_connection(self) -> None:
-        # A closed connection keeps the headers of a half-built request, and would send them next.
-        self._connection.close()
-        self._connection = self._new_connection()
+    ) -> Reply:
+        return self._transport.request(method, path, body, self._headers | extra_headers)
 
 
 def _address_in(state: StateDir) -> tuple[str, str]:

@@ -6,10 +6,9 @@ only the operator may have them removed.
 """
 
 import asyncio
-from contextlib import closing
 
-from raykorn.actors.store.journal import Journal
 from raykorn.cluster.launch.joined_ray import JoinedRay, last_joined
+from raykorn.cluster.launch.journal_location import cluster_of, read_pointer
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput, RaykornError, quote
 
@@ -34,16 +33,15 @@ def clean_up(state: StateDir, address: str, cluster: str) -> str:
     address = address or last_joined(state)
     if address in ("", "local"):
         raise BadInput("this is for a joined cluster; give --config with its ray.address")
-    if state.journal.exists():
-        with closing(Journal.open(state.journal, writable=False)) as journal:
-            if journal.cluster() == cluster:
-                raise BadInput(f"{cluster} is this state folder's own cluster; use `raykorn down`")
-    return asyncio.run(_clean_up(JoinedRay(state, address), state.owner, cluster))
+    own = pointer.cluster if (pointer := read_pointer(state)) else ""
+    if cluster == (cluster_of(state.journal) if state.journal.exists() else own):
+        raise BadInput(f"{cluster} is this state folder's own cluster; use `raykorn down`")
+    return asyncio.run(_clean_up(JoinedRay(state, address), cluster))
 
 
-async def _clean_up(ray: JoinedRay, owner: str, cluster: str) -> str:
+async def _clean_up(ray: JoinedRay, cluster: str) -> str:
     await ray.check()
-    ray.connect()
+    ray.connect("raykorn-clean-up")
     from raykorn.cluster.backends.ray.agents import Agents
     from raykorn.cluster.backends.ray.backend import tear_down
     from raykorn.cluster.backends.ray.leftovers import holdings_by_cluster
@@ -53,5 +51,5 @@ async def _clean_up(ray: JoinedRay, owner: str, cluster: str) -> str:
         raise BadInput(f"Ray at {ray.address} has nothing of a cluster {quote(cluster)}")
     if held.is_up:
         raise RaykornError(f"the cluster {cluster} is up; run `raykorn down` in its state folder")
-    await tear_down(Agents(cluster, owner, None), keep_tasks=False, grace=GRACE)
+    await tear_down(Agents.joined(cluster), keep_tasks=False, grace=GRACE)
     return f"Ended the tasks of {cluster}, and removed its {held.groups} placement groups"

@@ -18,6 +18,7 @@ from raykorn.actors.runtime.heartbeat import Heartbeat
 from raykorn.actors.runtime.lifecycle import START, Background, in_thread
 from raykorn.actors.runtime.remote import proxy_for
 from raykorn.actors.runtime.timeouts import async_timeout
+from raykorn.actors.store.database import JournalError
 from raykorn.cluster.backends.ray.nodes import pinned_to
 from raykorn.cluster.launch import processes
 from raykorn.cluster.launch.failpoints import take_failpoint
@@ -42,6 +43,7 @@ STOP_TIMEOUT = 5.0
 STABLE_AFTER = 10.0  # an actor that has run this long starts a new count of failures
 CRASH_LOOP_FAILURES = 3
 LONGEST_BACKOFF = 30.0
+JOURNAL_RETRY_DELAY = 0.5
 RESTARTING, CRASH_LOOP = "restarting", "crash-loop"
 
 log = logging.getLogger(__name__)
@@ -81,14 +83,18 @@ class ActorSupervisor:
         self,
         kinds: tuple[type[Actor], ...],
         setup: Callable[[str, Failpoint | None], Setup],
+        outage: Callable[[], str],
         state: StateDir,
         hang_timeout: float,
         runtime_env: dict[str, Any],
         tracer: Tracer,
         fail: Callable[[BaseException], None],
     ) -> None:
-        """`setup` gives each incarnation its epoch. `fail` is told of a failure during `start`."""
+        """`setup` gives each incarnation its epoch, and blocks. No actor runs while `outage` gives
+        a cause. `fail` is told of a failure during `start`.
+        """
         self._setup = setup
+        self._outage = outage
         self._failpoints = state.failpoints
         self._hang_timeout = hang_timeout
         self._runtime_env = runtime_env
@@ -141,6 +147,8 @@ class ActorSupervisor:
                     raise error.cause from None
             except ray.exceptions.RayError as error:
                 log.debug("the %s did not answer: %s", name, error)
+            if cause := self._outage():
+                raise JournalError(cause)
             if time.monotonic() > deadline or actor.state == CRASH_LOOP:
                 raise actor.unavailable()
             await asyncio.sleep(pause)
@@ -180,9 +188,24 @@ class ActorSupervisor:
             return 0.0
         return min(2.0 ** (actor.failures - CRASH_LOOP_FAILURES), LONGEST_BACKOFF)
 
+    async def _next_setup(self, actor: ManagedActor) -> Setup:
+        """A journal that fails is no fault of the actor's, and is tried again with no back-off."""
+        name = actor.kind.name
+        failpoint = take_failpoint(self._failpoints, name)
+        while True:
+            try:
+                if cause := self._outage():
+                    raise JournalError(cause)
+                return await in_thread(partial(self._setup, name, failpoint))
+            except JournalError as error:
+                if not (self._all_started or self._outage()):
+                    raise
+                actor.state, actor.error = CRASH_LOOP, str(error)
+            await asyncio.sleep(JOURNAL_RETRY_DELAY)
+
     async def _launch(self, actor: ManagedActor) -> None:
         name, actor.step = actor.kind.name, ""
-        setup = self._setup(name, take_failpoint(self._failpoints, name))
+        setup = await self._next_setup(actor)
         actor.epoch, actor.state = setup.epoch, LifecycleState.STARTING
         options = self._classes[name].options(
             name=f"raykorn-{setup.cluster}-{name}-{setup.epoch}",
@@ -211,6 +234,8 @@ class ActorSupervisor:
             running = actor.state == LifecycleState.RUNNING
             health = await self._health(actor, 0.5 if running else 0.05, self._hang_timeout)
             actor.step = health.step
+            if cause := self._outage():
+                raise JournalError(cause)
             if health.state in (LifecycleState.STOPPED, LifecycleState.FAILED):
                 actor.state = LifecycleState.FAILED
                 raise RaykornError(health.error or "it was stopped")

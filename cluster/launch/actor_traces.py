@@ -1,10 +1,11 @@
-"""The traces of an actor's starts and stops. They need only the state folder."""
+"""The traces of an actor's starts and stops. They need no running scheduler."""
 
 from contextlib import closing
 from pathlib import Path
 
 from raykorn.actors.runtime.lifecycle import START, STOP
 from raykorn.actors.store.journal import Journal
+from raykorn.cluster.launch.journal_location import locate
 from raykorn.cluster.statedir import StateDir
 from raykorn.tracing.spans import Span, lifecycle_key, task_of
 from raykorn.tracing.store import read_traces
@@ -22,5 +23,6 @@ def latest(spans: Path, cluster: str, actor: str, epoch: int) -> list[Span]:
 
 def left_in(state: StateDir, actor: str) -> list[Span]:
     """For a cluster that is not running."""
-    with closing(Journal.open(state.journal, writable=False)) as journal, journal.snapshot():
+    address = locate(state) or state.journal
+    with closing(Journal.open(address, writable=False)) as journal, journal.snapshot():
         return latest(state.spans, journal.cluster(), actor, journal.epoch(actor))

@@ -104,6 +104,9 @@ class ApiSupervisor:
         listeners = {"api": setup.config.api, "grpc": setup.config.grpc}
         kept = {name: self._with_tls_in_memory(one) for name, one in listeners.items()}
         setup = setup._replace(config=setup.config.model_copy(update=kept))
+        if not processes.is_alive(self._current.process):  # a standby's may have waited for months
+            await self._current.stop(grace=0)
+            self._current = ApiProcess(self._state, self._listener)
         try:
             self.grpc_address = await self._current.open(setup, supervisor)
         except (ChannelClosed, Stalled, psutil.Error) as error:

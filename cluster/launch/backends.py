@@ -2,6 +2,8 @@
 
 import os
 import socket
+from dataclasses import replace
+from functools import partial
 
 from raykorn.actors.core.actor import CoreActor
 from raykorn.actors.dispatcher.actor import DispatcherActor
@@ -12,8 +14,9 @@ from raykorn.actors.shim.pods.actor import PodShimActor
 from raykorn.cluster.backends.ray.agents import Agents
 from raykorn.cluster.backends.ray.session_relay import SessionRelay
 from raykorn.cluster.launch.local_ray import THIS_MACHINE
-from raykorn.cluster.statedir import StateDir
+from raykorn.cluster.statedir import StateDir, ensure_secret
 from raykorn.protocol.backend import Backend
+from raykorn.protocol.journal_url import PASSWORD_VARIABLE, PostgresAddress
 from raykorn.protocol.launch import LaunchConfig
 from raykorn.protocol.resources import CPU, MEMORY, MILLI
 
@@ -21,7 +24,13 @@ FOR_JOBS: tuple[type[Actor], ...] = (ShimActor, CoreActor, DispatcherActor, Plac
 FOR_PODS: tuple[type[Actor], ...] = (PodShimActor, CoreActor, DispatcherActor, PlaceholderPodsActor)
 
 
-def make_backend(config: LaunchConfig, state: StateDir, cluster: str, queues: str) -> Backend:
+def make_backend(
+    config: LaunchConfig,
+    state: StateDir,
+    cluster: str,
+    queues: str,
+    database: PostgresAddress | None,
+) -> Backend:
     if config.backend == "kubernetes":
         from raykorn.cluster.backends.kubernetes.backend import KubernetesBackend
         from raykorn.cluster.backends.kubernetes.connection import ConnectionConfig
@@ -41,13 +50,21 @@ def make_backend(config: LaunchConfig, state: StateDir, cluster: str, queues: st
 
     files = Files(state.uploads, state.output / cluster, config.retention.log_size)
     settings = NodeSettings(config.ray.unconfined == "refuse", config.fence_after)
-    return RayBackend(_agents(config, state, cluster), files, settings)
+    if database:
+        from raykorn.actors.store.postgres import uploads
+
+        log_store = ensure_secret(state.output_id)
+        files = replace(files, log_store=log_store, restore=partial(uploads.restore, database))
+        settings = replace(settings, withheld=(PASSWORD_VARIABLE,))
+    return RayBackend(agents_of(config, state, cluster), files, settings)
 
 
 def make_session_relay(config: LaunchConfig, state: StateDir, cluster: str) -> SessionRelay | None:
-    return SessionRelay(_agents(config, state, cluster)) if config.backend == "ray" else None
+    return SessionRelay(agents_of(config, state, cluster)) if config.backend == "ray" else None
 
 
-def _agents(config: LaunchConfig, state: StateDir, cluster: str) -> Agents:
-    folder = state.nodes / cluster if config.ray.address == "local" else None
-    return Agents(cluster, state.owner, folder)
+def agents_of(config: LaunchConfig, state: StateDir, cluster: str) -> Agents:
+    is_local = config.ray.address == "local"
+    return (
+        Agents(cluster, state.owner, state.nodes / cluster) if is_local else Agents.joined(cluster)
+    )

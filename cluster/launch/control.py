@@ -55,8 +55,12 @@ def up(
     warn: Report,
     ready: Callable[[dict[str, Any]], None],
     jaeger: bool = False,
+    standing_by: Callable[[dict[str, Any]], None] | None = None,
 ) -> None:
-    """Returns once the scheduler is ready or, in the foreground, once it has stopped."""
+    """Returns once the scheduler is ready or, in the foreground, once it has stopped.
+
+    With `standing_by` it starts as a standby, and a report to that counts as being ready.
+    """
     if sys.platform != "linux":
         raise RaykornError("the scheduler runs on Linux only")
     state.create()
@@ -64,7 +68,8 @@ def up(
         where = f" at {state.api_url.read_text()}" if state.api_url.exists() else ""
         raise BadInput(f"already running or stopping{where}, with the state folder {state.path}")
     state.api_url.unlink(missing_ok=True)  # a killed supervisor's port may be anyone's by now
-    flags = [name for name, is_set in (("foreground", foreground), ("jaeger", jaeger)) if is_set]
+    given = {"foreground": foreground, "jaeger": jaeger, "standby": standing_by}
+    flags = [name for name, is_set in given.items() if is_set]
     interrupts: list[int] = []
     # Signals are blocked until both processes have their handlers, so that none is missed.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*INTERRUPTS, *STOP_SIGNALS.values()})
@@ -89,9 +94,12 @@ def up(
                     progress(report["progress"])
                 if "warning" in report:
                     warn(report["warning"])
-                if "ready" in report and not interrupts:
+                if report.keys() & {"ready", "standby"} and not interrupts:
                     was_ready = True
-                    ready(report["ready"])
+                    if standing_by and "standby" in report:
+                        standing_by(report["standby"])
+                    else:
+                        ready(report["ready"])
                     if not foreground and not interrupts:
                         supervisor.returncode = 0  # so that Popen does not wait for its exit
                         return

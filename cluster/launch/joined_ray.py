@@ -69,8 +69,8 @@ class JoinedRay:
                 f"what listens at {self.address} does not answer as Ray's head"
             ) from None
 
-    def connect(self) -> None:
-        connect(self.address, self._state)
+    def connect(self, namespace: str) -> None:
+        connect(self.address, namespace)
 
     def actor_environment(self) -> dict[str, Any]:
         """The node's own Python need not have Raykorn, so the four actors run on ours."""

@@ -174,8 +174,8 @@ class LocalRay:
         await asyncio.gather(*map(self._wait_started, names, [head, *others]))
         write_private(self._state.ray, msgspec.json.encode(self.record).decode())
 
-    def connect(self) -> None:
-        connect(self.address, self._state)
+    def connect(self, namespace: str) -> None:
+        connect(self.address, namespace)
         self._is_connected = True
 
     def actor_environment(self) -> dict[str, Any]:
@@ -332,11 +332,10 @@ class LocalRay:
         raise RaykornError(f"Ray's {name.replace('-', ' ', 1)} did not start: {cause} (see {see})")
 
 
-def connect(address: str, state: StateDir) -> None:
+def connect(address: str, namespace: str) -> None:
     """Become the cluster's driver. This call blocks."""
     import ray  # not at the top, because Ray reads its environment on import
 
-    namespace = f"raykorn-{state.owner}"
     ray.init(address, namespace=namespace, log_to_driver=False, logging_level=logging.WARNING)
 
 

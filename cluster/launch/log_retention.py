@@ -26,7 +26,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from raykorn.actors.store.journal import Journal
+from raykorn.actors.store.journal import Journal, JournalAddress
 from raykorn.cluster.launch import log_files
 from raykorn.cluster.node.runner.log_quota import AGE, FULL_DISK, LOST, TOTAL_CAP, LogQuota
 from raykorn.cluster.statedir import StateDir
@@ -66,8 +66,11 @@ class _Folder:
 
 
 class LogRetention:
-    def __init__(self, state: StateDir, cluster: str, retention: Retention) -> None:
+    def __init__(
+        self, state: StateDir, journal: JournalAddress, cluster: str, retention: Retention
+    ) -> None:
         self._state = state
+        self._journal = journal
         self._folder = state.output / cluster
         self._retention = retention
         self._quota = LogQuota(self._folder)
@@ -104,7 +107,7 @@ class LogRetention:
             if folder.finished < cutoff:
                 self._remove(folder, AGE, with_results=True)
         markers = list((self._folder / LOST).iterdir())
-        with closing(Journal.open(self._state.journal, writable=False)) as journal:
+        with closing(Journal.open(self._journal, writable=False)) as journal:
             kept = _states(journal, (marker.stem for marker in markers))
         for marker in markers:
             if marker.stem not in kept:
@@ -171,7 +174,7 @@ class LogRetention:
         """With the folders of earlier clusters, whose journals have been deleted."""
         paths = list(self._state.output.glob("*/job-*"))
         known = self._finished
-        with closing(Journal.open(self._state.journal, writable=False)) as journal:
+        with closing(Journal.open(self._journal, writable=False)) as journal:
             states = _states(journal, (p.name for p in paths if p.parent == self._folder))
             folders = []
             for path in paths:

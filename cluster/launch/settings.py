@@ -23,10 +23,15 @@ def read_queues(config: LaunchConfig) -> tuple[Settings, list[str]]:
     return Settings(queues.partition(config.partition), text, file_text=text), queues.warnings
 
 
-def store_queues(journal: Journal, wanted: Settings) -> list[str]:
-    """The latest change wins, whether an edit of the file or a `config apply`. Returns warnings."""
+def store_queues(journal: Journal, wanted: Settings, is_standby: bool = False) -> list[str]:
+    """The latest change wins, whether an edit of the file or a `config apply`. Returns warnings.
+
+    A standby read its file long ago, so it goes on with its leader's queues.
+    """
     changes = Changes(settings=wanted)
     if stored := journal.settings():
+        if is_standby:
+            return []
         if not wanted.file_text:
             same = stored.text == wanted.text or wanted.text == NAMESPACE_QUEUES
             return [] if same else ["no queues were given, so those last applied stay in force"]

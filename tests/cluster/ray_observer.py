@@ -20,7 +20,7 @@ class RayObserver:
                 "RAY_AUTH_TOKEN_PATH": str(cluster.state.ray_token),
                 "RAY_TMPDIR": record["temp"],
             }
-        namespace = f"raykorn-{cluster.state.owner}" if cluster else "tests"
+        namespace = f"raykorn-{cluster.get('/status')['cluster']}" if cluster else "tests"
         script = f"""
 import json, sys, ray
 ray.init({address!r}, namespace={namespace!r}, log_to_driver=False)

@@ -4,8 +4,10 @@ With a million live tasks this takes many seconds. So it is a generator, which y
 slice, and the actor answers its health checks in between.
 """
 
+import math
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import groupby, islice
+from operator import attrgetter
 from typing import TypeVar
 
 from raykorn.actors.shim import task_spans
@@ -44,12 +46,17 @@ class Recovery:
         state.count_budgets()
 
     def _load(self) -> Iterator[object]:
+        """Jobs and tasks are each read in pages, as a query for each job would be far slower."""
         state, after = self._state, 0
+        by_job = groupby(self._journal.scan_live_tasks(), key=attrgetter("job"))
+        number, its_tasks = next(by_job, (math.inf, iter(())))
         while jobs := self._journal.unfinished_jobs(after, SLICE):
             after = jobs[-1].number
             for job in jobs:
                 self._jobs.add(job)
-                tasks = self._journal.live_tasks_of(job.number)
+                while number < job.number:
+                    number, its_tasks = next(by_job, (math.inf, iter(())))
+                tasks = list(its_tasks) if number == job.number else []
                 state.tasks[job.number] = {task.index: task for task in tasks}
                 times = (task.since for task in tasks if task.stage is not Stage.DELAYED)
                 self._last_change = max(self._last_change, max(times, default=0.0))

@@ -46,7 +46,8 @@ class Audit(Struct):
 @router.head("/healthz", include_in_schema=False)
 @router.get("/healthz", **documented(dict[str, bool]))
 async def health(service: Anyone) -> Response:
-    healthy = all(actor.state == "running" for actor in (await service.supervisor.status()).actors)
+    status = await service.supervisor.status()
+    healthy = not status.journal_error and all(actor.state == "running" for actor in status.actors)
     return reply({"healthy": healthy}, 200 if healthy else 503)
 
 

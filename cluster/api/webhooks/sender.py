@@ -108,7 +108,7 @@ class Webhook:
 
     def _wanted_among(self, ids: range) -> list[tuple[int, Event]]:
         """It blocks. The API's own reader threads are left for its requests."""
-        with closing(Journal.open(self._service.state.journal, writable=False)) as journal:
+        with closing(Journal.open(self._service.journal_address, writable=False)) as journal:
             found = journal.events.for_webhooks(ids, self._kinds)
         return [
             (id, event)

@@ -157,6 +157,11 @@ class Agents:
     # each node works below its own temporary folder.
     folder: Path | None
 
+    @classmethod
+    def joined(cls, cluster: str) -> "Agents":
+        """Their processes are no state folder's, so that a `down` in one does not end them."""
+        return cls(cluster, cluster, None)
+
     @property
     def on_joined_cluster(self) -> bool:
         return self.folder is None

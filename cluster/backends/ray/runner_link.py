@@ -36,7 +36,7 @@ from raykorn.actors.runtime.lifecycle import Background, in_thread
 from raykorn.cluster.backends.ray import log_writer, protocol_1
 from raykorn.cluster.backends.ray.agents import AgentClient
 from raykorn.cluster.backends.ray.runner_codec import decode_event, encode_command, encode_start
-from raykorn.cluster.backends.ray.staging import Stager
+from raykorn.cluster.backends.ray.staging import Restore, Stager
 from raykorn.cluster.node.runner.folder import PROTOCOL
 from raykorn.protocol import backend as b
 from raykorn.protocol import runner as wire
@@ -59,6 +59,7 @@ class Files:
     logs: Path  # its copy of tasks' output
     log_size: int  # the most bytes to keep of each stream
     log_store: str = ""  # tells that copy from another state folder's
+    restore: Restore | None = None  # if the uploads are only a cache of the journal's
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class NodeSettings:
 
     refuses_unconfined: bool = False  # `ray.unconfined` is `refuse`
     fence_after: float = 0.0  # 0 on a cluster whose nodes cannot be cut off
+    withheld: tuple[str, ...] = ()  # the variables that tasks do not inherit
 
 
 DEFAULT_SETTINGS = NodeSettings()
@@ -91,7 +93,7 @@ class RunnerLink:
         self._should_send = asyncio.Event()  # wakes the send loop
         self._should_poll = asyncio.Event()  # clear only while polling is paused
         self._should_copy = asyncio.Event()  # the runner has output that nobody fetches
-        self._stager = Stager(agent, files.uploads, ready=self._queue)
+        self._stager = Stager(agent, files.uploads, files.restore, ready=self._queue)
         self._background = Background(fail)  # the loops, and the starts that wait for a Ray grant
 
     def open(self, emit: Emit, *, pause_when_idle: bool) -> None:
@@ -113,14 +115,19 @@ class RunnerLink:
         elif command.confine_to:
             self._background.spawn(self._add_grant(command))
         else:
-            start = encode_start(command)
-            if self._settings.refuses_unconfined:
-                start["refuses_unconfined"] = True
-            self._stager.add(start)
+            self._stager.add(self._encode_start(command))
+
+    def _encode_start(self, start: b.Start) -> wire.Start:
+        encoded, settings = encode_start(start), self._settings
+        if settings.refuses_unconfined and not start.confine_to:
+            encoded["refuses_unconfined"] = True
+        if settings.withheld:
+            encoded["withheld"] = list(settings.withheld)
+        return encoded
 
     async def _add_grant(self, start: b.Start) -> None:
         """A start that cannot be prepared is sent too, so that its exit is recorded as usual."""
-        command = encode_start(start)
+        command = self._encode_start(start)
         try:
             command["grant"] = await self._describe_grant(start)
         except LookupError as error:

@@ -24,6 +24,8 @@ UPLOAD_CHUNK_BYTES = 8 * 2**20
 MAX_JOBS_IN_BATCH = 16  # none of a batch starts until all of it has been unpacked
 REMEMBER_FOR = 60.0  # far less than the time after which a node deletes unused files
 
+Restore = Callable[[Path], object]  # writes the upload of that path's name there, and blocks
+
 
 class Needs(NamedTuple):
     job: str
@@ -33,11 +35,16 @@ class Needs(NamedTuple):
 
 class Stager:
     def __init__(
-        self, agent: AgentClient, uploads: Path, ready: Callable[[wire.Start], None]
+        self,
+        agent: AgentClient,
+        uploads: Path,
+        restore: Restore | None,
+        ready: Callable[[wire.Start], None],
     ) -> None:
         """`ready` gets each start once its files are on the node, or once it has a `failure`."""
         self._agent = agent
         self._uploads = uploads  # the scheduler's folder of them
+        self._restore = restore
         self._ready = ready
         self._waiting: dict[Needs, list[wire.Start]] = {}  # in the order of arrival
         self._has_work = asyncio.Event()
@@ -99,6 +106,8 @@ class Stager:
         small = {}
         for path in paths:
             with suppress(OSError):  # `_upload` meets the same error, and reports it
+                if self._restore and not path.exists():
+                    self._restore(path)
                 if path.stat().st_size <= SMALL_UPLOAD_BYTES:
                     small[path.name] = path.read_bytes()
         return small

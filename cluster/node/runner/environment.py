@@ -60,6 +60,8 @@ class Environments:
         """It takes the task's accelerators. Raises OSError if its export cannot be read."""
         grant, upload = start.get("grant"), start.get("environment")
         env = self._with_export(upload) if upload else dict(self._node_env)
+        for name in start.get("withheld", ()):
+            env.pop(name, None)
         if grant:
             env |= self._ray_env
         env |= start["env"]

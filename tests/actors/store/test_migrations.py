@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from raykorn.actors.store import migrations
 from raykorn.actors.store.journal import Filter, Journal, JournalError
-from raykorn.actors.store.migrations import FORMAT, Migration, copy_path
 from raykorn.actors.store.prepare import prepare_journal
+from raykorn.actors.store.sqlite import migrations
+from raykorn.actors.store.sqlite.migrations import FORMAT, Migration, copy_path
 from raykorn.protocol.errors import BadInput
 from tests.actors.store import upgrade
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from raykorn.actors.store import migrations
 from raykorn.actors.store.journal import Journal
 from raykorn.actors.store.records import Changes, Job, Stage, Task, Use
+from raykorn.actors.store.sqlite import migrations
 from raykorn.actors.store.usage import seconds_held, steps
 from raykorn.cluster.api.usage import usage
 from raykorn.protocol.jobs import Spec
@@ -42,7 +42,7 @@ def test_the_migration_totals_the_usage_that_is_there():
         old.executemany("INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?)", steps(uses))
         migrations._apply(old, 1)
         new.commit(0, Changes(uses=uses))
-        assert old.execute(totals).fetchall() == new._db.execute(totals).fetchall() != []
+        assert old.execute(totals).fetchall() == new._db.connection.execute(totals).fetchall() != []
 
 
 def sqlite_steps_of_usage(days, waiting):
@@ -55,7 +55,7 @@ def sqlite_steps_of_usage(days, waiting):
     job, counted = Job(1, "", spec, "omar", [], 0.0, "root.q", running=1), []
     with closing(Journal.in_memory()) as journal:
         journal.commit(0, Changes([job], tasks, uses=uses))
-        journal._db.set_progress_handler(lambda: counted.append(1), 10)
+        journal._db.connection.set_progress_handler(lambda: counted.append(1), 10)
         ines, omar = usage(journal, 60 * (minutes.start + 100), 60 * minutes.stop, ["user"])
     assert (ines.hours, omar.user) == ({"vcore": pytest.approx(len(uses) / 100 - 1)}, "omar")
     return len(counted)

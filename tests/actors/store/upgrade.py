@@ -14,8 +14,8 @@ import sys
 from itertools import count
 from pathlib import Path
 
-from raykorn.actors.store import database, migrations
 from raykorn.actors.store.prepare import prepare_journal
+from raykorn.actors.store.sqlite import files, migrations
 from raykorn.protocol.errors import RaykornError
 
 # A second migration, of several statements. The tiny cache makes SQLite write uncommitted pages to
@@ -39,12 +39,12 @@ def kill_after_change(number, folder):
 
     def trace(frame, event, _):
         nonlocal seen
-        if frame.f_code.co_filename not in (migrations.__file__, database.__file__):
+        if frame.f_code.co_filename not in (migrations.__file__, files.__file__):
             return None
-        files = {file.name: file.stat().st_size for file in os.scandir(folder)}
-        if files != seen and next(changes) == number:
+        sizes = {file.name: file.stat().st_size for file in os.scandir(folder)}
+        if sizes != seen and next(changes) == number:
             os.kill(os.getpid(), signal.SIGKILL)
-        seen = files
+        seen = sizes
         return trace
 
     sys.settrace(trace)

@@ -271,7 +271,9 @@ def test_long_polls_share_one_query_and_end_with_their_connections(served):
             connections.enter_context(served.send(f"/jobs/{number}?wait=60"))
         eventually(lambda: served.waiting() == 100)
         served.on_loop(served.service.endings.check)
-        served.on_loop(lambda: served.service.journal._db.set_trace_callback(queries.append))
+        served.on_loop(
+            lambda: served.service.journal._db.connection.set_trace_callback(queries.append)
+        )
         assert reads_of_jobs(after_checks=3) == 0
         served.add([101])
         assert (reads_of_jobs(after_checks=3), served.waiting()) == (1, 100)

@@ -239,7 +239,7 @@ def test_a_new_webhook_begins_at_up_and_an_old_one_where_it_stopped(scheduler, r
         assert receiver.first(4) == ["job-2", "job-3", "job-3", "job-4"]
         eventually(lambda: scheduler.cursor() == 4)
     assert receiver.bodies[1] == receiver.bodies[2]
-    assert SECRET not in "".join(scheduler.journal._db.iterdump())
+    assert SECRET not in "".join(scheduler.journal._db.connection.iterdump())
 
     scheduler.configure()
     scheduler.add(ended(5))

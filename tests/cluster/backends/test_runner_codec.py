@@ -46,8 +46,9 @@ def test_a_wire_type_has_the_fields_of_its_backend_type(message):
     fields = msgspec.structs.fields(message)
     on_the_wire = get_type_hints(getattr(wire, name_of(message)))
     assert on_the_wire.pop("type").__args__ == (message.__struct_config__.tag,)
-    if isinstance(message, b.Start):  # the link adds these three
-        del on_the_wire["grant"], on_the_wire["failure"], on_the_wire["refuses_unconfined"]
+    if isinstance(message, b.Start):  # the link adds these
+        for added in ("grant", "failure", "refuses_unconfined", "withheld"):
+            del on_the_wire[added]
         on_the_wire["pty"] |= None  # the wire leaves these out, and never sends a null
         assert get_type_hints(on_the_wire["ray_job"]) == get_type_hints(RayJob)
         on_the_wire["ray_job"] = RayJob | None

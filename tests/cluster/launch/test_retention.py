@@ -37,7 +37,9 @@ class Scheduler:
 
     def restart(self):
         retention = Retention(total_log_size=MIB)
-        self.check = log_retention.LogRetention(self.state, "cluster", retention).check
+        self.check = log_retention.LogRetention(
+            self.state, self.state.journal, "cluster", retention
+        ).check
         self.check()
 
     def add_job(self, number, ended_ago=None, state=SUCCEEDED, **spec):
@@ -204,5 +206,5 @@ def test_the_uploads_of_unsuccessful_jobs_are_kept_for_a_rerun(scheduler):
         scheduler.add_job(number, ended_ago, state, working_dir=name)
         (scheduler.state.uploads / name).touch()
         os.utime(scheduler.state.uploads / name, (0, 0))
-    maintenance.expire_uploads(scheduler.state, Retention().failed_uploads)
+    maintenance.expire_uploads(scheduler.state, scheduler.state.journal, Retention().failed_uploads)
     assert sorted(os.listdir(scheduler.state.uploads)) == ["cancelled", "failed", "running"]

@@ -2,7 +2,7 @@
 
 To change the format, append to `MIGRATIONS`. Never edit `FORMAT_1` or a migration that has been
 released. A new journal is format 1 with every migration applied, so it has the same schema as a
-migrated one.
+migrated one. PostgreSQL has the same tables, in `postgres/schema.py`, and needs the change too.
 
 A migration takes these steps:
 
@@ -17,11 +17,13 @@ starts again from step 1. A journal in the new format therefore always has a who
 
 import sqlite3
 import stat
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
 
-from raykorn.actors.store.database import as_journal_error, connect, written_atomically
+from raykorn.actors.store.database import JournalError
+from raykorn.actors.store.sqlite.database import SqliteDatabase
+from raykorn.actors.store.sqlite.files import as_journal_error, connect, written_atomically
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.messages import SHIM
 
@@ -108,6 +110,27 @@ def format_of(db: sqlite3.Connection, path: Path) -> int:
             " it was left as it is. Upgrade Raykorn."
         )
     return found
+
+
+def open_as_it_is(path: Path, writable: bool) -> SqliteDatabase:
+    """A writer needs the current format. A reader accepts any format that it can understand."""
+    with as_journal_error(f"cannot open the journal {path}"), ExitStack() as on_error:
+        db = connect(path, writable)
+        on_error.callback(db.close)
+        found = format_of(db, path)
+        if found < FORMAT and (writable or not is_readable(found)):
+            raise JournalError(
+                f"the journal {path} has format {found}, and this release needs"
+                f" {FORMAT}; `raykorn up` migrates it"
+            )
+        on_error.pop_all()
+    return SqliteDatabase(db, path)
+
+
+def in_memory() -> SqliteDatabase:
+    db = sqlite3.connect(":memory:", isolation_level=None)
+    create_schema(db)
+    return SqliteDatabase(db, None)
 
 
 def damaged(path: Path, cause: object) -> BadInput:

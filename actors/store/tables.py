@@ -1,0 +1,54 @@
+"""The journal's tables, as both databases have them. Each database's schema has the details."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from raykorn.actors.store.records import Job, Stage, Task
+
+Row = tuple[object, ...]
+
+encode = msgspec.json.Encoder().encode
+
+
+class Table(NamedTuple):
+    name: str
+    key: tuple[str, ...]
+    others: tuple[str, ...]
+    adds: bool = False  # a row with a key that is there already is added to the old one
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.key + self.others
+
+    def on_conflict(self) -> str:
+        """The end of an INSERT that updates the rows which are there already."""
+        new = f"{self.name}.{{0}} + excluded.{{0}}" if self.adds else "excluded.{0}"
+        changes = ", ".join(f"{column} = {new.format(column)}" for column in self.others)
+        return f"ON CONFLICT ({', '.join(self.key)}) DO UPDATE SET {changes}"
+
+
+USER = '"user"'  # a reserved word in PostgreSQL
+
+META = Table("meta", ("name",), ("body",))
+EPOCHS = Table("epochs", ("actor",), ("epoch",))
+JOBS = Table("jobs", ("number",), ("request", "finished", "state", "queue", USER, "name", "body"))
+TASKS = Table("tasks", ("job", "idx"), ("live", "body"))
+BLOCKS = Table("blocks", ("id",), ("body",))
+USAGE = Table("usage", ("minute", "queue", USER, "resource"), ("rise", "lateness"), adds=True)
+USAGE_TOTALS = Table("usage_totals", ("length", *USAGE.key), USAGE.others, adds=True)
+EVENTS = Table("events", ("id",), ("at", "kind", "text", "job", "task", "attempt", "queue", "node"))
+ADMIN_LOG = Table("admin_log", ("id",), ("at", USER, "action", "subject", "text"))
+
+TOKENS = "tokens"  # the row of `meta` that has, in PostgreSQL, what tokens.json would
+
+ALL = (META, EPOCHS, JOBS, TASKS, BLOCKS, USAGE, USAGE_TOTALS, EVENTS, ADMIN_LOG)
+
+
+def job_row(job: Job) -> Row:
+    searchable = (job.shown_state, job.queue, job.user, job.spec.name or job.spec.command[0][:256])
+    return (job.number, job.request, job.finished, *searchable, encode(job))
+
+
+def task_row(task: Task) -> Row:
+    return (task.job, task.index, task.stage is not Stage.DONE, encode(task))

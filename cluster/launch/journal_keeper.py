@@ -1,0 +1,157 @@
+"""The supervisor's hold on its journal. With SQLite, the state folder's lock is all that it needs.
+
+With PostgreSQL it must also lead: see `leadership.py`.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from raykorn.actors.runtime.lifecycle import Background, in_thread
+from raykorn.actors.store.journal import Filter, Journal, JournalAddress
+from raykorn.actors.store.records import Settings
+from raykorn.cluster.launch import journal_location
+from raykorn.cluster.launch.settings import store_queues
+from raykorn.cluster.node.runner.membership import lease_key
+from raykorn.cluster.statedir import StateDir
+from raykorn.protocol.errors import BadInput, RaykornError
+from raykorn.protocol.journal_url import PASSWORD_VARIABLE, PostgresAddress
+from raykorn.protocol.launch import LaunchConfig
+
+if TYPE_CHECKING:
+    from raykorn.actors.store.postgres.lease import Lease
+    from raykorn.cluster.launch.leadership import Leadership
+    from raykorn.cluster.launch.takeover import Takeover
+
+
+class JournalKeeper:
+    cluster: str  # its id, and Ray's namespace for it; `open` sets both
+    namespace: str
+
+    def __init__(
+        self,
+        state: StateDir,
+        config: LaunchConfig,
+        config_path: Path | None,
+        fail: Callable[[BaseException], None],
+    ) -> None:
+        self._state = state
+        self._config = config
+        self._config_path = config_path and config_path.absolute()
+        self._background = Background(fail)
+        self._leadership: Leadership | None = None  # only with PostgreSQL
+        self._takeover: Takeover | None = None
+        self._has_noted_ray = False
+        self.has_tasks_on_ray = False  # the last leader may have left some running
+
+    @property
+    def database(self) -> PostgresAddress | None:
+        return self._leadership.address if self._leadership else None
+
+    @property
+    def address(self) -> JournalAddress:
+        return self.database or self._state.journal
+
+    @property
+    def problem(self) -> str:
+        return self._leadership.problem if self._leadership else ""
+
+    @property
+    def standbys(self) -> list[str]:
+        return [one.holder for one in self._leadership.standbys] if self._leadership else []
+
+    @property
+    def is_deposed(self) -> bool:
+        return bool(self._leadership and self._leadership.is_deposed)
+
+    def outage(self) -> str:
+        return self._leadership.outage() if self._leadership else ""
+
+    # Starting
+
+    async def prepare(self) -> list[str]:
+        """Returns notes for the user."""
+        state, config = self._state, self._config
+        work = partial(journal_location.prepare, state, config.journal, self._config_path)
+        address, notes = await in_thread(work)
+        if isinstance(address, PostgresAddress):
+            from raykorn.cluster.launch.leadership import Leadership
+            from raykorn.cluster.launch.takeover import Takeover
+
+            os.environ.pop(PASSWORD_VARIABLE, None)  # or Ray's workers would inherit it
+            self._leadership = Leadership(address, state.identity)
+            self._takeover = Takeover(state, config, self._leadership)
+        return notes
+
+    async def lead(self, progress: Callable[[str], None]) -> None:
+        if self._takeover:
+            await self._begin_leading(await self._takeover.at_once(progress))
+
+    async def stand_by(self, listener: socket.socket, waiting: Callable[[str], None]) -> None:
+        """Returns once this scheduler leads."""
+        assert self._takeover
+        await self._begin_leading(await self._takeover.as_standby(listener, waiting))
+
+    async def _begin_leading(self, as_left: Lease) -> None:
+        assert self._leadership
+        self.has_tasks_on_ray = bool(as_left.ray)
+        self._background.spawn(self._leadership.keep())
+        await in_thread(partial(journal_location.require_in_use, self._leadership.address))
+
+    async def open(self, queues: Settings, is_standby: bool) -> list[str]:
+        """Store what this `up` brings. Returns warnings."""
+        return await in_thread(partial(self._open, queues, is_standby))
+
+    def _open(self, queues: Settings, is_standby: bool) -> list[str]:
+        with closing(Journal.open(self.address)) as journal:
+            self.cluster = journal.cluster()
+            for job in journal.page(Filter(finished=False), 0, 1, newest_first=False):
+                if bool(job.app) != (self._config.backend == "kubernetes"):
+                    where = self.database or self._state.path
+                    other = "database" if self.database else "folder"
+                    raise BadInput(
+                        f"{where} has another backend's unfinished jobs; use a new {other}"
+                    )
+            self.namespace = journal_location.ray_namespace(journal, self._state)
+            warnings = store_queues(journal, queues, is_standby)
+            # Before the actors start, so that a new webhook gets what happens before the API opens.
+            journal.set_webhooks(entry.key for entry in self._config.notifications)
+        return warnings
+
+    def next_epoch(self, actor: str) -> int:
+        """This call blocks."""
+        with closing(Journal.open(self.address)) as journal:
+            return journal.next_epoch(actor)
+
+    async def note_ray(self, address: str, owner: str) -> None:
+        """We are connected to the cluster on which tasks will run. `owner` is that of `Agents`."""
+        if self._leadership:
+            from raykorn.cluster.launch.takeover import numeric
+
+            await self._leadership.note_ray(await in_thread(partial(numeric, address)))
+            self._has_noted_ray = True
+            self._background.spawn(self._leadership.tie_tasks(lease_key(owner)))
+
+    # Stopping
+
+    async def still_leads(self) -> bool:
+        with suppress(RaykornError):
+            if self._leadership:
+                await self._leadership.renew()
+        return not self._leadership or self._leadership.is_held
+
+    async def note_no_tasks(self) -> None:
+        with suppress(RaykornError):
+            if self._leadership and self._has_noted_ray:
+                await self._leadership.note_ray("")
+
+    async def close(self) -> None:
+        await self._background.cancel()
+        if self._leadership:
+            await self._leadership.release()

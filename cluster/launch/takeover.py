@@ -1,0 +1,113 @@
+"""What a scheduler checks before it takes the lease, and how it waits as a standby."""
+
+import asyncio
+import logging
+import socket
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+
+from raykorn.actors.runtime.lifecycle import in_thread
+from raykorn.actors.store.postgres.lease import Lease
+from raykorn.cluster.launch.joined_ray import JoinedRay
+from raykorn.cluster.launch.leadership import Leadership
+from raykorn.cluster.statedir import StateDir
+from raykorn.protocol.errors import STANDBY_HEADER, BadInput
+from raykorn.protocol.launch import LaunchConfig, Listener
+
+STANDING_BY = "this scheduler is a standby, and takes over when its leader's lease lapses"
+REQUEST_TIMEOUT = 5.0
+
+log = logging.getLogger(__name__)
+
+
+class Takeover:
+    def __init__(self, state: StateDir, config: LaunchConfig, leadership: Leadership) -> None:
+        self._state = state
+        self._config = config
+        self._leadership = leadership
+        self._obstacle = ""  # the last that was logged
+
+    async def at_once(self, progress: Callable[[str], None]) -> Lease:
+        """Returns the lease as its last holder left it."""
+        return await self._leadership.acquire(self._check, progress)
+
+    async def as_standby(self, listener: socket.socket, waiting: Callable[[str], None]) -> Lease:
+        def note(obstacle: str) -> None:
+            if obstacle != self._obstacle:
+                self._obstacle = obstacle
+                log.warning("%s", f"cannot take over: {obstacle}" if obstacle else "standing by")
+            waiting(obstacle)
+
+        ray = await self._ray_to_join()
+        tls = _server_context(self._config.api)
+        server = await asyncio.start_server(_refuse, sock=listener.dup(), ssl=tls, backlog=1024)
+        try:
+            return await self._leadership.stand_by(ray, self._check, note)
+        finally:
+            server.close()
+
+    async def _check(self, lease: Lease) -> None:
+        """To hold the lease without a Ray cluster would only keep others from it."""
+        own = await self._ray_to_join()
+        is_ours_to_end = not own and lease.holder == self._state.identity
+        if lease.ray in ("", own) or lease.ties_tasks or is_ours_to_end:
+            return
+        if await in_thread(partial(_is_listening, lease.ray)):
+            raise BadInput(
+                f"tasks may still run on Ray at {lease.ray}, where this scheduler could not stop"
+                f" them; join that cluster, or run `raykorn down` at {lease.holder}"
+            )
+
+    async def _ray_to_join(self) -> str:
+        """Empty if we would start a local cluster."""
+        if self._config.ray.address == "local":
+            return ""
+        ray = JoinedRay(self._state, self._config.ray.address)
+        await ray.check()
+        return await in_thread(partial(numeric, ray.address))
+
+
+def numeric(address: str) -> str:
+    """Two schedulers may name one head differently. This call blocks."""
+    host, _, port = address.rpartition(":")
+    with suppress(OSError):
+        host = socket.gethostbyname(host)
+    return f"{host}:{port}"
+
+
+def _is_listening(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    with suppress(OSError), socket.create_connection((host.strip("[]"), int(port)), timeout=2):
+        return True
+    return False
+
+
+def _server_context(api: Listener) -> ssl.SSLContext | None:
+    if not api.tls:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(api.tls.cert, api.tls.key)
+    return context
+
+
+async def _refuse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """A standby answers every request alike, so that clients and load balancers look elsewhere."""
+
+    async def answer() -> None:
+        await reader.readuntil(b"\r\n\r\n")
+        body = msgspec.json.encode({"error": STANDING_BY})
+        head = (
+            f"HTTP/1.1 503 Service Unavailable\r\n{STANDBY_HEADER}: true\r\nConnection: close\r\n"
+            f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+        )
+        writer.write(head.encode() + body)
+        while await reader.read(2**16):  # to close with a body unread would lose the answer
+            pass
+
+    with suppress(OSError, EOFError, asyncio.LimitOverrunError, asyncio.TimeoutError):
+        await asyncio.wait_for(answer(), REQUEST_TIMEOUT)
+    writer.close()

@@ -1,0 +1,176 @@
+"""The journal in a real PostgreSQL, under local clusters: outages, takeovers and moves."""
+
+import json
+import os
+import shutil
+import signal
+import threading
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from raykorn.cluster import Client
+from raykorn.cluster.client.api import Api
+from raykorn.protocol.errors import Unavailable
+from tests.cluster.diary import Diary
+from tests.cluster.launch.hosts import wait_until_leading
+from tests.cluster.live import UP, Cluster
+from tests.postgres import PASSWORD, with_password
+from tests.support import eventually, free_port, read
+
+pytestmark = pytest.mark.ray
+
+
+def configure(cluster, journal, fence_after="60s"):
+    cluster.configure(extra=f"journal: {journal}", port=(port := free_port()))
+    path = cluster.folder / "ray-config.yaml"
+    path.write_text(path.read_text().replace("ray: {", f"ray: {{fence_after: {fence_after}, "))
+    cluster.url = f"http://127.0.0.1:{port}"
+
+
+@contextmanager
+def load(url, token):
+    """Yields the ids of the jobs that have been acknowledged."""
+    acknowledged, is_over = [], threading.Event()
+
+    def submit():
+        with Client(url, token) as client:
+            while not is_over.wait(0.05):
+                with suppress(Unavailable):
+                    acknowledged.append(client.submit(["sleep", "0.1"], cpu=0.1, count=2))
+
+    thread = threading.Thread(target=submit)
+    thread.start()
+    try:
+        yield acknowledged
+    finally:
+        is_over.set()
+        thread.join()
+
+
+def wait_for_more(acknowledged):
+    before = len(acknowledged)
+    eventually(lambda: len(acknowledged) >= before + 10)
+
+
+def test_an_outage_of_the_database_refuses_jobs_loses_none_and_shows_no_password(postgres, cluster):
+    url = postgres.new_database()
+    configure(cluster, url)
+    cluster.env["PGPASSWORD"] = PASSWORD
+    cluster.up()
+    diary = Diary(cluster)
+    with load(cluster.url, cluster.state.token.read_text()) as acknowledged:
+        wait_for_more(acknowledged)
+        postgres.crash()
+        try:
+            eventually(lambda: "refused" in cluster.get("/status")["journal_error"])
+            refusal = cluster.refuses("submit", "true", status=3)
+            assert f"the job was not submitted: cannot reach the journal {url}" in refusal
+            assert cluster.http("GET", "/healthz")[0] == 503
+            eventually(lambda: cluster.actor("core")["state"] != "running")
+        finally:
+            postgres.start()
+        wait_for_more(acknowledged)
+    cluster.wait(*acknowledged)
+    assert diary.finish() == [[1]]
+    cluster.audit()
+
+    shown = [cluster.run("run", *flags, "env").stdout for flags in ([], ["--export"], ["--ray"])]
+    assert all("RAYKORN_JOB_ID=" in text for text in shown)
+    shown += [cluster.run("status", "--json").stdout, *map(read, cluster.state.logs.iterdir())]
+    assert [text for text in [*shown, *cluster.command_lines()] if PASSWORD in text] == []
+
+
+@pytest.mark.long
+def test_a_frozen_database_is_ridden_out(postgres, cluster):
+    configure(cluster, with_password(postgres.new_database()))
+    cluster.up()
+    diary = Diary(cluster)
+    with load(cluster.url, cluster.state.token.read_text()) as acknowledged:
+        wait_for_more(acknowledged)
+        with postgres.frozen():
+            assert "the journal postgresql://" in cluster.refuses("submit", "true", status=3)
+            eventually(lambda: cluster.actor("core")["state"] != "running")
+        wait_for_more(acknowledged)
+    cluster.wait(*acknowledged)
+    assert diary.finish() == [[1]]
+    cluster.audit()
+
+
+@pytest.mark.long
+@pytest.mark.two_clusters
+def test_a_standby_with_its_own_ray_takes_over_all_and_overlaps_nothing(postgres, tmp_path):
+    url = with_password(postgres.new_database())
+    with Cluster(tmp_path) as leader, Cluster(tmp_path, tmp_path / "standby") as standby:
+        configure(leader, url, fence_after="10s")
+        leader.up()
+        configure(standby, url, fence_after="10s")
+        assert "leads this cluster" in standby.refuses(*UP)
+        assert standby.json(*UP, "--standby") == {"standby": True, "api_url": standby.url}
+        assert "is a standby" in standby.refuses("jobs", status=3)
+        status = leader.get("/status")
+        assert status["standbys"] == [standby.state.identity]
+
+        leader.apply_queues(read(tmp_path / "queues.yaml").replace("two", "applied"))
+        owner, ines = leader.state.token.read_text(), leader.create_token("ines")
+        (tmp_path / "shipped").mkdir()
+        (tmp_path / "shipped" / "file").write_text("from the upload")
+        held = leader.submit("cat file", "--hold", "--working-dir", "shipped")
+        diary = Diary(leader)
+        with load(f"{leader.url},{standby.url}", ines) as acknowledged:
+            wait_for_more(acknowledged)
+            os.kill(status["supervisor_pid"], signal.SIGKILL)  # its Ray and its tasks go on
+            shutil.rmtree(leader.state.path)
+            wait_until_leading(standby)
+            wait_for_more(acknowledged)
+        standby.wait(*acknowledged)
+        diary.wait_for_attempt(2)
+        assert diary.finish(standby) == [[1, 2]]
+        with Client(f"{leader.url},{standby.url}", owner) as client:
+            client.release(held)
+        standby.wait(held)
+        assert standby.output(f"{held}.0") == "from the upload"
+        assert "root.applied" in [queue["name"] for queue in standby.get("/queues")]
+        assert standby.get("/status")["cluster"] == status["cluster"]
+        standby.audit()
+        for path in tmp_path.glob("*/logs/*"):
+            assert "word" not in read(path).replace("no word", "")
+
+
+def test_a_journal_moves_there_and_back_with_its_tokens_uploads_and_running_tasks(
+    postgres, cluster
+):
+    url = postgres.new_database()
+    cluster.env["PGPASSWORD"] = PASSWORD
+    cluster.up()
+    diary, token = Diary(cluster), cluster.create_token("ines")
+    (cluster.folder / "shipped").mkdir()
+    (cluster.folder / "shipped" / "file").write_text("from the upload")
+    held = cluster.submit("cat file", "--hold", "--working-dir", "shipped")
+    assert "the scheduler is running" in cluster.refuses("journal", "move", url)
+    cluster.run("down", "--keep-tasks")
+    configure(cluster, url)
+    assert f"`raykorn journal move {url}`" in cluster.refuses(*UP)
+    assert json.loads(cluster.run("journal", "move", url, "--json").stdout)["jobs"] == 2
+    assert not cluster.state.journal.exists()
+    cluster.up()
+    with Api.at(cluster.state, token) as api:
+        later = api.submit({"command": ["true"]})["id"]
+    cluster.wait(later)
+    cluster.run("down", "--keep-tasks")
+
+    shutil.rmtree(cluster.state.uploads)
+    cluster.configure()
+    assert f"journal is at {url}" in cluster.refuses(*UP)
+    cluster.run("journal", "move", "sqlite")
+    cluster.up()
+    with Api.at(cluster.state, token) as api:
+        assert api.job(later)["state"] == "succeeded"
+    cluster.run("release", held)
+    cluster.wait(held)
+    assert (cluster.output(f"{held}.0"), diary.finish()) == ("from the upload", [[1]])
+    cluster.audit()
+
+    with Cluster(cluster.folder, cluster.folder / "other") as other:
+        configure(other, with_password(url))
+        assert "has been moved away" in other.refuses(*UP)
