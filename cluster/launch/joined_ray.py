@@ -36,6 +36,7 @@ class Raylet(NamedTuple):
     node_id: str
     address: str  # of its cluster's head
     env: dict[str, str]
+    ip: str  # its node's
 
 
 class JoinedRay:
@@ -70,7 +71,9 @@ class JoinedRay:
             ) from None
 
     def connect(self, namespace: str) -> None:
-        connect(self.address, namespace)
+        """Ray prefers a head among the raylets that it sees, even in another network namespace."""
+        ips = {raylet.ip for raylet in self._raylets}
+        connect(self.address, namespace, ips.pop() if len(ips) == 1 else None)
 
     def actor_environment(self) -> dict[str, Any]:
         """The node's own Python need not have Raykorn, so the four actors run on ours."""
@@ -163,12 +166,22 @@ def last_joined(state: StateDir) -> str:
         return ""
 
 
+def _shares_our_network(process: psutil.Process) -> bool:
+    with suppress(OSError):  # another user's process does not tell
+        return os.path.samefile(f"/proc/{process.pid}/ns/net", "/proc/self/ns/net")
+    return True
+
+
 def _raylets() -> list[Raylet]:
     found = []
     for process in psutil.process_iter(["name"]):
         with suppress(psutil.Error, KeyError):
-            if process.info["name"] == "raylet":
+            if process.info["name"] == "raylet" and _shares_our_network(process):
                 flags = dict(word.partition("=")[::2] for word in process.cmdline())
                 id, address = flags["--node_id"], flags["--gcs-address"]
-                found.append(Raylet(process, id, address, environment(process.pid)))
+                found.append(
+                    Raylet(
+                        process, id, address, environment(process.pid), flags["--node_ip_address"]
+                    )
+                )
     return found

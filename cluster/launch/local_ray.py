@@ -332,11 +332,13 @@ class LocalRay:
         raise RaykornError(f"Ray's {name.replace('-', ' ', 1)} did not start: {cause} (see {see})")
 
 
-def connect(address: str, namespace: str) -> None:
+def connect(address: str, namespace: str, node_ip: str | None = None) -> None:
     """Become the cluster's driver. This call blocks."""
     import ray  # not at the top, because Ray reads its environment on import
 
-    ray.init(address, namespace=namespace, log_to_driver=False, logging_level=logging.WARNING)
+    options: dict[str, Any] = {"_node_ip_address": node_ip} if node_ip else {}
+    options |= {"log_to_driver": False, "logging_level": logging.WARNING}
+    ray.init(address, namespace=namespace, **options)
 
 
 def _gpus_by_node(nodes: list[Node]) -> dict[str, int]:
