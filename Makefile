@@ -24,7 +24,7 @@ jaeger: install  ## The Jaeger on PATH, on loopback
 test: bytecode  ## Every kind of check, in a few minutes
 	$(BIN)/pytest -n 2 -m 'not long'
 
-test-long: bytecode  ## The rest: the full matrices, the burst, the ML libraries and other versions
+test-long: bytecode build/vmlinuz  ## The rest: the full matrices, the burst, the ML libraries and other versions
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[examples]'
 	$(BIN)/pytest -n 2 -m 'long and not two_clusters'
 	$(BIN)/pytest -m two_clusters
@@ -65,6 +65,13 @@ soak: install  ## A million tasks, with each actor's memory
 
 proto: install  ## After a change to si.proto
 	$(BIN)/python -m grpc_tools.protoc -Iprotocol/si --descriptor_set_out=protocol/si/si.binpb si.proto
+
+# Debian's kernel, for the guest in which cgroups' limits are tested. Elsewhere that test is skipped.
+build/vmlinuz:
+	mkdir -p build/kernel
+	-cd build/kernel && apt-get download -qq $$(apt-cache depends linux-image-cloud-amd64 | awk '/Depends/ {print $$2}') \
+		&& dpkg-deb -x *.deb . && mv boot/vmlinuz-* ../vmlinuz
+	rm -rf build/kernel
 
 # Static tools must see the four folders under the names they install as.
 build/names:

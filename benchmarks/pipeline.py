@@ -1,10 +1,15 @@
 """Tasks from submission to release through the four actors, on the simulated backend."""
 
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from figures import compare, spread
 from scratch import Raykorn, scratch_cluster, simulated
+
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.postgres import Postgres, with_password
 
 TASKS = 30_000
 RUNS = 3
@@ -20,10 +25,10 @@ def rate(raykorn: Raykorn) -> float:
     return TASKS / (job["finished"] - job["submitted"])
 
 
-def measure(title: str, **env: str) -> None:
-    with scratch_cluster(CONFIG, env) as raykorn:
+def measure(title: str, config: str = CONFIG, **env: str) -> None:
+    with scratch_cluster(config, env) as raykorn:
         raykorn.up()
-        print(f"{title:38}", spread([rate(raykorn) for _ in range(RUNS)], "tasks/s"))
+        print(f"{title:42}", spread([rate(raykorn) for _ in range(RUNS)], "tasks/s"))
 
 
 def beside_a_listing() -> None:
@@ -47,6 +52,9 @@ def beside_a_listing() -> None:
 
 def main() -> None:
     measure("every task traced")
+    with Postgres() as server:
+        journal = with_password(server.new_database())
+        measure("the same, with the journal in PostgreSQL", f"{CONFIG}\njournal: {journal}")
     with socket.socket() as closed_port:  # bound, and not listening
         closed_port.bind(("127.0.0.1", 0))
         endpoint = "http://{}:{}".format(*closed_port.getsockname())

@@ -185,6 +185,8 @@ class Supervisor(SupervisorCalls):
         self._journal = JournalKeeper(self._state, self._config, path, self._fail)
         if self._is_standby and not self._config.journal:
             raise BadInput(f"a standby needs its leader's journal; set `journal: {EXAMPLE}`")
+        if self._config.isolation.run_as_submitter:
+            self._state.path.chmod(0o700)  # a folder that was there before `up` may be open to all
         chosen_exporter(os.environ)
         if self._config.backend == "kubernetes" and not find_spec("kubernetes_asyncio"):
             raise BadInput(
@@ -273,7 +275,8 @@ class Supervisor(SupervisorCalls):
         self._lifecycle.own("watchers", self._background.cancel)
         if isinstance(self._ray, JoinedRay):
             self._background.spawn(self._watch_ray())
-        await asyncio.gather(self._backend.prepare(), self._actors.start())
+        shortfalls, _ = await asyncio.gather(self._backend.prepare(), self._actors.start())
+        self._warn(shortfalls)
 
     async def _serve(self) -> None:
         self._lifecycle.own("API", self._api.stop)  # again, so that it stops before the actors
@@ -402,6 +405,7 @@ class Supervisor(SupervisorCalls):
 
     def _warn(self, warnings: list[str]) -> None:
         for warning in warnings:
+            log.warning("%s", warning)  # a standby takes over long after its `up` has returned
             self._report(warning=warning)
 
     def _report(self, **fields: object) -> None:

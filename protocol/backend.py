@@ -64,6 +64,8 @@ class Start(Record):
     input: bool = False  # its standard input is a pipe, which a client fills
     ray_job: RayJob | None = None
     fence_after: float = 0.0  # if set, it is killed once its node has been cut off for so long
+    user: str = ""  # its job's, as whom it may have to run
+    is_admins: bool = False  # that user is an admin
 
 
 class Recall(Record):
@@ -225,8 +227,8 @@ class Backend(Protocol):
     ) -> Connection:
         """The shim's connection runs tasks. Each owner sees only its own placement groups."""
 
-    async def prepare(self) -> None:
-        """Get every node ready to run tasks."""
+    async def prepare(self) -> list[str]:
+        """Get every node ready to run tasks. Returns warnings."""
 
     async def inventory(self) -> Inventory: ...
 

@@ -158,6 +158,11 @@ class Supervision(Model):
     hang_timeout: Seconds = Field(20.0, ge=2)  # an actor that is silent this long is replaced
 
 
+class IsolationSection(Model):
+    cgroups: bool = False
+    run_as_submitter: bool = False
+
+
 class LaunchConfig(Model):
     backend: Literal["ray", "kubernetes", "simulated"] = "ray"
     ray: RaySection = Field(default_factory=RaySection)
@@ -170,6 +175,7 @@ class LaunchConfig(Model):
     retention: Retention = Field(default_factory=Retention)
     supervisor: Supervision = Field(default_factory=Supervision)
     notifications: Notifications = []
+    isolation: IsolationSection = Field(default_factory=IsolationSection)
     journal: str = Field("", repr=False)  # a database's URL, which may have a password
 
     @field_validator("journal")
@@ -212,6 +218,8 @@ def read_launch_config(path: Path) -> tuple[LaunchConfig, list[str]]:
         report.error(("ray", "address"), f"the {config.backend} backend starts its own cluster")
     if config.backend == "ray" and len(config.ray.nodes) > MAX_LOCAL_NODES:
         report.error(("ray", "nodes"), f"a local cluster has at most {MAX_LOCAL_NODES} nodes")
+    if config.backend != "ray" and (config.isolation.cgroups or config.isolation.run_as_submitter):
+        report.error(("isolation",), f"the {config.backend} backend starts no process to isolate")
     names = set()
     for number, node in enumerate(config.ray.nodes):
         if node.name in names:

@@ -102,6 +102,7 @@ class Requested(Struct, array_like=True, gc=False):
     by: Requester
     priority: int | None
     time_limit: float | None
+    is_ray_program: bool = False
 
 
 class AddApp(Message):

@@ -89,6 +89,13 @@ class RayJob(TypedDict):
 Window = tuple[int, int]  # a terminal's rows and columns
 
 
+class IsolationSettings(TypedDict):
+    """The section `isolation` of ray-config.yaml."""
+
+    cgroups: bool
+    run_as_submitter: bool
+
+
 class Start(TypedDict):
     """The fields of `backend.Start`, and some that the link adds."""
 
@@ -116,6 +123,9 @@ class Start(TypedDict):
     input: NotRequired[bool]
     ray_job: NotRequired[RayJob]
     fence_after: NotRequired[float]
+    user: NotRequired[str]
+    is_admins: NotRequired[bool]
+    isolation: NotRequired[IsolationSettings]
     refuses_unconfined: NotRequired[bool]  # kill it if it joins the Ray cluster with no grant
     withheld: NotRequired[list[str]]  # variables that it gets only from its job's own `env`
 
@@ -200,6 +210,7 @@ class StatusRequest(TypedDict):
     """Every version understands this, so that any release can see and end any runner."""
 
     close: NotRequired[bool]  # stop every task, each with its grace, and then exit
+    isolation: NotRequired[IsolationSettings]  # protocol 2: say what cannot be enforced of this
 
 
 @final
@@ -208,6 +219,7 @@ class Status(TypedDict):
 
     protocol: int
     running: list[str]  # attempts' keys
+    shortfalls: NotRequired[list[str]]  # the answer to `isolation`
 
 
 @final

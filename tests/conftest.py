@@ -26,6 +26,7 @@ SHARED_CLUSTERS = [
     "with_own_partition",
     "with_example_queues",
     "with_tls",
+    "with_two_users",
 ]
 
 HAS_FAILED = pytest.StashKey[bool]()

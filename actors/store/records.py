@@ -208,6 +208,7 @@ class Job(Struct, omit_defaults=True, eq=False):
     warnings: list[str] = []  # the first few that its nodes have given
     app: str = ""  # for pods, their application's id, by which the core knows the job
     submitted_by: Requester | None = None  # until it is accepted: whose rights are checked
+    is_admins: bool = False  # its user submitted it with an admin's token
     held_by: str = ""  # the user who has held it
     avoided: str = ""  # for a while, it keeps off this node, where its tasks fail at once
     first_spec: str = ""  # once `spec` has been changed, the digest of it as it was submitted

@@ -118,9 +118,9 @@ class Controls:
         spec, warnings = self._without_ended_dependencies(spec)
         uploads = self._service.uploads
         for what, digest in (("working directory", spec.working_dir), ("call", spec.call)):
-            if digest and not uploads.has(digest):
+            if digest and not await uploads.keep(digest):
                 raise BadInput(f"the {what} of {job.id} is no longer kept; submit it anew")
-        if spec.environment and not uploads.has(spec.environment):
+        if spec.environment and not await uploads.keep(spec.environment):
             expired = f"the environment that {job.id} exported is no longer kept"
             if not environment or by.user != job.user:
                 raise BadInput(f"{expired}; submit it anew")

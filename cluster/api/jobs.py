@@ -13,7 +13,7 @@ from raykorn.actors.shim.jobs import dependencies, translate
 from raykorn.actors.shim.views import job_view, own_obstacles, task_view
 from raykorn.actors.store.journal import Filter, Journal
 from raykorn.actors.store.records import Drain, Job, Stage, Task
-from raykorn.cluster.api import history, log_text
+from raykorn.cluster.api import history, isolation, log_text
 from raykorn.cluster.api.service import Service, core_timeout
 from raykorn.cluster.api.tokens import ADMIN, Caller, os_groups
 from raykorn.cluster.node.runner.logs import Log
@@ -69,6 +69,7 @@ class Jobs:
             raise Unavailable("the scheduler is stopping, and takes no new jobs")
         if status.journal_error:
             raise Unavailable(f"the job was not submitted: {status.journal_error}")
+        await isolation.require_account(service.config, owner := owner or by)
         if spec.working_dir:
             await service.uploads.require("working_dir", spec.working_dir, as_folder=True)
         if spec.call:
@@ -79,13 +80,17 @@ class Jobs:
                 raise BadInput(
                     f"an exported environment has at most {MAX_ENVIRONMENT // 2**20} MiB"
                 )
-        return await service.actors.shim().submit(request, spec, owner or by, by)
+        receipt = await service.actors.shim().submit(request, spec, owner, by)
+        if spec.bundles and service.config.isolation.run_as_submitter and not owner.is_admin:
+            receipt.warnings.append(isolation.AS_ROOT.format(user=owner.user))
+        return receipt
 
     async def dry_run(self, spec: Spec) -> DryRun:
         """Where and when the job would start. It raises what a real submission would."""
         service, now = self._service, time.time()
         if service.config.backend == "kubernetes":
             raise BadInput("this scheduler binds pods; create them with kubectl")
+        await isolation.require_account(service.config, self.requester)
         if refusal := dependencies.refusal(spec, self._journal.job):
             raise refusal
         by, drain_times = self.requester, service.settings().drain_times()

@@ -1,7 +1,7 @@
 """What the API does with interactive sessions. Their state is on the nodes, and none is here.
 
 In the API, a task's own session is named by its attempt's number, and an `exec` by that number and
-a suffix. Whoever may see and cancel a job may use its sessions.
+a suffix. Whoever may see and cancel a job may use its sessions, as far as `isolation` allows.
 """
 
 import asyncio
@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any, Literal, cast
 
 from raykorn.actors.store.records import AdminEntry, Job, Stage, Task
+from raykorn.cluster.api import isolation
 from raykorn.cluster.api.controls import CONTROL_TIMEOUT
 from raykorn.cluster.api.jobs import Jobs
 from raykorn.cluster.api.service import Service
@@ -31,7 +32,7 @@ class Sessions:
 
     async def start_exec(self, id: str, request: str, command: wire.Exec) -> tuple[str, str]:
         """Returns the task's id and the session's name. `request` is an idempotency key."""
-        job, index = await self._jobs.find(id)
+        job, index = await self._find(id)
         task = self._first_running(job) if index is None else self._jobs.task(job, index)
         if task and task.pod:
             namespace, pod = task.pod.split("/")
@@ -48,7 +49,7 @@ class Sessions:
         return task.id, session
 
     async def ask(self, id: str, name: str, action: Action, **fields: Any) -> wire.SessionState:
-        job, index = await self._jobs.find(id)
+        job, index = await self._find(id)
         task = self._jobs.task(job, index or 0)
         if task and (state := await self._ask(task, name, action, **fields)):
             return state
@@ -59,7 +60,7 @@ class Sessions:
         await asyncio.sleep(wait)
 
     async def interactive_job(self, id: str) -> Job:
-        job, _ = await self._jobs.find(id)
+        job, _ = await self._find(id)
         if not (job.spec.pty or job.spec.input):
             raise BadInput(f"{job.id} has neither a terminal nor piped input")
         return job
@@ -77,6 +78,11 @@ class Sessions:
             await self._service.actors.shim(CONTROL_TIMEOUT).cancel(job.number, CLIENT_GONE)
         with suppress(Unavailable):
             await self._ask_own(job, "close")  # a shell ignores SIGTERM, and ends on a hang-up
+
+    async def _find(self, id: str) -> tuple[Job, int | None]:
+        job, index = await self._jobs.find(id)
+        await isolation.require_may_enter(self._service.config, self._jobs.requester, job)
+        return job, index
 
     async def _ask_own(self, job: Job, action: Action) -> None:
         if (task := self._jobs.task(job, 0)) and task.runs:

@@ -65,18 +65,18 @@ class Uploads:
                 await asyncio.to_thread(os.fsync, draft.fileno())  # a job will rely on it
                 with suppress(FileExistsError):
                     os.link(draft.name, self._path(digest))
-            await self._keep(digest)
+            await self.keep(digest)
         return digest
 
     async def require(self, field: str, digest: str, as_folder: bool) -> None:
         with _reporting_failure():
-            is_known = re.fullmatch(DIGEST, digest) and await self._keep(digest)
+            is_known = re.fullmatch(DIGEST, digest) and await self.keep(digest)
         if not is_known:
             raise BadInput(f"{field}: {quote(digest)} is not the digest of an upload")
         if as_folder and (problem := await asyncio.to_thread(_archive_problem, self._path(digest))):
             raise BadInput(f"{field}: {problem}")
 
-    async def _keep(self, digest: str) -> bool:
+    async def keep(self, digest: str) -> bool:
         """`has`, after which both the folder and the database have it."""
         if not self._database:
             return self.has(digest)

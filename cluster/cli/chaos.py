@@ -25,7 +25,8 @@ def chaos(
         typer.Option(
             metavar="NAME",
             help="shim, core, dispatcher or placeholder-manager; repeat it to kill several at "
-            "once. Or agent, runner, node, supervisor or everything.",
+            "once. Or agent, runner, node, supervisor or everything. Or short-partition or "
+            "long-partition, which cut a node off.",
         ),
     ] = None,
     at: Annotated[
@@ -55,7 +56,7 @@ def chaos(
             live.update(Text.from_ansi(f"\n{actors}\n{step}..."))
 
         def show_recovery(kill: Kill, pause: float) -> None:
-            live.console.out(f"Killed {kill}; work ran again after {pause:.1f}s", highlight=False)
+            live.console.out(f"{kill.done}; work ran again after {pause:.1f}s", highlight=False)
 
         outcome = Chaos(folder, seed, show_progress).run(planned, show_recovery)
 

@@ -19,6 +19,7 @@ from raykorn.protocol.backend import Backend
 from raykorn.protocol.journal_url import PASSWORD_VARIABLE, PostgresAddress
 from raykorn.protocol.launch import LaunchConfig
 from raykorn.protocol.resources import CPU, MEMORY, MILLI
+from raykorn.protocol.runner import IsolationSettings
 
 FOR_JOBS: tuple[type[Actor], ...] = (ShimActor, CoreActor, DispatcherActor, PlaceholderActor)
 FOR_PODS: tuple[type[Actor], ...] = (PodShimActor, CoreActor, DispatcherActor, PlaceholderPodsActor)
@@ -50,6 +51,11 @@ def make_backend(
 
     files = Files(state.uploads, state.output / cluster, config.retention.log_size)
     settings = NodeSettings(config.ray.unconfined == "refuse", config.fence_after)
+    if (wanted := config.isolation).cgroups or wanted.run_as_submitter:
+        isolation = IsolationSettings(
+            cgroups=wanted.cgroups, run_as_submitter=wanted.run_as_submitter
+        )
+        settings = replace(settings, isolation=isolation)
     if database:
         from raykorn.actors.store.postgres import uploads
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from raykorn.actors.runtime.lifecycle import Background, in_thread
 from raykorn.actors.store.journal import Filter, Journal, JournalAddress
 from raykorn.actors.store.records import Settings
-from raykorn.cluster.launch import journal_location
+from raykorn.cluster.launch import isolation, journal_location
 from raykorn.cluster.launch.settings import store_queues
 from raykorn.cluster.node.runner.membership import lease_key
 from raykorn.cluster.statedir import StateDir
@@ -120,6 +120,7 @@ class JournalKeeper:
                     )
             self.namespace = journal_location.ray_namespace(journal, self._state)
             warnings = store_queues(journal, queues, is_standby)
+            warnings += isolation.warnings(self._config, (journal.settings() or queues).config)
             # Before the actors start, so that a new webhook gets what happens before the API opens.
             journal.set_webhooks(entry.key for entry in self._config.notifications)
         return warnings

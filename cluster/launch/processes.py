@@ -15,13 +15,14 @@ from typing import NamedTuple
 
 import psutil
 
+from raykorn.cluster.node.runner.cgroups import remove_cgroups
 from raykorn.cluster.node.runner.folder import CODE, UPLOADS, WORK, read_records
 from raykorn.cluster.node.runner.procfs import OWNER, environment, kill_recorded, with_descendants
 from raykorn.cluster.statedir import StateDir
 
 # Roles. Those that end with a slash are prefixes, as in `ray/head` and `runner/a`.
 SUPERVISOR, API, ACTOR, JAEGER = "supervisor", "api", "actor", "jaeger"
-RAY, RUNNER, TASK = "ray/", "runner/", "task/"
+RAY, RUNNER, HEARTBEAT, TASK = "ray/", "runner/", "heartbeat/", "task/"
 TEMP = Path("/tmp")  # not $TMPDIR: Ray's socket paths must be short
 
 
@@ -129,6 +130,8 @@ def sweep(
     node_folders = list(state.nodes.glob("*/*"))
     _stop_tasks(state, node_folders, progress)
     survivors = kill_all(state, spare=spare)
+    for folder in node_folders:
+        remove_cgroups(folder)
     _delete_temporary_files(state, node_folders)
     return survivors
 

@@ -24,7 +24,17 @@ from pathlib import Path
 import ray
 
 from raykorn.cluster.node import archives
-from raykorn.cluster.node.runner.folder import CODE, LOCK, SOCKET, UPLOADS, WORK, read_records
+from raykorn.cluster.node.runner.folder import (
+    CODE,
+    LOCK,
+    SOCKET,
+    UPLOADS,
+    WORK,
+    is_ours,
+    make_users_folder,
+    read_records,
+    users_folder,
+)
 from raykorn.cluster.node.runner.procfs import OWNER, kill_peer
 from raykorn.cluster.node.runner.server import POLL_TIMEOUT
 from raykorn.cluster.node.shipping import PACKAGE
@@ -41,6 +51,7 @@ class Agent:
         self._node = node
         self._owner = owner
         self._code = code
+        self._users_folder = users_folder(owner, node)
         self._starting = asyncio.Lock()  # held while a runner is being started
         self._active_calls = 0
         self._idle_timer: asyncio.TimerHandle | None = None
@@ -93,9 +104,12 @@ class Agent:
             if last and draft.stat().st_size == offset + len(chunk):
                 draft.replace(draft.with_suffix(""))
 
-    async def stage(self, uploads: dict[str, bytes], copies: dict[str, str]) -> dict[str, str]:
+    async def stage(
+        self, uploads: dict[str, bytes], copies: dict[str, str], for_users: bool
+    ) -> dict[str, str]:
         """Store small uploads, by digest, and give each job in `copies` its working directory.
 
+        With `for_users`, the copies go where the runner can give them to their jobs' users.
         Returns the error of each job whose copy could not be made.
         """
         with self._in_use():
@@ -104,7 +118,7 @@ class Agent:
             errors = {}
             for job, digest in copies.items():
                 try:
-                    await self._unpack(digest, job)
+                    await self._unpack(digest, job, for_users)
                 except Exception as error:  # a damaged archive can raise almost anything
                     errors[job] = f"node {self._node}: {error}"
             return errors
@@ -121,6 +135,8 @@ class Agent:
             await self.ask(json.dumps(close).encode())
             with (self._folder / LOCK).open("rb") as lock:  # the runner holds it until it exits
                 await asyncio.to_thread(fcntl.flock, lock, fcntl.LOCK_EX)
+            if is_ours(self._users_folder):
+                await asyncio.to_thread(shutil.rmtree, self._users_folder, ignore_errors=True)
             has_unreported_exits = any(read_records(self._folder))
             for part in (CODE, UPLOADS, WORK) if has_unreported_exits else (".",):
                 await asyncio.to_thread(shutil.rmtree, self._folder / part, ignore_errors=True)
@@ -139,11 +155,15 @@ class Agent:
                 loop = asyncio.get_running_loop()
                 self._idle_timer = loop.call_later(IDLE_TIMEOUT, _end_this_actor)
 
-    async def _unpack(self, digest: str, job: str) -> None:
+    async def _unpack(self, digest: str, job: str, for_users: bool) -> None:
         target = self._subfolder(WORK) / job
+        if for_users:
+            make_users_folder(self._users_folder)
+            target = self._users_folder / WORK / job
         if not target.exists():
             with _atomic_folder(target) as draft:
                 await asyncio.to_thread(archives.unpack, self._folder / UPLOADS / digest, draft)
+                draft.chmod(0o700)  # an archive may have an entry for its top folder
         os.utime(target)
 
     def _subfolder(self, name: str) -> Path:

@@ -40,6 +40,7 @@ class QueueProperties(Struct, frozen=True):
     max_priority: int | None = None  # the highest that anyone but its admins may ask for
     default_time_limit: float | None = None
     max_time_limit: float | None = None
+    allows_ray_programs: bool = True
     # What it and all below it may use in a period, in seconds of one GPU and of one CPU.
     gpu_budget: float | None = None
     cpu_budget: float | None = None
@@ -152,6 +153,7 @@ PROPERTIES = {
     "raykorn.priority.max": Property("max_priority", _max_priority),
     "raykorn.timelimit.default": Property("default_time_limit", _time_limit),
     "raykorn.timelimit.max": Property("max_time_limit", _time_limit),
+    "raykorn.ray": Property("allows_ray_programs", _switch),
     "raykorn.budget.gpu": Property("gpu_budget", _budget),
     "raykorn.budget.cpu": Property("cpu_budget", _budget),
     "raykorn.budget.period": Property("budget_period", _period),

@@ -1,4 +1,4 @@
-"""`raykorn.priority.max` and `raykorn.timelimit.max`: the most that a job may ask for."""
+"""`raykorn.priority.max`, `raykorn.timelimit.max` and `raykorn.ray`: what a job may ask for."""
 
 from raykorn.actors.core.model.queues import Queue
 from raykorn.actors.core.policies.interface import Policy
@@ -10,6 +10,11 @@ class QueueLimits(Policy):
     def refuses(self, app: AddApp, leaf: Queue) -> str:
         if (asked := app.requested) is None:
             return ""
+        if asked.is_ray_program and not leaf.properties.allows_ray_programs:
+            return (
+                f"{leaf.title} takes no Ray programs, as one holds Ray's token, and with that can"
+                " run anything on any node"
+            )
         highest, longest = leaf.properties.max_priority, leaf.properties.max_time_limit
         if highest is not None and asked.priority is not None and asked.priority > highest:
             by = asked.by

@@ -75,6 +75,7 @@ class JobController:
         state.counters_changed = True
         job = Job(state.counters.job, request, spec, owner.user, owner.groups, state.now)
         job.submitted_by, job.held_by = by, owner.user if spec.hold else ""
+        job.is_admins = owner.is_admin
         job.waiting_for = [id for id in spec.dependencies if parse_id(id)[0] in state.jobs]
         self._admitting[request] = job
         self.add(job)

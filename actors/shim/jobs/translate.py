@@ -29,7 +29,7 @@ def application(job: Job) -> m.AddApp:
         app.placed = True
         return app
     by = job.submitted_by or Requester(job.user, job.groups)
-    app.requested = m.Requested(by, spec.priority, spec.time_limit)
+    app.requested = m.Requested(by, spec.priority, spec.time_limit, bool(spec.bundles))
     return app
 
 
@@ -144,6 +144,8 @@ def start(job: Job, task: Task, traceparent: str) -> Start:
         input=spec.input and is_first,
         ray_job=spec.ray_job,
         fence_after=task.fence_after,
+        user=job.user,
+        is_admins=job.is_admins,
     )
 
 
@@ -157,6 +159,8 @@ def ending(job: Job, task: Task, event: Exited) -> tuple[Outcome, str]:
     if event.excess_memory and not task.cancel:
         amounts = (event.excess_memory, job.resources(task)[MEMORY])
         used, asked = (show_amount(MEMORY, amount) for amount in amounts)
+        if amounts[0] <= amounts[1]:  # its cgroup never let it have more
+            return Outcome.FAILED, f"it needed more memory than the {asked} that it had asked for"
         return Outcome.FAILED, f"it used {used} of memory, and had asked for {asked}"
     if event.error and not task.cancel:
         return Outcome.FAILED, event.error

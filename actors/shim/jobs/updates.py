@@ -146,6 +146,7 @@ def _question(job: Job, update: Update) -> m.CheckUpdate:
         update.by,
         priority if moves or priority > spec.priority else None,
         time_limit if moves or is_longer else None,
+        is_ray_program=moves and bool(spec.bundles),
     )
     return m.CheckUpdate(app, priority)
 

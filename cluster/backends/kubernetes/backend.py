@@ -32,10 +32,11 @@ class KubernetesBackend:
             return ShimConnection(self.config, emit, fail)
         return PlaceholderConnection(self.config, emit, fail)
 
-    async def prepare(self) -> None:
+    async def prepare(self) -> list[str]:
         """Make one request, so that bad credentials are reported before the actors start."""
         async with Session(self.config.settings) as session:
             await session.request("GET", "/api/v1/nodes", timeout=10, limit="1")
+        return []
 
     async def inventory(self) -> Inventory:
         async with Session(self.config.settings) as session:

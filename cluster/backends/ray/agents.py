@@ -61,8 +61,8 @@ class AgentClient:
 
     # The runner
 
-    async def runner_status(self) -> wire.Status:
-        request: wire.StatusRequest = {}
+    async def runner_status(self, isolation: wire.IsolationSettings | None = None) -> wire.Status:
+        request: wire.StatusRequest = {"isolation": isolation} if isolation else {}
         return cast(wire.Status, await self._ask_runner(request))
 
     async def close_runner(self) -> None:
@@ -98,8 +98,11 @@ class AgentClient:
     async def write_upload(self, digest: str, offset: int, chunk: bytes, *, last: bool) -> None:
         await self._call(CALL_TIMEOUT, Agent.receive, digest, offset, chunk, last)
 
-    async def stage(self, uploads: dict[str, bytes], copies: dict[str, str]) -> dict[str, str]:
-        return await self._call(UNPACK_TIMEOUT * max(len(copies), 1), Agent.stage, uploads, copies)
+    async def stage(
+        self, uploads: dict[str, bytes], copies: dict[str, str], for_users: bool = False
+    ) -> dict[str, str]:
+        timeout = UNPACK_TIMEOUT * max(len(copies), 1)
+        return await self._call(timeout, Agent.stage, uploads, copies, for_users)
 
     async def shut_down_runner(self) -> None:
         """This has no timeout, because it waits for the tasks' grace."""

@@ -16,11 +16,14 @@ from raykorn.cluster.backends.ray.connection import RayConnection
 from raykorn.cluster.backends.ray.nodes import live_nodes
 from raykorn.cluster.backends.ray.runner_link import Emit, Files, NodeSettings
 from raykorn.cluster.node.runner.folder import ADOPTED_PROTOCOLS, PROTOCOL
+from raykorn.protocol import runner as wire
 from raykorn.protocol.backend import Connection, Inventory, NodeUp
 from raykorn.protocol.errors import BadInput, RaykornError, describe
 
 INVENTORY_TIMEOUT = 10.0
 CLEANUP_TIMEOUT = 30.0
+NODES_NAMED = 5  # in one warning
+TOO_OLD = "nothing is isolated until the tasks from before the upgrade have ended"
 
 T = TypeVar("T")
 
@@ -36,9 +39,11 @@ class RayBackend:
     ) -> Connection:
         return RayConnection(self.agents, self.files, self.settings, owner, epoch, emit, fail)
 
-    async def prepare(self) -> None:
+    async def prepare(self) -> list[str]:
         """Start each node's agent and runner, or check the version of a runner that is there."""
-        answers = await _on_each_node(self.agents, _running_attempts, STARTUP_TIMEOUT)
+        ask = partial(_status, isolation=self.settings.isolation)
+        answers = await _on_each_node(self.agents, ask, STARTUP_TIMEOUT)
+        nodes_by_shortfall: dict[str, list[str]] = {}
         for name, answer in answers.items():
             if isinstance(answer, RaykornError):
                 raise answer
@@ -46,6 +51,9 @@ class RayBackend:
                 raise RaykornError(f"no agent started on node {name} within {STARTUP_TIMEOUT:.0f}s")
             if isinstance(answer, BaseException):
                 raise RaykornError(f"cannot start an agent on node {name}: {describe(answer)}")
+            for shortfall in answer.get("shortfalls", [TOO_OLD] if self.settings.isolation else []):
+                nodes_by_shortfall.setdefault(shortfall, []).append(name)
+        return [f"on {_some(nodes)}, {text}" for text, nodes in nodes_by_shortfall.items()]
 
     async def inventory(self) -> Inventory:
         return await take_inventory(self.agents)
@@ -63,11 +71,11 @@ async def take_inventory(agents: Agents) -> Inventory:
         placement_groups={group.id: name_by_id.get(group.node_ids[0], "") for group in listed},
         processes={},
     )
-    for name, keys in (await _on_each_node(agents, _running_attempts, INVENTORY_TIMEOUT)).items():
-        if isinstance(keys, BaseException):
+    for name, status in (await _on_each_node(agents, _status, INVENTORY_TIMEOUT)).items():
+        if isinstance(status, BaseException):
             inventory.silent.append(name)
         else:
-            inventory.processes |= dict.fromkeys(keys, name)
+            inventory.processes |= dict.fromkeys(status["running"], name)
     return inventory
 
 
@@ -93,14 +101,21 @@ def _remove_from_ray(agents: Agents, keep_tasks: bool) -> None:
             ray.util.remove_placement_group(group.handle)
 
 
-async def _running_attempts(agent: AgentClient) -> list[str]:
-    status = await agent.runner_status()
+def _some(nodes: list[str]) -> str:
+    more = f" and {len(nodes) - NODES_NAMED} more" if len(nodes) > NODES_NAMED else ""
+    return f"{'node' if len(nodes) == 1 else 'nodes'} {', '.join(nodes[:NODES_NAMED])}{more}"
+
+
+async def _status(
+    agent: AgentClient, isolation: wire.IsolationSettings | None = None
+) -> wire.Status:
+    status = await agent.runner_status(isolation)
     if status["protocol"] not in ADOPTED_PROTOCOLS:
         raise BadInput(
             f"node {agent.node} has a runner of version {status['protocol']}, and this release"
             f" needs version {PROTOCOL}; run `raykorn down`, which ends its tasks, then `up`"
         )
-    return status["running"]
+    return status
 
 
 async def _on_each_node(

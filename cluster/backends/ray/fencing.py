@@ -14,7 +14,7 @@ from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.cluster.backends.ray.agents import Agents
 from raykorn.cluster.node.runner import leftovers
 from raykorn.cluster.node.runner.folder import read_records, read_runners
-from raykorn.cluster.node.runner.procfs import identity, kill_recorded, with_descendants
+from raykorn.cluster.node.runner.procfs import identity, kill, kill_recorded, with_descendants
 from raykorn.protocol import backend as b
 
 MARGIN = 3.0  # for the runner's `KILL_DELAY`, and for the processes to die
@@ -53,7 +53,7 @@ def _end_local_node(folder: Path, owner: str, fence: b.Fence) -> bool:
     if runners and runners[-1].generation != fence.generation:  # a later one has cleaned up
         return any(runner.generation == fence.generation for runner in runners)
     if runners and identity(runners[-1].pid) == runners[-1].identity:
-        leftovers.kill(with_descendants([runners[-1].pid]))
+        kill(with_descendants([runners[-1].pid]))
     for record in unfinished.values():
         kill_recorded(record)
     marks = {f"{owner}/task/{fence.node}/{key}" for key in unfinished}

@@ -35,7 +35,8 @@ def _start(start: wire.Start, uploads: Path) -> wire.Start:
     if "failure" in start:
         return start
     start = start.copy()
-    if start.keys() & {"pty", "input", "ray_job"}:
+    changes_user = "isolation" in start and start["isolation"]["run_as_submitter"]
+    if changes_user or start.keys() & {"pty", "input", "ray_job"}:
         error = f"node {start['node']} can run this only once its tasks from before the upgrade end"
         start["failure"] = {"lost": True, "error": error}
     elif digest := start.get("environment"):

@@ -61,6 +61,10 @@ def encode_start(start: b.Start) -> wire.Start:
         )
     if start.fence_after:
         encoded["fence_after"] = start.fence_after
+    if start.user:
+        encoded["user"] = start.user
+    if start.is_admins:
+        encoded["is_admins"] = True
     return encoded
 
 

@@ -69,6 +69,7 @@ class NodeSettings:
     refuses_unconfined: bool = False  # `ray.unconfined` is `refuse`
     fence_after: float = 0.0  # 0 on a cluster whose nodes cannot be cut off
     withheld: tuple[str, ...] = ()  # the variables that tasks do not inherit
+    isolation: wire.IsolationSettings | None = None  # None if it is all off
 
 
 DEFAULT_SETTINGS = NodeSettings()
@@ -93,7 +94,8 @@ class RunnerLink:
         self._should_send = asyncio.Event()  # wakes the send loop
         self._should_poll = asyncio.Event()  # clear only while polling is paused
         self._should_copy = asyncio.Event()  # the runner has output that nobody fetches
-        self._stager = Stager(agent, files.uploads, files.restore, ready=self._queue)
+        for_users = bool(settings.isolation and settings.isolation["run_as_submitter"])
+        self._stager = Stager(agent, files.uploads, files.restore, for_users, ready=self._queue)
         self._background = Background(fail)  # the loops, and the starts that wait for a Ray grant
 
     def open(self, emit: Emit, *, pause_when_idle: bool) -> None:
@@ -123,6 +125,8 @@ class RunnerLink:
             encoded["refuses_unconfined"] = True
         if settings.withheld:
             encoded["withheld"] = list(settings.withheld)
+        if settings.isolation:
+            encoded["isolation"] = settings.isolation
         return encoded
 
     async def _add_grant(self, start: b.Start) -> None:

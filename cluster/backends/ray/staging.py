@@ -39,12 +39,14 @@ class Stager:
         agent: AgentClient,
         uploads: Path,
         restore: Restore | None,
+        for_users: bool,
         ready: Callable[[wire.Start], None],
     ) -> None:
         """`ready` gets each start once its files are on the node, or once it has a `failure`."""
         self._agent = agent
         self._uploads = uploads  # the scheduler's folder of them
         self._restore = restore
+        self._for_users = for_users  # tasks run as their submitters
         self._ready = ready
         self._waiting: dict[Needs, list[wire.Start]] = {}  # in the order of arrival
         self._has_work = asyncio.Event()
@@ -95,7 +97,7 @@ class Stager:
         copies = {job: digest for job, digest, _ in batch if digest and digest not in errors}
         try:
             if small or copies:
-                errors |= await self._agent.stage(small, copies)
+                errors |= await self._agent.stage(small, copies, self._for_users)
         except OSError as error:
             errors |= dict.fromkeys([*small, *copies], str(error))
         self._uploaded |= digests - errors.keys()

@@ -98,8 +98,9 @@ class SimulatedBackend:
         )
         return await in_thread(partial(named.remote, self.nodes))
 
-    async def prepare(self) -> None:
+    async def prepare(self) -> list[str]:
         await self.inventory()
+        return []
 
     async def inventory(self) -> b.Inventory:
         inventory: b.Inventory = await (await self.actor()).inventory.remote()

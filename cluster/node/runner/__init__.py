@@ -11,6 +11,7 @@ exits. When the node is cut off, it kills them too: see `fence.py`. Its folder h
     logs/JOB/        each attempt's output, until the scheduler has its copy
     uploads/, work/  what users sent, and each job's copy of its working directory
     code/            the shipped code, in a folder for each version
+    cgroup           the path of its cgroup, if it has made one
     runner.sock      takes one JSON request, and gives one reply, for each connection
     runner.lock      locked by the live runner, so that there is only one
 """

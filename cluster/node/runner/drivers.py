@@ -13,8 +13,7 @@ import os
 import re
 import selectors
 
-from . import leftovers
-from .procfs import environment
+from .procfs import environment, kill
 from .sessions import SESSION
 from .tasks import Tasks
 
@@ -58,7 +57,7 @@ def _on_driver(pid: int, tasks: Tasks) -> None:
         return
     # A command that someone runs beside the task must not cost the task its life.
     if refuses:
-        leftovers.kill([pid])
+        kill([pid])
     else:
         tasks.warn(task, f"a command of `exec` {_WARNING}")
     if (session := tasks.sessions.by_name.get(name)) and session.code is None:

@@ -1,6 +1,6 @@
 """Builds a task's environment. Each layer overrides those before it:
 
-1. The node's, as it was before Ray changed it.
+1. The node's, as it was before Ray changed it, and with the login of the task's own user.
 2. With `--export`, the submitter's.
 3. For a Ray program, the node's `RAY_*`.
 4. The job's `env`, and what the shim says of the task: its index, its rank and so on.
@@ -17,15 +17,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from . import exported
+from .accounts import PERSONAL
 from .devices import Devices
-from .folder import UPLOADS
+from .folder import SHIPPED_CODE, UPLOADS
 from .procfs import parse_environment
 from .raylet import Raylet
 
 if TYPE_CHECKING:
     from raykorn.protocol import runner as wire
 
-SHIPPED_CODE = Path(__file__).parents[2]  # the folder that `shipping.node_code` was written to
 GRANT_VARIABLE = "RAYKORN_RAY_GRANT"  # read by `confine`
 # A Ray program's RAY_RUNTIME_ENV_HOOK. A confined `ray.init` skips the hook. An unconfined one
 # tries to import it as MODULE.x, and so fails with this text in its error. `confine` knows it by
@@ -56,10 +56,14 @@ class Environments:
         self._ray_env = {k: v for k, v in raylet.env.items() if k.startswith("RAY_")}
         self.devices = Devices(raylet)
 
-    def build(self, start: wire.Start) -> dict[str, str]:
+    def build(self, start: wire.Start, login: dict[str, str] | None = None) -> dict[str, str]:
         """It takes the task's accelerators. Raises OSError if its export cannot be read."""
         grant, upload = start.get("grant"), start.get("environment")
-        env = self._with_export(upload) if upload else dict(self._node_env)
+        env = dict(self._node_env)
+        if login:
+            env = {k: v for k, v in env.items() if not k.startswith(PERSONAL)} | login
+        if upload:
+            env = self._with_export(env, upload)
         for name in start.get("withheld", ()):
             env.pop(name, None)
         if grant:
@@ -93,8 +97,8 @@ class Environments:
             return [f"node {self._node} has no {python}, so the task gets another Python"]
         return []
 
-    def _with_export(self, digest: str) -> dict[str, str]:
-        env = {k: v for k, v in self._node_env.items() if not k.startswith(_CHOOSING_A_PYTHON)}
+    def _with_export(self, env: dict[str, str], digest: str) -> dict[str, str]:
+        env = {k: v for k, v in env.items() if not k.startswith(_CHOOSING_A_PYTHON)}
         theirs = _read_export(self._uploads / digest)
         return env | {k: v for k, v in theirs.items() if k not in _FOLDERS or os.path.isdir(v)}
 

@@ -25,7 +25,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from .environment import SHIPPED_CODE
+from .folder import SHIPPED_CODE
 from .kill_switch import GroupKiller, KillTimer
 from .membership import Answer, Membership, clock, heartbeat_interval, lease_key
 from .procfs import OWNER

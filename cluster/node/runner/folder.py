@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import errno
 import json
+import os
 import shutil
 import time
 from collections.abc import Container, Iterator
@@ -16,10 +18,12 @@ if TYPE_CHECKING:
 PROTOCOL = 2  # the version of the requests, replies and records in `protocol/runner.py`
 ADOPTED_PROTOCOLS = (1, PROTOCOL)  # those of the runners that this release can work with
 SOCKET, LOCK, RECORDS, RUNNERS = "runner.sock", "runner.lock", "records", "runners"
-LOGS, UPLOADS, WORK, CODE = "logs", "uploads", "work", "code"
+LOGS, UPLOADS, WORK, CODE, TMP = "logs", "uploads", "work", "code", "tmp"
+CGROUP = "cgroup"  # has the path of the runner's own, while that exists
 ATTEMPTS, FORGOTTEN = "attempts", "forgotten"  # protocol 1 had a file for each attempt in these
 FAILPOINT = "failpoint"  # written by `raykorn chaos`; see `Server._trigger_failpoint`
 EXPIRE_AFTER = 3600.0
+SHIPPED_CODE = Path(__file__).parents[2]  # the folder that `shipping.node_code` was written to
 
 
 class Runner(NamedTuple):
@@ -38,6 +42,26 @@ def read_runners(folder: Path) -> list[Runner]:
 def add_runner(folder: Path, runner: Runner) -> None:
     with suppress(OSError), (folder / RUNNERS).open("a") as file:  # a full disk must not stop it
         file.write(f"\n{json.dumps(runner)}")
+
+
+def users_folder(owner: str, node: str) -> Path:
+    """`accounts.py` says what it holds. Not in $TMPDIR, which users may be unable to enter."""
+    return Path(f"/tmp/raykorn-{owner}-users-{node}")
+
+
+def make_users_folder(path: Path) -> None:
+    for folder in (path, path / CODE, path / WORK, path / TMP):
+        folder.mkdir(mode=0o711, exist_ok=True)
+        if not is_ours(folder):
+            raise OSError(errno.EPERM, f"{folder} belongs to another user")
+        folder.chmod(0o711)  # whatever the umask
+
+
+def is_ours(folder: Path) -> bool:
+    """Anyone can make a folder in /tmp, or a link to one."""
+    with suppress(OSError):
+        return folder.lstat().st_uid == os.geteuid()
+    return False
 
 
 def job_of(key: str) -> str:
@@ -87,9 +111,9 @@ def _json_lines(path: Path) -> Iterator[Any]:
 def remove_expired(folder: Path, in_use: Container[str]) -> None:
     """Remove what has not been used for an hour, but for the jobs and digests in `in_use`."""
     oldest_kept = time.time() - EXPIRE_AFTER
-    for subfolder in (UPLOADS, WORK, LOGS):
+    for subfolder in (UPLOADS, WORK, LOGS, TMP):
         for path in (folder / subfolder).glob("*"):
-            with suppress(OSError):
+            with suppress(OSError, RecursionError):  # a task can nest folders at will
                 if path.name in in_use or path.stat().st_mtime >= oldest_kept:
                     continue
                 if path.is_dir():

@@ -17,7 +17,7 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from .environment import SHIPPED_CODE
+from .folder import SHIPPED_CODE
 from .procfs import OWNER
 
 LINGER = 30.0  # how long the reader stays after the last such task; it would block a GPU's reset

@@ -6,6 +6,7 @@ import resource
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from .cgroups import Cgroup
 from .gpu_use import GpuUse
 from .sampler import Sample
 
@@ -19,6 +20,7 @@ INHERITED_MARGIN = 1.25  # the kernel's counts of resident pages are approximate
 @dataclass(slots=True)
 class Meter:
     gpus: GpuUse | None  # None if it has none
+    cgroup: Cgroup | None = None  # its counts miss nothing
     # CPU time, in seconds.
     reaped_cpu: float = 0.0  # of the processes that the runner has reaped
     reaped_before_sample: float = 0.0  # what that was when the latest sample was asked for
@@ -55,6 +57,8 @@ class Meter:
     def used(self) -> wire.Used:
         # One process's peak shows what the samples missed, but it includes mapped files.
         peak = max(self.sampled_peak, self.largest_resident - self.most_mapped)
+        if self.cgroup:
+            self.cpu, peak = self.cgroup.cpu_seconds(), max(peak, self.cgroup.peak_memory())
         return {
             "cpu_seconds": None if self.cpu is None else round(self.cpu, 4),
             "peak_memory": peak or None,

@@ -61,6 +61,16 @@ def parse_environment(data: bytes) -> dict[str, str]:
     return {name: value for name, _, value in pairs if name}
 
 
+def cgroup_of(pid: int) -> str:
+    """Its path in the cgroup v2 hierarchy."""
+    return os.fsdecode(read(f"/proc/{pid}/cgroup")).rpartition("0::")[2].rstrip("\n")
+
+
+def real_uid(pid: int) -> int | None:
+    fields = read(f"/proc/{pid}/status").partition(b"\nUid:")[2].split(None, 1)
+    return int(fields[0]) if fields else None
+
+
 def children(pid: int) -> list[int]:
     found: list[int] = []
     with suppress(OSError):
@@ -79,6 +89,12 @@ def with_descendants(roots: list[int]) -> list[int]:
     for pid in pids:  # the list grows as we walk it
         pids += children(pid)
     return pids
+
+
+def kill(pids: list[int]) -> None:
+    for pid in pids:
+        with suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
 
 
 def kill_peer(connection: socket.socket) -> None:

@@ -19,6 +19,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from .isolation import Isolation
 from .meter import Meter
 from .procfs import children, signal_group, with_descendants
 
@@ -41,6 +42,7 @@ class RunningTask:
     started_monotonic: float
     time_limit: float  # counted from its start; infinite if it has none
     meter: Meter
+    isolation: Isolation
     # The pids of its other processes, when it was stopped or `exec` added one. Should one become
     # an orphan, this still shows whose it is.
     known_pids: set[int] = field(default_factory=set)
@@ -58,6 +60,11 @@ class RunningTask:
     @property
     def is_ending(self) -> bool:
         return self.cause is not None or self.outcome is not None
+
+    @property
+    def needs_memory_checks(self) -> bool:
+        cgroup = self.isolation.cgroup
+        return bool(self.start["memory_limit"]) and not (cgroup and cgroup.limits_memory)
 
     def terminate(self, orphans: list[int], cause: wire.Outcome) -> None:
         """Send SIGTERM and begin the grace, unless it is ending already."""
@@ -85,6 +92,8 @@ class RunningTask:
         """Each process gets each signal once: with its group, or by itself if it has left that."""
         pids = with_descendants(orphans if self.outcome else [self.pid, *orphans])
         self.known_pids.update(pids)
+        if signal.SIGKILL in numbers and self.isolation.cgroup:
+            self.isolation.cgroup.kill()
         for number in numbers:
             signal_group(self.pid, number)
             for pid in pids:
@@ -103,7 +112,10 @@ class RunningTask:
             "stopped": self.cause is not None,
             **(self.cause or {}),
         }
-        if self.cause is None:
+        if (cgroup := self.isolation.cgroup) and cgroup.ran_out_of_memory():
+            self.outcome["excess_memory"] = self.start["memory_limit"] or 0
+            self.kill_at = now
+        elif self.cause is None:
             self.kill_at = now + min(FLUSH_TIME, self.start["grace"])
             if killed_by in (signal.SIGKILL, signal.SIGTERM):
                 self.report_at = now + SHUTDOWN_WINDOW

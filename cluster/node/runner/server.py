@@ -11,13 +11,15 @@ import socket
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from . import drivers
+from .cgroups import remove_cgroups
 from .environment import Environments
 from .fence import Fence, Heartbeat
 from .folder import FAILPOINT, PROTOCOL, SOCKET, Runner, add_runner
 from .gpu_monitor import GpuMonitor
+from .isolation import Isolator
 from .output import LogSettings, Output
 from .procfs import identity, kill_peer
 from .raylet import Raylet
@@ -57,7 +59,8 @@ class Server:
         sessions = Sessions(self._selector, spawner)
         gpus = GpuMonitor(self._selector, f"{owner}/nvml/{node}")
         self._fence = Fence(Heartbeat(self._selector, raylet, owner, node))
-        parts = (spawner, self._output, sessions, gpus, self._fence)
+        self._isolator = Isolator(folder, node, owner, raylet)
+        parts = (spawner, self._output, sessions, gpus, self._fence, self._isolator)
         self._tasks = Tasks(folder, node, owner, *parts, self._trigger_failpoint)
         add_runner(folder, Runner(raylet.node_id, os.getpid(), identity(os.getpid())))
         self._session_requests = SessionRequests(self._tasks, _reply)
@@ -95,6 +98,7 @@ class Server:
         tasks.stop_all()  # an attempt may still be queued
         tasks.kill_orphans_of_ended_tasks()
         self._fence.heartbeat.stop()
+        remove_cgroups(self._folder)
         (self._folder / SOCKET).unlink(missing_ok=True)
 
     def _tick(self) -> None:
@@ -156,6 +160,8 @@ class Server:
             self._tasks.stop_all()
         if "protocol" not in request or request["protocol"] != PROTOCOL:
             status: wire.Status = {"protocol": PROTOCOL, "running": list(self._tasks.running)}
+            if wanted := cast("wire.StatusRequest", request).get("isolation"):
+                status["shortfalls"] = self._isolator.shortfalls(wanted)
             _reply(connection, status)
         elif "session" in request:
             self._session_requests.add(request, connection, time.monotonic())

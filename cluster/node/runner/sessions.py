@@ -17,10 +17,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from . import leftovers
+from .forking import Descriptors
 from .procfs import signal_group
 from .running import FLUSH_TIME, RunningTask
 from .session import Session
-from .spawn import Descriptors, Spawner, exit_code_for
+from .spawn import Spawner, exit_code_for
 
 if TYPE_CHECKING:
     from raykorn.protocol import runner as wire
@@ -55,7 +56,9 @@ class Sessions:
             else:
                 descriptors = session.open_input() | session.open_output()
             env = task.env | command["env"] | {SESSION: name}
-            session.pid = self._spawner.spawn(command["command"], env, descriptors)
+            session.pid = self._spawner.spawn(
+                task.start, task.isolation, command["command"], env, descriptors
+            )
         except OSError as error:
             session.add_output("stderr", f"raykorn: {error.strerror}\n".encode(errors="replace"))
             session.finish(exit_code_for(error))

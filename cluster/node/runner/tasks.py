@@ -44,15 +44,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from . import leftovers, memory
+from .cgroups import remove_cgroups
 from .events import Events
 from .fence import Fence
-from .folder import WORK, job_of, remove_expired, uploads_of
+from .folder import TMP, WORK, is_ours, job_of, remove_expired, uploads_of
 from .gpu_monitor import GpuMonitor
 from .gpu_use import GpuUse
+from .isolation import Isolator
 from .measuring import Measuring
 from .meter import Meter
 from .output import LogSettings, Output
-from .procfs import OWNER, birth_of_new_child, kill_recorded, with_descendants
+from .procfs import OWNER, birth_of_new_child, kill, kill_recorded, with_descendants
 from .records import Records
 from .running import RunningTask
 from .sessions import Sessions
@@ -77,6 +79,7 @@ class Tasks:
         sessions: Sessions,
         gpus: GpuMonitor,
         fence: Fence,
+        isolator: Isolator,
         before_fork: Callable[[], None],
     ) -> None:
         self._folder = folder
@@ -87,7 +90,9 @@ class Tasks:
         self.sessions = sessions
         self._gpus = gpus
         self._fence = fence
+        self._isolator = isolator
         self._before_fork = before_fork
+        self._job_folders = {str(folder / WORK)}  # those in which jobs may have folders
         self._records = Records(folder)
         self._slots = Slots()
         self.events = Events(output.has_uncopied)
@@ -146,8 +151,9 @@ class Tasks:
         for key in keys:
             self._output.forget(key)
         for job in set(map(job_of, keys)):
-            with suppress(OSError):
-                os.utime(f"{self._folder}/{WORK}/{job}")  # its expiry counts from here
+            for folder in self._job_folders:
+                with suppress(OSError):
+                    os.utime(f"{folder}/{job}")  # its expiry counts from here
         if keys:
             with suppress(OSError):
                 self._records.forget(keys)
@@ -199,27 +205,35 @@ class Tasks:
         self._before_fork()
         key, now = start["key"], time.time()
         descriptors: dict[int, int | str] = {**pipes}
+        isolation = None
         try:
+            isolation = self._isolator.isolate(start)
             if "pty" in start or "input" in start:
                 log = partial(self._output.append, key, "stdout")
                 descriptors |= self.sessions.open_for_task(start, log)
             owner = {OWNER: self._owner_prefix + key}
-            pid, env = self._spawner.start_task(start, owner, descriptors)
+            pid, env = self._spawner.start_task(start, isolation, owner, descriptors)
         except OSError as error:
+            if isolation:
+                self._isolator.release(isolation)
             return {"code": exit_code_for(error), "error": error.strerror or ""}
         finally:
             if session := self.sessions.by_name.get(key):
                 session.close_child_ends()
         time_limit = start["time_limit"] or math.inf
-        meter = Meter(GpuUse(env) if start["devices"] else None)
+        meter = Meter(GpuUse(env) if start["devices"] else None, isolation.cgroup)
+        if isolation.work.parent != self._folder:
+            self._job_folders |= {str(isolation.work.parent / name) for name in (WORK, TMP)}
         task = RunningTask(
-            start, slot_of(start), pid, env, now, time.monotonic(), time_limit, meter
+            start, slot_of(start), pid, env, now, time.monotonic(), time_limit, meter, isolation
         )
         self.running[key] = self._unreaped[pid] = task
         self._fence.add_running(task)
         with suppress(OSError):
             self._records.add(key, {"pid": pid, "birth": birth_of_new_child(), "started": now})
-        self._publish_start(task, self._spawner.environments.warnings(start, env))
+        self._publish_start(
+            task, [*isolation.warnings, *self._spawner.environments.warnings(start, env)]
+        )
         return None
 
     def _publish_start(self, task: RunningTask, warnings: list[str]) -> None:
@@ -265,7 +279,7 @@ class Tasks:
         orphans = self._orphans()
         for task in self.running.values():
             task.signal_all(orphans.pop(task.key, []), signal.SIGKILL)
-        leftovers.kill(with_descendants([pid for pids in orphans.values() for pid in pids]))
+        kill(with_descendants([pid for pids in orphans.values() for pid in pids]))
         leftovers.kill_all_owned(self._owner_prefix)
         lost: wire.Outcome = {"lost": True, "error": error} if error else {"lost": True}
         self._drop_queued(lost)
@@ -321,6 +335,7 @@ class Tasks:
         self._fence.remove(task.key)
         self._may_have_orphans = True
         outcome["used"] = task.meter.used()
+        self._isolator.release(task.isolation)
         if task.warnings:
             outcome["warnings"] = task.warnings
         self._finish(task.key, task.slot, outcome, at)
@@ -357,7 +372,8 @@ class Tasks:
             if task.started_monotonic + task.time_limit <= now:
                 self._terminate(task, {"timed_out": True})
         self._end_those_over([task for task in self.running.values() if task.is_ending], now)
-        limited = [task for task in self._unreaped.values() if task.start["memory_limit"]]
+        self._isolator.cgroups.tick()
+        limited = [task for task in self._unreaped.values() if task.needs_memory_checks]
         orphans = self._orphans() if limited else {}
         for task in limited:
             others, limit = orphans.get(task.key, []), task.start["memory_limit"] or 0
@@ -387,7 +403,7 @@ class Tasks:
             # One with no key could be any task's, so it lives for as long as any task runs.
             may_be_in_use = key in self.running if key else bool(self.running)
             if not may_be_in_use:
-                leftovers.kill(pids)
+                kill(pids)
 
     def remove_expired_files(self) -> None:
         in_use = set(map(job_of, self._records.attempts))
@@ -395,16 +411,21 @@ class Tasks:
         for start in (*queued, *(task.start for task in self.running.values())):
             in_use |= {job_of(start["key"]), *uploads_of(start)}
         remove_expired(self._folder, in_use)
+        if is_ours(self._isolator.users.path):
+            remove_expired(self._isolator.users.path, in_use)
 
     def _orphans(self) -> dict[str, list[int]]:
         helpers = (self._gpus.pid, self._fence.heartbeat.pid)
-        return leftovers.find_orphans(self._owner_prefix, self.running.values(), helpers)
+        return leftovers.find_orphans(
+            self._owner_prefix, self.running.values(), helpers, self._isolator.cgroups
+        )
 
     def _recover(self) -> None:
         """Take over the folder of an earlier runner.
 
         We cannot reap the processes that it started, so we kill them and report them as lost.
         """
+        remove_cgroups(self._folder)
         attempts = dict(self._records.attempts)
         for record in attempts.values():
             kill_recorded(record)

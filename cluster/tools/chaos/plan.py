@@ -13,6 +13,8 @@ from raykorn.protocol.messages import ACTORS
 
 LOAD, FORK = "load", "fork"  # at any time under load; between a start record and its fork
 AGENT, RUNNER, NODE, SUPERVISOR, EVERYTHING = "agent", "runner", "node", "supervisor", "everything"
+# A node is cut off for less than `ray.fence_after`, and for more.
+SHORT_PARTITION, LONG_PARTITION = PARTITIONS = "short-partition", "long-partition"
 LOSES_TASKS = (RUNNER, NODE, EVERYTHING)  # killing one of these kills tasks too
 
 # For each target, the points at which it can be killed.
@@ -22,13 +24,21 @@ KILL_POINTS = {
         for actor in (ShimActor, CoreActor, DispatcherActor, PlaceholderActor)
     },
     **dict.fromkeys((AGENT, RUNNER), (LOAD, FORK)),
-    **dict.fromkeys((NODE, SUPERVISOR, EVERYTHING), (LOAD,)),
+    **dict.fromkeys((NODE, SUPERVISOR, EVERYTHING, *PARTITIONS), (LOAD,)),
 }
 
 
 class Kill(NamedTuple):
     targets: tuple[str, ...]  # several only if they are all actors
     at: str = LOAD  # one of their KILL_POINTS
+
+    @property
+    def done(self) -> str:
+        """What has happened, as the start of a sentence."""
+        if self.targets[0] in PARTITIONS:
+            than = "less" if self.targets[0] == SHORT_PARTITION else "more"
+            return f"Cut a node off for {than} than its fence_after"
+        return f"Killed {self}"
 
     def __str__(self) -> str:
         when = {

@@ -20,11 +20,12 @@ from raykorn.cluster.launch.failpoints import set_failpoint
 from raykorn.cluster.node.runner.folder import FAILPOINT
 from raykorn.cluster.statedir import StateDir
 from raykorn.cluster.tools.chaos import plan, verdict
-from raykorn.cluster.tools.chaos.workload import CONFIG, QUEUES, Workload
+from raykorn.cluster.tools.chaos.workload import CONFIG, FENCE_AFTER, QUEUES, Workload
 from raykorn.protocol.errors import RaykornError, Unavailable
 from raykorn.protocol.messages import ACTORS
 
 WAIT_TIMEOUT = 120.0
+SHORT_PARTITION, LONG_PARTITION = 3.0, FENCE_AFTER + 3.0
 SUCCESSORS_TIMEOUT = 3.0  # on a very slow machine no task is short, so a kill goes ahead anyway
 
 
@@ -110,6 +111,8 @@ class Chaos:
             while self._state.is_locked():  # the lock goes only with the last of its threads
                 time.sleep(0.01)
             self._up()
+        elif target in plan.PARTITIONS:
+            died = self._cut_off(node, is_long=target == plan.LONG_PARTITION)
         elif kill.at == plan.FORK:
             died = self._kill_at_fork(target)
         else:
@@ -157,6 +160,26 @@ class Chaos:
         for path in failpoints:
             path.unlink(missing_ok=True)
         return self._kill([], target)
+
+    def _cut_off(self, node: str, is_long: bool) -> float:
+        """Freeze all through which a node talks to its cluster. Its runner and its tasks go on.
+
+        To both sides that is a partition, and unlike one in the network it needs no root.
+        """
+        heartbeat = self._owned(f"{processes.HEARTBEAT}{node}")
+        frozen = self._owned(f"{processes.RAY}node/{node}/") + heartbeat
+        processes.send(frozen, signal.SIGSTOP)
+        try:
+            time.sleep(LONG_PARTITION if is_long else SHORT_PARTITION)
+            if is_long:
+                self._losses.append(time.time())
+                if left := self._owned(f"{processes.TASK}{node}/"):
+                    raise RecoveryTimeout(
+                        f"node {node} was cut off, yet runs {len(left)} processes"
+                    )
+        finally:
+            processes.send(frozen, signal.SIGCONT)
+        return time.monotonic()
 
     def _kill(self, victims: list[psutil.Process], target: str) -> float:
         """Returns the monotonic time at which they were all gone."""
@@ -207,7 +230,8 @@ class Chaos:
         return agents
 
     def _node_is_up(self, node: str) -> bool:
-        return bool(self._agents(node) and self._owned(f"{processes.RUNNER}{node}"))
+        roles = (processes.RUNNER, processes.HEARTBEAT)
+        return bool(self._agents(node)) and all(self._owned(f"{role}{node}") for role in roles)
 
     def _wait_for(self, what: str, condition: Callable[[Api], bool]) -> None:
         deadline = time.monotonic() + WAIT_TIMEOUT

@@ -13,13 +13,15 @@ from raykorn.cluster.client.api import Api, Json
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import Unavailable
 
-CONFIG = """\
+FENCE_AFTER = 15
+CONFIG = f"""\
 ray:
+  fence_after: {FENCE_AFTER}s
   nodes:
-    - {name: a, resources: {cpu: 4, memory: 8Gi, gpu: 1, probe: 4}}
-    - {name: b, resources: {cpu: 4, memory: 8Gi, gpu: 1, probe: 4}}
+    - {{name: a, resources: {{cpu: 4, memory: 8Gi, gpu: 1, probe: 4}}}}
+    - {{name: b, resources: {{cpu: 4, memory: 8Gi, gpu: 1, probe: 4}}}}
 queues: queues.yaml
-api: {port: 0}
+api: {{port: 0}}
 """
 QUEUES = """\
 partitions:

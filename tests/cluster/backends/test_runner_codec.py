@@ -17,6 +17,8 @@ COMMANDS = [
         *("key", "n", ["true"], {"A": "1"}, (1,), "/a", "/b", 2.0, 3.0, 4, "0f", "f0", 5, "s"),
         *("e1", {"TPU": 1}, (24, 80), True, RayJob("id", {"a": "b"}, {"pip": ["c"]}, {"d": "e2"})),
         fence_after=6.0,
+        user="ines",
+        is_admins=True,
     ),
     b.Recall("slot", "n", ["key"]),
     b.Stop("key", "n"),
@@ -47,7 +49,7 @@ def test_a_wire_type_has_the_fields_of_its_backend_type(message):
     on_the_wire = get_type_hints(getattr(wire, name_of(message)))
     assert on_the_wire.pop("type").__args__ == (message.__struct_config__.tag,)
     if isinstance(message, b.Start):  # the link adds these
-        for added in ("grant", "failure", "refuses_unconfined", "withheld"):
+        for added in ("grant", "failure", "refuses_unconfined", "withheld", "isolation"):
             del on_the_wire[added]
         on_the_wire["pty"] |= None  # the wire leaves these out, and never sends a null
         assert get_type_hints(on_the_wire["ray_job"]) == get_type_hints(RayJob)

@@ -126,9 +126,13 @@ class LocalNode:
 
 
 def edit_code(monkeypatch, file, old, new):
-    """Change the shipped file whose path ends so, for the runners that start from now on."""
+    """Change the shipped file whose path ends so, for the runners that start from now on.
+
+    With no `old`, all of it is replaced.
+    """
     code = dict(node_code())
     (path,) = (path for path in code if path.endswith(file))
+    old = old or code[path]
     assert old in code[path]
     code[path] = code[path].replace(old, new)
     monkeypatch.setitem(globals(), "node_code", lambda: code)

@@ -24,6 +24,7 @@ from raykorn.actors.shim.jobs.attempts import Attempts
 from raykorn.actors.shim.jobs.blocks import NodeBlocks
 from raykorn.actors.shim.jobs.controller import JobController
 from raykorn.actors.shim.jobs.drains import Drains
+from raykorn.actors.shim.jobs.fencing import Fencing
 from raykorn.actors.shim.jobs.recovery import Recovery
 from raykorn.actors.shim.jobs.reserving import Reserving
 from raykorn.actors.shim.jobs.state import State
@@ -425,3 +426,22 @@ def blame_a_node_for_any_failure(patch):
 @caught_by(Invariant.CHANGE_NEVER_LOST, seed=3)
 def leave_an_update_out_of_the_history(patch):
     patch(State, "record_change", lambda self, *change: None)
+
+
+# Fencing
+
+
+@caught_by(Invariant.ONE_ATTEMPT_AT_A_TIME, seed=0)
+def take_a_lost_node_for_dead(patch):
+    patch(Fencing, "note_end", lambda self, task: None)
+
+
+@caught_by(Invariant.ONE_ATTEMPT_AT_A_TIME, seed=0)
+def leave_fence_after_out_of_an_attempts_record(patch):
+    note_end = Fencing.note_end
+
+    def with_no_time(self, task):
+        task.fence_after = 0.0
+        note_end(self, task)
+
+    patch(Fencing, "note_end", with_no_time)
