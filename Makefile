@@ -49,6 +49,7 @@ bench: install  ## The figures in docs/performance.md
 	$(BIN)/python benchmarks/pipeline.py
 	$(BIN)/python benchmarks/fill.py
 	$(BIN)/python benchmarks/recovery.py
+	$(BIN)/python benchmarks/takeover.py
 	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/console.py
 	$(BIN)/python benchmarks/queries.py

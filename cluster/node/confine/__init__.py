@@ -8,6 +8,7 @@ This runs inside the program and its workers, on nodes that may have no Raykorn.
     interpreter     its Python,
     working_dir     and its files
     worker          sets up each worker
+    fence           ends a worker whose node is cut off
     routing         sends each task and actor into the grant
     cluster_view    makes the grant look like the whole cluster
     nested_groups   stands in for the placement groups that the program creates

@@ -44,7 +44,8 @@ def cluster(plain_ray, ray, tmp_path):
     """A scheduler that is not up yet, and will join that Ray. It must leave nothing there."""
     with Cluster(tmp_path) as cluster:
         cluster.env |= plain_ray.env
-        config = f"ray: {{address: '{plain_ray.address}'}}\nqueues: queues.yaml\napi: {{port: 0}}"
+        config = f"ray: {{address: '{plain_ray.address}', fence_after: 15s}}\n"
+        config += "queues: queues.yaml\napi: {port: 0}"
         (tmp_path / "ray-config.yaml").write_text(config)
         yield cluster
     assert [name for name in ray.groups() + ray.actors() if "raykorn" in str(name)] == []
@@ -191,6 +192,27 @@ def test_up_and_audit_succeed_with_a_draining_node_whose_deadline_is_reported(
     finally:
         ray("ray.util.remove_placement_group(busy)")
         plain_ray.kill("spot")
+
+
+@pytest.mark.long
+def test_a_task_has_its_grace_before_a_spot_node_goes_and_then_waits_for_no_fence(
+    cluster, plain_ray, ray
+):
+    plain_ray.add("reclaimed", 1, labels={"pool": "spot"})
+    cluster.up()
+    script = "trap 'date +%s.%N >term; exit' TERM; echo $$ >pid; while :; do sleep 0.1; done"
+    job = cluster.submit(script, selector={"pool": "spot"}, grace=10)
+    eventually(lambda: cluster.words("pid"))
+    id = ray("next(n['NodeID'] for n in ray.nodes() if n['NodeName'] == 'reclaimed')")
+    deadline = int(time.time()) + 20
+    assert ray(f"{DRAIN}({id!r}, 2, 'the spot instance is reclaimed', {1000 * deadline})[0]")
+    (signalled,) = eventually(lambda: cluster.words("term"))
+    assert deadline - 15 < float(signalled) < deadline - 10
+    eventually(lambda: cluster.job(job)["tasks"][0]["attempt"] == 2)
+    plain_ray.kill("reclaimed")
+    eventually(lambda: node(cluster, "reclaimed") is None)
+    reason = cluster.job(job)["reason"]
+    assert ("about to remove its node" in reason, "may still run" in reason) == (True, False)
 
 
 def test_a_cluster_that_cannot_be_joined_is_refused_by_name(cluster, plain_ray, ray):

@@ -15,8 +15,9 @@ from raykorn.protocol.messages import ACTORS
 SHARING_A_CLUSTER = [
     ("shim", "dispatcher"),
     ("core", "placeholder-manager"),
-    ("agent", "supervisor"),
-    ("runner", "node", "everything"),  # on their own, as only these may end a task
+    ("agent", "supervisor", "short-partition"),
+    # These are on their own, as only they may end a task.
+    ("runner", "node", "everything", "long-partition"),
 ]
 # `make test` kills a node in test_jobs_on_ray.py, and everything in launch/test_restarts.py.
 ONE_OF_EACH_KIND = [
@@ -25,6 +26,7 @@ ONE_OF_EACH_KIND = [
     Kill(("placeholder-manager",)),
     Kill(("agent",)),
     Kill(("supervisor",)),
+    Kill(("short-partition",)),
     Kill(("runner",), "fork"),
 ]
 MATRIX = {
