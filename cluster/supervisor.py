@@ -33,7 +33,7 @@ from raykorn.cluster.launch.journal_keeper import JournalKeeper
 from raykorn.cluster.launch.local_ray import LocalRay
 from raykorn.cluster.launch.settings import read_queues
 from raykorn.cluster.launch.watchdog import Stalled, Watchdog, machine_share
-from raykorn.cluster.statedir import StateDir, write_private
+from raykorn.cluster.statedir import StateDir, ensure_secret, write_private
 from raykorn.protocol.actor_calls import Call, LifecycleState
 from raykorn.protocol.api_calls import ApiSetup, SupervisorCalls
 from raykorn.protocol.backend import Inventory
@@ -219,6 +219,7 @@ class Supervisor(SupervisorCalls):
             self._warn([f"it cannot take over for now: {obstacle}"] if obstacle else [])
             if tls := self._config.api.tls:
                 write_private(self._state.api_cert, own_certificate(Path(tls.cert)))
+            ensure_secret(self._state.token)
             write_private(self._state.api_url, self._url)
             self._report(standby={"standby": True, "api_url": self._url})
 
