@@ -25,7 +25,6 @@ class StateDir:
         self.logs = self.path / "logs"  # the scheduler's own
         self.nodes = self.path / "nodes"  # the runners' folders, on a local cluster
         self.output = self.path / "output"  # tasks' logs
-        self.output_id = self.path / "output-id"  # tells those from another scheduler's copies
         self.uploads = self.path / "uploads"
         self.failpoints = self.path / "traps"
 
@@ -41,9 +40,14 @@ class StateDir:
         self.owner = hashlib.sha256(os.fsencode(self.path)).hexdigest()[:12]
 
     @property
+    def id(self) -> str:
+        """It is random, since two machines may have one name, and a folder may be made anew."""
+        return ensure_secret(self.path / "id")[:8]
+
+    @property
     def identity(self) -> str:
         """Names this scheduler to the others that share its journal."""
-        return f"{socket.gethostname()}:{self.path}".encode(errors="replace").decode()
+        return f"{socket.gethostname()}:{self.path} ({self.id})".encode(errors="replace").decode()
 
     def create(self) -> None:
         try:
@@ -78,6 +82,11 @@ class StateDir:
             os.close(descriptor)
             return None
         return descriptor
+
+
+def same_folder(identity: str, other: str) -> bool:
+    """A folder keeps its id when it is moved, or its host is renamed."""
+    return identity.rpartition(" ")[2] == other.rpartition(" ")[2]
 
 
 def write_private(path: Path, text: str) -> None:

@@ -170,13 +170,18 @@ class Supervisor(SupervisorCalls):
     async def _watch_start(self, starting: asyncio.Task[None]) -> None:
         def progress() -> object:
             actors = self._actors.status() if hasattr(self, "_actors") else None
-            return self._step, self._standby_reports, actors
+            # A standby waits for as long as it takes, for its lease and for its database.
+            waits = self._standby_reports, self._is_standby and self._has_outage() and time.time()
+            return self._step, waits, actors
 
         try:
             await Watchdog(START_TIMEOUT, machine_share, progress).wait(asyncio.shield(starting))
         except Stalled:
             cause = f"{self._step} made no progress for {START_TIMEOUT:.0f}s"
             self._fail(RaykornError(f"{cause}; see {self._state.logs}"))
+
+    def _has_outage(self) -> bool:
+        return hasattr(self, "_journal") and bool(self._journal.problem)
 
     async def _read_config(self) -> None:
         path = self._config_path
@@ -185,8 +190,6 @@ class Supervisor(SupervisorCalls):
         self._journal = JournalKeeper(self._state, self._config, path, self._fail)
         if self._is_standby and not self._config.journal:
             raise BadInput(f"a standby needs its leader's journal; set `journal: {EXAMPLE}`")
-        if self._config.isolation.run_as_submitter:
-            self._state.path.chmod(0o700)  # a folder that was there before `up` may be open to all
         chosen_exporter(os.environ)
         if self._config.backend == "kubernetes" and not find_spec("kubernetes_asyncio"):
             raise BadInput(
@@ -210,7 +213,9 @@ class Supervisor(SupervisorCalls):
             await self._journal.stand_by(self._listener, self._report_standby)
         else:
             await self._journal.lead(self._report_step)
-        self._warn(await self._journal.open(self._queues, self._is_standby))
+        self._warn(await self._journal.open(self._queues))
+        if self._config.isolation.run_as_submitter:
+            self._state.path.chmod(0o700)  # a folder that was there before `up` may be open to all
         self._cluster = self._journal.cluster
 
     def _report_standby(self, obstacle: str) -> None:
@@ -276,7 +281,9 @@ class Supervisor(SupervisorCalls):
         self._lifecycle.own("watchers", self._background.cancel)
         if isinstance(self._ray, JoinedRay):
             self._background.spawn(self._watch_ray())
-        shortfalls, _ = await asyncio.gather(self._backend.prepare(), self._actors.start())
+        shortfalls, _ = await asyncio.gather(
+            self._backend.prepare(), self._actors.start(may_fail=not self._is_standby)
+        )
         self._warn(shortfalls)
 
     async def _serve(self) -> None:
@@ -284,7 +291,7 @@ class Supervisor(SupervisorCalls):
         self._lifecycle.own("API address", partial(self._state.api_url.unlink, missing_ok=True))
         path = (await in_thread(self._ray.node_environment)).get("PATH", "")
         setup = ApiSetup(self._config, self._state.path, time.time(), self._journal.database, path)
-        await self._api.open(setup, self)
+        await self._journal.patiently(partial(self._api.open, setup, self))
         write_private(self._state.api_url, self._url)
         self._start_maintenance()
 

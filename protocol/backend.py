@@ -103,7 +103,10 @@ class Forget(Record):
 
 
 class Fence(Record):
-    """Answered by `Fenced`, once no attempt with this `fence_after` can run on a lost node."""
+    """Answered by `Fenced`, once no attempt with this `fence_after` can run on a lost node.
+
+    For a node that is not known to be lost, it is answered as soon as that is heard from.
+    """
 
     node: str
     generation: str

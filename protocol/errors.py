@@ -1,6 +1,8 @@
 """Errors whose text is written for the user."""
 
-STANDBY_HEADER = "Raykorn-Standby"  # on the 503 with which a standby answers every request
+import re
+
+_PASSWORD_IN_URL = re.compile(r"(://[^\s:/@]{0,256}:)\S{1,1024}@")
 
 
 class RaykornError(Exception):
@@ -57,6 +59,9 @@ def describe(error: BaseException) -> str:
 
 
 def quote(text: object, limit: int = 80) -> str:
-    """Quote a user's text for a message, with control characters escaped and a long tail cut."""
-    whole = str(text)
+    """Quote a user's text for a message, with control characters escaped and a long tail cut.
+
+    A URL's password is left out.
+    """
+    whole = _PASSWORD_IN_URL.sub(r"\1***@", str(text)[: limit + 2000])
     return repr(whole if len(whole) <= limit else whole[:limit] + "...")

@@ -66,7 +66,7 @@ class RayGrant(TypedDict):
     counts_memory: bool  # the job asked for memory, so its bundles have some
     ships_cwd: bool  # it runs in an uploaded working directory, which its workers need too
     fence_after: NotRequired[float]  # its workers keep to this too
-    lease_key: NotRequired[str]  # with that: see `runner/membership.py`
+    fence_socket: NotRequired[str]  # with that: see `runner/membership.py`
 
 
 class RayGrantVariable(RayGrant):

@@ -42,7 +42,9 @@ class Postgres:
     def __enter__(self):
         (self._folder / "password").write_text(PASSWORD)
         options = ["--auth=scram-sha-256", "--pwfile=password", "-U", "raykorn", "-E", "UTF8"]
-        assert self._run("initdb", "-D", "data", "--no-sync", "--no-locale", *options).wait() == 0
+        assert (
+            self._run("initdb", "-D", "data", "--no-sync", "--locale=C.UTF-8", *options).wait() == 0
+        )
         with (self._folder / "data" / "pg_hba.conf").open("a") as rules:
             rules.write("host all all samenet scram-sha-256\n")
         self.start()

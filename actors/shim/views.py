@@ -144,7 +144,7 @@ def _fencing(task: Task) -> Obstacle:
     nodes = list(dict.fromkeys(lost.node for lost in task.unfenced))
     longest = max(lost.fence_after for lost in task.unfenced)
     wait = f"; such a node kills its tasks after {show_duration(longest)}" if longest else ""
-    text = f"its last attempt may still run on the lost node {nodes[0]}, if that is cut off{wait}"
+    text = f"its last attempt may still run on node {nodes[0]}, if that is cut off{wait}"
     return Obstacle("fencing", text, nodes=nodes)
 
 

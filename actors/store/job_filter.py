@@ -21,17 +21,18 @@ class Filter(NamedTuple):
 
     def where(self, sql: Dialect) -> tuple[str, list[str]]:
         """A WHERE clause, and the values of its parameters."""
+        search = self.search.encode().lower().decode()  # as both databases lower a name: ASCII only
         terms = {
             "state = ?": self.state,
             f"{sql.position}(queue || '.', ? || '.') = 1": self.queue,
             '"user" = ?': self.user,
             f"{sql.position}(request, ?) = 1": RAY_REQUEST if self.from_ray else "",
-            f"{sql.position}(lower('job-' || number || ' ' || name), lower(?)) > 0": self.search,
+            f"{sql.position}(lower('job-' || number || ' ' || name), ?) > 0": search,
         }
         used = {term: [value] for term, value in terms.items() if value}
         if self.search and self.searcher:
-            by_id = f"{sql.position}('job-' || number, lower(?)) > 0"
-            used[f'("user" = ? OR {by_id} OR {sql.job_is_named})'] = [self.searcher, self.search]
+            by_id = f"{sql.position}('job-' || number, ?) > 0"
+            used[f'("user" = ? OR {by_id} OR {sql.job_is_named})'] = [self.searcher, search]
         if self.name:
             matches = f"{sql.job_is_named} AND (name = ? OR {sql.name_matches})"
             used[matches] = [self.name, sql.name_pattern(self.name)]

@@ -65,11 +65,16 @@ def new_journal(path: Path) -> Iterator[SqliteDatabase]:
         yield SqliteDatabase(db, None)
 
 
+def make_one_file(path: Path) -> None:
+    """Fold the write-ahead log in. This fails if another program has the journal open."""
+    failure = f"cannot move the journal {path}"
+    with as_journal_error(failure), closing(connect(path, writable=True)) as db:
+        db.execute("PRAGMA journal_mode = DELETE")
+
+
 def retire(path: Path) -> None:
-    """Keep a journal that has been moved, as one file under a name that `up` does not look for."""
+    """Keep a journal that is one file, under a name that `up` does not look for."""
     with as_journal_error(f"cannot retire the journal {path}"):
-        with closing(connect(path, writable=True)) as db:
-            db.execute("PRAGMA journal_mode = DELETE")
         path.replace(path.with_suffix(".moved.db"))
         writers_lock(path).unlink(missing_ok=True)
 

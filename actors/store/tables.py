@@ -21,11 +21,11 @@ class Table(NamedTuple):
     def columns(self) -> tuple[str, ...]:
         return self.key + self.others
 
-    def on_conflict(self) -> str:
-        """The end of an INSERT that updates the rows which are there already."""
+    def on_conflict(self, index: str = "") -> str:
+        """The end of an INSERT that updates the rows which its key, or this index, has already."""
         new = f"{self.name}.{{0}} + excluded.{{0}}" if self.adds else "excluded.{0}"
         changes = ", ".join(f"{column} = {new.format(column)}" for column in self.others)
-        return f"ON CONFLICT ({', '.join(self.key)}) DO UPDATE SET {changes}"
+        return f"ON CONFLICT ({index or ', '.join(self.key)}) DO UPDATE SET {changes}"
 
 
 USER = '"user"'  # a reserved word in PostgreSQL

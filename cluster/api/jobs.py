@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from raykorn.actors.shim.jobs import dependencies, translate
 from raykorn.actors.shim.views import job_view, own_obstacles, task_view
-from raykorn.actors.store.journal import Filter, Journal
+from raykorn.actors.store.journal import Filter, Journal, JournalError
 from raykorn.actors.store.records import Drain, Job, Stage, Task
 from raykorn.cluster.api import history, isolation, log_text
 from raykorn.cluster.api.service import Service, core_timeout
@@ -68,7 +68,7 @@ class Jobs:
         if (status := await service.supervisor.status()).stopping:
             raise Unavailable("the scheduler is stopping, and takes no new jobs")
         if status.journal_error:
-            raise Unavailable(f"the job was not submitted: {status.journal_error}")
+            raise JournalError(f"the job was not submitted: {status.journal_error}")
         await isolation.require_account(service.config, owner := owner or by)
         if spec.working_dir:
             await service.uploads.require("working_dir", spec.working_dir, as_folder=True)

@@ -44,7 +44,7 @@ class Tokens:
         self._owner_secret = ensure_secret(state.token).encode()
         self._owner = Caller("owner", own_name(), [], ADMIN, state.token.stat().st_mtime)
         self._created = self._read()  # by digest
-        self._shared_id = f"owner-{_digest(state.identity)[:6]}"
+        self._shared_id = f"owner-{state.id}"
         self._share_owners_token()
 
     def for_header(self, authorization: str) -> Caller | None:

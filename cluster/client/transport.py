@@ -4,12 +4,12 @@ import http.client
 import json
 import socket
 import time
+from contextlib import closing
 from functools import partial
 from urllib.parse import urlsplit
 
 from raykorn.cluster.client.trust import describe_connection_error, tls_context
 from raykorn.protocol.errors import (
-    STANDBY_HEADER,
     BadInput,
     Forbidden,
     NotFound,
@@ -19,6 +19,7 @@ from raykorn.protocol.errors import (
     Unavailable,
     quote,
 )
+from raykorn.protocol.failover import ROLE_HEADER, Role
 
 TIMEOUT = 75.0  # longer than the API waits for anything
 # These apply only where there are several URLs, and so somewhere else to go.
@@ -41,8 +42,16 @@ class Unreachable(Unavailable):
     """Nothing answered."""
 
 
-class StandingBy(Unavailable):
+class WithoutJournal(Unavailable):
+    """What answered is a leader that may be about to be deposed."""
+
+
+class Standby(Unavailable):
     """What answered is a standby."""
+
+
+class ReadyStandby(Standby):
+    """It can take over."""
 
 
 def split_urls(text: str) -> list[str]:
@@ -98,13 +107,19 @@ class Endpoint:
             message = json.loads(reply)["error"]
         except (ValueError, LookupError, TypeError):
             raise Unavailable(f"{self.url} answered {response.status} {response.reason}") from None
-        if response.getheader(STANDBY_HEADER):
-            raise StandingBy(f"{self.url}: {message}")
+        if (role := response.getheader(ROLE_HEADER)) == Role.WITHOUT_JOURNAL:
+            raise WithoutJournal(message)
+        if role:
+            raise (ReadyStandby if role == Role.STANDBY else Standby)(f"{self.url}: {message}")
         if response.getheader("Retry-After"):
             raise StillStarting(message)
         raise _ERRORS_BY_STATUS.get(response.status, Unavailable)(message)
 
     def _connect_impatiently(self) -> None:
+        """The kernel of a scheduler that is frozen still accepts, so this asks it something."""
+        with closing(self._new_connection(timeout=CONNECT_TIMEOUT)) as probe:
+            probe.request("HEAD", f"{self._prefix}/healthz")
+            probe.getresponse()
         self._connection.timeout = CONNECT_TIMEOUT
         self._connection.connect()
         connected = self._connection.sock
@@ -141,7 +156,7 @@ class Transport:
             endpoint.close()
 
     def request(self, method: str, path: str, body: bytes | None, headers: dict[str, str]) -> Reply:
-        """If only standbys answer, one of them is about to take over, and this waits for that."""
+        """If a standby is about to take over, this waits for that."""
         endpoints, deadline = self._endpoints, time.monotonic() + TAKEOVER_TIMEOUT
         if len(endpoints) == 1:
             return endpoints[0].request(method, path, body, headers)
@@ -150,13 +165,14 @@ class Transport:
             for _ in range(len(endpoints)):
                 try:
                     return endpoints[0].request(method, path, body, headers)
-                except (StillStarting, Unauthorized):
+                except StillStarting:
                     raise
                 except Unavailable as error:
                     errors.append(error)
                     endpoints.append(endpoints.pop(0))
             kinds = set(map(type, errors))
-            if kinds - {Unreachable} != {StandingBy} or time.monotonic() > deadline:
-                of_leaders = [e for e in errors if not isinstance(e, StandingBy | Unreachable)]
-                raise Unavailable("; ".join(map(str, of_leaders or errors)))
+            is_leaderless = kinds <= {ReadyStandby, Standby, Unreachable, WithoutJournal}
+            if not (is_leaderless and ReadyStandby in kinds) or time.monotonic() > deadline:
+                of_leaders = (e for e in errors if not isinstance(e, Standby | Unreachable))
+                raise next(of_leaders, Unavailable("; ".join(map(str, errors))))
             time.sleep(TAKEOVER_POLL)

@@ -100,18 +100,20 @@ class ActorSupervisor:
         self._runtime_env = runtime_env
         self._tracer = tracer
         self._background = Background(fail)
-        self._all_started = False
+        self._is_failure_final = True  # as it is during the start of an `up`
         self._actors = {
             kind.name: ManagedActor(kind, Heartbeat(state.logs, kind.name)) for kind in kinds
         }
         self._classes: dict[str, Any] = {kind.name: ray.remote(kind) for kind in kinds}
 
-    async def start(self) -> None:
+    async def start(self, may_fail: bool) -> None:
+        """Unless it may fail, it keeps replacing an actor that does, even from the first."""
+        self._is_failure_final = may_fail
         for actor in self._actors.values():
             self._background.spawn(self._keep_running(actor))
         for actor in self._actors.values():
             await actor.started.wait()
-        self._all_started = True
+        self._is_failure_final = False
 
     async def stop(self) -> dict[str, StopReport | None]:
         """Each actor's own report, or None for one that could not give any."""
@@ -169,7 +171,7 @@ class ActorSupervisor:
                 # It died while it started, and so could not trace that start itself.
                 cut_short = Step(f"{START} {name}", began, time.time(), actor.error + where)
                 self._tracer.record_lifecycle(name, actor.epoch, START, [], cut_short)
-            if not self._all_started:
+            if self._is_failure_final:
                 raise RaykornError(f"the {name} failed to start{where}: {actor.error}")
             log.warning("the %s of epoch %d ended%s: %s", name, actor.epoch, where, actor.error)
             backoff = self._count_failure(actor, died)
@@ -198,7 +200,7 @@ class ActorSupervisor:
                     raise JournalError(cause)
                 return await in_thread(partial(self._setup, name, failpoint))
             except JournalError as error:
-                if not (self._all_started or self._outage()):
+                if self._is_failure_final:
                     raise
                 actor.state, actor.error = CRASH_LOOP, str(error)
             await asyncio.sleep(JOURNAL_RETRY_DELAY)

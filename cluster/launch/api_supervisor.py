@@ -55,6 +55,10 @@ class ApiProcess:
         self._channel: Channel | None = None
         self._calls: ApiCalls  # set by `open`
 
+    @property
+    def was_opened(self) -> bool:
+        return self._channel is not None
+
     async def open(self, setup: ApiSetup, supervisor: SupervisorCalls) -> str:
         self._channel = await Channel.over(self._socket)
         self._serving = asyncio.create_task(self._channel.serve(supervisor))
@@ -104,7 +108,8 @@ class ApiSupervisor:
         listeners = {"api": setup.config.api, "grpc": setup.config.grpc}
         kept = {name: self._with_tls_in_memory(one) for name, one in listeners.items()}
         setup = setup._replace(config=setup.config.model_copy(update=kept))
-        if not processes.is_alive(self._current.process):  # a standby's may have waited for months
+        # A standby's process may have waited for months, or have failed to open the journal.
+        if self._current.was_opened or not processes.is_alive(self._current.process):
             await self._current.stop(grace=0)
             self._current = ApiProcess(self._state, self._listener)
         try:

@@ -14,7 +14,7 @@ from raykorn.actors.shim.pods.actor import PodShimActor
 from raykorn.cluster.backends.ray.agents import Agents
 from raykorn.cluster.backends.ray.session_relay import SessionRelay
 from raykorn.cluster.launch.local_ray import THIS_MACHINE
-from raykorn.cluster.statedir import StateDir, ensure_secret
+from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.backend import Backend
 from raykorn.protocol.journal_url import PASSWORD_VARIABLE, PostgresAddress
 from raykorn.protocol.launch import LaunchConfig
@@ -59,8 +59,7 @@ def make_backend(
     if database:
         from raykorn.actors.store.postgres import uploads
 
-        log_store = ensure_secret(state.output_id)
-        files = replace(files, log_store=log_store, restore=partial(uploads.restore, database))
+        files = replace(files, log_store=state.id, restore=partial(uploads.restore, database))
         settings = replace(settings, withheld=(PASSWORD_VARIABLE,))
     return RayBackend(agents_of(config, state, cluster), files, settings)
 

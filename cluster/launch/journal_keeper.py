@@ -5,16 +5,19 @@ With PostgreSQL it must also lead: see `leadership.py`.
 
 from __future__ import annotations
 
+import asyncio
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
+
+from msgspec import Struct
 
 from raykorn.actors.runtime.lifecycle import Background, in_thread
-from raykorn.actors.store.journal import Filter, Journal, JournalAddress
+from raykorn.actors.store.journal import Filter, Journal, JournalAddress, JournalError
 from raykorn.actors.store.records import Settings
 from raykorn.cluster.launch import isolation, journal_location
 from raykorn.cluster.launch.settings import store_queues
@@ -22,12 +25,24 @@ from raykorn.cluster.node.runner.membership import lease_key
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput, RaykornError
 from raykorn.protocol.journal_url import PASSWORD_VARIABLE, PostgresAddress
-from raykorn.protocol.launch import LaunchConfig
+from raykorn.protocol.launch import IsolationSection, LaunchConfig
 
 if TYPE_CHECKING:
     from raykorn.actors.store.postgres.lease import Lease
     from raykorn.cluster.launch.leadership import Leadership
     from raykorn.cluster.launch.takeover import Takeover
+
+RETRY_AFTER = 0.5
+LEADERS_SETTINGS = "leader"  # the journal's value with a `Shared`
+
+T = TypeVar("T")
+
+
+class Shared(Struct):
+    """What a standby must have in common with its leader, whatever its own file says."""
+
+    backend: str
+    isolation: dict[str, bool]
 
 
 class JournalKeeper:
@@ -48,6 +63,7 @@ class JournalKeeper:
         self._leadership: Leadership | None = None  # only with PostgreSQL
         self._takeover: Takeover | None = None
         self._has_noted_ray = False
+        self._is_standby = False
         self.has_tasks_on_ray = False  # the last leader may have left some running
 
     @property
@@ -96,19 +112,43 @@ class JournalKeeper:
     async def stand_by(self, listener: socket.socket, waiting: Callable[[str], None]) -> None:
         """Returns once this scheduler leads."""
         assert self._takeover
+        self._is_standby = True
+        await in_thread(self._follow_leader)
         await self._begin_leading(await self._takeover.as_standby(listener, waiting))
 
     async def _begin_leading(self, as_left: Lease) -> None:
         assert self._leadership
         self.has_tasks_on_ray = bool(as_left.ray)
         self._background.spawn(self._leadership.keep())
-        await in_thread(partial(journal_location.require_in_use, self._leadership.address))
+        check = partial(journal_location.require_in_use, self._leadership.address)
+        await self.patiently(partial(in_thread, check))
 
-    async def open(self, queues: Settings, is_standby: bool) -> list[str]:
+    async def patiently(self, step: Callable[[], Awaitable[T]]) -> T:
+        """Nobody would start a standby again, so its takeover rides out the database's failures."""
+        while True:
+            try:
+                return await step()
+            except JournalError:
+                if not self._is_standby:
+                    raise
+            await asyncio.sleep(RETRY_AFTER)
+
+    def _follow_leader(self) -> bool:
+        """Returns whether there has been one."""
+        with closing(Journal.open(self.address)) as journal:
+            if (shared := journal.value(LEADERS_SETTINGS, Shared)) is None:
+                return False
+        if shared.backend != self._config.backend:
+            raise BadInput(f"the leader has `backend: {shared.backend}`, and so must its standby")
+        self._config.isolation = IsolationSection(**shared.isolation)
+        return True
+
+    async def open(self, queues: Settings) -> list[str]:
         """Store what this `up` brings. Returns warnings."""
-        return await in_thread(partial(self._open, queues, is_standby))
+        warnings = await self.patiently(partial(in_thread, partial(self._open, queues)))
+        return warnings + (self._takeover.warnings if self._takeover else [])
 
-    def _open(self, queues: Settings, is_standby: bool) -> list[str]:
+    def _open(self, queues: Settings) -> list[str]:
         with closing(Journal.open(self.address)) as journal:
             self.cluster = journal.cluster()
             for job in journal.page(Filter(finished=False), 0, 1, newest_first=False):
@@ -119,7 +159,10 @@ class JournalKeeper:
                         f"{where} has another backend's unfinished jobs; use a new {other}"
                     )
             self.namespace = journal_location.ray_namespace(journal, self._state)
-            warnings = store_queues(journal, queues, is_standby)
+            if self.database and not (self._is_standby and self._follow_leader()):
+                shared = Shared(self._config.backend, self._config.isolation.model_dump())
+                journal.set_value(LEADERS_SETTINGS, shared)
+            warnings = store_queues(journal, queues, self._is_standby)
             warnings += isolation.warnings(self._config, (journal.settings() or queues).config)
             # Before the actors start, so that a new webhook gets what happens before the API opens.
             journal.set_webhooks(entry.key for entry in self._config.notifications)
@@ -135,7 +178,8 @@ class JournalKeeper:
         if self._leadership:
             from raykorn.cluster.launch.takeover import numeric
 
-            await self._leadership.note_ray(await in_thread(partial(numeric, address)))
+            address = await in_thread(partial(numeric, address))
+            await self.patiently(partial(self._leadership.note_ray, address))
             self._has_noted_ray = True
             self._background.spawn(self._leadership.tie_tasks(lease_key(owner)))
 

@@ -41,16 +41,22 @@ def prepare(state: StateDir, url: str, config: Path | None) -> tuple[JournalAddr
             f" `raykorn journal move {split_password(url)[0]}`, or use another state folder"
         )
     address = log_in(url)
+    require_cluster(state, address)
+    require_in_use(address)
+    write_pointer(state, address, config)
+    return address, []
+
+
+def require_cluster(state: StateDir, address: PostgresAddress) -> None:
+    """A mistyped URL must not begin an empty cluster, or take over another."""
     from raykorn.actors.store.postgres import schema
 
+    pointer = read_pointer(state)
     if pointer and not (schema.exists(address) and cluster_of(address) == pointer.cluster):
         raise BadInput(
             f"{address} does not have this state folder's cluster, {pointer.cluster}, which was at"
             f" {pointer.url}; correct the URL, or delete {state.journal_pointer} to give that up"
         )
-    require_in_use(address)
-    write_pointer(state, address, config)
-    return address, []
 
 
 def require_in_use(address: PostgresAddress) -> None:

@@ -19,10 +19,10 @@ from raykorn.actors.store.address import JournalAddress, connect
 from raykorn.actors.store.copying import copy_journal
 from raykorn.actors.store.database import Database
 from raykorn.actors.store.journal import Journal
-from raykorn.actors.store.prepare import new_journal, prepare_journal, retire
+from raykorn.actors.store.prepare import make_one_file, new_journal, prepare_journal, retire
 from raykorn.actors.store.tables import TOKENS
 from raykorn.cluster.launch import journal_location
-from raykorn.cluster.statedir import StateDir, write_private
+from raykorn.cluster.statedir import StateDir, same_folder, write_private
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.journal_url import PostgresAddress, split_password
 from raykorn.protocol.launch import read_launch_config
@@ -50,18 +50,35 @@ def move(state: StateDir, url: str, config: Path | None, progress: Progress) -> 
     if (lock := state.try_lock()) is None:
         raise BadInput("the scheduler is running; stop it with `raykorn down`, or `--keep-tasks`")
     try:
-        named = read_launch_config(config)[0].journal if config else ""
-        source = journal_location.locate(state)
-        if named and not isinstance(source, Path):
-            source = journal_location.log_in(named)
-        if source is None:
-            raise BadInput(f"{state.path} has no journal; give --config if a file names one")
+        source = _find_source(state, config, to_sqlite)
         target = state.journal if to_sqlite else journal_location.log_in(url)
-        if str(source) == str(target):
+        if _are_one(source, target):
             raise BadInput(f"the journal is at {target} already")
         return asyncio.run(_move(state, source, target, progress))
     finally:
         os.close(lock)
+
+
+def _find_source(state: StateDir, config: Path | None, to_sqlite: bool) -> JournalAddress:
+    """A move that was interrupted may have left both a file and a pointer."""
+    pointer = journal_location.read_pointer(state)
+    if state.journal.exists() and not (pointer and to_sqlite):
+        return state.journal
+    if named := read_launch_config(config)[0].journal if config else "":
+        source = journal_location.log_in(named)
+        journal_location.require_cluster(state, source)
+        return source
+    if found := journal_location.locate(state):
+        return found
+    raise BadInput(f"{state.path} has no journal; give --config if a file names one")
+
+
+def _are_one(source: JournalAddress, target: JournalAddress) -> bool:
+    if isinstance(source, Path) or isinstance(target, Path):
+        return source == target
+    from raykorn.actors.store.postgres import schema
+
+    return schema.are_one_database(source, target)
 
 
 async def _move(
@@ -72,6 +89,7 @@ async def _move(
             prepare_journal(source)
             with closing(Journal.open(source)) as journal:
                 journal_location.ray_namespace(journal, state)
+            make_one_file(source)
         else:
             source = await stack.enter_async_context(_retiring(state, source, progress))
         progress("Copying the journal")
@@ -113,7 +131,9 @@ async def _retiring(
 
     if not schema.exists(source):
         raise BadInput(f"{source} has no journal")
-    if schema.prepare(source) != state.identity:  # or else this finishes a move of our own
+    if not same_folder(
+        schema.prepare(source), state.identity
+    ):  # or else this finishes a move of our own
         journal_location.require_in_use(source)
     async with _holding(state, source, progress) as source:
         schema.set_moved_by(source, state.identity)

@@ -26,12 +26,14 @@ from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.actors.store.database import JournalError
 from raykorn.actors.store.postgres import lease as rows
 from raykorn.actors.store.postgres.lease import Lease, Standby
+from raykorn.cluster.statedir import same_folder
 from raykorn.protocol.errors import BadInput, RaykornError
 from raykorn.protocol.journal_url import PostgresAddress
 
 LEASE = 10.0
 HELD_FOR = 8.0  # after a renewal was sent, nobody else can have taken the lease for this long
 RENEW_EVERY = 1.0
+RETRY_AFTER = 0.25
 WATCH_EVERY = 0.5
 
 Check = Callable[[Lease], Awaitable[None]]  # raises if we could not lead after that holder
@@ -89,7 +91,7 @@ class Leadership:
         while True:
             seen = await in_thread(partial(rows.read, self.address))
             # The lock of our state folder shows that an earlier holder from there is dead.
-            if watch.has_lapsed(seen, time.monotonic()) or seen.holder == self._holder:
+            if watch.has_lapsed(seen, time.monotonic()) or same_folder(seen.holder, self._holder):
                 if check:
                     await check(seen)
                 if await self._take(seen):
@@ -136,7 +138,7 @@ class Leadership:
     async def keep(self) -> None:
         """Never returns. It raises `Deposed`."""
         while True:
-            await asyncio.sleep(RENEW_EVERY)
+            await asyncio.sleep(RETRY_AFTER if self.problem else RENEW_EVERY)
             await self.renew()
 
     async def renew(self) -> None:
@@ -162,7 +164,9 @@ class Leadership:
         """Say where tasks may run, before any does. With no address, none is left."""
         if self._lease and self._lease.ray != address:
             self._lease = self._lease._replace(ray=address, ties_tasks=False)
-            await self.renew()
+        await self.renew()
+        if self.problem:
+            raise JournalError(self.problem)
 
     async def tie_tasks(self, key: str) -> None:
         """Never returns. The lease never claims a tie that the key in Ray's GCS does not make."""

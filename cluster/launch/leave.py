@@ -13,7 +13,7 @@ from pathlib import Path
 from raykorn.actors.store.journal import Journal, JournalAddress
 from raykorn.cluster.launch import journal_location
 from raykorn.cluster.launch.joined_ray import JoinedRay, last_joined
-from raykorn.cluster.statedir import StateDir
+from raykorn.cluster.statedir import StateDir, same_folder
 from raykorn.protocol.errors import describe
 from raykorn.protocol.journal_url import PostgresAddress
 
@@ -32,7 +32,7 @@ async def _leave_as_leader(state: StateDir, address: PostgresAddress, drain: boo
     from raykorn.actors.store.postgres import lease
     from raykorn.cluster.launch.leadership import Leadership
 
-    if lease.read(address).holder != state.identity:
+    if not same_folder(lease.read(address).holder, state.identity):
         return
     leadership = Leadership(address, state.identity)
     await leadership.acquire(None, lambda text: None)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import psutil
 
 from raykorn.cluster.node.runner.cgroups import remove_cgroups
-from raykorn.cluster.node.runner.folder import CODE, UPLOADS, WORK, read_records
+from raykorn.cluster.node.runner.folder import CODE, UPLOADS, USERS, WORK, read_records
 from raykorn.cluster.node.runner.procfs import OWNER, environment, kill_recorded, with_descendants
 from raykorn.cluster.statedir import StateDir
 
@@ -163,6 +163,14 @@ def _delete_temporary_files(state: StateDir, node_folders: list[Path]) -> None:
     copies = [folder / kind for folder in node_folders for kind in (CODE, UPLOADS, WORK)]
     for temp in [*TEMP.glob(f"{temp_prefix(state)}*"), *copies]:
         shutil.rmtree(temp, ignore_errors=True)
-    sockets = [path for folder in node_folders for path in folder.glob("runner.[sl]ock")]
-    for path in (state.api_url, state.api_cert, state.busy, state.ray, state.ray_token, *sockets):
+    of_runners = [path for folder in node_folders for path in folder.glob("runner.[sl]ock")]
+    of_runners += [folder / USERS for folder in node_folders]
+    for path in (
+        state.api_url,
+        state.api_cert,
+        state.busy,
+        state.ray,
+        state.ray_token,
+        *of_runners,
+    ):
         path.unlink(missing_ok=True)

@@ -14,8 +14,9 @@ from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.actors.store.postgres.lease import Lease
 from raykorn.cluster.launch.joined_ray import JoinedRay
 from raykorn.cluster.launch.leadership import Leadership
-from raykorn.cluster.statedir import StateDir
-from raykorn.protocol.errors import STANDBY_HEADER, BadInput
+from raykorn.cluster.statedir import StateDir, same_folder
+from raykorn.protocol.errors import BadInput
+from raykorn.protocol.failover import ROLE_HEADER, Role
 from raykorn.protocol.launch import LaunchConfig, Listener
 
 STANDING_BY = "this scheduler is a standby, and takes over when its leader's lease lapses"
@@ -30,10 +31,11 @@ class Takeover:
         self._config = config
         self._leadership = leadership
         self._obstacle = ""  # the last that was logged
+        self.warnings: list[str] = []
 
     async def at_once(self, progress: Callable[[str], None]) -> Lease:
         """Returns the lease as its last holder left it."""
-        return await self._leadership.acquire(self._check, progress)
+        return await self._leadership.acquire(partial(self._check, False), progress)
 
     async def as_standby(self, listener: socket.socket, waiting: Callable[[str], None]) -> Lease:
         def note(obstacle: str) -> None:
@@ -44,23 +46,31 @@ class Takeover:
 
         ray = await self._ray_to_join()
         tls = _server_context(self._config.api)
-        server = await asyncio.start_server(_refuse, sock=listener.dup(), ssl=tls, backlog=1024)
+        server = await asyncio.start_server(
+            self._refuse, sock=listener.dup(), ssl=tls, backlog=1024
+        )
         try:
-            return await self._leadership.stand_by(ray, self._check, note)
+            return await self._leadership.stand_by(ray, partial(self._check, True), note)
         finally:
             server.close()
 
-    async def _check(self, lease: Lease) -> None:
-        """To hold the lease without a Ray cluster would only keep others from it."""
+    async def _check(self, is_standby: bool, lease: Lease) -> None:
+        """We must be able to reach Ray, and no task may be left where we could not stop it.
+
+        If that cannot be told, only a person can decide, and does so with a plain `up`.
+        """
         own = await self._ray_to_join()
-        is_ours_to_end = not own and lease.holder == self._state.identity
+        is_ours_to_end = not own and same_folder(lease.holder, self._state.identity)
         if lease.ray in ("", own) or lease.ties_tasks or is_ours_to_end:
             return
-        if await in_thread(partial(_is_listening, lease.ray)):
-            raise BadInput(
-                f"tasks may still run on Ray at {lease.ray}, where this scheduler could not stop"
-                f" them; join that cluster, or run `raykorn down` at {lease.holder}"
-            )
+        is_running = await in_thread(partial(_is_ray_running, lease))
+        doubt = f"tasks may still run on Ray at {lease.ray}, where {lease.holder} left them"
+        if is_running:
+            raise BadInput(f"{doubt}; join that cluster, or run `raykorn down` there")
+        if is_running is None and is_standby:
+            raise BadInput(f"{doubt}; if that cluster is gone, take over with a plain `up`")
+        if is_running is None:
+            self.warnings = [f"{doubt}; unless that cluster is gone, they will now run twice"]
 
     async def _ray_to_join(self) -> str:
         """Empty if we would start a local cluster."""
@@ -69,6 +79,26 @@ class Takeover:
         ray = JoinedRay(self._state, self._config.ray.address)
         await ray.check()
         return await in_thread(partial(numeric, ray.address))
+
+    async def _refuse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Every request gets a 503, so that clients and load balancers look elsewhere."""
+
+        async def answer() -> None:
+            await reader.readuntil(b"\r\n\r\n")
+            body = msgspec.json.encode({"error": STANDING_BY})
+            role = Role.BLOCKED_STANDBY if self._obstacle else Role.STANDBY
+            head = (
+                f"HTTP/1.1 503 Service Unavailable\r\nConnection: close\r\n"
+                f"{ROLE_HEADER}: {role}\r\n"
+                f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+            )
+            writer.write(head.encode() + body)
+            while await reader.read(2**16):  # to close with a body unread would lose the answer
+                pass
+
+        with suppress(OSError, EOFError, asyncio.LimitOverrunError, asyncio.TimeoutError):
+            await asyncio.wait_for(answer(), REQUEST_TIMEOUT)
+        writer.close()
 
 
 def numeric(address: str) -> str:
@@ -79,11 +109,16 @@ def numeric(address: str) -> str:
     return f"{host}:{port}"
 
 
-def _is_listening(address: str) -> bool:
-    host, _, port = address.rpartition(":")
-    with suppress(OSError), socket.create_connection((host.strip("[]"), int(port)), timeout=2):
-        return True
-    return False
+def _is_ray_running(lease: Lease) -> bool | None:
+    """None if its head is out of our reach, as another machine's local cluster always is."""
+    host, _, port = lease.ray.rpartition(":")
+    if host.startswith("127.") and not lease.holder.startswith(f"{socket.gethostname()}:"):
+        return None
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
+    except OSError as error:
+        return False if isinstance(error, ConnectionRefusedError) else None
+    return True
 
 
 def _server_context(api: Listener) -> ssl.SSLContext | None:
@@ -92,22 +127,3 @@ def _server_context(api: Listener) -> ssl.SSLContext | None:
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     context.load_cert_chain(api.tls.cert, api.tls.key)
     return context
-
-
-async def _refuse(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    """A standby answers every request alike, so that clients and load balancers look elsewhere."""
-
-    async def answer() -> None:
-        await reader.readuntil(b"\r\n\r\n")
-        body = msgspec.json.encode({"error": STANDING_BY})
-        head = (
-            f"HTTP/1.1 503 Service Unavailable\r\n{STANDBY_HEADER}: true\r\nConnection: close\r\n"
-            f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
-        )
-        writer.write(head.encode() + body)
-        while await reader.read(2**16):  # to close with a body unread would lose the answer
-            pass
-
-    with suppress(OSError, EOFError, asyncio.LimitOverrunError, asyncio.TimeoutError):
-        await asyncio.wait_for(answer(), REQUEST_TIMEOUT)
-    writer.close()

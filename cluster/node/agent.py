@@ -29,6 +29,7 @@ from raykorn.cluster.node.runner.folder import (
     LOCK,
     SOCKET,
     UPLOADS,
+    USERS,
     WORK,
     is_ours,
     make_users_folder,
@@ -51,7 +52,6 @@ class Agent:
         self._node = node
         self._owner = owner
         self._code = code
-        self._users_folder = users_folder(owner, node)
         self._starting = asyncio.Lock()  # held while a runner is being started
         self._active_calls = 0
         self._idle_timer: asyncio.TimerHandle | None = None
@@ -135,8 +135,9 @@ class Agent:
             await self.ask(json.dumps(close).encode())
             with (self._folder / LOCK).open("rb") as lock:  # the runner holds it until it exits
                 await asyncio.to_thread(fcntl.flock, lock, fcntl.LOCK_EX)
-            if is_ours(self._users_folder):
-                await asyncio.to_thread(shutil.rmtree, self._users_folder, ignore_errors=True)
+            if is_ours(users := users_folder(self._folder, self._owner)):
+                await asyncio.to_thread(shutil.rmtree, users, ignore_errors=True)
+            (self._folder / USERS).unlink(missing_ok=True)
             has_unreported_exits = any(read_records(self._folder))
             for part in (CODE, UPLOADS, WORK) if has_unreported_exits else (".",):
                 await asyncio.to_thread(shutil.rmtree, self._folder / part, ignore_errors=True)
@@ -158,8 +159,8 @@ class Agent:
     async def _unpack(self, digest: str, job: str, for_users: bool) -> None:
         target = self._subfolder(WORK) / job
         if for_users:
-            make_users_folder(self._users_folder)
-            target = self._users_folder / WORK / job
+            make_users_folder(users := users_folder(self._folder, self._owner))
+            target = users / WORK / job
         if not target.exists():
             with _atomic_folder(target) as draft:
                 await asyncio.to_thread(archives.unpack, self._folder / UPLOADS / digest, draft)

@@ -137,11 +137,6 @@ def connect_to_gcs(address: str) -> Any:
     return GcsClient(address=address)
 
 
-def own_gcs() -> Any:
-    """The client that this driver or worker has already."""
-    return internal_kv.internal_kv_get_gcs_client()
-
-
 def ask_about_node(gcs: Any, node_id: str, key: str, timeout: float) -> tuple[bool, str]:
     """Whether Ray counts the node as alive, and what `kv_get` would give for the key."""
     (is_alive,) = gcs.check_alive([ray.NodeID.from_hex(node_id)], timeout)

@@ -329,7 +329,7 @@ class JobController:
                 runs=old.runs,
                 reason=f"attempt {blamed.attempt} ended: {who}{blamed.reason}",
                 delayed=now if delay or unfenced else 0.0,
-                unfenced=unfenced,
+                unfenced=unfenced if old is tasks[0] else unfenced[:1],  # the first waits for all
             )
             for old in tasks
         ]

@@ -20,9 +20,13 @@ class Fencing:
 
     def note_end(self, task: Task) -> None:
         """An attempt that may have had a process has ended. Its node may have reported its exit."""
-        bundles = task.bundles if task.exit_code is None else task.more_bundles
-        lost = (bundle for bundle in bundles if not self._state.is_up(bundle))
-        task.unfenced = [LostNode(one.node, one.generation, task.fence_after) for one in lost]
+        own, *others = task.bundles
+        doubtful = [own] if task.exit_code is None and not self._state.is_up(own) else []
+        # A Ray program's other nodes report nothing, and may be cut off without our knowing yet.
+        if task.fence_after:
+            doubtful += (bundle for bundle in others if bundle.generation != own.generation)
+        lost = (LostNode(one.node, one.generation, task.fence_after) for one in doubtful)
+        task.unfenced = list(dict.fromkeys(lost))
 
     def wait(self, task: Task) -> None:
         self._left[task] = len(task.unfenced)

@@ -25,10 +25,15 @@ from raykorn.protocol.errors import BadInput
 from raykorn.protocol.journal_url import PostgresAddress, split_password
 
 TIMEOUT = 8.0  # for each answer
-CONNECT_TIMEOUT = 3  # for each host
 PROBE_EVERY = 0.25
 MAX_IDLE = 4
 
+_DEFAULTS: dict[str, Any] = {
+    "connect_timeout": 3,  # for each host
+    "target_session_attrs": "read-write",  # of several hosts, the primary
+    "application_name": "raykorn",
+    "client_encoding": "UTF8",
+}
 _SESSION = f"""
     SET search_path = raykorn; SET statement_timeout = {int(2000 * TIMEOUT)};
     -- Every query is written for an index. A plan made while its table was small must use it too.
@@ -43,22 +48,25 @@ _TLS_FILES = {"sslrootcert": "root.crt", "sslcert": "postgresql.crt", "sslkey": 
 
 
 class Connection(psycopg.Connection[tuple[Any, ...]]):
+    timeout: float | None = None  # in place of `TIMEOUT`
+
     def wait(self, gen: Any, *arguments: Any, **keywords: Any) -> Any:
         """psycopg does all its waiting here."""
         return super().wait(self._with_deadline(gen), *arguments, **keywords)
 
     def _with_deadline(self, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        deadline, ready = time.monotonic() + TIMEOUT, None
+        timeout = self.timeout or TIMEOUT
+        deadline, ready = time.monotonic() + timeout, None
         while True:
             try:
                 wanted = steps.send(ready)
             except StopIteration as done:
                 return done.value
             if ready := (yield wanted):  # a large transfer may take long, if it goes on
-                deadline = time.monotonic() + TIMEOUT
+                deadline = time.monotonic() + timeout
             elif time.monotonic() > deadline:
                 self.pgconn.finish()
-                raise psycopg.OperationalError(f"it did not answer within {TIMEOUT:g}s")
+                raise psycopg.OperationalError(f"it did not answer within {timeout:g}s")
 
 
 class Pool:
@@ -77,6 +85,8 @@ class Pool:
             connection = self._take_idle() or _connect(self._parameters)
             yield connection
         except psycopg.Error as error:
+            if connection and isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
+                connection.close()  # it would stay so, even once another server can be written to
             if connection is None or connection.closed:
                 self._note_outage(error)
             raise
@@ -127,10 +137,13 @@ def _pool(secrets: str) -> Pool:
 
 
 @contextmanager
-def connected(address: PostgresAddress, action: str) -> Iterator[Connection]:
+def connected(
+    address: PostgresAddress, action: str, timeout: float | None = None
+) -> Iterator[Connection]:
     """A connection in autocommit mode. Its failures become `cannot ACTION the journal: cause`."""
     try:
         with _pool(address.secrets).borrow() as connection:
+            connection.timeout = timeout
             yield connection
     except psycopg.Error as error:
         raise JournalError(f"cannot {action} the journal {address}: {_cause(error)}") from None
@@ -143,9 +156,10 @@ def log_in(url: str) -> PostgresAddress:
     """
     public, secret = split_password(url)
     try:
-        given = {"connect_timeout": CONNECT_TIMEOUT} | conninfo_to_dict(public) | secret
-    except psycopg.Error as error:
-        raise BadInput(f"the journal's URL is wrong: {_cause(error)}") from None
+        given = _DEFAULTS | conninfo_to_dict(public) | secret
+    except psycopg.Error as error:  # what it names may be the rest of a password that has a &
+        cause = "it has a parameter that libpq does not know" if secret else _cause(error)
+        raise BadInput(f"the journal's URL is wrong: {cause}") from None
     try:
         with _connect(given) as connection:
             found = connection.info.get_parameters() | {"password": connection.info.password}
@@ -162,8 +176,7 @@ def log_in(url: str) -> PostgresAddress:
 
 
 def _connect(parameters: dict[str, Any]) -> Connection:
-    usual: dict[str, Any] = {"application_name": "raykorn", "client_encoding": "UTF8"}
-    connection = Connection.connect(autocommit=True, **usual | parameters)
+    connection = Connection.connect(autocommit=True, **parameters)
     try:
         connection.execute(_SESSION)
     except BaseException:

@@ -15,14 +15,26 @@ import psycopg
 
 from raykorn.actors.store.database import Database, Dialect, JournalError
 from raykorn.actors.store.postgres.connections import Connection, connected
+from raykorn.actors.store.postgres.schema import USAGE_NAMES
 from raykorn.actors.store.records import Job, Task
-from raykorn.actors.store.tables import JOBS, TASKS, Row, Table, encode, job_row, task_row
+from raykorn.actors.store.tables import (
+    JOBS,
+    TASKS,
+    USAGE,
+    USAGE_TOTALS,
+    Row,
+    Table,
+    encode,
+    job_row,
+    task_row,
+)
 from raykorn.protocol.journal_url import PostgresAddress
 
 ROWS_PER_STATEMENT = 5000  # so that the server answers each well within the timeout
 
 _JOBS = JOBS._replace(others=(*JOBS.others, "named", "uploads"))
 _TASKS = TASKS._replace(others=(*TASKS.others, "stage", "outcome", "pod", "started", "nodes"))
+_INDEXES = {USAGE: f"minute, {USAGE_NAMES}", USAGE_TOTALS: f"length, minute, {USAGE_NAMES}"}
 _TYPES = {  # of the columns that are not text
     **dict.fromkeys(("id", "number", "job", "idx", "task", "attempt"), "bigint"),
     **dict.fromkeys(("epoch", "minute", "length"), "bigint"),
@@ -135,7 +147,7 @@ class PostgresDatabase(Database):
 
     def put(self, table: Table, rows: Sequence[Row]) -> None:
         insert = f"INSERT INTO {table.name} SELECT * FROM {_unnest(table.columns)}"
-        self._send(f"{insert} {table.on_conflict()}", table.columns, rows)
+        self._send(f"{insert} {table.on_conflict(_INDEXES.get(table, ''))}", table.columns, rows)
 
     def put_jobs(self, jobs: Sequence[Job]) -> None:
         self.put(_JOBS, [(*job_row(job), bool(job.spec.name), _uploads(job)) for job in jobs])

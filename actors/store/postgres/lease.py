@@ -12,6 +12,7 @@ from raykorn.actors.store.postgres.connections import connected
 from raykorn.protocol.journal_url import PostgresAddress
 
 STANDBY_SEEN_WITHIN = "20 seconds"
+RENEWAL_TIMEOUT = 3.0  # so that a connection that has stalled leaves time to try another
 
 # A renewal that a crash of the database loses does no harm, so it need not wait for the disk.
 _NOT_DURABLE = "set_config('synchronous_commit', 'off', true)"
@@ -70,7 +71,7 @@ def take(address: PostgresAddress, seen: Lease, holder: str) -> Lease | None:
 
 def renew(address: PostgresAddress, lease: Lease) -> list[Standby] | None:
     """Store the holder's own fields too. Returns the standbys, or None if it has been deposed."""
-    with connected(address, "reach") as connection:
+    with connected(address, "reach", RENEWAL_TIMEOUT) as connection:
         renewed = connection.execute(
             f"""UPDATE lease SET renewals = renewals + 1, is_held = %s, ray = %s, ties_tasks = %s
                 WHERE term = %s RETURNING {_NOT_DURABLE}""",

@@ -14,6 +14,8 @@ from raykorn.protocol.journal_url import PostgresAddress
 
 _CREATION_LOCK = int.from_bytes(b"RKRN", "big")
 _TEXT = 'text COLLATE "C"'  # as in SQLite, whatever the database's locale
+# An entry of an index has at most 2,704 bytes, and a queue's path may be longer.
+USAGE_NAMES = 'md5(queue), md5("user"), md5(resource)'
 
 _TABLES = f"""
 CREATE TABLE journal (
@@ -38,13 +40,14 @@ CREATE TABLE tasks (
 CREATE INDEX live_tasks ON tasks (job, idx) WHERE live;
 CREATE TABLE blocks (id bigint PRIMARY KEY, body bytea NOT NULL);
 CREATE TABLE usage (
-    minute bigint, queue {_TEXT}, "user" {_TEXT}, resource {_TEXT}, rise float8, lateness float8,
-    PRIMARY KEY (minute, queue, "user", resource)
+    minute bigint, queue {_TEXT}, "user" {_TEXT}, resource {_TEXT}, rise float8, lateness float8
 );
+CREATE UNIQUE INDEX usage_key ON usage (minute, {USAGE_NAMES});
 CREATE TABLE usage_totals (
     length bigint, minute bigint, queue {_TEXT}, "user" {_TEXT}, resource {_TEXT},
-    rise float8, lateness float8, PRIMARY KEY (length, minute, queue, "user", resource)
+    rise float8, lateness float8
 );
+CREATE UNIQUE INDEX usage_totals_key ON usage_totals (length, minute, {USAGE_NAMES});
 CREATE TABLE events (
     id bigint PRIMARY KEY, at float8, kind {_TEXT}, text text,
     job bigint, task bigint, attempt bigint, queue {_TEXT}, node {_TEXT}
@@ -90,6 +93,16 @@ def prepare(address: PostgresAddress) -> str:
             " it was left as it is. Upgrade Raykorn."
         )
     return str(moved_by)
+
+
+def are_one_database(*addresses: PostgresAddress) -> bool:
+    """A URL can be spelt in many ways."""
+    found = set()
+    for address in addresses:
+        with connected(address, "open") as connection:
+            query = "SELECT pg_postmaster_start_time(), current_database()"
+            found.update(connection.execute(query).fetchall())
+    return len(found) == 1
 
 
 def set_moved_by(address: PostgresAddress, holder: str) -> None:

@@ -5,6 +5,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from raykorn.actors.store.database import JournalError
 from raykorn.cluster import web
 from raykorn.cluster.api.replies import failure
 from raykorn.cluster.api.routes import (
@@ -28,6 +29,7 @@ from raykorn.protocol.errors import (
     RaykornError,
     StillStarting,
 )
+from raykorn.protocol.failover import ROLE_HEADER, Role
 
 _STATUSES = {NotFound: 404, Forbidden: 403, KeyReused: 409, BadInput: 400}
 
@@ -63,6 +65,8 @@ async def _explain(request: Request, error: Exception) -> Response:
             status, text = 500, "the scheduler has a fault; see its api.log"
     response = failure(request.scope["path"], status, text)
     response.headers.update(getattr(error, "headers", None) or {})
+    if isinstance(error, JournalError):
+        response.headers[ROLE_HEADER] = Role.WITHOUT_JOURNAL
     if isinstance(error, StillStarting):
         response.headers["Retry-After"] = "1"
     return response

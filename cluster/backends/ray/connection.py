@@ -16,7 +16,7 @@ from raykorn.cluster.backends.ray.groups import PlacementGroups
 from raykorn.cluster.backends.ray.node_poller import POLL_INTERVAL, NodePoller
 from raykorn.cluster.backends.ray.nodes import live_nodes
 from raykorn.cluster.backends.ray.runner_link import Emit, Files, NodeSettings, RunnerLink
-from raykorn.cluster.node.runner.membership import lease_key
+from raykorn.cluster.node.runner.membership import fence_socket
 from raykorn.protocol import backend as b
 from raykorn.protocol import runner as wire
 from raykorn.protocol.messages import SHIM
@@ -61,7 +61,7 @@ class RayConnection:
     def perform(self, commands: list[b.Command]) -> None:
         for command in commands:
             if isinstance(command, b.Fence):
-                self._background.spawn(self._fencing.answer(command))
+                self._background.spawn(self._fence(command))
             elif not isinstance(command, b.NodeCommand):
                 self._orders.perform(command)
             elif link := self._links.get(command.node):  # otherwise the node is down
@@ -99,6 +99,16 @@ class RayConnection:
         changed = [node for name, node in current.items() if previous.get(name) != node]
         return [*map(b.NodeDown, gone), *changed]
 
+    async def _fence(self, fence: b.Fence) -> None:
+        def is_up() -> bool:
+            node = self._nodes.get(fence.node)
+            return node is not None and node.generation == fence.generation
+
+        if is_up() and await self._links[fence.node].answers() and is_up():
+            self._emit([b.Fenced(fence.generation, fence.after)])
+        else:
+            await self._fencing.answer(fence)
+
     async def _find_nodes(self, names: list[str]) -> list[b.NodeUp]:
         """Raises LookupError if one of them is down."""
         if self._owner != SHIM:
@@ -127,5 +137,5 @@ class RayConnection:
         }
         if start.fence_after:
             grant["fence_after"] = start.fence_after
-            grant["lease_key"] = lease_key(self._agents.owner)
+            grant["fence_socket"] = fence_socket(self._agents.owner)
         return grant

@@ -109,6 +109,15 @@ class RunnerLink:
     async def close(self) -> None:
         await self._background.cancel()
 
+    async def answers(self) -> bool:
+        """Waits until the runner has answered a new request, or else until the link is closed."""
+
+        async def ask() -> None:
+            await _retry(self._agent.runner_status)
+
+        await asyncio.wait([asking := self._background.spawn(ask())])
+        return not asking.cancelled()
+
     # Commands
 
     def send(self, command: b.NodeCommand) -> None:

@@ -78,12 +78,9 @@ def _worker_hook(*arguments: object) -> Callable[[], None]:
     It carries our modules' source, because a worker's node need not have them.
     """
     package = __name__.rpartition(".")[0]
-    top, here = package.rpartition(".")[0], Path(__file__).parent
-    packages = (top, package, f"{top}.runner")
-    files = {f"{package}.{file.stem}": file for file in here.glob("*.py")}
-    for name in ("private", "runner.membership"):  # `fence` imports these
-        files[f"{top}.{name}"] = here.parent / f"{name.replace('.', '/')}.py"
-    sources = {name: file.read_text("utf-8") for name, file in files.items()}
+    packages = (package.rpartition(".")[0], package)
+    files = Path(__file__).parent.glob("*.py")
+    sources = {f"{package}.{file.stem}": file.read_text("utf-8") for file in files}
 
     def confine_worker() -> None:
         class Importer:

@@ -1,37 +1,37 @@
-"""Ends a program's worker whose node is cut off. The runner does so only for the driver."""
+"""Ties a program's worker to its node's runner, which ends it if the node is cut off.
 
+The worker keeps a connection open whose closing makes the kernel kill it. So it needs no thread,
+and cannot be too busy to obey. `runner/ray_workers.py` has the other end.
+"""
+
+import fcntl
 import os
 import signal
-import time
-from threading import Thread
+import socket
+import struct
+from contextlib import suppress
 
 import ray
 
-from .. import private
-from ..runner.membership import Answer, Membership, clock, heartbeat_interval, heartbeat_timeout
 from .grant import settings
+
+ANSWER_TIMEOUT = 30.0
 
 
 def install_in_worker() -> None:
-    if fence_after := settings().get("fence_after"):
-        Thread(target=_watch, args=(fence_after, settings()["lease_key"]), daemon=True).start()
-
-
-def _watch(fence_after: float, lease_key: str) -> None:
-    node_id, timeout = ray.get_runtime_context().get_node_id(), heartbeat_timeout(fence_after)
-    membership = Membership()
-    membership.confirmed_at = clock()  # the node has just been given work
-    while True:
-        # The program may have held the GIL for long, so even a late check first asks again.
-        asked_at = clock()
-        patience = min(timeout, max(membership.confirmed_at + fence_after - asked_at, 1.0))
-        try:
-            answer = private.ask_about_node(private.own_gcs(), node_id, lease_key, patience)
-        except ray.exceptions.RayError:
-            asked_at = clock()
-        else:
-            membership.add(Answer(asked_at, *answer))
-        if membership.confirmed_at + fence_after <= asked_at:
+    if not (fence_after := settings().get("fence_after")):
+        return
+    node_id = ray.get_runtime_context().get_node_id()
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as runner:  # it may be being replaced
+        runner.settimeout(ANSWER_TIMEOUT)
+        runner.connect(f"\0{settings()['fence_socket']}{node_id}")
+        _, uid, _ = struct.unpack(
+            "3i", runner.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        )
+        runner.sendall(str(fence_after).encode())
+        if uid == os.geteuid() and runner.recv(1):
             is_leader = os.getpgrp() == os.getpid()
-            os.kill(0 if is_leader else os.getpid(), signal.SIGKILL)
-        time.sleep(heartbeat_interval(fence_after))
+            fcntl.fcntl(runner, fcntl.F_SETOWN, -os.getpid() if is_leader else os.getpid())
+            fcntl.fcntl(runner, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(runner, fcntl.F_SETFL, os.O_ASYNC)
+            runner.detach()

@@ -49,7 +49,10 @@ class Account(NamedTuple):
 def account_for(start: wire.Start, node: str) -> Account | None:
     """None means the node's own user. Raises an OSError, for the user, if it must not run."""
     user = start.get("user", "")
-    account = _look_up(user, int(time.monotonic() // LOOKUP_KEPT))
+    try:
+        account = _look_up(user, int(time.monotonic() // LOOKUP_KEPT))
+    except KeyError:
+        account = None
     if account is None or account.uid == 0:
         cause = f"node {node} has no user {user}" if account is None else f"{user} is root"
         refusal = f"{cause}, and only an admin's job may run as the node's own user"
@@ -65,11 +68,9 @@ def account_for(start: wire.Start, node: str) -> Account | None:
 
 
 @lru_cache(maxsize=1024)
-def _look_up(user: str, _period: int) -> Account | None:
-    try:
-        entry = pwd.getpwnam(user)
-    except KeyError:
-        return None
+def _look_up(user: str, _period: int) -> Account:
+    """A miss raises, and so is not kept: the directory service may only have been down."""
+    entry = pwd.getpwnam(user)
     groups = os.getgrouplist(user, entry.pw_gid)
     return Account(user, entry.pw_uid, entry.pw_gid, groups, entry.pw_dir, entry.pw_shell)
 
@@ -111,7 +112,7 @@ def _give(folder: Path, account: Account) -> None:
 def is_open_to_others(path: str, permission: int) -> bool:
     """Whether a user who is in none of its groups has this permission, such as `S_IROTH`."""
     with suppress(OSError):
-        real = Path(path).resolve()
+        mode, real = os.stat(path).st_mode, Path(path).resolve()
         may_reach = all(folder.stat().st_mode & stat.S_IXOTH for folder in real.parents)
-        return may_reach and bool(real.stat().st_mode & permission)
+        return may_reach and bool(mode & permission)
     return False

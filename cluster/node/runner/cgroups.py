@@ -110,13 +110,11 @@ class Cgroups:
             self.controllers = (path / "cgroup.subtree_control").read_text().split()
         return self._path
 
-    def create(self, key: str, cpus: float, memory_limit: int | None) -> Cgroup:
+    def create(self, key: str, memory_limit: int | None) -> Cgroup:
         """Raises OSError."""
         cgroup = Cgroup(self.open() / key)
         cgroup.path.mkdir()
         try:
-            if cpus and "cpu" in self.controllers:
-                cgroup.limit_cpu(cpus)
             if memory_limit and "memory" in self.controllers:
                 cgroup.limit_memory(memory_limit)
         except OSError:

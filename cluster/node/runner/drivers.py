@@ -12,13 +12,14 @@ import logging
 import os
 import re
 import selectors
+from contextlib import suppress
 
-from .procfs import environment, kill
+from .procfs import environment, kill, real_uid
 from .sessions import SESSION
 from .tasks import Tasks
 
 IN_CREATE = 0x100
-_DRIVER_LOG = re.compile(rb"-core-driver-[0-9a-f]+_([0-9]+)\.log\0")
+_DRIVER_LOG = re.compile(rb"([a-z]+-core-driver-[0-9a-f]+_([0-9]+)\.log)\0")
 
 _JOINED = "joined the Ray cluster without --ray"
 _WARNING = (
@@ -39,8 +40,10 @@ def watch(folder: str, selector: selectors.BaseSelector, tasks: Tasks) -> None:
         return
 
     def read() -> None:
-        for pid in _DRIVER_LOG.findall(os.read(events, 2**16)):  # a read has only whole events
-            _on_driver(int(pid), tasks)
+        for name, pid in _DRIVER_LOG.findall(os.read(events, 2**16)):  # it has only whole events
+            with suppress(FileNotFoundError):  # anyone may write there, and name another's process
+                if os.lstat(f"{folder}/{name.decode()}").st_uid == real_uid(int(pid)):
+                    _on_driver(int(pid), tasks)
 
     selector.register(events, selectors.EVENT_READ, read)
 

@@ -6,38 +6,35 @@ The word comes from Ray's GCS, through the process of `heartbeat.py`, and so doe
 scheduler. `membership.py` says what counts as word. Each start names its `fence_after`, which the
 shim has journalled, and the node keeps to the shortest among its attempts.
 
-Without word, a start waits in its slot. Once `fence_after` has passed, `Tasks` kills what runs, and
-reports all as lost. Should the runner fail to do so within `KILL_DELAY`, because it is frozen, the
-kernel kills it and its tasks: see `kill_switch.py`.
+Without word, a start waits in its slot. Once `fence_after` has passed, three things stand ready to
+kill what runs, each in case the one before is frozen:
+
+    the runner         kills every process, and reports the attempts as lost
+    `cleaner.py`       does the killing once the runner is dead, which a timer in the kernel sees to
+    `kill_switch.py`   has the kernel kill the process groups that the runner had seen
 """
 
 from __future__ import annotations
 
 import json
-import logging
 import math
-import os
 import selectors
-import signal
-import socket
-import sys
 from collections.abc import Collection
-from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .folder import SHIPPED_CODE
+from .helper import PACKAGE, Helper
 from .kill_switch import GroupKiller, KillTimer
-from .membership import Answer, Membership, clock, heartbeat_interval, lease_key
-from .procfs import OWNER
+from .membership import Answer, Membership, clock, fence_socket, heartbeat_interval, lease_key
+from .ray_workers import RayWorkers
 from .raylet import Raylet
 from .running import RunningTask
 
 if TYPE_CHECKING:
     from raykorn.protocol import runner as wire
 
-KILL_DELAY = 1.0
-
-log = logging.getLogger(__name__)
+KILL_DELAY = 1.0  # how long after the deadline the kernel kills a runner that has not acted
+LOAD_TIMEOUT = 10.0  # the least that a new heartbeat gets for importing Ray
 
 
 class Heartbeat:
@@ -46,58 +43,45 @@ class Heartbeat:
     def __init__(
         self, selector: selectors.BaseSelector, raylet: Raylet, owner: str, node: str
     ) -> None:
-        self._selector = selector
-        self._arguments = [raylet.gcs_address, raylet.node_id, lease_key(owner)]
-        self._mark = {OWNER: f"{owner}/heartbeat/{node}"}
+        self.process = Helper(selector, f"{owner}/heartbeat/{node}", self._receive)
         self.membership = Membership()
-        self.pid = 0  # or 0 if there is no process
+        self._arguments = [raylet.gcs_address, raylet.node_id, lease_key(owner)]
         self._fence_after = math.inf  # the one that sets its pace
-        self._next_start_at = 0.0
+        self._last_sign_at = -math.inf  # of its start or its last answer
 
     def keep_running(self, fence_after: float) -> None:
-        if self.pid and fence_after < self._fence_after:
-            self.stop()
-        elif not self.pid and self._next_start_at <= clock():
-            self._fence_after = fence_after
-            self._next_start_at = clock() + heartbeat_interval(fence_after)
-            try:
-                self._start()
-            except OSError as error:
-                log.warning("cannot start the heartbeat: %s", error)
+        silence = clock() - self._last_sign_at
+        if self.process.pid:
+            if fence_after < self._fence_after or silence > max(fence_after / 2, LOAD_TIMEOUT):
+                self.process.kill()
+        elif silence >= heartbeat_interval(fence_after):
+            self._fence_after, self._last_sign_at = fence_after, clock()
+            self.process.start("-m", f"{PACKAGE}.heartbeat", *self._arguments, str(fence_after))
 
-    def stop(self) -> None:
-        if self.pid:
-            with suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGKILL)
-
-    def _start(self) -> None:
-        module = f"{__package__.partition('.')[0]}.heartbeat"
-        command = [sys.executable, "-m", module, *self._arguments, str(self._fence_after)]
-        path = ":".join(filter(None, [str(SHIPPED_CODE), os.environ.get("PYTHONPATH")]))
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
-            files = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)]
-            env = os.environ | self._mark | {"PYTHONPATH": path}
-            self.pid = os.posix_spawn(sys.executable, command, env, file_actions=files)
-        self._selector.register(ours, selectors.EVENT_READ, lambda: self._receive(ours))
-
-    def _receive(self, connection: socket.socket) -> None:
-        if line := connection.recv(4096):
-            self.membership.add(Answer(*json.loads(line)))
-        else:
-            self._selector.unregister(connection)
-            connection.close()
-            self.pid = 0
+    def _receive(self, message: bytes) -> None:
+        self.membership.add(Answer(*json.loads(message)))
+        self._last_sign_at = clock()
 
 
 class Fence:
-    def __init__(self, heartbeat: Heartbeat) -> None:
-        self.heartbeat = heartbeat
-        self.after = math.inf  # the shortest `fence_after` of the attempts that run or are queued
+    def __init__(
+        self, selector: selectors.BaseSelector, folder: Path, raylet: Raylet, owner: str, node: str
+    ) -> None:
+        self._heartbeat = Heartbeat(selector, raylet, owner, node)
+        self._cleaner = Helper(selector, f"{owner}/cleaner/{node}", lambda message: None)
+        self._cleaners_arguments = (str(folder), f"{owner}/task/{node}/")
+        self._workers = RayWorkers(selector, fence_socket(owner) + raylet.node_id)
+        self._timer = KillTimer()
+        self._killer = GroupKiller()
+        self._running: set[str] = set()  # the keys of the attempts that have a `fence_after`
+        self.after = math.inf  # the shortest of those, of the queued attempts' and of the workers'
         self._expected = math.inf  # that of the starts to come
-        self._needed_since = 0.0  # when the first of those attempts came
-        self._timer: KillTimer | None = None
-        self._killers: dict[str, GroupKiller] = {}  # by the key of each running attempt
+        self._needed_since = 0.0  # when `after` last became finite
+
+    @property
+    def helpers(self) -> tuple[int, int]:
+        """The pids of the runner's children that are no task's."""
+        return self._heartbeat.process.pid, self._cleaner.pid
 
     @property
     def allows_starts(self) -> bool:
@@ -105,7 +89,7 @@ class Fence:
 
     @property
     def _deadline(self) -> float:
-        return self.heartbeat.membership.confirmed_at + self.after
+        return self._heartbeat.membership.confirmed_at + self.after
 
     def expect(self, fence_after: float) -> None:
         """The heartbeat takes a second to load, so it starts ahead of the first attempt."""
@@ -113,41 +97,52 @@ class Fence:
 
     def add_queued(self, start: wire.Start) -> None:
         if fence_after := start.get("fence_after"):
-            if self.after == math.inf:
-                self._needed_since = clock()
-            self.after, self._expected = min(self.after, fence_after), fence_after
+            self._expected = fence_after
+            self._set_after(min(self.after, fence_after))
 
     def add_running(self, task: RunningTask) -> None:
         if "fence_after" in task.start:
-            self._killers[task.key] = killer = GroupKiller()
-            killer.cover([task.pid])
-            self._set_timer()
+            self._running.add(task.key)
+            self._killer.cover(task.key, [task.pid])
+            self._timer.set(self._deadline + KILL_DELAY)
 
     def remove(self, key: str) -> None:
-        if killer := self._killers.pop(key, None):
-            killer.cover([])
+        if key in self._running:
+            self._running.remove(key)
+            self._killer.cover(key, [])
 
     def tick(self, running: Collection[RunningTask], queued: list[wire.Start]) -> bool:
-        """Returns whether the time has come to end all attempts."""
+        """Returns whether the time has come to end all attempts. The caller then does so."""
         starts = [*(task.start for task in running), *queued]
-        self.after = min((start.get("fence_after", math.inf) for start in starts), default=math.inf)
+        times = [start.get("fence_after", math.inf) for start in starts]
+        self._set_after(min([*times, *self._workers.fence_after.values()], default=math.inf))
         if (pace := min(self.after, self._expected)) < math.inf:
-            self.heartbeat.keep_running(pace)
+            self._heartbeat.keep_running(pace)
+            if not self._cleaner.pid:
+                self._cleaner.start(
+                    "-S", "-m", f"{PACKAGE}.runner.cleaner", *self._cleaners_arguments
+                )
         for task in running:
-            if killer := self._killers.get(task.key):
-                killer.cover([task.pid, *task.meter.groups])
+            if task.key in self._running:
+                self._killer.cover(task.key, [task.pid, *task.meter.groups])
         if self.allows_starts:
-            self._set_timer()
+            has_processes = self._running or self._workers.fence_after
+            self._timer.set(self._deadline + KILL_DELAY if has_processes else None)
             return False
-        return bool(self._killers) or clock() >= self._needed_since + self.after
+        had_word = self._deadline > self._needed_since  # or else the first may be yet to come
+        return bool(self._running) or had_word or clock() >= self._needed_since + self.after
 
-    def note_fenced(self) -> None:
+    def finish(self) -> None:
         """All attempts have been ended."""
+        self._workers.kill_all()
         self.after = math.inf
-        self._set_timer()
+        self._timer.set(None)
 
-    def _set_timer(self) -> None:
-        if self._killers:
-            self._timer = self._timer or KillTimer()
-        if self._timer:
-            self._timer.set(self._deadline + KILL_DELAY if self._killers else None)
+    def close(self) -> None:
+        self._heartbeat.process.kill()
+        self._cleaner.kill()
+
+    def _set_after(self, after: float) -> None:
+        if self.after == math.inf:
+            self._needed_since = clock()
+        self.after = after

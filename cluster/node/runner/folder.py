@@ -19,6 +19,7 @@ PROTOCOL = 2  # the version of the requests, replies and records in `protocol/ru
 ADOPTED_PROTOCOLS = (1, PROTOCOL)  # those of the runners that this release can work with
 SOCKET, LOCK, RECORDS, RUNNERS = "runner.sock", "runner.lock", "records", "runners"
 LOGS, UPLOADS, WORK, CODE, TMP = "logs", "uploads", "work", "code", "tmp"
+USERS = "users"  # a link to `users_folder`
 CGROUP = "cgroup"  # has the path of the runner's own, while that exists
 ATTEMPTS, FORGOTTEN = "attempts", "forgotten"  # protocol 1 had a file for each attempt in these
 FAILPOINT = "failpoint"  # written by `raykorn chaos`; see `Server._trigger_failpoint`
@@ -44,9 +45,15 @@ def add_runner(folder: Path, runner: Runner) -> None:
         file.write(f"\n{json.dumps(runner)}")
 
 
-def users_folder(owner: str, node: str) -> Path:
-    """`accounts.py` says what it holds. Not in $TMPDIR, which users may be unable to enter."""
-    return Path(f"/tmp/raykorn-{owner}-users-{node}")
+def users_folder(folder: Path, owner: str) -> Path:
+    """`accounts.py` says what it holds. Not in $TMPDIR, which users may be unable to enter.
+
+    Its name is random, so that no user can take it first.
+    """
+    path = Path(f"/tmp/raykorn-{owner}-users-{os.urandom(8).hex()}")
+    with suppress(OSError):
+        (folder / USERS).symlink_to(path)
+    return (folder / USERS).readlink() if (folder / USERS).is_symlink() else path
 
 
 def make_users_folder(path: Path) -> None:

@@ -22,7 +22,7 @@ Descriptors = Mapping[int, int | str]
 
 CATCHABLE_SIGNALS = [*map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})]
 # The runner does nothing else meanwhile, and the child's user could stop it on its way.
-EXEC_TIMEOUT = 5
+EXEC_TIMEOUT = 10
 
 
 def is_terminal(source: int | str | None) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import stat
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -38,7 +39,7 @@ class Isolator:
         self._node = node
         self._raylet = raylet
         self._none = Isolation(SHIPPED_CODE, folder / WORK)
-        self.users = UsersFolder(users_folder(owner, node), SHIPPED_CODE)
+        self.users = UsersFolder(users_folder(folder, owner), SHIPPED_CODE)
         self.cgroups = Cgroups(folder, f"raykorn-{owner}-{node}")
 
     def isolate(self, start: wire.Start) -> Isolation:
@@ -52,9 +53,8 @@ class Isolator:
                 login = self._prepare_folders(start, account)
                 isolation = isolation._replace(code=self.users.code, account=account, login=login)
         if wanted["cgroups"]:
-            cpus = float(start["env"].get("RAYKORN_CPUS", 0))
             try:
-                cgroup = self.cgroups.create(start["key"], cpus, start["memory_limit"])
+                cgroup = self.cgroups.create(start["key"], start["memory_limit"])
             except OSError as error:
                 warning = f"node {self._node} cannot give it a cgroup: {error.strerror}"
                 return isolation._replace(warnings=(warning,))
@@ -67,6 +67,13 @@ class Isolator:
         except OSError as error:
             cause = f"cannot make its folders on node {self._node}: {error.strerror or error}"
             raise OSError(0, cause) from None
+
+    def limit_cpu(self, start: wire.Start, isolation: Isolation) -> None:
+        """Only once its program has loaded, or the runner would wait for a throttled child."""
+        cpus = float(start["env"].get("RAYKORN_CPUS", 0)) if isolation.cgroup else 0
+        if isolation.cgroup and cpus and "cpu" in self.cgroups.controllers:
+            with suppress(OSError):  # its cgroup has been removed from outside
+                isolation.cgroup.limit_cpu(cpus)
 
     def release(self, isolation: Isolation) -> None:
         if isolation.cgroup:
@@ -98,6 +105,8 @@ class Isolator:
             found.append("Ray asks for no token, so any task can join it and run code as root")
         elif is_open_to_others(token, stat.S_IROTH):
             found.append(f"anyone can read Ray's token, {token}, and so run code as root")
+        if is_open_to_others(logs := self._raylet.log_folder, stat.S_IROTH):
+            found.append(f"anyone can read Ray programs' output in {logs}; close Ray's temp folder")
         if not is_open_to_others(sys.executable, stat.S_IXOTH):
             found.append(f"users cannot run {sys.executable}, which their Python calls may need")
         return found

@@ -5,7 +5,8 @@ answer that says "alive" was asked for before Ray declared the node dead, and th
 own wait only after that. So the node's `fence_after` always ends before the shim's.
 
 While a standby waits on another Ray cluster, this GCS could go on saying "alive" after a takeover.
-The leader then keeps changing a key in the GCS, and an answer counts only if that has changed.
+The leader then keeps changing a key in the GCS, and only those changes count as word. The latest
+never does, since a deposed leader's last write may have been held up for any length of time.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ class Membership:
     def __init__(self) -> None:
         self.confirmed_at = -math.inf  # by `clock`
         self._last: Answer | None = None
+        self._changed_after = -math.inf  # the key's latest change came after this time
 
     def add(self, answer: Answer) -> None:
         last, self._last = self._last, answer
@@ -32,8 +34,9 @@ class Membership:
             self.confirmed_at = -math.inf
         elif not answer.lease:
             self.confirmed_at = answer.asked_at
-        elif last and last.lease != answer.lease:  # it was written at some time between the two
-            self.confirmed_at = last.asked_at
+        elif last and last.lease != answer.lease:
+            self.confirmed_at = max(self.confirmed_at, self._changed_after)
+            self._changed_after = last.asked_at
 
 
 def clock() -> float:
@@ -43,6 +46,11 @@ def clock() -> float:
 
 def lease_key(owner: str) -> str:
     return f"raykorn-{owner}-lease"
+
+
+def fence_socket(owner: str) -> str:
+    """With a node's id after it, the name of the socket of `ray_workers.py`."""
+    return f"raykorn-{owner}-"
 
 
 def heartbeat_interval(fence_after: float) -> float:

@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from raykorn.protocol import runner as wire
@@ -97,12 +97,21 @@ def kill(pids: list[int]) -> None:
             os.kill(pid, signal.SIGKILL)
 
 
-def kill_peer(connection: socket.socket) -> None:
-    """Kill the process at the other end of a Unix socket."""
+class Peer(NamedTuple):
+    """The process at the other end of a Unix socket."""
+
+    pid: int
+    uid: int
+    gid: int
+
+
+def peer_of(connection: socket.socket) -> Peer:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    pid, _uid, _gid = struct.unpack("3i", credentials)
-    with suppress(ProcessLookupError):
-        os.kill(pid, signal.SIGKILL)
+    return Peer(*struct.unpack("3i", credentials))
+
+
+def kill_peer(connection: socket.socket) -> None:
+    kill([peer_of(connection).pid])
 
 
 def kill_recorded(record: wire.AttemptRecord) -> None:

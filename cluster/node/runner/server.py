@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 from . import drivers
 from .cgroups import remove_cgroups
 from .environment import Environments
-from .fence import Fence, Heartbeat
+from .fence import Fence
 from .folder import FAILPOINT, PROTOCOL, SOCKET, Runner, add_runner
 from .gpu_monitor import GpuMonitor
 from .isolation import Isolator
@@ -58,7 +58,7 @@ class Server:
         spawner = Spawner(folder, node, Environments(folder, node, raylet))
         sessions = Sessions(self._selector, spawner)
         gpus = GpuMonitor(self._selector, f"{owner}/nvml/{node}")
-        self._fence = Fence(Heartbeat(self._selector, raylet, owner, node))
+        self._fence = Fence(self._selector, folder, raylet, owner, node)
         self._isolator = Isolator(folder, node, owner, raylet)
         parts = (spawner, self._output, sessions, gpus, self._fence, self._isolator)
         self._tasks = Tasks(folder, node, owner, *parts, self._trigger_failpoint)
@@ -97,7 +97,7 @@ class Server:
             wake_at = min(next_tick, self._answer_output_polls(now), self._answer_polls(now))
         tasks.stop_all()  # an attempt may still be queued
         tasks.kill_orphans_of_ended_tasks()
-        self._fence.heartbeat.stop()
+        self._fence.close()
         remove_cgroups(self._folder)
         (self._folder / SOCKET).unlink(missing_ok=True)
 

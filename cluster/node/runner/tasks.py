@@ -229,6 +229,7 @@ class Tasks:
         )
         self.running[key] = self._unreaped[pid] = task
         self._fence.add_running(task)
+        self._isolator.limit_cpu(start, isolation)
         with suppress(OSError):
             self._records.add(key, {"pid": pid, "birth": birth_of_new_child(), "started": now})
         self._publish_start(
@@ -284,7 +285,10 @@ class Tasks:
         lost: wire.Outcome = {"lost": True, "error": error} if error else {"lost": True}
         self._drop_queued(lost)
         for task in list(self.running.values()):
-            self._end(task, {"started": task.started, **lost})
+            if task.outcome and not task.report_at:  # it had ended by itself, or been stopped
+                self._end(task, task.outcome, task.exited_at)
+            else:
+                self._end(task, {"started": task.started, **lost})
         self._unreaped.clear()
 
     def _drop_queued(self, lost: wire.Outcome) -> None:
@@ -362,7 +366,7 @@ class Tasks:
             self.kill_all(
                 f"node {self._node} had no word of its cluster for {self._fence.after:g}s"
             )
-            self._fence.note_fenced()
+            self._fence.finish()
 
     def enforce_limits(self) -> None:
         """Enforce time limits, memory limits and graces."""
@@ -415,7 +419,7 @@ class Tasks:
             remove_expired(self._isolator.users.path, in_use)
 
     def _orphans(self) -> dict[str, list[int]]:
-        helpers = (self._gpus.pid, self._fence.heartbeat.pid)
+        helpers = (self._gpus.pid, *self._fence.helpers)
         return leftovers.find_orphans(
             self._owner_prefix, self.running.values(), helpers, self._isolator.cgroups
         )

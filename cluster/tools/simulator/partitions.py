@@ -37,13 +37,22 @@ class PartitionedCluster(SimulatedCluster):
             self.perform(client, command, now)
 
     def perform(self, client: Client, command: b.Command, now: float) -> None:
-        if isinstance(command, b.Fence) and command.after:  # nothing tells a crash from a cut
-            fenced = b.Fenced(command.generation, command.after)
-            self.timers.set(partial(self._emit, client, fenced), now + command.after)
+        if isinstance(command, b.Fence) and command.after:
+            self._now = now
+            self._answer(client, command)
         elif isinstance(command, b.NodeCommand) and command.node in self.cut_off:
             self.cut_off[command.node].append((client, command))
         else:
             super().perform(client, command, now)
+
+    def _answer(self, client: Client, fence: b.Fence) -> None:
+        node, fenced = self.nodes[fence.node], b.Fenced(fence.generation, fence.after)
+        if not (node.alive and node.up.generation == fence.generation):  # it may only be cut off
+            self.timers.set(partial(self._emit, client, fenced), self._now + fence.after)
+        elif fence.node in self.cut_off:
+            self.timers.set(partial(self._answer, client, fence), self._now + 1)
+        else:
+            self._emit(client, fenced)
 
     def _fence(self, node: Node) -> None:
         self.kill_processes(node, self._now)

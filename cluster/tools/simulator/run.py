@@ -74,6 +74,8 @@ class Run:
         for name in NODES:
             self._boot(name)
         system.start()
+        if system.backend.fence_after:  # few other tasks would outlast a cut
+            clock.after(random.uniform(0, 5), partial(self._users.submit_small, 3 * FENCE_AFTER))
         actions = {
             self._users.submit: random.randint(3, 10),
             self._crash_actors: random.randint(0, 8),
@@ -165,7 +167,9 @@ class Run:
 
     def _cut_off_node(self) -> None:
         """Ray may give up on the node before its fence, after it, or not at all."""
-        system, name = self._system, self._random.choice(list(NODES))
+        system = self._system
+        busy = [name for name, node in system.backend.nodes.items() if node.processes]
+        name = self._random.choice(busy or list(NODES))
         if not system.backend.nodes[name].alive or name in system.backend.cut_off:
             return
         length, given_up_after = self._random.choice([2, 10]), self._random.choice([1, 1, 8, 20])

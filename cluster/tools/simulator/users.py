@@ -36,9 +36,9 @@ class Users:
     def submit(self) -> None:
         self._submit(random_job(self._random, list(self.receipts.values())))
 
-    def submit_small(self) -> None:
+    def submit_small(self, seconds: float = 0.1) -> None:
         queue = self._random.choice(LEAVES)
-        self._submit(Spec(["sleep", "0.1"], {CPU: 500}, count=3, queue=queue, retries=1))
+        self._submit(Spec(["sleep", str(seconds)], {CPU: 500}, count=3, queue=queue, retries=1))
 
     def rerun_failed(self) -> None:
         journal = self._system.journal

@@ -35,7 +35,7 @@ def test_the_next_attempt_waits_says_why_and_uses_no_retry(rig, gang):
     rig.submit("sleep 1000", count=2, gang=gang)
     rig.settle()
     lose_n1(rig)
-    assert "may still run on the lost node n1" in rig.why(1)
+    assert "may still run on node n1" in rig.why(1)
     assert len(rig.commands_of(b.Fence)) == 1
     rig.submit("sleep 1")
     rig.wait(FENCE_AFTER - 1)
@@ -98,3 +98,36 @@ def test_a_node_that_reports_a_task_lost_is_not_waited_for(rig):
     rig.backend.heal("n1", rig.now)
     rig.settle()
     assert (rig.running, rig.commands_of(b.Fence)) == (["job-1.0.2"], [])
+
+
+@pytest.mark.parametrize("heals", [True, False])
+def test_a_ray_program_that_ends_during_a_cut_waits_to_hear_from_its_other_nodes(rig, heals):
+    rig.boot("n0", 2)
+    rig.submit("sleep 1000", cpu=2, bundles=2)
+    rig.settle()
+    silent = rig.task(1).more_bundles[0].node
+    rig.boot("n2", 2)
+    rig.drain(silent)
+    rig.backend.cut(silent, rig.now)
+    rig.control("requeue", 1)
+    rig.wait(30)
+    assert rig.running == []
+    if heals:
+        rig.backend.heal(silent, rig.now)
+    else:
+        rig.backend.declare_dead(silent)
+        rig.wait(FENCE_AFTER)
+        assert rig.running == []
+    rig.wait(2)
+    assert rig.running == ["job-1.0.2"]
+
+
+def test_a_gang_journals_its_lost_nodes_once(rig):
+    for name in ("n2", "n3"):
+        rig.boot(name, 2)
+    rig.submit("sleep 1000", cpu=2, count=3, gang=True)
+    rig.settle()
+    for name in ("n1", "n2", "n3"):
+        rig.backend.crash(name, rig.now)
+    rig.settle()
+    assert [len(rig.task(1, index).unfenced) for index in range(3)] == [3, 1, 1]

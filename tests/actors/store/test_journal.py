@@ -87,7 +87,7 @@ def test_any_text_comes_back_as_it_was(journal):
 
 def test_jobs_are_found_by_each_filter(journal):
     jobs = [
-        job(1, name="Train", queue="root.ml.a"),
+        job(1, name="Train Étude", queue="root.ml.a"),
         job(2, user="omar", queue="root.ml2", running=1),
         job(13, 5.0, state="failed", request="/ray/x", queue="root.ml"),
     ]
@@ -105,7 +105,8 @@ def test_jobs_are_found_by_each_filter(journal):
         ({"search": "job-1"}, [1, 13]),
         ({"search": "true", "searcher": "omar"}, [2]),
         ({"from_ray": True}, [13]),
-        ({"name": "T*n"}, [1]),
+        ({"search": "Étude"}, [1]),
+        ({"name": "T*n*"}, [1]),
         ({"name": "true"}, []),
         ({"node": "a"}, [1, 13]),
         ({"node": "a", "finished": False}, [1]),
@@ -207,6 +208,13 @@ def test_usage_adds_up_over_commits_and_periods(journal):
     assert held == {("root.q", "ines", "vcore"): 2 * 3 * (30 + 199_940)}
     assert sum(step.rise for step in journal.usage_from(first + 1)) == -12
     assert [step.rise for step in journal.steps_of(["root.q"], first, 1440)] == [6, -6]
+
+
+def test_usage_is_kept_for_names_of_any_length(journal):
+    name = Random(0).randbytes(2000).hex()
+    for _ in range(2):
+        journal.commit(0, Changes(uses=[Use(name, name, {name: 1}, 0, 60)]))
+    assert seconds_held(journal.usage(0, 9), 0, 9) == {(name, name, name): 120}
 
 
 def test_a_copy_there_and_back_has_every_row(path, database, tmp_path):

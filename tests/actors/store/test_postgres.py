@@ -56,6 +56,15 @@ def test_a_frozen_server_costs_one_timeout(postgres, database, monkeypatch):
     assert eventually(lambda: numbers(journal)) == [1]
 
 
+def test_a_spell_in_which_the_database_is_read_only_is_ridden_out(postgres, database):
+    journal = Journal.open(database)
+    with connections.connected(database, "write") as connection:
+        connection.execute("SET default_transaction_read_only = on")
+    with pytest.raises(JournalError, match="read-only"):
+        journal.commit(0, Changes([job(1)]))
+    assert eventually(lambda: journal.next_epoch("shim")) == 1
+
+
 def test_commits_are_synchronous_whatever_the_databases_default(postgres):
     url = postgres.new_database()
     postgres.sql(f"ALTER DATABASE {url.rpartition('/')[2]} SET synchronous_commit = off")
@@ -145,6 +154,6 @@ def test_a_newer_journal_and_another_encoding_are_refused(postgres, database):
     postgres.sql("UPDATE raykorn.journal SET format = 99", name_of(database))
     with pytest.raises(BadInput, match=r"has format 99.*Upgrade Raykorn"):
         schema.prepare(database)
-    url = postgres.new_database("ENCODING LATIN1 TEMPLATE template0")
+    url = postgres.new_database("ENCODING LATIN1 LOCALE 'C' TEMPLATE template0")
     with pytest.raises(BadInput, match="has the encoding LATIN1; it must be UTF8"):
         schema.prepare(connections.log_in(with_password(url)))

@@ -84,7 +84,12 @@ class Hosts:
 def lose_machine(cluster):
     """Its scheduler dies with no chance to do anything, and its disk is gone."""
     cluster.kill_everything()
-    shutil.rmtree(cluster.state.path)
+    delete_folder(cluster)
+
+
+def delete_folder(cluster):
+    """Its last processes may still be writing there."""
+    shutil.rmtree(cluster.state.path.rename(cluster.folder / "deleted"), ignore_errors=True)
 
 
 def wait_until_leading(cluster):

@@ -76,7 +76,7 @@ def test_a_cut_of_ten_seconds_disturbs_nothing_and_a_long_one_causes_no_overlap(
     assert [task["attempt"] for task in cluster.job(diary.job)["tasks"]] == [1, 1]
 
     with until_far_is_replaced(hosts, cluster), hosts.network.cut_off("far"):
-        eventually(lambda: "may still run on the lost node far" in cluster.job(diary.job)["reason"])
+        eventually(lambda: "may still run on node far" in cluster.job(diary.job)["reason"])
         diary.wait_for_attempt(2)
     assert diary.finish() == [[1, 2], [1, 2]]
     cluster.audit()

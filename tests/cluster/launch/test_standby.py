@@ -13,7 +13,7 @@ from raykorn.cluster import Client
 from raykorn.cluster.client.api import Api
 from raykorn.protocol.errors import Unavailable
 from tests.cluster.diary import Diary
-from tests.cluster.launch.hosts import wait_until_leading
+from tests.cluster.launch.hosts import delete_folder, wait_until_leading
 from tests.cluster.live import UP, Cluster
 from tests.postgres import PASSWORD, with_password
 from tests.support import eventually, free_port, read
@@ -120,7 +120,7 @@ def test_a_standby_with_its_own_ray_takes_over_all_and_overlaps_nothing(postgres
         with load(f"{leader.url},{standby.url}", ines) as acknowledged:
             wait_for_more(acknowledged)
             os.kill(status["supervisor_pid"], signal.SIGKILL)  # its Ray and its tasks go on
-            shutil.rmtree(leader.state.path)
+            delete_folder(leader)
             wait_until_leading(standby)
             wait_for_more(acknowledged)
         standby.wait(*acknowledged)

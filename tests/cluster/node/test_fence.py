@@ -71,7 +71,26 @@ def test_the_kernel_kills_the_tasks_of_a_runner_that_cannot(node, fault):
     processes.kill_all(node.state)
 
 
-def test_an_answer_counts_from_its_question_and_a_lease_only_if_it_has_changed():
+def test_a_group_that_is_newer_than_the_freezing_of_the_runner_is_killed_too(node):
+    say(node, "alive")
+    later = "echo $$ >first; until [ -e go ]; do sleep 0.1; done"
+    node.start(f"{later}; setsid sh -c 'echo $$ >other; exec sleep 600'", fence_after=5)
+    node.wait_for_words("first")
+    node.runner().suspend()
+    (node.cwd / "go").touch()
+    (other,) = node.wait_for_words("other")
+    eventually(lambda: not alive(other))
+
+
+def test_a_heartbeat_that_is_stuck_is_replaced(node, monkeypatch):
+    edit_code(monkeypatch, "runner/fence.py", b"LOAD_TIMEOUT = 10.0", b"LOAD_TIMEOUT = 0")
+    start_two_groups(node, fence_after=4)
+    ((stuck, _),) = processes.owned(node.state, processes.HEARTBEAT)
+    stuck.suspend()
+    eventually(lambda: not alive(stuck.pid) and processes.owned(node.state, processes.HEARTBEAT))
+
+
+def test_an_answer_counts_from_its_question_and_a_lease_from_its_last_change_but_one():
     membership = Membership()
 
     def confirmed_after(*answer):
@@ -82,5 +101,7 @@ def test_an_answer_counts_from_its_question_and_a_lease_only_if_it_has_changed()
     assert confirmed_after(2, True, "") == 2
     assert confirmed_after(3, True, "a") == 2
     assert confirmed_after(4, True, "a") == 2
-    assert confirmed_after(5, True, "b") == 4
-    assert confirmed_after(6, False, "c") < 0
+    assert confirmed_after(5, True, "b") == 2
+    assert confirmed_after(40, True, "b") == 2
+    assert confirmed_after(41, True, "held up on its way") == 4
+    assert confirmed_after(42, False, "c") < 0

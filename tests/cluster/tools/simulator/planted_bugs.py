@@ -97,7 +97,7 @@ def skip_the_epoch_check(patch):
     patch(Link, "receive", receive_from_any_epoch)
 
 
-@caught_by(Invariant.ENDS_ONCE, seed=0, may_raise="KeyError")
+@caught_by(Invariant.ENDS_ONCE, seed=4, may_raise="KeyError")
 def apply_a_repeated_batch(patch):
     receive = Link.receive
 
@@ -138,7 +138,7 @@ def charge_a_queue_for_each_release(patch):
 # The shim and its journal
 
 
-@caught_by(Invariant.WORK_FINISHES, seed=8)
+@caught_by(Invariant.WORK_FINISHES, seed=7)
 def resend_no_start_after_a_restart(patch):
     resend = Recovery._resend
 
@@ -160,7 +160,7 @@ def let_a_replaced_shim_commit(patch):
     patch(Journal, "commit", lambda self, _, changes: commit(self, self.epoch(m.SHIM), changes))
 
 
-@caught_by(Invariant.COMMIT_BEFORE_COMMAND, seed=5)
+@caught_by(Invariant.COMMIT_BEFORE_COMMAND, seed=6)
 def let_a_replaced_shim_send_commands(patch):
     perform = SimulatedCluster.perform
 
@@ -172,7 +172,7 @@ def let_a_replaced_shim_send_commands(patch):
     patch(SimulatedCluster, "perform", perform_for_any_epoch)
 
 
-@caught_by(Invariant.RETRIES_ONLY_FOR_FAILURES, seed=1)
+@caught_by(Invariant.RETRIES_ONLY_FOR_FAILURES, seed=0)
 def charge_a_retry_for_an_interruption(patch):
     retry = JobController._retry
 
@@ -277,7 +277,7 @@ def reconcile_with_last_id(patch, last_id):
     patch(PlacementGroups, "reconcile", reconcile_wrongly)
 
 
-@caught_by(Invariant.HELD_IN_RAY, seed=5)
+@caught_by(Invariant.HELD_IN_RAY, seed=48)
 def take_a_newer_shims_placement_groups_for_orphans(patch):
     reconcile_with_last_id(patch, 10**9)
 
@@ -323,7 +323,7 @@ def take_every_placement_group_for_lost(patch):
 # Blocks
 
 
-@caught_by(Invariant.HELD_IN_RAY, seed=2)
+@caught_by(Invariant.HELD_IN_RAY, seed=0)
 def share_out_more_than_the_blocks_hold(patch):
     find = NodeBlocks.find
 
@@ -334,7 +334,7 @@ def share_out_more_than_the_blocks_hold(patch):
     patch(NodeBlocks, "find", find_by_gpus_alone)
 
 
-@caught_by(Invariant.NOTHING_LEFT, seed=0)
+@caught_by(Invariant.NOTHING_LEFT, seed=1)
 def keep_idle_gpus(patch):
     patch(NodeBlocks, "idle_gpu_blocks", lambda self, recent=(): [])
 
@@ -342,7 +342,7 @@ def keep_idle_gpus(patch):
 # Successors
 
 
-@caught_by(Invariant.WITHIN_LIMITS, seed=6)
+@caught_by(Invariant.WITHIN_LIMITS, seed=0)
 def start_a_successor_beside_its_predecessor(patch):
     on_node = SimulatedCluster._on_node
 
@@ -353,7 +353,7 @@ def start_a_successor_beside_its_predecessor(patch):
     patch(SimulatedCluster, "_on_node", ignore_the_slot)
 
 
-@caught_by(Invariant.COMMIT_BEFORE_COMMAND, seed=43)
+@caught_by(Invariant.COMMIT_BEFORE_COMMAND, seed=51)
 def give_a_successor_back_before_its_node_has_dropped_it(patch):
     def answer_and_do_nothing(self, node, recall):
         self._broadcast(b.Recalled(recall.slot, recall.node, recall.keys))
@@ -361,7 +361,7 @@ def give_a_successor_back_before_its_node_has_dropped_it(patch):
     patch(SimulatedCluster, "_recall", answer_and_do_nothing)
 
 
-@caught_by(Invariant.WORK_FINISHES, seed=5)
+@caught_by(Invariant.WORK_FINISHES, seed=17)
 def keep_a_recalled_successor_from_the_core(patch):
     never_send(patch, m.GiveBack)
 
@@ -369,7 +369,7 @@ def keep_a_recalled_successor_from_the_core(patch):
 # Controls
 
 
-@caught_by(Invariant.HOLDS_HOLD, seed=17)
+@caught_by(Invariant.HOLDS_HOLD, seed=3)
 def leave_the_asks_of_a_held_job_with_the_core(patch):
     patch(Attempts, "hold_excess", lambda self, job: None)
 
@@ -385,12 +385,12 @@ def forget_how_many_tasks_ran_before_a_restart(patch):
     patch(Recovery, "slices", recover_and_forget)
 
 
-@caught_by(Invariant.WORK_FINISHES, seed=86)
+@caught_by(Invariant.WORK_FINISHES, seed=79)
 def wait_for_a_dead_cores_answer_to_a_withdrawal(patch):
     patch(Asks, "core_restarted", lambda self: [])
 
 
-@caught_by(Invariant.WITHIN_QUEUE_LIMITS, seed=3)
+@caught_by(Invariant.WITHIN_QUEUE_LIMITS, seed=32)
 def check_only_submissions_against_a_queues_limits(patch):
     refuses = QueueLimits.refuses
 
@@ -405,12 +405,12 @@ def forget_the_use_before_a_restart(patch):
     patch(Journal, "usage_from", lambda self, minute: [])
 
 
-@caught_by(Invariant.OFF_RULED_OUT_NODES, seed=4)
+@caught_by(Invariant.OFF_RULED_OUT_NODES, seed=12)
 def keep_a_drains_time_from_the_asks(patch):
     patch(Drains, "_list_times", lambda self: None)
 
 
-@caught_by(Invariant.NO_NEEDLESS_DRAIN, seed=1)
+@caught_by(Invariant.NO_NEEDLESS_DRAIN, seed=0)
 def blame_a_node_for_any_failure(patch):
     suspect = bad_nodes.BadNodes._suspect
 
@@ -431,12 +431,12 @@ def leave_an_update_out_of_the_history(patch):
 # Fencing
 
 
-@caught_by(Invariant.ONE_ATTEMPT_AT_A_TIME, seed=0)
+@caught_by(Invariant.ONE_ATTEMPT_AT_A_TIME, seed=15)
 def take_a_lost_node_for_dead(patch):
     patch(Fencing, "note_end", lambda self, task: None)
 
 
-@caught_by(Invariant.ONE_ATTEMPT_AT_A_TIME, seed=0)
+@caught_by(Invariant.ONE_ATTEMPT_AT_A_TIME, seed=8)
 def leave_fence_after_out_of_an_attempts_record(patch):
     note_end = Fencing.note_end
 
