@@ -50,6 +50,7 @@ bench: install  ## The figures in docs/performance.md
 	$(BIN)/python benchmarks/fill.py
 	$(BIN)/python benchmarks/recovery.py
 	$(BIN)/python benchmarks/takeover.py
+	-$(BIN)/python benchmarks/isolation.py
 	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/console.py
 	$(BIN)/python benchmarks/queries.py

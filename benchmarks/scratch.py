@@ -21,7 +21,8 @@ class Raykorn:
 
     def __call__(self, command: str, *arguments: object):
         """Returns the command's JSON."""
-        words = [Path(sys.executable).with_name("raykorn"), command, "--json", *map(str, arguments)]
+        program = Path(sys.executable).with_name("raykorn")
+        words = [program, *command.split(), "--json", *map(str, arguments)]
         done = subprocess.run(words, env=self._env, cwd=self.folder, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"raykorn {command}: {done.stdout}{done.stderr}")

@@ -87,7 +87,10 @@ def main() -> None:
         def config(of_ray: str) -> str:
             return f"ray: {of_ray}\njournal: {with_password(server.new_database())}"
 
-        joined, local = f"{{address: '{ray.address}'}}", "{nodes: [{name: a, resources: {cpu: 8}}]}"
+        joined, local = (
+            f"{{address: '{ray.address}'}}",
+            "{fence_after: 10s, nodes: [{name: a, resources: {cpu: 8}}]}",
+        )
         seconds = [takeover(config(joined), ray.env) for _ in range(RUNS)]
         print("a standby on the leader's Ray cluster", spread(seconds, "s"))
         with scratch_cluster(config(joined), ray.env) as raykorn:

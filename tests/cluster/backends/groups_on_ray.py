@@ -41,11 +41,9 @@ def listings():
         create(groups, 2, bundles=2)
         create(groups, 2, bundles=2)
         found = {"first": listing()}
-        listing()  # it looks up the groups that the real scheduler may still hold
         found["unchanged"] = listing()
         with patch.object(private, "total_resources", dict):
             found["with a stale view"] = listing()
-        listing()  # the stale view made it forget the real scheduler's groups
         create(predecessor, 3)
         ray.util.remove_placement_group(lost)
         eventually(lambda: not shows(lost))

@@ -20,6 +20,7 @@ def test_only_the_first_listing_reads_the_whole_table_and_later_ones_find_orphan
     running,
 ):
     with RayObserver(running) as ray:
+        eventually(lambda: not ray.groups())  # or the real scheduler may resize an idle block
         ray(f"exec({SCRIPT!r})")
         assert ray("listings()") == {
             "first": [[1, 2], {"whole": 1}],

@@ -4,8 +4,10 @@ import signal
 
 import pytest
 
+from raykorn.cluster.backends.ray.fencing import _end_local_node
 from raykorn.cluster.launch import processes
 from raykorn.cluster.node.runner.membership import Answer, Membership
+from raykorn.protocol.backend import Fence
 from tests.cluster.node.local_node import KEY, edit_code, local_node
 from tests.support import alive, eventually, read
 
@@ -80,6 +82,18 @@ def test_a_group_that_is_newer_than_the_freezing_of_the_runner_is_killed_too(nod
     (node.cwd / "go").touch()
     (other,) = node.wait_for_words("other")
     eventually(lambda: not alive(other))
+
+
+def test_a_lost_node_of_this_machine_is_killed_and_not_waited_for(node):
+    def end(generation):
+        return _end_local_node(node.folder, node.state.owner, Fence("n", generation, 60))
+
+    node.start(TWO_GROUPS)
+    pids, runner = node.wait_for_words("first") + node.wait_for_words("other"), node.runner()
+    runner.suspend()
+    assert (end("of another state folder"), all(map(alive, pids))) == (False, True)
+    assert end("")  # the stand-in for the raylet has no id
+    eventually(lambda: not any(map(alive, [*pids, runner.pid])))
 
 
 def test_a_heartbeat_that_is_stuck_is_replaced(node, monkeypatch):
