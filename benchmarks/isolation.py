@@ -10,9 +10,9 @@ NODE = "nodes: [{name: a, resources: {cpu: 16}}]"
 CONFIGS = {
     "with none of them": f"ray: {{{NODE}}}",
     "fenced": f"ray: {{{NODE}, fence_after: 60s}}",
-    "as another user, in cgroups": (
-        f"ray: {{{NODE}}}\nisolation: {{run_as_submitter: true, cgroups: true}}"
-    ),
+    "as another user": f"ray: {{{NODE}}}\nisolation: {{run_as_submitter: true}}",
+    "in cgroups": f"ray: {{{NODE}}}\nisolation: {{cgroups: true}}",
+    "both": f"ray: {{{NODE}}}\nisolation: {{run_as_submitter: true, cgroups: true}}",
 }
 
 
@@ -27,7 +27,7 @@ def main() -> None:
         with scratch_cluster(config) as raykorn:
             url = raykorn.up()["api_url"]
             client = Client(url, raykorn("token create", "nobody")["token"])
-            print(f"{title:28}", spread([rate(client) for _ in range(RUNS)], "tasks/s"))
+            print(f"{title:20}", spread([rate(client) for _ in range(RUNS)], "tasks/s"))
 
 
 if __name__ == "__main__":
