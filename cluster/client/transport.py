@@ -42,6 +42,10 @@ class Unreachable(Unavailable):
     """Nothing answered."""
 
 
+class Silent(Unreachable):
+    """It did not refuse either. A new leader is so until it has started its actors."""
+
+
 class WithoutJournal(Unavailable):
     """What answered is a leader that may be about to be deposed."""
 
@@ -93,11 +97,11 @@ class Endpoint:
                 break
             except (OSError, http.client.HTTPException) as error:
                 self._replace_connection()
-                if not retries_left or isinstance(error, TimeoutError):
+                is_silent = isinstance(error, TimeoutError)
+                if is_silent or not retries_left:
                     cause = describe_connection_error(error, self.url, self._pinned_certificate)
-                    raise Unreachable(
-                        f"cannot reach the scheduler at {self.url}: {cause}"
-                    ) from None
+                    kind = Silent if is_silent else Unreachable
+                    raise kind(f"cannot reach the scheduler at {self.url}: {cause}") from None
             except BaseException:  # after Ctrl-C the connection is in the middle of a request
                 self._replace_connection()
                 raise
@@ -156,7 +160,7 @@ class Transport:
             endpoint.close()
 
     def request(self, method: str, path: str, body: bytes | None, headers: dict[str, str]) -> Reply:
-        """If a standby is about to take over, this waits for that."""
+        """If a standby is about to take over, or may be doing so, this waits for that."""
         endpoints, deadline = self._endpoints, time.monotonic() + TAKEOVER_TIMEOUT
         if len(endpoints) == 1:
             return endpoints[0].request(method, path, body, headers)
@@ -171,8 +175,9 @@ class Transport:
                     errors.append(error)
                     endpoints.append(endpoints.pop(0))
             kinds = set(map(type, errors))
-            is_leaderless = kinds <= {ReadyStandby, Standby, Unreachable, WithoutJournal}
-            if not (is_leaderless and ReadyStandby in kinds) or time.monotonic() > deadline:
+            is_leaderless = kinds <= {ReadyStandby, Standby, Silent, Unreachable, WithoutJournal}
+            may_get_leader = ReadyStandby in kinds or Silent in kinds
+            if not (is_leaderless and may_get_leader) or time.monotonic() > deadline:
                 of_leaders = (e for e in errors if not isinstance(e, Standby | Unreachable))
                 raise next(of_leaders, Unavailable("; ".join(map(str, errors))))
             time.sleep(TAKEOVER_POLL)

@@ -302,7 +302,8 @@ class LocalRay:
 
     def _send_options(self, launcher: asyncio.subprocess.Process, options: dict[str, Any]) -> None:
         # Two nodes that start at once would otherwise choose the same names for their sockets.
-        sockets = f"{self.record.temp}/{os.urandom(4).hex()}"
+        # Ray opens their folder to all users, so that must be inside our closed one.
+        sockets = f"{self.record.temp}/ray/{os.urandom(4).hex()}"
         common = {
             "node_ip_address": "127.0.0.1",
             "temp_dir": f"{self.record.temp}/ray",

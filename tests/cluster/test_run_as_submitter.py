@@ -1,5 +1,6 @@
 """`isolation.run_as_submitter`, with two real OS users that these tests make and remove."""
 
+import json
 import os
 import pwd
 import subprocess
@@ -95,6 +96,7 @@ def test_a_task_can_reach_nothing_of_the_cluster_or_of_another_user(as_user, wit
         *(f"{folder}/secret" for folder in folders),
         *(f"/proc/{one}/environ" for one in (pid, status["supervisor_pid"])),
         f"/proc/{pid}/fd/1",
+        f"{json.loads(read(state.ray))['temp']}/ray/session_latest/logs/raylet.out",
     ]
     assert all(map(os.path.exists, files))
     (cgroup,) = map(read, state.nodes.glob("*/a/cgroup"))
@@ -159,6 +161,7 @@ def test_up_names_what_the_node_cannot_enforce(with_two_users):
     ):
         has_controller = name in read(path / "cgroup.subtree_control").split()
         assert (f"on node a, {text}" in with_two_users.warnings) != has_controller
+    assert "anyone can read" not in with_two_users.warnings
 
 
 def test_a_python_call_runs_as_its_user_if_they_may_run_the_nodes_python(as_user):

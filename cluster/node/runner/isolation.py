@@ -106,7 +106,8 @@ class Isolator:
         elif is_open_to_others(token, stat.S_IROTH):
             found.append(f"anyone can read Ray's token, {token}, and so run code as root")
         if is_open_to_others(logs := self._raylet.log_folder, stat.S_IROTH):
-            found.append(f"anyone can read Ray programs' output in {logs}; close Ray's temp folder")
+            remedy = "put Ray's --temp-dir inside a closed folder"
+            found.append(f"anyone can read Ray programs' output in {logs}; {remedy}")
         if not is_open_to_others(sys.executable, stat.S_IXOTH):
             found.append(f"users cannot run {sys.executable}, which their Python calls may need")
         return found

@@ -15,6 +15,7 @@ from raykorn.protocol.failover import ROLE_HEADER, Role
 from tests.support import free_port
 
 LEADER = (200, None)
+STARTING = "its port is open, and its API is not"
 STANDBY, BLOCKED, CUT_OFF = ((503, role) for role in Role)
 
 
@@ -28,6 +29,10 @@ def serve(monkeypatch):
 
         class Handler(BaseHTTPRequestHandler):
             def do_HEAD(self):
+                if left[0] is STARTING:
+                    left.pop(0)
+                    self.rfile.read()  # until the client gives up
+                    return
                 self.send_response(503)
                 self.end_headers()
 
@@ -59,6 +64,12 @@ def answered_by(*urls):
 def test_it_waits_for_a_standby_to_take_over(serve, old):
     standby = serve(STANDBY, STANDBY, LEADER)
     assert answered_by(serve(old) if old else f"127.0.0.1:{free_port()}", standby) == standby
+
+
+def test_it_waits_for_a_new_leader_that_is_still_starting(serve, monkeypatch):
+    monkeypatch.setattr(transport, "CONNECT_TIMEOUT", 0.2)
+    standby = serve(STANDBY, STARTING, STARTING, LEADER)
+    assert answered_by(f"127.0.0.1:{free_port()}", standby) == standby
 
 
 def test_it_passes_a_leader_that_is_frozen_or_does_not_know_the_newest_tokens(serve, monkeypatch):
