@@ -96,7 +96,7 @@ def test_a_task_can_reach_nothing_of_the_cluster_or_of_another_user(as_user, wit
         *(f"{folder}/secret" for folder in folders),
         *(f"/proc/{one}/environ" for one in (pid, status["supervisor_pid"])),
         f"/proc/{pid}/fd/1",
-        f"{json.loads(read(state.ray))['temp']}/ray/session_latest/logs/raylet.out",
+        f"{json.loads(read(state.ray))['temp']}/ray/session_latest/logs/gcs_server.out",
     ]
     assert all(map(os.path.exists, files))
     (cgroup,) = map(read, state.nodes.glob("*/a/cgroup"))

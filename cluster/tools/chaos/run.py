@@ -26,6 +26,7 @@ from raykorn.protocol.messages import ACTORS
 
 WAIT_TIMEOUT = 120.0
 SHORT_PARTITION, LONG_PARTITION = 3.0, FENCE_AFTER + 3.0
+FREEZE_EVERY = 0.05  # well within the time that a heartbeat takes to import Ray
 SUCCESSORS_TIMEOUT = 3.0  # on a very slow machine no task is short, so a kill goes ahead anyway
 
 
@@ -60,7 +61,7 @@ class Chaos:
             self._workload.begin()
             for kill in kills:
                 time.sleep(self._random.uniform(0.1, 1.0))
-                node = self._choose_node()
+                node = self._choose_node(with_canary=kill.targets[0] in plan.PARTITIONS)
                 outcome.kills_with_successors += self._wait_for_successors()
                 outcome.kills.append((kill, self._kill_and_recover(kill, node)))
                 survived(*outcome.kills[-1])
@@ -92,13 +93,28 @@ class Chaos:
         outcome.faults += verdict.faults(self._workload.jobs, jobs, runs, self._losses)
         outcome.faults += [f"audit: {difference}" for difference in audit]
 
-    def _choose_node(self) -> str:
-        """Returns once that node is ready to be killed."""
-        node = self._random.choice("ab")
+    def _choose_node(self, with_canary: bool) -> str:
+        """Returns once that node is ready to be killed.
+
+        A partition needs a canary, since other tasks end by themselves before it does.
+        """
+        nodes = self._nodes_with_canaries() if with_canary else ["a", "b"]
+        node = self._random.choice(nodes)
         self._wait_for(
             "the nodes", lambda api: len(api.call("GET", "/nodes")) == 2 and self._node_is_up(node)
         )
         return node
+
+    def _nodes_with_canaries(self) -> list[str]:
+        nodes: set[str] = set()
+
+        def has_some(api: Api) -> bool:
+            tasks = api.job(self._workload.canary)["tasks"]
+            nodes.update(task["node"] for task in tasks if task["state"] == "running")
+            return bool(nodes)
+
+        self._wait_for("a canary to run", has_some)
+        return sorted(nodes)
 
     def _kill_and_recover(self, kill: plan.Kill, node: str) -> float:
         """Returns the seconds from the last process's death until a new gang has run."""
@@ -166,11 +182,14 @@ class Chaos:
 
         To both sides that is a partition, and unlike one in the network it needs no root.
         """
-        heartbeat = self._owned(f"{processes.HEARTBEAT}{node}")
-        frozen = self._owned(f"{processes.RAY}node/{node}/") + heartbeat
-        processes.send(frozen, signal.SIGSTOP)
+        frozen = set(self._owned(f"{processes.RAY}node/{node}/"))
+        heals_at = time.monotonic() + (LONG_PARTITION if is_long else SHORT_PARTITION)
         try:
-            time.sleep(LONG_PARTITION if is_long else SHORT_PARTITION)
+            # The runner replaces a silent heartbeat, and the new one must not get through either.
+            while time.monotonic() < heals_at:
+                frozen.update(self._owned(f"{processes.HEARTBEAT}{node}"))
+                processes.send(frozen, signal.SIGSTOP)
+                time.sleep(FREEZE_EVERY)
             if is_long:
                 self._losses.append(time.time())
                 if left := self._owned(f"{processes.TASK}{node}/"):

@@ -67,11 +67,12 @@ class Workload:
         self._feeder = threading.Thread(target=self._feed, daemon=True)
         self.task_log = folder / "task-log"
         self.jobs: list[Submitted] = []
+        self.canary = ""  # the id of the job that runs throughout
 
     def begin(self) -> None:
         self.task_log.touch()
         # These tasks run from beginning to end, so that every kill has something to disturb.
-        self._submit("canary", _UNTIL_THE_END, cpu=0.5, count=2)
+        self.canary = self._submit("canary", _UNTIL_THE_END, cpu=0.5, count=2)
         self._feeder.start()
 
     def end(self) -> None:
