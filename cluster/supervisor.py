@@ -226,7 +226,7 @@ class Supervisor(SupervisorCalls):
                 write_private(self._state.api_cert, own_certificate(Path(tls.cert)))
             ensure_secret(self._state.token)
             write_private(self._state.api_url, self._url)
-            self._report(standby={"standby": True, "api_url": self._url})
+            self._report(ready={"standby": True, "api_url": self._url})
 
     async def _start_jaeger(self) -> None:
         """Before Ray, so that tasks inherit the variables and can send spans of their own."""

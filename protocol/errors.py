@@ -1,6 +1,7 @@
 """Errors whose text is written for the user."""
 
 import re
+from collections.abc import Sequence
 
 _PASSWORD_IN_URL = re.compile(r"(://[^\s:/@]{0,256}:)\S{1,1024}@")
 
@@ -56,6 +57,12 @@ def describe(error: BaseException) -> str:
     if isinstance(error, RaykornError):
         return str(error)
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def first_few(names: Sequence[str], limit: int = 5) -> str:
+    """List names for a message, and count those that are left out."""
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
 
 
 def quote(text: object, limit: int = 80) -> str:

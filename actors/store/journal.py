@@ -23,7 +23,7 @@ from raykorn.actors.store.records import (
     Task,
 )
 from raykorn.actors.store.sqlite import migrations
-from raykorn.actors.store.tables import BLOCKS, EPOCHS, META, encode
+from raykorn.actors.store.tables import BLOCKS, EPOCHS, META, encode, json_list
 from raykorn.actors.store.usage_tables import UsageTables
 from raykorn.protocol.jobs import RUNNING, SUCCEEDED, job_id
 from raykorn.protocol.messages import SHIM, PastUse
@@ -81,7 +81,7 @@ class Journal(UsageTables):
             self.events.add(changes.events, changes.admin_log)
             db.put(BLOCKS, [(id, encode(block)) for id, block in changes.blocks.items() if block])
             if gone := [id for id, block in changes.blocks.items() if block is None]:
-                db.run(f"DELETE FROM blocks WHERE id IN ({self._sql.integers})", _json_list(gone))
+                db.run(f"DELETE FROM blocks WHERE id IN ({self._sql.integers})", json_list(gone))
 
     def add_to_admin_log(self, entry: AdminEntry) -> None:
         """For a change that does not pass through the shim, such as that of a token."""
@@ -115,7 +115,7 @@ class Journal(UsageTables):
         most_jobs = max(rows // 4, 1)  # even the smallest has a task and two events
         if not (old := db.rows(f"{by_end} LIMIT ? OFFSET ?", most_jobs, kept)):
             return True
-        jobs = _json_list(number for (number,) in old)
+        jobs = json_list(number for (number,) in old)
         with db.writing():
             some = f"SELECT job, idx FROM tasks WHERE job IN ({among}) LIMIT ?"
             rows -= db.delete(f"DELETE FROM tasks WHERE (job, idx) IN ({some})", jobs, rows)
@@ -219,18 +219,18 @@ class Journal(UsageTables):
     def states(self, jobs: Iterable[int]) -> dict[int, str]:
         """The state that users are shown, for each of these jobs that is kept."""
         query = f"SELECT number, state FROM jobs WHERE number IN ({self._sql.integers})"
-        return dict(self._db.rows(query, _json_list(jobs)))
+        return dict(self._db.rows(query, json_list(jobs)))
 
     def ended(self, subjects: Sequence[tuple[int, int | None]]) -> list[tuple[int, int | None]]:
         """Of these jobs, or tasks of jobs, those that have ended or are no longer kept."""
         query = f"SELECT number, finished FROM jobs WHERE number IN ({self._sql.integers})"
-        jobs = self._db.rows(query, _json_list({job for job, _ in subjects}))
+        jobs = self._db.rows(query, json_list({job for job, _ in subjects}))
         unfinished, done = {number for number, finished in jobs if finished is None}, set()
         if tasks := [subject for subject in subjects if subject[1] is not None]:
             query = (
                 f"SELECT job, idx FROM tasks WHERE (job, idx) IN ({self._sql.pairs}) AND NOT live"
             )
-            done = set(self._db.rows(query, _json_list(tasks)))
+            done = set(self._db.rows(query, json_list(tasks)))
         return [one for one in subjects if one[0] not in unfinished or one in done]
 
     def last_finished_jobs(self, limit: int) -> list[Job]:
@@ -348,7 +348,3 @@ class Journal(UsageTables):
 
     def _one(self, kind: type[T], source: str, *values: object) -> T | None:
         return next(iter(self._all(kind, source, *values)), None)
-
-
-def _json_list(items: Iterable[object]) -> str:
-    return encode(list(items)).decode()

@@ -1,5 +1,6 @@
 """The journal's tables, as both databases have them. Each database's schema has the details."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
@@ -43,6 +44,11 @@ ADMIN_LOG = Table("admin_log", ("id",), ("at", USER, "action", "subject", "text"
 TOKENS = "tokens"  # the row of `meta` that has, in PostgreSQL, what tokens.json would
 
 ALL = (META, EPOCHS, JOBS, TASKS, BLOCKS, USAGE, USAGE_TOTALS, EVENTS, ADMIN_LOG)
+
+
+def json_list(items: Iterable[object]) -> str:
+    """The parameter of one of `Dialect`'s subqueries."""
+    return encode(list(items)).decode()
 
 
 def job_row(job: Job) -> Row:

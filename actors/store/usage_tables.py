@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from raykorn.actors.store.database import Database
 from raykorn.actors.store.records import Use
-from raykorn.actors.store.tables import USAGE, USAGE_TOTALS, USER, encode
+from raykorn.actors.store.tables import USAGE, USAGE_TOTALS, USER, json_list
 from raykorn.actors.store.usage import END_OF_TIME, TOTALLED, Step, periods_covering, steps
 from raykorn.protocol.resources import CPU, GPU
 
@@ -30,7 +30,7 @@ class UsageTables:
                 FROM {_usage_by(length)} minute >= ? AND {_CPUS_AND_GPUS}
                 AND queue || '' IN ({self._db.sql.texts}) GROUP BY minute, queue, resource""",
             minute,
-            encode(list(queues)).decode(),
+            json_list(queues),
         )
         return [Step(*row) for row in rows]
 

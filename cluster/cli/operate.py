@@ -47,22 +47,15 @@ def up(
             spinner.close()
             if as_json:
                 print_json(status)
+            elif status.get("standby"):
+                print(f"Raykorn is standing by at {status['api_url']}")
             else:
                 print(f"Raykorn is up at {status['api_url']}; `raykorn console` opens it")
                 if status["jaeger_url"]:
                     print(f"Its traces go to Jaeger at {status['jaeger_url']}")
             typer.echo(nl=False)  # flush, as with --foreground the command does not exit yet
 
-        def on_standing_by(report: Json) -> None:
-            spinner.close()
-            if as_json:
-                print_json(report)
-            else:
-                print(f"Raykorn is standing by at {report['api_url']}")
-            typer.echo(nl=False)
-
-        standing_by = on_standing_by if standby else None
-        control.up(StateDir(), config, foreground, show_step, warn, on_ready, jaeger, standing_by)
+        control.up(StateDir(), config, foreground, show_step, warn, on_ready, jaeger, standby)
 
 
 def down(

@@ -43,7 +43,7 @@ class Unreachable(Unavailable):
 
 
 class Silent(Unreachable):
-    """It did not refuse either. A new leader is so until it has started its actors."""
+    """The request timed out, as it does while a new leader starts its actors."""
 
 
 class WithoutJournal(Unavailable):

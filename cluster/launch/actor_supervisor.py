@@ -149,8 +149,7 @@ class ActorSupervisor:
                     raise error.cause from None
             except ray.exceptions.RayError as error:
                 log.debug("the %s did not answer: %s", name, error)
-            if cause := self._outage():
-                raise JournalError(cause)
+            self._require_journal()
             if time.monotonic() > deadline or actor.state == CRASH_LOOP:
                 raise actor.unavailable()
             await asyncio.sleep(pause)
@@ -190,14 +189,17 @@ class ActorSupervisor:
             return 0.0
         return min(2.0 ** (actor.failures - CRASH_LOOP_FAILURES), LONGEST_BACKOFF)
 
+    def _require_journal(self) -> None:
+        if cause := self._outage():
+            raise JournalError(cause)
+
     async def _next_setup(self, actor: ManagedActor) -> Setup:
         """A journal that fails is no fault of the actor's, and is tried again with no back-off."""
         name = actor.kind.name
         failpoint = take_failpoint(self._failpoints, name)
         while True:
             try:
-                if cause := self._outage():
-                    raise JournalError(cause)
+                self._require_journal()
                 return await in_thread(partial(self._setup, name, failpoint))
             except JournalError as error:
                 if self._is_failure_final:
@@ -236,8 +238,7 @@ class ActorSupervisor:
             running = actor.state == LifecycleState.RUNNING
             health = await self._health(actor, 0.5 if running else 0.05, self._hang_timeout)
             actor.step = health.step
-            if cause := self._outage():
-                raise JournalError(cause)
+            self._require_journal()
             if health.state in (LifecycleState.STOPPED, LifecycleState.FAILED):
                 actor.state = LifecycleState.FAILED
                 raise RaykornError(health.error or "it was stopped")

@@ -55,11 +55,11 @@ def up(
     warn: Report,
     ready: Callable[[dict[str, Any]], None],
     jaeger: bool = False,
-    standing_by: Callable[[dict[str, Any]], None] | None = None,
+    standby: bool = False,
 ) -> None:
     """Returns once the scheduler is ready or, in the foreground, once it has stopped.
 
-    With `standing_by` it starts as a standby, and a report to that counts as being ready.
+    A standby calls `ready` once it is standing by and, in the foreground, again once it leads.
     """
     if sys.platform != "linux":
         raise RaykornError("the scheduler runs on Linux only")
@@ -68,7 +68,7 @@ def up(
         where = f" at {state.api_url.read_text()}" if state.api_url.exists() else ""
         raise BadInput(f"already running or stopping{where}, with the state folder {state.path}")
     state.api_url.unlink(missing_ok=True)  # a killed supervisor's port may be anyone's by now
-    given = {"foreground": foreground, "jaeger": jaeger, "standby": standing_by}
+    given = {"foreground": foreground, "jaeger": jaeger, "standby": standby}
     flags = [name for name, is_set in given.items() if is_set]
     interrupts: list[int] = []
     # Signals are blocked until both processes have their handlers, so that none is missed.
@@ -94,12 +94,9 @@ def up(
                     progress(report["progress"])
                 if "warning" in report:
                     warn(report["warning"])
-                if report.keys() & {"ready", "standby"} and not interrupts:
+                if "ready" in report and not interrupts:
                     was_ready = True
-                    if standing_by and "standby" in report:
-                        standing_by(report["standby"])
-                    else:
-                        ready(report["ready"])
+                    ready(report["ready"])
                     if not foreground and not interrupts:
                         supervisor.returncode = 0  # so that Popen does not wait for its exit
                         return

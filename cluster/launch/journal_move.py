@@ -131,9 +131,8 @@ async def _retiring(
 
     if not schema.exists(source):
         raise BadInput(f"{source} has no journal")
-    if not same_folder(
-        schema.prepare(source), state.identity
-    ):  # or else this finishes a move of our own
+    moved_by = schema.prepare(source)
+    if not same_folder(moved_by, state.identity):  # or else this finishes a move of our own
         journal_location.require_in_use(source)
     async with _holding(state, source, progress) as source:
         schema.set_moved_by(source, state.identity)

@@ -18,11 +18,10 @@ from raykorn.cluster.backends.ray.runner_link import Emit, Files, NodeSettings
 from raykorn.cluster.node.runner.folder import ADOPTED_PROTOCOLS, PROTOCOL
 from raykorn.protocol import runner as wire
 from raykorn.protocol.backend import Connection, Inventory, NodeUp
-from raykorn.protocol.errors import BadInput, RaykornError, describe
+from raykorn.protocol.errors import BadInput, RaykornError, describe, first_few
 
 INVENTORY_TIMEOUT = 10.0
 CLEANUP_TIMEOUT = 30.0
-NODES_NAMED = 5  # in one warning
 TOO_OLD = "nothing is isolated until the tasks from before the upgrade have ended"
 
 T = TypeVar("T")
@@ -102,8 +101,7 @@ def _remove_from_ray(agents: Agents, keep_tasks: bool) -> None:
 
 
 def _some(nodes: list[str]) -> str:
-    more = f" and {len(nodes) - NODES_NAMED} more" if len(nodes) > NODES_NAMED else ""
-    return f"{'node' if len(nodes) == 1 else 'nodes'} {', '.join(nodes[:NODES_NAMED])}{more}"
+    return f"{'node' if len(nodes) == 1 else 'nodes'} {first_few(nodes)}"
 
 
 async def _status(
