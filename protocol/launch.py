@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from raykorn.protocol import tls
 from raykorn.protocol.errors import quote
-from raykorn.protocol.journal_url import split_password
+from raykorn.protocol.journal_url import PASSWORD_VARIABLE, split_password
 from raykorn.protocol.notifications import Notifications
 from raykorn.protocol.option_fields import with_options
 from raykorn.protocol.options import OPTIONS
@@ -196,6 +196,11 @@ class LaunchConfig(Model):
         is_named = "fence_after" in self.ray.model_fields_set
         is_needed = is_named or self.ray.address != "local" or self.journal
         return self.ray.fence_after if is_needed else 0.0
+
+    @property
+    def withheld_variables(self) -> tuple[str, ...]:
+        """They may hold the journal's password, so a task gets them only from its job's `env`."""
+        return (PASSWORD_VARIABLE,) if self.journal else ()
 
 
 def read_launch_config(path: Path) -> tuple[LaunchConfig, list[str]]:

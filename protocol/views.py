@@ -276,6 +276,7 @@ class DefaultsView(Struct):
 
     export: bool  # whether a job that does not say gets its submitter's environment
     python: str  # the first Python on the PATH of the scheduler's node, if there is one
+    withheld: tuple[str, ...] = ()  # the variables to leave out of an exported environment
 
 
 class SessionStarted(Struct):

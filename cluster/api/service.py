@@ -73,7 +73,8 @@ class Service:
         self.uploads = Uploads(state.uploads, database)
         self.ray_submissions: set[str] = set()  # the submission ids that are being submitted
         pythons = (shutil.which(name, path=node_path) for name in ("python", "python3"))
-        self.defaults = DefaultsView(config.defaults.export, next(filter(None, pythons), ""))
+        python = next(filter(None, pythons), "")
+        self.defaults = DefaultsView(config.defaults.export, python, config.withheld_variables)
         self.tokens = Tokens(state, database)
         self.last_hour: deque[Sample] = deque(maxlen=round(3600 / SAMPLE_EVERY))
         self.last_day: deque[Sample] = deque(maxlen=24 * 60)

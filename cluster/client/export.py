@@ -22,9 +22,10 @@ def upload_environment(api: Api, job: Json, environ: Mapping[str, str] = os.envi
     # A token may have been copied under any name, or into a header.
     tokens = (api.token, os.environ.get("RAYKORN_TOKEN", "").strip())
     secrets = [token for token in tokens if len(token) >= MIN_TOKEN_LENGTH]
+    withheld = defaults.withheld if (defaults := api.defaults()) else ()
     env = {
         name: value
         for name, value in exported.exportable(dict(environ)).items()
-        if not any(secret in value for secret in secrets)
+        if name not in withheld and not any(secret in value for secret in secrets)
     }
     return api.upload_once(exported.encode(env))

@@ -16,7 +16,7 @@ from raykorn.cluster.backends.ray.session_relay import SessionRelay
 from raykorn.cluster.launch.local_ray import THIS_MACHINE
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.backend import Backend
-from raykorn.protocol.journal_url import PASSWORD_VARIABLE, PostgresAddress
+from raykorn.protocol.journal_url import PostgresAddress
 from raykorn.protocol.launch import LaunchConfig
 from raykorn.protocol.resources import CPU, MEMORY, MILLI
 from raykorn.protocol.runner import IsolationSettings
@@ -50,7 +50,8 @@ def make_backend(
     from raykorn.cluster.backends.ray.runner_link import Files, NodeSettings
 
     files = Files(state.uploads, state.output / cluster, config.retention.log_size)
-    settings = NodeSettings(config.ray.unconfined == "refuse", config.fence_after)
+    refuses_unconfined = config.ray.unconfined == "refuse"
+    settings = NodeSettings(refuses_unconfined, config.fence_after, config.withheld_variables)
     if (wanted := config.isolation).cgroups or wanted.run_as_submitter:
         isolation = IsolationSettings(
             cgroups=wanted.cgroups, run_as_submitter=wanted.run_as_submitter
@@ -60,7 +61,6 @@ def make_backend(
         from raykorn.actors.store.postgres import uploads
 
         files = replace(files, log_store=state.id, restore=partial(uploads.restore, database))
-        settings = replace(settings, withheld=(PASSWORD_VARIABLE,))
     return RayBackend(agents_of(config, state, cluster), files, settings)
 
 

@@ -64,10 +64,12 @@ class Environments:
             env = {k: v for k, v in env.items() if not k.startswith(PERSONAL)} | login
         if upload:
             env = self._with_export(env, upload)
-        for name in start.get("withheld", ()):
+        withheld = start.get("withheld", ())
+        for name in withheld:
             env.pop(name, None)
         if grant:
-            env |= self._ray_env
+            # The empty values are passed on to the workers, and replace those of their nodes.
+            env |= self._ray_env | dict.fromkeys(withheld, "")
         env |= start["env"]
         own = self.devices.gpu_variables(start["devices"])
         if not grant:  # a Ray program's workers get theirs from Ray
@@ -79,7 +81,11 @@ class Environments:
             # The driver compares these checksums with its own environment, and passes the
             # variables that differ on to its workers.
             usual = self._node_env | self._ray_env | own
-            checksums = {name: zlib.crc32(os.fsencode(value)) for name, value in usual.items()}
+            checksums = {
+                name: zlib.crc32(os.fsencode(value))
+                for name, value in usual.items()
+                if name not in withheld
+            }
             variable = cast("wire.RayGrantVariable", {**grant, "usual": checksums})
             if start["working_dir"]:
                 variable["upload"] = str(self._uploads / start["working_dir"])

@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager, suppress
 
@@ -77,8 +79,11 @@ def test_an_outage_of_the_database_refuses_jobs_loses_none_and_shows_no_password
 
     shown = [cluster.run("run", *flags, "env").stdout for flags in ([], ["--export"], ["--ray"])]
     assert all("RAYKORN_JOB_ID=" in text for text in shown)
-    shown += [cluster.run("status", "--json").stdout, *map(read, cluster.state.logs.iterdir())]
-    assert [text for text in [*shown, *cluster.command_lines()] if PASSWORD in text] == []
+    shown += [cluster.run("status", "--json").stdout, *cluster.command_lines()]
+    assert [text for text in shown if PASSWORD in text] == []
+    assert list(cluster.state.uploads.iterdir())  # the exported environment is among the files
+    found = subprocess.run(["grep", "-rlF", PASSWORD, cluster.state.path], capture_output=True)
+    assert found.stdout == b""
 
 
 @pytest.mark.long
@@ -137,6 +142,12 @@ def test_a_standby_with_its_own_ray_takes_over_all_and_overlaps_nothing(postgres
             assert "word" not in read(path).replace("no word", "")
 
 
+WORKERS_PASSWORD = """
+import os, ray
+print("the worker has", repr(ray.get(ray.remote(lambda: os.getenv("PGPASSWORD")).remote())))
+"""
+
+
 def test_a_journal_moves_there_and_back_with_its_tokens_uploads_and_running_tasks(
     postgres, cluster
 ):
@@ -157,6 +168,10 @@ def test_a_journal_moves_there_and_back_with_its_tokens_uploads_and_running_task
     with Api.at(cluster.state, token) as api:
         later = api.submit({"command": ["true"]})["id"]
     cluster.wait(later)
+    # Ray was started with the password, when it was not yet the journal's.
+    for flags, password in (([], ""), (["--env", "PGPASSWORD"], PASSWORD)):
+        done = cluster.run("run", "--ray", *flags, "--", sys.executable, "-c", WORKERS_PASSWORD)
+        assert f"the worker has {password!r}" in done.stdout
     cluster.run("down", "--keep-tasks")
 
     shutil.rmtree(cluster.state.uploads)
