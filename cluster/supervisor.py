@@ -210,6 +210,7 @@ class Supervisor(SupervisorCalls):
         self._warn(await self._journal.prepare())
         if self._is_standby:
             self._lifecycle.own("API address", partial(self._state.api_url.unlink, missing_ok=True))
+            self._warn(await self._journal.standby_warnings())
             await self._journal.stand_by(self._listener, self._report_standby)
         else:
             await self._journal.lead(self._report_step)

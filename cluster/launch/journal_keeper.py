@@ -109,6 +109,10 @@ class JournalKeeper:
         if self._takeover:
             await self._begin_leading(await self._takeover.at_once(progress))
 
+    async def standby_warnings(self) -> list[str]:
+        assert self._takeover
+        return await self._takeover.standby_warnings()
+
     async def stand_by(self, listener: socket.socket, waiting: Callable[[str], None]) -> None:
         """Returns once this scheduler leads."""
         assert self._takeover
@@ -182,6 +186,11 @@ class JournalKeeper:
             await self.patiently(partial(self._leadership.note_ray, address))
             self._has_noted_ray = True
             self._background.spawn(self._leadership.tie_tasks(lease_key(owner)))
+        else:
+            from raykorn.cluster.node.private import kv_delete
+
+            # A key from before `journal move` would never change again, and so fence every task.
+            await in_thread(partial(kv_delete, lease_key(owner)))
 
     # Stopping
 

@@ -10,7 +10,7 @@ import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
@@ -20,14 +20,20 @@ from raykorn.actors.store.copying import copy_journal
 from raykorn.actors.store.database import Database
 from raykorn.actors.store.journal import Journal
 from raykorn.actors.store.prepare import make_one_file, new_journal, prepare_journal, retire
+from raykorn.actors.store.records import ON_A_NODE
 from raykorn.actors.store.tables import TOKENS
 from raykorn.cluster.launch import journal_location
+from raykorn.cluster.launch.joined_ray import last_joined
+from raykorn.cluster.launch.local_ray import read_record
 from raykorn.cluster.statedir import StateDir, same_folder, write_private
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.journal_url import PostgresAddress, split_password
 from raykorn.protocol.launch import read_launch_config
 from raykorn.protocol.messages import SHIM
 from raykorn.protocol.uploads import DIGEST
+
+if TYPE_CHECKING:
+    from raykorn.cluster.launch.leadership import Leadership
 
 Progress = Callable[[str], None]
 
@@ -111,13 +117,13 @@ async def _move(
 @asynccontextmanager
 async def _holding(
     state: StateDir, address: PostgresAddress, progress: Progress
-) -> AsyncIterator[PostgresAddress]:
+) -> AsyncIterator["Leadership"]:
     from raykorn.cluster.launch.leadership import Leadership
 
     leadership = Leadership(address, state.identity)
     await leadership.acquire(None, progress)
     try:
-        yield leadership.address
+        yield leadership
     finally:
         await leadership.release()
 
@@ -134,7 +140,8 @@ async def _retiring(
     moved_by = schema.prepare(source)
     if not same_folder(moved_by, state.identity):  # or else this finishes a move of our own
         journal_location.require_in_use(source)
-    async with _holding(state, source, progress) as source:
+    async with _holding(state, source, progress) as leadership:
+        source = leadership.address
         schema.set_moved_by(source, state.identity)
         try:
             for name in uploads.names(source):
@@ -165,7 +172,9 @@ async def _copy_to_postgres(
     is_our_copy = theirs.cluster() == ours.cluster() and theirs.epoch(SHIM) <= ours.epoch(SHIM)
     if theirs.settings() and not (is_retired or is_our_copy):
         raise BadInput(f"{target} has a journal already, of the cluster {theirs.cluster()}")
-    async with _holding(state, target, lambda text: None) as target:
+    async with _holding(state, target, lambda text: None) as leadership:
+        target = leadership.address
+        await leadership.note_ray(_ray_with_tasks(state, ours))
         for path in state.uploads.iterdir():
             if re.fullmatch(DIGEST, path.name):
                 uploads.save(target, path)
@@ -177,3 +186,13 @@ async def _copy_to_postgres(
                 new.put(tables.META, [(TOKENS, state.tokens.read_bytes())])
             new.run("UPDATE journal SET moved_by = ''")
     return counts
+
+
+def _ray_with_tasks(state: StateDir, journal: Journal) -> str:
+    """Where `down --keep-tasks` has left tasks, so that no `up` elsewhere runs them again."""
+    from raykorn.cluster.launch.takeover import numeric
+
+    local = read_record(state)
+    address = last_joined(state) or (local.address if local else "")
+    running = (task for task in journal.scan_live_tasks() if task.stage in ON_A_NODE)
+    return numeric(address) if address and any(not task.pod for task in running) else ""

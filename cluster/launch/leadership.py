@@ -109,17 +109,20 @@ class Leadership:
         That is given what keeps it from taking a lease that has lapsed, or else nothing.
         """
         watch, self._standby = Watch(), Standby(self._holder, ray)
+        was_journal_down = False  # a leader that died meanwhile will never be seen to renew
         while True:
             try:
                 seen = await in_thread(partial(rows.read, self.address, self._standby))
+                is_safe = seen.ties_tasks or seen.ray == ray
                 if watch.has_lapsed(seen, time.monotonic()):
                     await check(seen)
                     if await self._take(seen):
                         return seen
-                elif watch.is_renewed and (seen.ties_tasks or seen.ray == ray):
+                elif was_journal_down or (watch.is_renewed and is_safe):
                     waiting("")
+                was_journal_down = False
             except RaykornError as error:
-                if isinstance(error, JournalError):
+                if was_journal_down := isinstance(error, JournalError):
                     watch = Watch()
                 waiting(str(error))
             await asyncio.sleep(WATCH_EVERY)

@@ -103,6 +103,13 @@ class Record(msgspec.Struct):
     nodes: list[Node]  # without the head
 
 
+def read_record(state: StateDir) -> Record | None:
+    try:
+        return msgspec.json.decode(state.ray.read_bytes(), type=Record)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
 def nodes_for(config: LaunchConfig) -> list[Node]:
     if config.backend != "ray":
         return []
@@ -130,11 +137,8 @@ class LocalRay:
         """Take over the cluster that an earlier supervisor left, if its head still runs."""
         if self._state.joined.exists():
             raise BadInput("tasks may still run on a joined cluster; run `raykorn down` first")
-        try:
-            record = msgspec.json.decode(self._state.ray.read_bytes(), type=Record)
-        except (OSError, msgspec.DecodeError):
-            return False
-        if all(self._head_daemons()) and self._state.ray_token.exists():
+        record = read_record(self._state)
+        if record and all(self._head_daemons()) and self._state.ray_token.exists():
             self.record = record
             self._set_environment()
         return bool(self.record.address)

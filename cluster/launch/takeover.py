@@ -11,15 +11,18 @@ from functools import partial
 import msgspec
 
 from raykorn.actors.runtime.lifecycle import in_thread
+from raykorn.actors.store.postgres import lease as rows
 from raykorn.actors.store.postgres.lease import Lease
 from raykorn.cluster.launch.joined_ray import JoinedRay
 from raykorn.cluster.launch.leadership import Leadership
+from raykorn.cluster.launch.unfenced_jobs import UnfencedJobs
 from raykorn.cluster.statedir import StateDir, same_folder
-from raykorn.protocol.errors import BadInput
+from raykorn.protocol.errors import BadInput, first_few
 from raykorn.protocol.failover import ROLE_HEADER, Role
 from raykorn.protocol.launch import LaunchConfig, Listener
 
 STANDING_BY = "this scheduler is a standby, and takes over when its leader's lease lapses"
+BLOCKED = "this scheduler is a standby, and cannot take over now; its logs/supervisor.log says why"
 REQUEST_TIMEOUT = 5.0
 
 log = logging.getLogger(__name__)
@@ -30,12 +33,24 @@ class Takeover:
         self._state = state
         self._config = config
         self._leadership = leadership
+        self._unfenced_jobs = UnfencedJobs(leadership.address)
         self._obstacle = ""  # the last that was logged
         self.warnings: list[str] = []
 
     async def at_once(self, progress: Callable[[str], None]) -> Lease:
         """Returns the lease as its last holder left it."""
         return await self._leadership.acquire(partial(self._check, False), progress)
+
+    async def standby_warnings(self) -> list[str]:
+        lease = await in_thread(partial(rows.read, self._leadership.address))
+        if lease.ray in ("", await self._ray_to_join()):
+            return []
+        if not (jobs := await in_thread(self._unfenced_jobs.find)):
+            return []
+        return [
+            f"{first_few(jobs)} started with no fence, so this standby cannot take over while the"
+            " leader's Ray still runs them; `raykorn requeue` starts them again with one"
+        ]
 
     async def as_standby(self, listener: socket.socket, waiting: Callable[[str], None]) -> Lease:
         def note(obstacle: str) -> None:
@@ -61,7 +76,9 @@ class Takeover:
         """
         own = await self._ray_to_join()
         is_ours_to_end = not own and same_folder(lease.holder, self._state.identity)
-        if lease.ray in ("", own) or lease.ties_tasks or is_ours_to_end:
+        if lease.ray in ("", own) or is_ours_to_end:
+            return
+        if lease.ties_tasks and not await in_thread(self._unfenced_jobs.find):
             return
         is_running = await in_thread(partial(_is_ray_running, lease))
         doubt = f"tasks may still run on Ray at {lease.ray}, where {lease.holder} left them"
@@ -85,7 +102,7 @@ class Takeover:
 
         async def answer() -> None:
             await reader.readuntil(b"\r\n\r\n")
-            body = msgspec.json.encode({"error": STANDING_BY})
+            body = msgspec.json.encode({"error": BLOCKED if self._obstacle else STANDING_BY})
             role = Role.BLOCKED_STANDBY if self._obstacle else Role.STANDBY
             head = (
                 f"HTTP/1.1 503 Service Unavailable\r\nConnection: close\r\n"

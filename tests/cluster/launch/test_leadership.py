@@ -1,6 +1,7 @@
 """Who may take the lease and when, and moves that go wrong. These need no Ray."""
 
 import asyncio
+import json
 import socket
 import sqlite3
 from contextlib import closing
@@ -12,7 +13,7 @@ from raykorn.actors.store.postgres import connections, schema
 from raykorn.actors.store.postgres import lease as rows
 from raykorn.actors.store.postgres.lease import Lease
 from raykorn.actors.store.prepare import prepare_journal
-from raykorn.actors.store.records import Changes
+from raykorn.actors.store.records import ON_A_NODE, Changes, Stage, Task
 from raykorn.cluster.api.tokens import Tokens
 from raykorn.cluster.launch import journal_location, journal_move, leadership
 from raykorn.cluster.launch.journal_keeper import JournalKeeper
@@ -81,9 +82,52 @@ def test_a_live_leader_is_not_deposed_even_from_a_namesake_and_a_dead_one_is(add
     asyncio.run(scenario())
 
 
-def test_only_a_person_may_take_over_from_a_ray_cluster_that_is_out_of_reach(folder):
+def test_a_standby_is_ready_again_once_the_database_answers_though_its_leader_is_dead(
+    postgres, address
+):
+    async def scenario():
+        await Leadership(address, "dead:/state (1)").acquire(None, quietly)
+        postgres.crash()
+        obstacles = asyncio.Queue()
+        standby = Leadership(address, "standby:/state (2)")
+        waiting = asyncio.create_task(standby.stand_by("", None, obstacles.put_nowait))
+        try:
+            assert "the journal postgresql://" in await obstacles.get()
+        finally:
+            await asyncio.to_thread(postgres.start)
+        while await asyncio.wait_for(obstacles.get(), 3 * LEASE):
+            pass
+        assert not standby.is_held
+        waiting.cancel()
+
+    asyncio.run(scenario())
+
+
+def test_a_tie_to_the_lease_does_not_cover_a_task_that_has_no_fence(address, folder):
+    def store(stage, fence_after):
+        with closing(Journal.open(address)) as journal:
+            tasks = [Task(1, 0, 1, stage, 0.0, fence_after=fence_after)]
+            journal.commit(journal.next_epoch("shim"), Changes([job(1)], tasks))
+
+    def takeover():
+        return Takeover(folder("own"), LaunchConfig(), Leadership(address, "own"))
+
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        ray, here = "{}:{}".format(*head.getsockname()), f"{socket.gethostname()}:/state (1)"
+        lease = HELD._replace(ray=ray, holder=here, ties_tasks=True)
+        for stage in ON_A_NODE:
+            store(stage, 0.0)
+            with pytest.raises(BadInput, match="tasks may still run"):
+                asyncio.run((standby := takeover())._check(True, lease))
+        for stage, fence_after in ((Stage.WAITING, 0.0), (Stage.RUNNING, 60.0)):
+            store(stage, fence_after)
+            asyncio.run(standby._check(True, lease))
+            asyncio.run(takeover()._check(True, lease))
+
+
+def test_only_a_person_may_take_over_from_a_ray_cluster_that_is_out_of_reach(address, folder):
     def check(is_standby, **lease):
-        takeover = Takeover(folder("own"), LaunchConfig(), None)
+        takeover = Takeover(folder("own"), LaunchConfig(), Leadership(address, "own"))
         asyncio.run(takeover._check(is_standby, HELD._replace(**lease)))
         return takeover.warnings
 
@@ -157,6 +201,21 @@ def test_a_move_that_fails_or_is_interrupted_can_be_run_again(used, url, monkeyp
         journal_move.move(used, url, None, quietly)
     assert journal_move.move(used, url, None, quietly).jobs == 1
     assert (used.journal.exists(), (used.path / "journal.moved.db").exists()) == (False, True)
+
+
+@pytest.mark.parametrize("record", ["ray", "joined"])
+def test_a_move_says_where_the_tasks_that_were_kept_run(used, url, address, folder, record):
+    with closing(Journal.open(used.journal)) as journal:
+        journal.commit(0, Changes(tasks=[Task(1, 0, 1, Stage.RUNNING, 0.0, fence_after=60.0)]))
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        ray = "{}:{}".format(*head.getsockname())
+        kept = {"address": ray, "temp": "", "backend": "ray", "nodes": []}
+        getattr(used, record).write_text(json.dumps(kept))
+        journal_move.move(used, url, None, quietly)
+        other = folder("other")
+        takeover = Takeover(other, LaunchConfig(), Leadership(address, other.identity))
+        with pytest.raises(BadInput, match=f"tasks may still run on Ray at {ray}"):
+            asyncio.run(takeover.at_once(quietly))
 
 
 def test_a_move_never_overwrites_a_journal_and_a_wrong_url_begins_none(

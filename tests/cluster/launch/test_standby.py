@@ -142,6 +142,49 @@ def test_a_standby_with_its_own_ray_takes_over_all_and_overlaps_nothing(postgres
             assert "word" not in read(path).replace("no word", "")
 
 
+@pytest.mark.long
+@pytest.mark.two_clusters
+def test_a_standby_with_its_own_ray_waits_for_a_task_that_has_no_fence(postgres, tmp_path):
+    url = with_password(postgres.new_database())
+    with Cluster(tmp_path) as leader, Cluster(tmp_path, tmp_path / "standby") as standby:
+        leader.configure()
+        leader.up()
+        diary = Diary(leader)
+        leader.run("down", "--keep-tasks")
+        leader.run("journal", "move", url)
+        configure(leader, url)
+        leader.up()
+        configure(standby, url)
+        assert f"{diary.job} started with no fence" in standby.run(*UP, "--standby").stderr
+        os.kill(leader.get("/status")["supervisor_pid"], signal.SIGKILL)
+        eventually(lambda: "tasks may still run" in read(standby.state.logs / "supervisor.log"))
+        assert "cannot take over now" in standby.refuses("jobs", status=3)
+        diary.wait_for_more()
+        leader.run("down")
+        wait_until_leading(standby)
+        diary.wait_for_attempt(2)
+        assert diary.finish(standby) == [[1, 2]]
+        standby.audit()
+
+
+@pytest.mark.long
+def test_a_journal_that_moves_to_sqlite_unties_its_tasks_from_the_lease(postgres, tmp_path):
+    url = with_password(postgres.new_database())
+    with Cluster(tmp_path) as leader, Cluster(tmp_path, tmp_path / "standby") as standby:
+        configure(leader, url)
+        leader.up()
+        configure(standby, url)
+        standby.run(*UP, "--standby")
+        standby.kill_everything()
+        leader.run("down", "--keep-tasks")
+        leader.env["PGPASSWORD"] = PASSWORD
+        leader.run("journal", "move", "sqlite")
+        configure(leader, "sqlite", fence_after="10s")
+        leader.up()
+        leader.wait(job := leader.submit("sleep 12"))
+        assert leader.job(job)["tasks"][0]["attempt"] == 1
+
+
 WORKERS_PASSWORD = """
 import os, ray
 print("the worker has", repr(ray.get(ray.remote(lambda: os.getenv("PGPASSWORD")).remote())))
