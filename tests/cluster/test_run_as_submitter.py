@@ -78,6 +78,10 @@ def test_a_task_has_its_users_ids_groups_home_and_folders(as_user):
         *(ANN, f"{ANN} {TEAM}", f"{ANN} {home} ", "CapEff:\t0000000000000000"),
         *("mine", "more", f"{ANN} 700", f"{ANN} 700", "0", "1", "2", "3"),
     ]
+    ann.env |= {"HOME": "/root", "USER": "root", "TMPDIR": "/tmp", "OTHER": "kept"}
+    script = "echo $USER $HOME $OTHER; stat -c '%U %a' $TMPDIR"
+    assert shell(ann, script, "--export").startswith(f"{ANN} {home} kept\n{ANN} 700\n")
+    assert shell(ann, "echo $TMPDIR", "--export", "--env", "TMPDIR").startswith("/tmp\n")
     ann.folder.chmod(0o700)
     assert shell(ann, "pwd").startswith(f"{home}\n")
     assert f"{ANN}\n{ANN}\n" in shell(ann, "id -un; stat -c %U $(tty)", "--pty")

@@ -1,10 +1,11 @@
 """Builds a task's environment. Each layer overrides those before it:
 
-1. The node's, as it was before Ray changed it, and with the login of the task's own user.
+1. The node's, as it was before Ray changed it.
 2. With `--export`, the submitter's.
-3. For a Ray program, the node's `RAY_*`.
-4. The job's `env`, and what the shim says of the task: its index, its rank and so on.
-5. Its devices and, for a Ray program, what confines it.
+3. With `run_as_submitter`, the login of the task's own user.
+4. For a Ray program, the node's `RAY_*`.
+5. The job's `env`, and what the shim says of the task: its index, its rank and so on.
+6. Its devices and, for a Ray program, what confines it.
 """
 
 from __future__ import annotations
@@ -61,9 +62,10 @@ class Environments:
         grant, upload = start.get("grant"), start.get("environment")
         env = dict(self._node_env)
         if login:
-            env = {k: v for k, v in env.items() if not k.startswith(PERSONAL)} | login
+            env = {k: v for k, v in env.items() if not k.startswith(PERSONAL)}
         if upload:
             env = self._with_export(env, upload)
+        env |= login or {}
         withheld = start.get("withheld", ())
         for name in withheld:
             env.pop(name, None)
