@@ -41,5 +41,6 @@ def move(
         return
     is_sqlite = moved.target == str(state.journal)
     change = "take `journal` out of" if is_sqlite else f"put `journal: {moved.target}` in"
-    print(plain(f"Moved {moved.jobs:,} jobs and {moved.tasks:,} tasks to {moved.target}."))
+    counts = f"jobs: {moved.jobs:,}, tasks: {moved.tasks:,}"
+    print(plain(f"Moved the journal to {moved.target} ({counts})."))
     print(plain(f"Now {change} ray-config.yaml, and run `raykorn up`."))
