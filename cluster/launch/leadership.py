@@ -113,12 +113,12 @@ class Leadership:
         while True:
             try:
                 seen = await in_thread(partial(rows.read, self.address, self._standby))
-                is_safe = seen.ties_tasks or seen.ray == ray
+                could_take_over = seen.ties_tasks or seen.ray == ray
                 if watch.has_lapsed(seen, time.monotonic()):
                     await check(seen)
                     if await self._take(seen):
                         return seen
-                elif was_journal_down or (watch.is_renewed and is_safe):
+                elif was_journal_down or (watch.is_renewed and could_take_over):
                     waiting("")
                 was_journal_down = False
             except RaykornError as error:

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import threading
 from contextlib import contextmanager, suppress
@@ -81,9 +80,11 @@ def test_an_outage_of_the_database_refuses_jobs_loses_none_and_shows_no_password
     assert all("RAYKORN_JOB_ID=" in text for text in shown)
     shown += [cluster.run("status", "--json").stdout, *cluster.command_lines()]
     assert [text for text in shown if PASSWORD in text] == []
-    assert list(cluster.state.uploads.iterdir())  # the exported environment is among the files
-    found = subprocess.run(["grep", "-rlF", PASSWORD, cluster.state.path], capture_output=True)
-    assert found.stdout == b""
+    files = [path for path in cluster.state.path.rglob("*") if path.is_file()]
+    assert {cluster.state.uploads, cluster.state.logs} <= {path.parent for path in files}
+    for path in files:
+        with suppress(FileNotFoundError):  # the cluster is still running
+            assert PASSWORD.encode() not in path.read_bytes(), path
 
 
 @pytest.mark.long
