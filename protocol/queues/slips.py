@@ -12,7 +12,7 @@ from raykorn.protocol.queues.config import (
     path_and_ancestors,
 )
 from raykorn.protocol.queues.properties import QueueProperties, resolve_properties, resolve_tree
-from raykorn.protocol.resources import DIVISIBLE, MEMORY, MILLI, show_name
+from raykorn.protocol.resources import DIVISIBLE, MEMORY, MILLI, Resources, show_name
 from raykorn.protocol.schema import Report
 from raykorn.protocol.yamlfile import Place
 
@@ -44,6 +44,16 @@ def check_amount(report: Report, place: Place, name: str, text: str, amount: int
         report.warn(place, f"{quote(text)} is {amount:,} bytes; give a unit such as {example}")
     elif name in DIVISIBLE and amount >= TOO_MANY_DEVICES * MILLI and not text.strip().isdecimal():
         report.warn(place, f"{quote(text)} is {amount // MILLI:,} {show_name(name)}s")
+
+
+def check_zero_maximum(report: Report, place: Place, maximum: Resources) -> None:
+    if maximum and not any(maximum.values()):
+        names = " or ".join(map(quote, maximum))
+        report.warn(
+            place,
+            f"is all zeros, so nothing that needs {names} can start here. YuniKorn ignores such a"
+            " maximum; remove it if you meant no limit",
+        )
 
 
 def check_access(report: Report, config: PartitionConfig, places: Mapping[str, Place]) -> None:

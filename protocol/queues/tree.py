@@ -14,6 +14,7 @@ from raykorn.protocol.queues.config import (
 )
 from raykorn.protocol.queues.limits import read_limits
 from raykorn.protocol.queues.schema import PartitionEntry, QueueEntry, TemplateEntry
+from raykorn.protocol.queues.slips import check_zero_maximum
 from raykorn.protocol.queues.values import (
     above,
     read_acl,
@@ -134,6 +135,7 @@ class TreeReader:
             read_app_count(report, (*place, "maxapplications"), entry.maxapplications),
             read_properties(report, (*place, "properties"), entry.properties),
         )
+        check_zero_maximum(report, (*place, "resources", "max"), bounds.max)
         # YuniKorn does not compare a template's, so there it can only be a warning.
         report_problem = report.error if isinstance(entry, QueueEntry) else report.warn
         for name in exceeding(bounds.guaranteed, bounds.max):

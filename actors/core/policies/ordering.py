@@ -8,7 +8,7 @@ from raykorn.actors.core.model.records import App
 from raykorn.actors.core.pending.records import Order, PendingApp, PendingQueue
 from raykorn.actors.core.policies.interface import Policy
 from raykorn.protocol.messages import AddApp
-from raykorn.protocol.resources import CPU, MEMORY, Resources
+from raykorn.protocol.resources import CPU, GPU, MEMORY, MILLI, Resources
 
 DEFAULT_NODE_WEIGHTS = {CPU: 1.0, MEMORY: 1.0}
 
@@ -64,9 +64,16 @@ def dominant_share(used: Mapping[str, float], entitlement: Resources) -> float:
 
 
 def shares_of_guarantee(app: App) -> list[float]:
-    """Its shares of the leaf's guarantee, largest first. With no guarantee, the bare amounts."""
+    """Its shares of the leaf's guarantee, largest first.
+
+    What is not guaranteed counts by its bare amount in YuniKorn's units, where a GPU is 1.
+    """
     guaranteed = app.queue.guaranteed
-    shares = (amount / (guaranteed.get(name) or 1) for name, amount in app.used.items() if amount)
+    shares = (
+        amount / (guaranteed.get(name) or (MILLI if name == GPU else 1))
+        for name, amount in app.used.items()
+        if amount
+    )
     return sorted(shares, reverse=True)
 
 
