@@ -4,6 +4,8 @@ Rules about other pods speak of *tags*: the shim works out which each pod carrie
 needs no pod's labels, and pods that differ only in labels that nobody selects share a shape.
 """
 
+from collections.abc import Mapping
+
 from msgspec import Struct
 
 NODE_NAME = "metadata.name"  # as a requirement's key, or a topology in which each node is a domain
@@ -42,6 +44,14 @@ class Requirement(Part, frozen=True):
 Terms = tuple[tuple[Requirement, ...], ...]  # a node must meet all requirements of some term
 
 
+def meets(name: str, labels: Mapping[str, str], terms: Terms) -> bool:
+    """Whether the node of this name and these labels meets the terms."""
+    return any(
+        all(r.admits(name if r.key == NODE_NAME else labels.get(r.key)) for r in term)
+        for term in terms
+    )
+
+
 class Taint(Part, frozen=True):
     key: str
     value: str
@@ -58,6 +68,26 @@ class Toleration(Part, frozen=True):
     def covers(self, taint: Taint) -> bool:
         alike = self.key in ("", taint.key) and self.effect in ("", taint.effect)
         return alike and self.value in (None, taint.value)
+
+
+class Preference(Part, frozen=True):
+    """A node that meets all the requirements scores the weight, which may be negative."""
+
+    weight: int
+    term: tuple[Requirement, ...]
+
+
+class VolumeUse(Part, frozen=True):
+    """One volume, which counts against its node's limit for a pool, if the node has one.
+
+    A pool is a CSI driver's attachments, or the storage that could serve some unbound claims.
+    """
+
+    pool: str
+    name: str = ""  # only for a volume that pods may share; on one node, it then counts once
+
+
+ATTACHMENTS = "attachments of "  # with a driver's name after it, the name of a pool
 
 
 class Avoid(Part, frozen=True):
@@ -97,6 +127,8 @@ class NodeFilter(Part, frozen=True):
     avoid: tuple[Avoid, ...] = ()
     near: Near | None = None
     spread: tuple[Spread, ...] = ()
+    storage: str = ""  # the pool for its unbound claims; a node needs a limit above zero for it
+    preferred: tuple[Preference, ...] = ()  # these rule out no node
     # The rest are for a job's tasks.
     excluded: frozenset[str] = frozenset()  # the names of nodes that its user has ruled out
     avoided: str = ""  # a node on which its last attempt failed at once

@@ -9,7 +9,7 @@ import math
 from msgspec import Struct
 
 from raykorn.protocol.compat import StrEnum
-from raykorn.protocol.filters import NodeFilter, Taint
+from raykorn.protocol.filters import NodeFilter, Taint, VolumeUse
 from raykorn.protocol.jobs import Requester
 from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.resources import Resources
@@ -58,6 +58,21 @@ class SetNode(Message):
     generation: str = ""
     taints: tuple[Taint, ...] = ()
     drain_at: float | None = None  # when it is to be drained
+    soft_taints: tuple[Taint, ...] = ()  # those with the effect PreferNoSchedule
+
+
+class SetVolumeLimits(Message):
+    """Change some of a node's limits, by pool. None removes one."""
+
+    node: str
+    limits: dict[str, int | None]
+
+
+class SetDisruptionBudget(Message):
+    """How many more of the pods that have this tag may be evicted. None removes the budget."""
+
+    tag: str
+    allowed: int | None
 
 
 class RemoveNode(Message):
@@ -71,6 +86,8 @@ class SetForeign(Message):
     node: str
     resources: Resources
     tags: tuple[str, ...] = ()
+    volumes: tuple[VolumeUse, ...] = ()
+    allocation_tags: dict[str, str] = {}  # as in `Ask`
 
 
 class RemoveForeign(Message):
@@ -94,6 +111,16 @@ class TaskGroups(Struct, array_like=True, gc=False):
     hard: bool = False  # on a timeout the application fails, rather than go on without a gang
     timeout: float = 900.0
     deadline: float | None = None  # when the timeout ends, if it began before a restart
+
+
+class PlaceholderCounts(Struct, array_like=True, gc=False):
+    """What has become of one task group's placeholders. It is only reported."""
+
+    group: str
+    size: Resources  # of each
+    count: int
+    replaced: int = 0
+    timed_out: int = 0
 
 
 class Requested(Struct, array_like=True, gc=False):
@@ -121,6 +148,9 @@ class AddApp(Message):
     task_groups: TaskGroups | None = None
     since: float | None = None  # when it was submitted
     requested: Requested | None = None  # only a job has this
+    # Its past, for the reports of a core that has not seen it.
+    peak: Resources = {}  # the most that it has held
+    placeholders: list[PlaceholderCounts] = []
 
 
 class CheckUpdate(Message):
@@ -161,6 +191,12 @@ class Ask(Message):
     tags: tuple[str, ...] = ()  # what other asks' affinity and spread rules match
     max_runtime: float = math.inf  # the longest that it can hold its allocation
     gang_id: str = ""  # shared by the members of an atomic gang, which are evicted together
+    volumes: tuple[VolumeUse, ...] = ()
+    # The rest are only reported, by YuniKorn's REST API.
+    allocation_tags: dict[str, str] = {}  # such as its pod's name
+    originator: bool = False  # it is its application's first pod
+    used_placeholder: bool = False  # this allocation took a placeholder's place
+    asked_at: float | None = None  # when this allocation began to wait
 
 
 class AskGang(Message):
@@ -224,10 +260,11 @@ class MoveDevices(Message):
 
 
 class SetTags(Message):
-    """Change the tags of an allocation."""
+    """Change what other asks see of an allocation."""
 
     key: str
     tags: tuple[str, ...]
+    volumes: tuple[VolumeUse, ...] = ()
 
 
 class Explain(Message):
@@ -328,6 +365,10 @@ class Granted(Message):
     generation: str  # the node's, so that the shim can tell if it has restarted since
     devices: Devices
     waited_for: str  # what last blocked the ask, for its trace
+
+
+class Replacement(Granted):
+    """The ask takes the place of a placeholder that has ended."""
 
 
 class GangGranted(Message):
@@ -457,6 +498,8 @@ ToCore = (
     | Reload
     | SetNode
     | RemoveNode
+    | SetVolumeLimits
+    | SetDisruptionBudget
     | SetForeign
     | RemoveForeign
     | AddApp
@@ -485,6 +528,7 @@ FromCore = (
     | Withdrawn
     | AppChanged
     | Granted
+    | Replacement
     | GangGranted
     | Successors
     | CloseSlot

@@ -12,6 +12,7 @@ class QueueResources(NamedTuple):
     allocated: Resources
     pending: Resources
     preempting: Resources  # held by allocations that have been told to stop
+    max_apps: int  # zero for any number
 
 
 class Count(NamedTuple):
@@ -34,3 +35,4 @@ class PartitionMetrics(NamedTuple):
     draining_nodes: int
     node_usage: dict[str, list[int]]  # for each resource, the nodes in each tenth of utilization
     waits: Histogram  # the seconds from each ask to its allocation
+    latencies: dict[str, Histogram]  # in seconds, by YuniKorn's name for each step

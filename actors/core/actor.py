@@ -39,6 +39,7 @@ class CoreActor(StateMachineActor[Core], CoreCalls):
 
     async def start_links(self) -> None:
         self.machine = Core(self.setup.epoch)
+        self.machine.history.latencies.clock = time.perf_counter
         # By partition, the last answer of `violations` and until when it is given again.
         self._recounts: dict[str, tuple[list[str], float]] = {}
         self._order: WaitingOrder | None = None  # kept for a while, if it took long to make

@@ -52,7 +52,8 @@ class Core(StateMachine):
         if isinstance(message, m.Release) and message.key in recorded.state.requests:
             self.spans.append(SpanRecord(message.key, RELEASE, now))
         if self.synced and not recorded.partition.synced:
-            recorded.partition.handle(message, now)  # a later snapshot repeats what the history has
+            self.history.record_repeat(message, now)
+            recorded.partition.handle(message, now)
         else:
             recorded.handle(message, now)
         if isinstance(message, m.SnapshotEnd):

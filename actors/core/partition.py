@@ -86,11 +86,19 @@ class Partition:
                 self._move_devices(message)
             case m.SetTags():
                 if (request := state.requests.get(message.key)) and request.node:
-                    state.ledger.set_tags(request, message.tags)
+                    state.ledger.set_tags(request, message.tags, message.volumes)
             case m.SetNode():
                 self.backlog.node_freed(state.nodes.set(message))
             case m.RemoveNode():
                 self._remove_node(message.name)
+            case m.SetVolumeLimits():
+                if node := state.nodes.by_name.get(message.node):
+                    state.ledger.set_volume_limits(node, message.limits)
+            case m.SetDisruptionBudget():
+                if message.allowed is None:
+                    state.disruptions_allowed.pop(message.tag, None)
+                else:
+                    state.disruptions_allowed[message.tag] = message.allowed
             case m.SetForeign():
                 self._set_foreign(message)
             case m.RemoveForeign():
@@ -112,7 +120,9 @@ class Partition:
         state = self.state
         state.now = now
         if may_grant and (due := self.deadline()) is not None and due <= now:
+            began = state.latencies.clock()
             self._pass()
+            state.latencies.passes.add(state.latencies.clock() - began)
         decisions, state.outbox = state.outbox, []
         return decisions
 
@@ -246,7 +256,8 @@ class Partition:
     def _set_foreign(self, message: m.SetForeign) -> None:
         ledger = self.state.ledger
         if node := self.state.nodes.by_name.get(message.node):
-            ledger.add_foreign(message.key, node, Shape(message.resources, tags=message.tags))
+            shape = Shape(message.resources, tags=message.tags, volumes=message.volumes)
+            ledger.add_foreign(message.key, node, shape, message.allocation_tags)
         else:
             ledger.remove_foreign(message.key)
 
@@ -255,8 +266,8 @@ class Partition:
         if request and (node := request.node):
             ledger.credit(request)
             ledger.charge(request, node, message.devices)
-            for key, (shape, _) in list(node.foreign.items()):  # guess their devices again
-                ledger.add_foreign(key, node, shape)
+            for key, foreign in list(node.foreign.items()):  # guess their devices again
+                ledger.add_foreign(key, node, foreign.shape, foreign.allocation_tags)
 
     # Configuration
 

@@ -1,7 +1,7 @@
 """Prometheus metrics, made at each scrape. They have YuniKorn's names where it has one."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import accumulate
@@ -20,7 +20,7 @@ from raykorn.actors.store.journal import Filter
 from raykorn.cluster.api.service import Service, core_timeout
 from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.jobs import FINAL, PENDING, RUNNING
-from raykorn.protocol.metrics import Count, PartitionMetrics, QueueResources
+from raykorn.protocol.metrics import Count, Histogram, PartitionMetrics, QueueResources
 from raykorn.protocol.views import ActorView
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -79,7 +79,7 @@ def _of_the_scheduler(found: PartitionMetrics) -> Iterator[Metric]:
     }
     yield _gauge("yunikorn_scheduler_node", "Nodes by state.", "state", _one_label(nodes))
     # Two resources may have one name as a metric, which must not be reported twice.
-    usage = {re.sub(r"[^A-Za-z0-9_]", "_", name): n for name, n in found.node_usage.items()}
+    usage = {_as_metric_name(name): n for name, n in found.node_usage.items()}
     for resource, counts in usage.items():
         yield _gauge(
             f"yunikorn_scheduler_{resource}_node_usage_total",
@@ -87,18 +87,17 @@ def _of_the_scheduler(found: PartitionMetrics) -> Iterator[Metric]:
             "range",
             _one_label(dict(zip(RANGES, counts, strict=True))),
         )
-    bounds = [*(str(float(bound)) for bound in found.waits.bounds), "+Inf"]
-    buckets = list(zip(bounds, accumulate(found.waits.counts), strict=True))
-    yield HistogramMetricFamily(
-        "raykorn_wait_seconds", "From ask to allocation.", buckets, found.waits.total
-    )
+    yield _histogram("raykorn_wait_seconds", "From ask to allocation.", found.waits)
+    for step, latency in found.latencies.items():
+        name = f"yunikorn_scheduler_{step}_latency_milliseconds"
+        yield _histogram(name, "In seconds, as in YuniKorn, despite the name.", latency)
 
 
 def _of_the_queues(found: PartitionMetrics) -> Iterator[Metric]:
     def totals(*states: str) -> Samples:
         return _by_queue(count for count in found.totals if count.queue and count.state in states)
 
-    resources, apps = _queue_resources(found.queues), _by_queue(found.applications)
+    resources, apps = list(_queue_resources(found.queues)), list(_by_queue(found.applications))
     ended, allocations = totals("completed", "failed"), totals("allocated", "released", "preempted")
     yield _gauge(
         "yunikorn_queue_resource", "Each queue's resources.", "queue state resource", resources
@@ -111,6 +110,35 @@ def _of_the_queues(found: PartitionMetrics) -> Iterator[Metric]:
         "queue state",
         allocations,
     )
+    paths = [queue.path for queue in found.queues]
+    states = [*apps, *totals("completed", "failed")]
+    yield from _named_for_each_queue(paths, resources, states, totals("allocated", "released"))
+
+
+def _named_for_each_queue(
+    paths: list[str], resources: Samples, apps: Samples, allocations: Samples
+) -> Iterator[Metric]:
+    """The same figures with the queue in the name, which YuniKorn's Grafana dashboard queries."""
+    resources_in, apps_in, allocations_in = map(_grouped_by_queue, (resources, apps, allocations))
+    # Of two queues that have one name as a metric, the first is reported.
+    for name, path in {_as_metric_name(path): path for path in reversed(paths)}.items():
+        prefix, own_apps = f"yunikorn_{name}_queue", {("running",): 0.0} | apps_in[path]
+        yield _gauge(
+            f"{prefix}_resource", "Resources.", "state resource", resources_in[path].items()
+        )
+        yield _gauge(f"{prefix}_app", "Applications.", "state", own_apps.items())
+        yield _counter(f"{prefix}_container", "Allocations.", "state", allocations_in[path].items())
+
+
+def _grouped_by_queue(samples: Samples) -> dict[str, dict[tuple[str, ...], float]]:
+    found: dict[str, dict[tuple[str, ...], float]] = defaultdict(dict)
+    for (queue, *labels), value in samples:
+        found[queue][tuple(labels)] = value
+    return found
+
+
+def _as_metric_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_]", "_", text)
 
 
 def _queue_resources(queues: list[QueueResources]) -> Samples:
@@ -123,6 +151,7 @@ def _queue_resources(queues: list[QueueResources]) -> Samples:
             "allocated": zeros | queue.allocated,
             "pending": zeros | queue.pending,
             "preempting": zeros | queue.preempting,
+            "maxRunningApps": {"apps": queue.max_apps} if queue.max_apps else {},
         }
         for state, resources in by_state.items():
             for resource, amount in resources.items():
@@ -150,6 +179,12 @@ def _gauge(name: str, help: str, labels: str, samples: Samples) -> Metric:
 
 def _counter(name: str, help: str, labels: str, samples: Samples) -> Metric:
     return _filled(CounterMetricFamily(name, help, labels=labels.split()), samples)
+
+
+def _histogram(name: str, help: str, found: Histogram) -> Metric:
+    bounds = [*(str(float(bound)) for bound in found.bounds), "+Inf"]
+    buckets = list(zip(bounds, accumulate(found.counts), strict=True))
+    return HistogramMetricFamily(name, help, buckets, found.total)
 
 
 def _filled(family: GaugeMetricFamily | CounterMetricFamily, samples: Samples) -> Metric:

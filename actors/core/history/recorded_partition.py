@@ -12,6 +12,7 @@ class RecordedPartition:
         self.partition = partition
         self.state = partition.state
         self.history = history
+        self.state.latencies = history.latencies
 
     def handle(self, message: m.Message, now: float) -> None:
         state = self.state

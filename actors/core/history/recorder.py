@@ -5,11 +5,13 @@ It only listens to the messages that go in and come out, and is lost with the co
 
 from bisect import bisect_left
 from collections import OrderedDict, defaultdict
-from typing import NamedTuple
 
 from raykorn.actors.core.history import events as e
-from raykorn.actors.core.model.records import App, Request
+from raykorn.actors.core.history.applications import AppHistory
+from raykorn.actors.core.model.latencies import Latencies
+from raykorn.actors.core.model.records import Request
 from raykorn.actors.core.model.state import PartitionState
+from raykorn.actors.core.scheduling.applications import TIMED_OUT
 from raykorn.protocol import messages as m
 
 APPS_KEPT = 1000
@@ -22,15 +24,6 @@ _EVICTIONS = {
 }
 _GRANT_EVENTS = (e.ALLOCATED, e.NODE_ALLOCATED)
 _COUNTED_BY_QUEUE = ("allocated", "released", "completed", "failed", *m.Cause)
-
-
-class AppHistory(NamedTuple):
-    """An application's states so far."""
-
-    request: m.AddApp  # as it was submitted
-    queue: str  # the one that it was placed in; until then, the one that it named
-    states: list[tuple[float, str]]  # each with the time at which it began
-    rejection: str = ""  # the reason, if it was rejected
 
 
 class History:
@@ -47,6 +40,7 @@ class History:
         self.counts: dict[tuple[str, str], int] = defaultdict(int)
         self.waits = [0] * (len(WAIT_BUCKETS) + 1)  # a histogram of the time from ask to grant
         self.waited = 0.0  # the sum of those times
+        self.latencies = Latencies()  # each of its partitions adds to these in turn
 
     def record_message(self, message: m.Message, state: PartitionState, now: float) -> None:
         """Call it before the partition handles the message."""
@@ -54,6 +48,8 @@ class History:
             case m.Ask() if message.app in state.apps and message.key not in state.requests:
                 kind = e.ALLOCATED if message.node else e.ASKED
                 self._add(now, kind, message.app, message.key, message.resources)
+                if message.placeholder and (history := self.active.get(message.app)):
+                    history.note_placeholder(message)
             case m.Release() if request := state.requests.get(message.key):
                 self._end(request, now)
             case m.Withdraw():
@@ -66,9 +62,7 @@ class History:
                 for member in message.members:
                     self.record_message(member, state, now)
             case m.AddApp() if message.id not in self.active:
-                self.active[message.id] = AppHistory(
-                    message, message.queue, [(now, m.AppState.NEW)]
-                )
+                self.active[message.id] = AppHistory.of(message, now)
                 self._add(now, e.APP_ADDED, message.id)
             case m.RemoveApp() if app := state.apps.get(message.id):
                 for request in app.requests.values():
@@ -98,17 +92,18 @@ class History:
                     for member in message.members:
                         self._grant(member, state, now)
                 case m.Accepted() if history := self.active.get(message.app):
-                    self.active[message.app] = history._replace(queue=message.queue)
+                    history.queue = message.queue
                     self._add(now, e.QUEUE_JOINED, message.queue, message.app)
                     self.counts["accepted", ""] += 0 if history.request.placed else 1
                 case m.UpdateChecked() if message.queue and (old := self.active.get(message.app)):
                     if old.queue != message.queue:
-                        self.active[message.app] = old._replace(queue=message.queue)
                         self._add(now, e.QUEUE_LEFT, old.queue, message.app)
                         self._add(now, e.QUEUE_JOINED, message.queue, message.app)
+                        old.queue = message.queue
                 case m.Rejected() if history := self.active.pop(message.app, None):
                     history.states.append((now, "Rejected"))
-                    _keep(self.rejected, history._replace(rejection=message.reason))
+                    history.rejection = message.reason
+                    _keep(self.rejected, history)
                     self._add(now, e.APP_REJECTED, message.app, text=message.reason)
                     self.counts["rejected", ""] += 1
                 case m.AppChanged():
@@ -116,17 +111,26 @@ class History:
                 case m.Evict() if victim := state.requests.get(message.key):
                     self._evicted[message.key] = _EVICTIONS[message.cause]
                     self.counts[message.cause, victim.app.queue.path] += 1
+                    if victim.placeholder and (history := self.active.get(victim.app.id)):
+                        history.note_eviction(victim, message.cause)
+                        if message.by == TIMED_OUT:
+                            history.note_timeout()
                 case m.Reloaded():
                     queues = state.tree.by_path  # a dynamic one may have been configured
                     self._queues |= {p: queues[p].dynamic for p in self._queues if p in queues}
         if state.tree.changes != []:
             self._record_queue_changes(state, now)
 
+    def record_repeat(self, message: m.Message, now: float) -> None:
+        """A later snapshot mostly repeats what has been recorded, and so makes no events."""
+        if isinstance(message, m.AddApp) and message.id not in self.active:
+            self.active[message.id] = AppHistory.of(message, now)
+
     def resume(self, state: PartitionState) -> None:
-        """Catch up with a later snapshot, whose messages were not recorded."""
-        self.active = {
-            id: self.active.get(id) or _from_snapshot(app, state) for id, app in state.apps.items()
-        }
+        """Catch up with the end of a snapshot."""
+        self.active = {id: self.active[id] for id in state.apps}
+        for id, history in self.active.items():
+            history.queue = state.apps[id].queue.path
         self._evicted = {key: kind for key, kind in self._evicted.items() if key in state.requests}
 
     def _grant(self, grant: m.Granted, state: PartitionState, now: float) -> None:
@@ -142,6 +146,8 @@ class History:
         key, resources = request.key, request.shape.resources
         kind = self._evicted.pop(key, e.RELEASED)
         if request.granted and request.node:
+            if history := self.active.get(request.app.id):
+                history.note_usage(request.app)
             kinds = (kind, e.NODE_RELEASED)
             self.events.add_on_node(now, kinds, request.app.id, request.node.name, key, resources)
             self.counts["released", request.app.queue.path] += 1
@@ -192,9 +198,3 @@ def _keep(histories: OrderedDict[str, AppHistory], history: AppHistory) -> None:
     histories[history.request.id] = history
     if len(histories) > APPS_KEPT:
         histories.popitem(last=False)
-
-
-def _from_snapshot(app: App, state: PartitionState) -> AppHistory:
-    return AppHistory(
-        m.AddApp(app.id, app.user, app.groups), app.queue.path, [(state.now, app.state)]
-    )

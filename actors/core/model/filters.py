@@ -1,21 +1,35 @@
-"""The parts of a filter that depend on the node alone: tolerations, affinity and exclusions."""
+"""The parts of a filter that depend on the node alone, such as tolerations and node affinity."""
 
-from raykorn.protocol.filters import CORDON, NODE_NAME, NodeFilter, Taint, Terms
+from raykorn.actors.core.model.volumes import NodeVolumes
+from raykorn.protocol.filters import (
+    CORDON,
+    NodeFilter,
+    Preference,
+    Taint,
+    Terms,
+    Toleration,
+    meets,
+)
+
+SOFT_TAINT_SCORE = -(10**6)  # as in kube-scheduler, it outweighs any preferred affinity
 
 # The ways in which a node can fail to match the filter of a job's task.
 EXCLUDED, AVOIDED, DRAINS_TOO_SOON = "its exclusions", "its last failure", "its time limit"
+NO_STORAGE = "its unbound volume claims"  # only a pod can fail so
 
 
 class NodeMetadata:
     """What a filter can see of a node."""
 
-    __slots__ = ("name", "labels", "taints", "drain_at")
+    __slots__ = ("name", "labels", "taints", "soft_taints", "drain_at", "volumes")
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.labels: dict[str, str] = {}
         self.taints: tuple[Taint, ...] = ()
+        self.soft_taints: tuple[Taint, ...] = ()  # those with the effect PreferNoSchedule
         self.drain_at: float | None = None  # when it is to be drained
+        self.volumes = NodeVolumes()
 
 
 def mismatch(node: NodeMetadata, filter: NodeFilter) -> str:
@@ -27,6 +41,8 @@ def mismatch(node: NodeMetadata, filter: NodeFilter) -> str:
         return "its node affinity"
     if not all(satisfies(node, terms) for terms in filter.volumes):
         return "its volumes' node affinity"
+    if filter.storage and not node.volumes.limits.get(filter.storage):
+        return NO_STORAGE
     if node.name in filter.excluded:
         return EXCLUDED
     if node.drain_at is not None and node.drain_at <= filter.outlasts:
@@ -42,8 +58,13 @@ def untolerated_taint(node: NodeMetadata, filter: NodeFilter) -> Taint | None:
 
 
 def satisfies(node: NodeMetadata, terms: Terms) -> bool:
-    """Whether the node meets every requirement of at least one term."""
-    return any(
-        all(r.admits(node.name if r.key == NODE_NAME else node.labels.get(r.key)) for r in term)
-        for term in terms
-    )
+    return meets(node.name, node.labels, terms)
+
+
+def preference_score(
+    node: NodeMetadata, preferred: tuple[Preference, ...], tolerations: tuple[Toleration, ...]
+) -> int:
+    """The higher, the better."""
+    untolerated = sum(not any(t.covers(taint) for t in tolerations) for taint in node.soft_taints)
+    weight = sum(one.weight for one in preferred if satisfies(node, (one.term,)))
+    return weight + untolerated * SOFT_TAINT_SCORE

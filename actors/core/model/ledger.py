@@ -10,11 +10,12 @@ from collections.abc import Collection, Iterable, Mapping
 from typing_extensions import Self
 
 from raykorn.actors.core.model.node_index import NodeIndex
-from raykorn.actors.core.model.nodes import Node
+from raykorn.actors.core.model.nodes import Foreign, Node
 from raykorn.actors.core.model.queues import Queue, limits_on
 from raykorn.actors.core.model.quota import Quota
 from raykorn.actors.core.model.records import App, Meter, Request
 from raykorn.actors.core.model.shapes import Shape
+from raykorn.protocol.filters import VolumeUse
 from raykorn.protocol.messages import Devices
 from raykorn.protocol.resources import MILLI, Resources
 
@@ -237,10 +238,16 @@ class Ledger:
             request.devices = devices
             _adjust(request.node, request.shape, devices, (), +1, with_tags=False)
 
-    def set_tags(self, request: Request, tags: tuple[str, ...]) -> None:
+    def set_tags(
+        self, request: Request, tags: tuple[str, ...], volumes: tuple[VolumeUse, ...]
+    ) -> None:
+        assert request.node
+        before = request.shape.volumes
         _adjust_for(request, -1)
-        request.shape = request.shape.with_tags(tags)
+        request.shape = request.shape.with_tags(tags, volumes)
         _adjust_for(request, +1)
+        if volumes != before:
+            self.capacity_freed(request.node)
 
     def set_priority(self, request: Request, priority: int) -> None:
         if node := request.node:
@@ -251,12 +258,16 @@ class Ledger:
 
     def _enter(self, request: Request, node: Node) -> None:
         self._on_node[node][request] = None
+        if request.shape.required_node:
+            node.required_by[request] = None
         self._in_leaf[request.app.queue][request.priority][request] = None
         if self.changed is not None:
             self.changed[request] = None
 
     def _strike(self, request: Request, node: Node) -> None:
         del self._on_node[node][request]
+        if request.shape.required_node:
+            del node.required_by[request]
         by_priority = self._in_leaf[request.app.queue]
         peers = by_priority[request.priority]
         del peers[request]
@@ -269,18 +280,18 @@ class Ledger:
 
     # Nodes
 
-    def add_foreign(self, key: str, node: Node, shape: Shape) -> None:
+    def add_foreign(self, key: str, node: Node, shape: Shape, tags: dict[str, str]) -> None:
         """Charge the node for work that someone else placed. Its GPUs are a guess."""
         self.remove_foreign(key)
         devices = node.pick_devices(shape)
         self._foreign_nodes[key] = node
-        node.foreign[key] = (shape, devices)
+        node.foreign[key] = Foreign(shape, devices, tags)
         _adjust(node, shape, devices, (), +1, with_tags=True)
         self.capacity_freed(node)  # its tags may satisfy another pod's affinity
 
     def remove_foreign(self, key: str) -> None:
         if node := self._foreign_nodes.pop(key, None):
-            shape, devices = node.foreign.pop(key)
+            shape, devices, _ = node.foreign.pop(key)
             _adjust(node, shape, devices, (), -1, with_tags=True)
             self.capacity_freed(node)
 
@@ -289,6 +300,14 @@ class Ledger:
         for key in list(node.foreign):
             self.remove_foreign(key)
         self._on_node.pop(node, None)
+
+    def set_volume_limits(self, node: Node, changes: Mapping[str, int | None]) -> None:
+        for pool, limit in changes.items():
+            if limit is None:
+                node.volumes.limits.pop(pool, None)
+            else:
+                node.volumes.limits[pool] = limit
+        self.capacity_freed(node)
 
     def capacity_freed(self, node: Node) -> None:
         """Tell the node index and the listener that the node may accept more than before."""
@@ -314,6 +333,8 @@ def _adjust(
     if devices:
         for device in devices:
             node.gpu_use[device] += sign * min(shape.gpu, MILLI)
+    if shape.volumes:
+        node.volumes.count(shape.volumes, sign)
     if shape.tags and with_tags:
         node.topology.count(node, shape.tags, sign)
 

@@ -54,6 +54,7 @@ class NodeIndex:
         self.capacity: Resources = defaultdict(int)  # the sum over all nodes
         self.topology = Topology(self.by_name)
         self.reservations: dict[Node, NodeReservation] = {}
+        self.revision = 0  # grows when a node is added, updated or removed
         self.ranking: Ranking[Node] = Ranking()  # the order in which nodes are tried
 
         self._direction = 1  # +1 puts the fullest node first, and -1 the emptiest
@@ -93,7 +94,8 @@ class NodeIndex:
         self._resize(node, message.capacity)
         node.labels, node.taints = message.labels, message.taints
         node.generation, node.drained = message.generation, message.drained
-        node.drain_at = message.drain_at
+        node.drain_at, node.soft_taints = message.drain_at, message.soft_taints
+        self.revision += 1
         self.topology.nodes_changed()
         self._weigh(node)
         return node
@@ -103,6 +105,7 @@ class NodeIndex:
         self.ranking.discard(node)
         self._free.forget(node)
         del self.by_name[node.name], self._unit_weights[node]
+        self.revision += 1
         self.topology.nodes_changed()
 
     def changed(self, node: Node) -> None:

@@ -1,19 +1,39 @@
 """A node, its GPUs, and whether a shape fits on it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from typing import NamedTuple, Protocol
 
 from raykorn.actors.core.model import filters
 from raykorn.actors.core.model.shapes import Amounts, Shape
 from raykorn.actors.core.model.topology import Topology
+from raykorn.actors.core.model.volumes import NodeVolumes
 from raykorn.protocol.filters import CORDON
 from raykorn.protocol.messages import Devices
 from raykorn.protocol.resources import GPU, MILLI, Resources
 
 
+class Foreign(NamedTuple):
+    """Work that another scheduler has placed."""
+
+    shape: Shape
+    devices: Devices  # a guess
+    allocation_tags: dict[str, str]  # only for reports
+
+
+class Allocation(Protocol):
+    """What a node needs to know of a request that is charged to it."""
+
+    shape: Shape
+    devices: Devices
+
+    @property
+    def is_permanent(self) -> bool: ...
+
+
 class Node(filters.NodeMetadata):
     __slots__ = (
         "serial", "topology", "generation", "capacity", "drained", "gpus", "free", "gpu_use",
-        "foreign",
+        "foreign", "required_by",
     )  # fmt: skip
 
     def __init__(self, name: str, serial: int, topology: Topology) -> None:
@@ -28,7 +48,8 @@ class Node(filters.NodeMetadata):
         # Usage, which only the ledger changes.
         self.free: Resources = defaultdict(int)  # below zero when the node is overcommitted
         self.gpu_use: dict[int, int] = defaultdict(int)  # thousandths in use, by device
-        self.foreign: dict[str, tuple[Shape, Devices]] = {}  # what others placed here, by key
+        self.foreign: dict[str, Foreign] = {}  # by key
+        self.required_by: dict[Allocation, None] = {}  # those here that may run nowhere else
 
     @property
     def schedulable(self) -> bool:
@@ -47,12 +68,14 @@ class Node(filters.NodeMetadata):
         return not self.mismatch(shape) and (not self.drained or shape.required_node == self.name)
 
     def has_capacity_for(self, shape: Shape) -> bool:
-        """Whether the shape fits beside what runs now, by resources, devices and pod affinity."""
+        """Whether the shape fits beside what runs now, by resources, devices and other pods."""
         free = self.free
         for name, amount in shape.items:
             if free[name] < amount:
                 return False
         if shape.has_pod_affinity and self.topology.broken_rule(self, shape):
+            return False
+        if shape.volumes and self.volumes.exceeded_by(shape.volumes):
             return False
         return not shape.gpu or all(
             self.gpu_use[device] + min(shape.gpu, MILLI) <= MILLI
@@ -75,14 +98,34 @@ class Node(filters.NodeMetadata):
         return most
 
     def could_hold(self, shape: Shape) -> bool:
-        """Whether the shape would fit if all our allocations here ended. Foreign ones stay."""
+        """Whether the shape would fit once all that can leave has left.
+
+        Foreign work stays, and so do permanent allocations, such as a DaemonSet's pod.
+        """
         if not self.suits(shape):
             return False
+        staying = [(one.shape, one.devices) for one in self.foreign.values()]
+        staying += [(one.shape, one.devices) for one in self.required_by if one.is_permanent]
         for name, amount in shape.items:
-            foreign = sum(other.resources.get(name, 0) for other, _ in self.foreign.values())
-            if self.capacity.get(name, 0) - foreign < amount:
+            held = sum(other.resources.get(name, 0) for other, _ in staying)
+            if self.capacity.get(name, 0) - held < amount:
                 return False
-        return True
+        if shape.volumes and self._lacks_volumes_beside(shape, [other for other, _ in staying]):
+            return False
+        if not (shape.gpu and staying):
+            return True
+        in_use: Counter[int] = Counter()
+        for other, devices in staying:
+            in_use.update(dict.fromkeys(devices, min(other.gpu, MILLI)))
+        too_full = sum(use + min(shape.gpu, MILLI) > MILLI for use in in_use.values())
+        return len(self.gpus) - too_full >= shape.device_count
+
+    def _lacks_volumes_beside(self, shape: Shape, others: list[Shape]) -> bool:
+        left = NodeVolumes()
+        left.limits = self.volumes.limits
+        for other in others:
+            left.count(other.volumes, +1)
+        return bool(left.exceeded_by(shape.volumes))
 
     def pick_devices(self, shape: Shape) -> Devices:
         """The fullest GPUs that fit, which keeps idle ones idle. If too few fit, the emptiest."""

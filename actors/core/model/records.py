@@ -29,7 +29,8 @@ class Request:
     __slots__ = (
         "key", "app", "shape", "priority", "serial", "asked_at", "since", "max_runtime",
         "task_group", "placeholder", "preemptible", "may_preempt", "gang_id", "pending_gang",
-        "node", "devices", "granted", "stopping",
+        "node", "devices", "granted", "stopping", "allocation_tags", "originator",
+        "used_placeholder",
     )  # fmt: skip
 
     def __init__(self, ask: Ask, app: App, shape: Shape, serial: int, now: float) -> None:
@@ -38,8 +39,9 @@ class Request:
         self.shape = shape
         self.priority = ask.priority if app.priority is None else app.priority
         self.serial = serial  # its place in the order of arrival
-        self.asked_at = now if ask.since is None else ask.since
-        self.since = self.asked_at  # when it began to wait, or once granted, to run
+        # When it began to wait, or once granted, to run.
+        self.since = now if ask.since is None else ask.since
+        self.asked_at = self.since if ask.asked_at is None else ask.asked_at
         self.max_runtime = ask.max_runtime  # infinite if it has no time limit
         self.task_group = ask.task_group  # in a YuniKorn gang, the name of its task group
         self.placeholder = ask.placeholder  # it only holds capacity for a member of that group
@@ -51,6 +53,15 @@ class Request:
         self.devices: Devices = ()  # the GPUs that it is charged for there
         self.granted = False
         self.stopping = False
+        # These are only reported.
+        self.allocation_tags = ask.allocation_tags or None
+        self.originator = ask.originator
+        self.used_placeholder = ask.used_placeholder
+
+    @property
+    def is_permanent(self) -> bool:
+        """Like a DaemonSet's pod, it has no end, and nothing may evict it."""
+        return bool(self.shape.required_node) and self.max_runtime == inf and not self.stopping
 
     @property
     def ends_by(self) -> float:

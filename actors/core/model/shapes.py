@@ -10,7 +10,9 @@ from collections import Counter
 from collections.abc import Hashable
 from weakref import WeakValueDictionary
 
-from raykorn.protocol.filters import NodeFilter
+from msgspec.structs import replace
+
+from raykorn.protocol.filters import NodeFilter, VolumeUse
 from raykorn.protocol.messages import Ask, AskGang, Demand
 from raykorn.protocol.resources import GPU, MILLI, Resources, nonzero, total
 
@@ -20,8 +22,9 @@ Amounts = tuple[tuple[str, int], ...]  # resources, in the form that is quickest
 class Shape:
     __slots__ = (
         "resources", "items", "total_size", "gpu", "selector", "selector_text", "required_node",
-        "filter", "tags", "has_node_constraints", "has_pod_affinity", "members", "gang_resources",
-        "same_label", "same_required", "prefers_even", "kind", "is_valid", "__weakref__",
+        "filter", "tags", "volumes", "has_node_constraints", "has_pod_affinity", "members",
+        "gang_resources", "same_label", "same_required", "prefers_even", "kind", "is_valid",
+        "__weakref__",
     )  # fmt: skip
 
     def __init__(
@@ -32,6 +35,7 @@ class Shape:
         required_node: str = "",
         filter: NodeFilter | None = None,
         tags: tuple[str, ...] = (),
+        volumes: tuple[VolumeUse, ...] = (),
         members: tuple[Shape, ...] = (),
         gang_resources: Resources | None = None,
         same_label: str = "",
@@ -49,6 +53,7 @@ class Shape:
         self.required_node = required_node  # the only node that it may use, if it names one
         self.filter = filter  # a pod's tolerations, affinities and spread
         self.tags = tags  # what the filters of other pods see of it
+        self.volumes = volumes  # they count against its node's limits
         self.has_node_constraints = bool(selector or required_node or filter)
         # Whether it fits on a node also depends on which pods run on other nodes.
         self.has_pod_affinity = bool(filter and (filter.avoid or filter.near or filter.spread))
@@ -79,13 +84,27 @@ class Shape:
         counts = Counter(self.members or (self,))
         return [Demand(shape.resources, n * times, shape.selector) for shape, n in counts.items()]
 
-    def with_tags(self, tags: tuple[str, ...]) -> Shape:
+    def with_tags(self, tags: tuple[str, ...], volumes: tuple[VolumeUse, ...]) -> Shape:
         return Shape(
             self.resources,
             selector=self.selector,
             required_node=self.required_node,
             filter=self.filter,
             tags=tags,
+            volumes=volumes,
+        )
+
+    def excluding(self, nodes: frozenset[str]) -> Shape:
+        """The same needs, but not on the nodes of these names."""
+        filter = self.filter or NodeFilter()
+        return Shape(
+            self.resources,
+            selector=self.selector,
+            required_node=self.required_node,
+            filter=replace(filter, excluded=filter.excluded | nodes if filter.excluded else nodes),
+            tags=self.tags,
+            volumes=self.volumes,
+            gang_resources=self.gang_resources,
         )
 
     def covers(self, other: Shape) -> bool:
@@ -109,6 +128,7 @@ class Shapes:
             tuple(gang_resources.items()) if gang_resources else None,
             ask.filter,
             ask.tags,
+            ask.volumes,
         )
         if (shape := self._known.get(key)) is None:
             shape = self._known[key] = Shape(
@@ -117,6 +137,7 @@ class Shapes:
                 required_node=ask.required_node,
                 filter=ask.filter,
                 tags=ask.tags,
+                volumes=ask.volumes,
                 gang_resources=gang_resources,
             )
         return shape

@@ -1,5 +1,6 @@
 """The records of one partition, and the two decisions that change a request: grant and evict."""
 
+from raykorn.actors.core.model.latencies import Latencies
 from raykorn.actors.core.model.ledger import Ledger
 from raykorn.actors.core.model.node_index import NodeIndex
 from raykorn.actors.core.model.nodes import Node
@@ -35,6 +36,9 @@ class PartitionState:
         self.nominated: dict[Request, Node] = {}  # where each ask is nominated, oldest first
         # Evicted allocations whose capacity will be free for anyone once they are released.
         self.stopping: dict[str, Request] = {}
+        # By the tag of each disruption budget: how many more of its pods may be evicted.
+        self.disruptions_allowed: dict[str, int] = {}
+        self.latencies = Latencies()
 
         # What decisions leave for a later step of the pass.
         self.changed_apps: dict[App, None] = {}  # an ordered set of those that may change state

@@ -6,13 +6,21 @@ set of nodes that share one value of that label. The rules are judged by countin
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from raykorn.actors.core.model.filters import NodeMetadata, satisfies, untolerated_taint
 from raykorn.actors.core.model.shapes import Shape
-from raykorn.protocol.filters import EVERYWHERE, NODE_NAME, Near, NodeFilter, Spread
+from raykorn.protocol.filters import EVERYWHERE, NODE_NAME, Avoid, Near, NodeFilter, Spread
 
 K = TypeVar("K")
+
+
+class Crowd(NamedTuple):
+    """The pods that have a tag, in one domain."""
+
+    tag: str
+    topology: str
+    domain: str
 
 
 class Topology:
@@ -32,7 +40,7 @@ class Topology:
         for tag in tags:
             _add(self._by_node.setdefault(tag, Counter()), node, sign)
             for topology, counts in self._by_domain.get(tag, {}).items():
-                if (domain := _domain(node, topology)) is not None:
+                if (domain := domain_of(node, topology)) is not None:
                     _add(counts, domain, sign)
             if not self._by_node[tag]:
                 del self._by_node[tag]
@@ -47,19 +55,36 @@ class Topology:
         filter = shape.filter
         assert filter
         for rule in filter.avoid:
-            if _domain(node, rule.topology) in self._domain_counts(rule.tag, rule.topology):
+            if domain_of(node, rule.topology) in self._domain_counts(rule.tag, rule.topology):
                 return rule.why
         if filter.near and not self._is_near(node, filter.near, filter.near.tag in shape.tags):
             return "its pod affinity"
         for spread in filter.spread:
-            if (shape, spread) not in self._open_domains:
-                self._open_domains[shape, spread] = self._find_open_domains(shape, filter, spread)
-            if node.labels.get(spread.topology) not in self._open_domains[shape, spread]:
+            if not self._is_open(node, shape, spread):
                 return f"its spread over {spread.topology}"
         return ""
 
+    def crowded_domains(self, node: NodeMetadata, shape: Shape) -> list[Crowd]:
+        """The pods that keep the shape off the node, and that would let it on by leaving."""
+        filter = shape.filter
+        assert filter
+        rules: list[Avoid | Spread] = [
+            rule
+            for rule in filter.avoid
+            if domain_of(node, rule.topology) in self._domain_counts(rule.tag, rule.topology)
+        ]
+        rules += [rule for rule in filter.spread if not self._is_open(node, shape, rule)]
+        found = ((rule, domain_of(node, rule.topology)) for rule in rules)
+        return [Crowd(r.tag, r.topology, domain) for r, domain in found if domain is not None]
+
+    def _is_open(self, node: NodeMetadata, shape: Shape, spread: Spread) -> bool:
+        assert shape.filter
+        if (shape, spread) not in self._open_domains:
+            self._open_domains[shape, spread] = self._find_open_domains(shape, shape.filter, spread)
+        return node.labels.get(spread.topology) in self._open_domains[shape, spread]
+
     def _is_near(self, node: NodeMetadata, near: Near, carries_tag: bool) -> bool:
-        found = [(_domain(node, t), self._domain_counts(near.tag, t)) for t in near.topologies]
+        found = [(domain_of(node, t), self._domain_counts(near.tag, t)) for t in near.topologies]
         if any(domain is None for domain, _ in found):
             return False
         # As in Kubernetes, the first of a set of pods that want each other may go anywhere.
@@ -89,7 +114,7 @@ class Topology:
         if topology not in known:
             known[topology] = Counter()
             for node, count in self._by_node[tag].items():
-                if (domain := _domain(node, topology)) is not None:
+                if (domain := domain_of(node, topology)) is not None:
                     known[topology][domain] += count
         return known[topology]
 
@@ -98,7 +123,7 @@ class Topology:
         self._open_domains.clear()
 
 
-def _domain(node: NodeMetadata, topology: str) -> str | None:
+def domain_of(node: NodeMetadata, topology: str) -> str | None:
     return {NODE_NAME: node.name, EVERYWHERE: ""}.get(topology, node.labels.get(topology))
 
 

@@ -4,6 +4,7 @@ from raykorn.actors.core.policies.backfill.policy import Backfill
 from raykorn.actors.core.policies.budgets import Budgets
 from raykorn.actors.core.policies.fair_share import FairShareOverTime
 from raykorn.actors.core.policies.interface import Policy
+from raykorn.actors.core.policies.node_preferences import NodePreferences
 from raykorn.actors.core.policies.node_reservations import NodeReservations
 from raykorn.actors.core.policies.ordering import Ordering
 from raykorn.actors.core.policies.packing import GpuPacking
@@ -20,6 +21,7 @@ POLICIES: list[type[Policy]] = [
     SmallestFirst,  # raykorn.order
     FairShareOverTime,  # raykorn.fairshare.halflife
     GpuPacking,  # raykorn.packing
+    NodePreferences,  # a pod's preferred node affinity, and PreferNoSchedule
     Preemption,  # for a guarantee, a priority, a required node, and a lowered maximum
     Backfill,  # raykorn.reservation: backfill or strict
     NodeReservations,  # raykorn.reservation: node

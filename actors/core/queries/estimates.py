@@ -92,8 +92,10 @@ def _node_messages(state: PartitionState) -> Iterator[m.Message]:
         yield m.SetNode(
             node.name, node.capacity, node.labels, node.drained, "", node.taints, node.drain_at
         )
-        for key, (shape, _) in node.foreign.items():
-            yield m.SetForeign(key, node.name, shape.resources, shape.tags)
+        if node.volumes.limits:
+            yield m.SetVolumeLimits(node.name, dict(node.volumes.limits))
+        for key, (shape, _, _) in node.foreign.items():
+            yield m.SetForeign(key, node.name, shape.resources, shape.tags, shape.volumes)
 
 
 def _snapshot(state: PartitionState) -> Iterator[m.Message]:
@@ -136,6 +138,7 @@ def _as_ask(request: Request) -> m.Ask:
         stopping=request.stopping,
         filter=shape.filter,
         tags=shape.tags,
+        volumes=shape.volumes,
         max_runtime=request.max_runtime,
         gang_id=request.gang_id,
     )

@@ -79,7 +79,7 @@ def _node_usage(state: PartitionState) -> Iterator[str]:
         gpus: Counter[str] = Counter()
         requests = state.ledger.requests_on(node)
         ours = [(request.shape, request.devices) for request in requests]
-        for shape, devices in [*ours, *node.foreign.values()]:
+        for shape, devices in [*ours, *(foreign[:2] for foreign in node.foreign.values())]:
             used.update(shape.resources)
             gpus.update({str(device): min(shape.gpu, MILLI) for device in devices})
         charged = {name: node.capacity.get(name, 0) - free for name, free in node.free.items()}

@@ -23,6 +23,11 @@ def partition_metrics(source: RecordedPartition) -> PartitionMetrics:
         draining_nodes=len(state.nodes.by_name) - active,
         node_usage={name: list(map(len, nodes)) for name, nodes in deciles(source).items()},
         waits=Histogram(list(WAIT_BUCKETS), history.waits, history.waited),
+        latencies={
+            "scheduling": history.latencies.passes.histogram(),
+            "trynode": history.latencies.node_searches.histogram(),
+            "trypreemption": history.latencies.preemption_plans.histogram(),
+        },
     )
 
 
@@ -41,6 +46,7 @@ def _queue_resources(source: RecordedPartition) -> list[QueueResources]:
             allocated=amounts(allocated[queue]),
             pending=amounts(pending[queue]),
             preempting=amounts(preempting[queue]),
+            max_apps=queue.max_apps,
         )
         for queue in queues
     ]

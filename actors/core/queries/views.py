@@ -46,7 +46,7 @@ def node_views(state: PartitionState, offset: int, limit: int) -> list[NodeView]
                 labels=node.labels,
                 capacity=in_units(node.capacity),
                 used=in_units(held(granted)),
-                foreign=in_units(total(shape.resources for shape, _ in node.foreign.values())),
+                foreign=in_units(total(one.shape.resources for one in node.foreign.values())),
                 gpus=[min(node.gpu_use[device] / MILLI, 1.0) for device in node.gpus],
                 tasks=len(granted),
                 reserved_for=holder.app.id if holder else None,

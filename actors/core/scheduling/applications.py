@@ -247,6 +247,8 @@ class Applications:
         if not app.requests:
             self._state.ledger.set_running(app, False)
         self._enter(app, self._next_state(app, gang))
+        if app.state is AppState.ACCEPTED and app in self._has_run:  # while it was resuming
+            self._enter(app, self._next_state(app, gang))
 
     def _next_state(self, app: App, gang: PlaceholderGang | None) -> AppState:
         placeholders = len(gang.placeholders) if gang else 0

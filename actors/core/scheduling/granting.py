@@ -19,6 +19,7 @@ def grant_in_order(
 ) -> bool:
     """Returns whether it had done so many shares of work before it ran out of asks."""
     stop_at = state.work + shares * WORK_PER_PASS
+    clock, node_searches = state.latencies.clock, state.latencies.node_searches
     for _ in range(shares * STEPS_PER_PASS):
         if state.work >= stop_at:
             break
@@ -34,8 +35,10 @@ def grant_in_order(
             request = ask_class.first()
 
         # 2. Find a node for it, or for each member of its gang.
-        find_node = ask_class.pending_queue.order.find_node
-        if (placement := node_search.place(state, ask_class.shape, find_node)) is None:
+        find_node, began = ask_class.pending_queue.order.find_node, clock()
+        placement = node_search.place(state, ask_class.shape, find_node)
+        node_searches.add(clock() - began)
+        if placement is None:
             backlog.mark_unplaceable(ask_class)
             state.work += len(state.nodes.by_name) + len(ask_class.shape.members)
             continue

@@ -2,12 +2,14 @@
 
 from collections import OrderedDict, defaultdict
 
+from msgspec.structs import astuple
+
 from raykorn.actors.core.model.nodes import Node
 from raykorn.actors.core.model.records import Request
 from raykorn.actors.core.model.shapes import Shape
 from raykorn.actors.core.model.state import PartitionState
 from raykorn.actors.core.pending.backlog import Backlog
-from raykorn.protocol.messages import Cause, Devices, TaskGroups
+from raykorn.protocol.messages import Cause, Devices, Replacement, TaskGroups
 from raykorn.protocol.resources import Resources, exceeding
 
 
@@ -118,7 +120,9 @@ class PlaceholderGang:
         """It needs no more than the placeholder held, so no quota is checked."""
         self._first_replacements = [*self._first_replacements, member.key][:2]
         self._state.ledger.charge(member, node, devices[: member.shape.device_count])
-        self._state.outbox.append(self._state.grant(member, "its placeholder to end"))
+        member.used_placeholder = True
+        grant = self._state.grant(member, "its placeholder to end")
+        self._state.outbox.append(Replacement(*astuple(grant)))
 
 
 def _can_replace(member: Request, placeholder: Request) -> bool:
@@ -129,6 +133,6 @@ def _can_replace(member: Request, placeholder: Request) -> bool:
 
 def _is_filtered_out(node: Node, shape: Shape) -> bool:
     """Checked only once the placeholder has gone, since pod affinity must not count it."""
-    if node.mismatch(shape):
+    if node.mismatch(shape) or node.volumes.exceeded_by(shape.volumes):
         return True
     return shape.has_pod_affinity and bool(node.topology.broken_rule(node, shape))

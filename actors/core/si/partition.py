@@ -88,7 +88,7 @@ class SiPartition:
         elif "foreign" in tags and given.nodeID not in self.nodes:
             self._reject_ask(given, f"there is no node {given.nodeID}")
         elif "foreign" in tags:
-            self._send(m.SetForeign(key, given.nodeID, resources), now)
+            self._send(m.SetForeign(key, given.nodeID, resources, allocation_tags=dict(tags)), now)
         elif old and old.app.id != given.applicationID:
             self._reject_ask(given, f"that key belongs to application {old.app.id}")
         else:
@@ -100,6 +100,7 @@ class SiPartition:
                 return  # a repeat
             ask.required_node = tags.get("yunikorn.apache.org/requiredNode", "")
             ask.task_group, ask.placeholder = given.taskGroupName, given.placeholder
+            ask.allocation_tags, ask.originator = dict(tags), given.originator
             ask.preemptible = given.preemptionPolicy.allowPreemptSelf
             ask.may_preempt = given.preemptionPolicy.allowPreemptOther
             if (created := tags.get("creationTime", "")).isascii() and created.isdecimal():

@@ -16,6 +16,7 @@ from raykorn.actors.core.pending.obstacles.never_fits import (
     why_shape_never_fits,
     without_passing_filter,
 )
+from raykorn.protocol.filters import ATTACHMENTS
 from raykorn.protocol.resources import GPU, show, show_amount
 from raykorn.protocol.views import NEVER, Obstacle
 
@@ -29,7 +30,12 @@ class _Refusal(NamedTuple):
     resource: str = ""  # the one that is short, if that is the reason
 
 
-_FOR_JOBS = {
+_WORDING = {
+    filters.NO_STORAGE: _Refusal(
+        "volumes",
+        "has no free volume or storage capacity for its claims",
+        "have no free volume or storage capacity for its claims",
+    ),
     filters.EXCLUDED: _Refusal("excluded", "is excluded", "are excluded"),
     filters.AVOIDED: _Refusal("excluded", "is avoided for now, as it failed there", ""),
     filters.DRAINS_TOO_SOON: _Refusal(
@@ -87,7 +93,7 @@ def _refusals(
 ) -> Iterator[_Refusal]:
     if constraint := node.mismatch(shape):
         usual = _Refusal("selector", f"does not match {constraint}", f"do not match {constraint}")
-        yield _FOR_JOBS.get(constraint, usual)
+        yield _WORDING.get(constraint, usual)
         return
     if too_small := too_small_in(node, shape):
         needed = show({name: shape.resources[name] for name in too_small})
@@ -103,6 +109,11 @@ def _refusals(
             yield _Refusal("room", f"has {lack}", f"have {lack}", name)
     if shape.has_pod_affinity and (rule := node.topology.broken_rule(node, shape)):
         yield _Refusal("neighbours", f"is ruled out by {rule}", f"are ruled out by {rule}")
+    for pool in node.volumes.exceeded_by(shape.volumes):
+        if pool.startswith(ATTACHMENTS):
+            yield _Refusal("volumes", f"is at its limit of {pool}", f"are at their limit of {pool}")
+        else:  # the pods that have just been granted it take all that it has
+            yield _WORDING[filters.NO_STORAGE]
     if nodes.is_reserved_against(node, shape):
         yield _Refusal("reserved", "is reserved for another task", "are reserved for other tasks")
 
@@ -110,7 +121,7 @@ def _refusals(
 def _holdings(state: PartitionState, nodes: Collection[Node], names: Collection[str]) -> Holdings:
     """Who holds these resources on these nodes. Foreign allocations have no job id."""
     held = [(r.app.id, r.shape) for node in nodes for r in state.ledger.requests_on(node)]
-    held += [("", foreign) for node in nodes for foreign, _ in node.foreign.values()]
+    held += [("", foreign.shape) for node in nodes for foreign in node.foreign.values()]
     for job, shape in held:
         if amounts := {name: shape.resources[name] for name in names if name in shape.resources}:
             yield job, amounts

@@ -50,8 +50,10 @@ def earliest_start(
                     return Plan(start, members_on)
             if (following := next(ending, None)) is None:
                 return None
-            start, request = following
             state.work += 1
+            if following[1].is_permanent:
+                continue
+            start, request = following
             for quota, name in excess:
                 if quota in request.app.limits:
                     excess[quota, name] -= request.shape.resources.get(name, 0)

@@ -238,7 +238,7 @@ class BackfillReservation:
         return list(filter(self._ends_in_time, requests))
 
     def _ends_in_time(self, request: Request) -> bool:
-        return self._ends_by(request) <= self.plan.start
+        return self._ends_by(request) <= self.plan.start and not request.is_permanent
 
     def _ends_by(self, request: Request) -> float:
         return min(request.ends_by, self.evictions.get(request, inf))

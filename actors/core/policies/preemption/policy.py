@@ -5,7 +5,8 @@ Theory of operation
 An ask that has waited for its queue's `preemption.delay` may become a preemptor.
 `policies/eligibility.py` says which allocations it may evict, and `victims.py` and `gang.py`
 choose among those. A plan counts only if the ask would then wholly fit, and no victim could be
-spared.
+spared. Victims may go for what they hold, or because a rule about other pods forbids the ask to
+run beside them.
 
 An eviction takes time. A victim stays charged, as stopping, until the shim releases it. So that
 nobody else takes what it frees, the preemptor is nominated at once, which charges it to its node
@@ -197,13 +198,17 @@ class Preemption(Policy):
 
     def _preempt_for_group(self, trial: Trial, planner: Planner, group: AskGroup) -> bool:
         """Nominate its asks one by one. Returns False if one that was due could not preempt."""
+        latencies = self.state.latencies
         while group.priorities:
             preemptor = group.first()
             if not (may_preempt(preemptor) and self._sweep.has_come(delay_ends_at(preemptor))):
                 break
             if planner.why_not(group.ask_class, preemptor) or self._has_done_its_share():
                 return False
-            if (plan := planner.plan(preemptor)) is None:
+            began = latencies.clock()
+            plan = planner.plan(preemptor)
+            latencies.preemption_plans.add(latencies.clock() - began)
+            if plan is None:
                 self._lacked_victims = True
                 return False
             self._plans_made += 1

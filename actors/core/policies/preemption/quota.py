@@ -7,6 +7,7 @@ from raykorn.actors.core.model.ranking import Key
 from raykorn.actors.core.model.records import Request
 from raykorn.actors.core.model.state import PartitionState
 from raykorn.actors.core.policies.eligibility import Candidates, evictable, keeps_guarantees
+from raykorn.actors.core.policies.preemption.disruption import DisruptionBudgets
 from raykorn.actors.core.policies.preemption.victims import (
     amount_held,
     choose_victims,
@@ -60,5 +61,6 @@ class QuotaPreemption:
             return not exceeding(queue.used, queue.max)
 
         order = sorted(keys, key=keys.__getitem__)
-        victims, _ = choose_victims(self._state.ledger, order, may_evict, is_enough)
+        ledger, budgets = self._state.ledger, DisruptionBudgets(self._state)
+        victims, _ = choose_victims(ledger, budgets, lambda: order, may_evict, is_enough)
         return victims

@@ -1,10 +1,9 @@
 """Applications, in the JSON of YuniKorn's REST API."""
 
-from collections import Counter
 from collections.abc import Mapping
 
+from raykorn.actors.core.history.applications import AppHistory
 from raykorn.actors.core.history.recorded_partition import RecordedPartition
-from raykorn.actors.core.history.recorder import AppHistory
 from raykorn.actors.core.model.records import App
 from raykorn.actors.core.policies.node_reservations import NodeReservations
 from raykorn.actors.core.queries.reports.common import (
@@ -65,6 +64,9 @@ def _records(source: RecordedPartition, state: str) -> Mapping[str, AppHistory]:
 
 def _describe(source: RecordedPartition, record: AppHistory, explainer: Explainer) -> Json:
     request, (last_change, state) = record.request, record.states[-1]
+    is_active = source.history.active.get(request.id) is record
+    if app := source.state.apps[request.id] if is_active else None:
+        record.note_usage(app)
     fields: Json = {
         "applicationID": request.id,
         "partition": source.state.config.name,
@@ -77,9 +79,20 @@ def _describe(source: RecordedPartition, record: AppHistory, explainer: Explaine
         "stateLog": [
             {"time": nanoseconds(at), "applicationState": s} for at, s in record.states[1:]
         ],
+        "maxUsedResource": amounts(record.peak),
+        "placeholderData": [
+            {
+                "taskGroupName": one.group,
+                "count": one.count,
+                "minResource": amounts(one.size),
+                "replaced": one.replaced,
+                "timedout": one.timed_out,
+            }
+            for one in record.placeholders.values()
+        ],
     }
-    if source.history.active.get(request.id) is record:
-        return present(fields | _holdings(source, source.state.apps[request.id], explainer))
+    if app:
+        return present(fields | _holdings(source, app, explainer))
     return present(fields | {"finishedTime": nanoseconds(last_change)})
 
 
@@ -91,7 +104,6 @@ def _holdings(source: RecordedPartition, app: App, explainer: Explainer) -> Json
         source.partition.policies[NodeReservations].nodes,
     )
     reserved = [request for request in waiting if request.key in reserved_nodes]
-    placeholders = Counter((r.task_group, r.shape) for r in app.requests.values() if r.placeholder)
     asks = list(map(request_info, waiting))
     for ask, request in zip(asks, waiting, strict=True):
         if request in backlog and (reason := explainer.summary(backlog.class_of(request))):
@@ -104,8 +116,4 @@ def _holdings(source: RecordedPartition, app: App, explainer: Explainer) -> Json
         "hasReserved": bool(reserved),
         "reservations": [request.key for request in reserved],
         "maxRequestPriority": backlog.pending_app(app).priority,
-        "placeholderData": [
-            {"taskGroupName": group, "count": count, "minResource": amounts(shape.resources)}
-            for (group, shape), count in placeholders.items()
-        ],
     }

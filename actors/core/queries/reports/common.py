@@ -43,6 +43,8 @@ def present(fields: Json) -> Json:
 def request_info(request: Request) -> Json:
     fields = {
         "allocationKey": request.key,
+        "allocationTags": request.allocation_tags,
+        "originator": request.originator,
         "requestTime": nanoseconds(request.asked_at),
         "resource": amounts(request.shape.resources),
         "priority": str(request.priority),
@@ -56,6 +58,7 @@ def request_info(request: Request) -> Json:
             "nodeId": request.node.name,
             "allocationTime": nanoseconds(request.since),
             "allocationDelay": nanoseconds(request.since) - nanoseconds(request.asked_at),
+            "placeholderUsed": request.used_placeholder,
             "preempted": request.stopping,
         }
     return present(fields)

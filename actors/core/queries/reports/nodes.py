@@ -76,20 +76,23 @@ def _describe(source: RecordedPartition, node: Node) -> Json:
     fields = {
         "nodeID": node.name,
         "hostName": node.labels.get("si.io/hostname", node.name),
-        "rackName": node.labels.get("si.io/rackname"),
+        "rackName": node.labels.get("si.io/rackname", "/rack-default"),
         "attributes": node.labels,
         "capacity": amounts(node.capacity),
         "allocated": amounts(held(granted)),
-        "occupied": amounts(total(shape.resources for shape, _ in node.foreign.values())),
+        "occupied": amounts(total(one.shape.resources for one in node.foreign.values())),
         "available": amounts(free, zeros=True),
         "utilized": percentages(held(granted), node.capacity),
         "allocations": list(map(request_info, granted)),
-        "foreignAllocations": [
-            {"allocationKey": key, "nodeId": node.name, "resource": amounts(shape.resources)}
-            for key, (shape, _) in node.foreign.items()
-        ],
+        "foreignAllocations": [_foreign_info(node, key) for key in node.foreign],
         "schedulable": node.schedulable,
         "isReserved": holder is not None,
         "reservations": [holder.key] if holder else [],
     }
     return present(fields)
+
+
+def _foreign_info(node: Node, key: str) -> Json:
+    shape, _, tags = node.foreign[key]
+    fields = {"allocationKey": key, "nodeId": node.name, "resource": amounts(shape.resources)}
+    return fields | present({"allocationTags": tags})

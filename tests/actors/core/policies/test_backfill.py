@@ -252,9 +252,9 @@ def test_behind_a_task_with_no_limit_one_passes_that_is_no_longer_than_the_wait_
 def test_a_task_that_never_ends_does_not_pin_a_reservation_to_its_node():
     core = backfilling(cpu=2)
     core.node("n2", cpu=2)
-    core.ask("b-1", "b-2", required_node="n2")
+    core.ask("b-1", "b-2", node="n2")
     core.wait(1)
-    core.ask("c-1", cpu=2, required_node="n1")
+    core.ask("c-1", cpu=2, node="n1")
     core.ask("a-1", cpu=2)
     core.wait(1)
     assert [node.name for node in core.backfill_reservations.first.plan.members_on] == ["n1"]
