@@ -109,6 +109,8 @@ class Supervisor(SupervisorCalls):
     # Calls from the API
 
     async def status(self) -> StatusView:
+        problem = self._actors.config_problem()
+        admission_url = self._config.kubernetes.admission_url
         return StatusView(
             actors=self._actors.status(),
             api_url=self._url,
@@ -125,6 +127,10 @@ class Supervisor(SupervisorCalls):
             journal=str(self._journal.address),
             journal_error=self._journal.problem,
             standbys=self._journal.standbys,
+            config_error=problem.text if problem else "",
+            scheduling=not (problem and problem.stops_scheduling),
+            admission_url=admission_url,
+            admission_error=admission_url and self._api.admission_error,
         )
 
     async def call_actor(self, name: str, call: Call, restart_timeout: float) -> bytes:
@@ -191,7 +197,11 @@ class Supervisor(SupervisorCalls):
         if self._is_standby and not self._config.journal:
             raise BadInput(f"a standby needs its leader's journal; set `journal: {EXAMPLE}`")
         chosen_exporter(os.environ)
-        if self._config.backend == "kubernetes" and not find_spec("kubernetes_asyncio"):
+        extra = [
+            "kubernetes_asyncio",
+            *(["cryptography"] if self._config.kubernetes.admission else []),
+        ]
+        if self._config.backend == "kubernetes" and not all(map(find_spec, extra)):
             raise BadInput(
                 'the kubernetes backend is an extra; add it with: pip install ".[kubernetes]"'
             )
@@ -201,6 +211,9 @@ class Supervisor(SupervisorCalls):
         self._lifecycle.own("API port", self._listener.close)
         self._url = url_of(self._config.api, self._listener.getsockname()[1])
         self._warn(warnings + more + notes)
+        if files := os.environ.get("KUBECONFIG"):  # its paths may be relative to the user's folder
+            named = filter(None, files.split(os.pathsep))
+            os.environ["KUBECONFIG"] = os.pathsep.join(map(os.path.abspath, named))
         os.chdir(self._state.logs)  # Ray would put the user's folder on its workers' import path
         self._api = ApiSupervisor(self._state, self._listener, self._fail)
         self._lifecycle.own("API process", self._api.stop)
@@ -269,7 +282,7 @@ class Supervisor(SupervisorCalls):
         from raykorn.cluster.launch.backends import FOR_JOBS, FOR_PODS
 
         if on_kubernetes := self._config.backend == "kubernetes":
-            await self._backend.prepare()
+            self._warn(await self._backend.prepare())
         kinds = FOR_PODS if on_kubernetes else FOR_JOBS
         hang_timeout, env = self._config.supervisor.hang_timeout, self._ray.actor_environment()
         tracer = Tracer(self._cluster, "supervisor", self._state.spans)
@@ -282,17 +295,24 @@ class Supervisor(SupervisorCalls):
         self._lifecycle.own("watchers", self._background.cancel)
         if isinstance(self._ray, JoinedRay):
             self._background.spawn(self._watch_ray())
-        shortfalls, _ = await asyncio.gather(
-            self._backend.prepare(), self._actors.start(may_fail=not self._is_standby)
-        )
-        self._warn(shortfalls)
+        starting = self._actors.start(may_fail=not self._is_standby)
+        if on_kubernetes:
+            await starting
+            self._warn([problem.text] if (problem := self._actors.config_problem()) else [])
+        else:
+            shortfalls, _ = await asyncio.gather(self._backend.prepare(), starting)
+            self._warn(shortfalls)
 
     async def _serve(self) -> None:
         self._lifecycle.own("API", self._api.stop)  # again, so that it stops before the actors
         self._lifecycle.own("API address", partial(self._state.api_url.unlink, missing_ok=True))
         path = (await in_thread(self._ray.node_environment)).get("PATH", "")
         setup = ApiSetup(self._config, self._state.path, time.time(), self._journal.database, path)
+        setup = setup._replace(queues=self._queues.text)
         await self._journal.patiently(partial(self._api.open, setup, self))
+        admission = self._config.kubernetes.admission
+        if admission and admission.url and self._api.admission_error:
+            self._warn([f"the admission webhook: {self._api.admission_error}"])
         write_private(self._state.api_url, self._url)
         self._start_maintenance()
 

@@ -16,11 +16,24 @@ metadata:
   name: raykorn
 rules:
   - apiGroups: [""]
-    resources: [nodes, namespaces, persistentvolumeclaims, persistentvolumes]
+    resources: [nodes]
     verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [list, watch, get]
   - apiGroups: [scheduling.k8s.io]
     resources: [priorityclasses]
+    verbs: [list, watch, get]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
     verbs: [list, watch]
+  - apiGroups: [storage.k8s.io]
+    resources: [storageclasses, csidrivers, csinodes, csistoragecapacities]
+    verbs: [list, watch]
+  # patch reserves a volume for a claim, or names a claim's node to its provisioner.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims, persistentvolumes]
+    verbs: [list, watch, patch]
   # get settles a bind; create makes placeholders; delete removes them, and victims.
   - apiGroups: [""]
     resources: [pods]
@@ -34,6 +47,11 @@ rules:
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create]
+  # The admission webhook registers itself, under the Lease's name.
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    resourceNames: [raykorn-yunikorn]
+    verbs: [create, patch, delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -58,6 +76,14 @@ rules:
   # The Lease is named raykorn-<scheduler_name>.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
+    resourceNames: [raykorn-yunikorn]
+    verbs: [get, update]
+  # A Secret of the same name holds the webhook's certificate authority.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
+  - apiGroups: [""]
+    resources: [secrets]
     resourceNames: [raykorn-yunikorn]
     verbs: [get, update]
 ---

@@ -50,11 +50,19 @@ class Call(NamedTuple):
         return await getattr(target, self.method)(*self.args, **self.kwargs)
 
 
+class ConfigProblem(NamedTuple):
+    """Why the queues in Kubernetes' ConfigMaps are not in force."""
+
+    text: str
+    stops_scheduling: bool  # no others are in force either
+
+
 class Health(NamedTuple):
     state: LifecycleState
     step: str  # the start step under way or, once it runs, a note for `status`
     pid: int
     error: str  # why it failed
+    config_problem: ConfigProblem | None = None
 
 
 @dataclass

@@ -18,6 +18,7 @@ class ApiSetup(NamedTuple):
     database: PostgresAddress | None = None  # unless the journal is in the state folder
     node_path: str = ""  # the PATH of this machine's Ray node, which its tasks inherit
     grpc_address: str | None = None  # of the process before this one, whose port it keeps
+    queues: str = ""  # the queue file of the configuration, for the admission webhook
 
 
 class ApiCalls(Protocol):
@@ -26,8 +27,11 @@ class ApiCalls(Protocol):
     async def open(self, setup: ApiSetup) -> str:
         """Begin to serve. Returns the gRPC server's address."""
 
-    async def health(self, after: float) -> None:
-        """Answers after a delay, so a caller that keeps one waiting sees a death at once."""
+    async def health(self, after: float) -> str:
+        """Answers after a delay, so a caller that keeps one waiting sees a death at once.
+
+        Returns what is wrong with the admission webhook, if anything.
+        """
 
 
 class SupervisorCalls(Protocol):

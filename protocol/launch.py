@@ -124,12 +124,47 @@ class Listener(Model):
     allow_plaintext: bool = False  # allows a host other than loopback without TLS
 
 
+class AdmissionSection(Model):
+    """Where the admission webhook listens, and how the API server reaches it."""
+
+    host: Annotated[str, AfterValidator(_parse_host)] = "127.0.0.1"
+    port: int = Field(9089, ge=1, le=65535)
+    url: Text = ""  # after `read_launch_config`, exactly one of these two is set
+    service: Text = Field("", pattern=r"^([a-z]([a-z0-9-]{0,61}[a-z0-9])?)?$")
+    failure_policy: Literal["Ignore", "Fail"] = "Ignore"
+
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, url: str) -> str:
+        address = r"([A-Za-z0-9_.-]{1,253}|\[[0-9a-fA-F:.]{2,45}\])(?::([0-9]{1,5}))?"
+        match = re.fullmatch(rf"https://{address}/?", url)
+        if url and not (match and 0 < int(match[2] or 443) < 2**16):
+            raise ValueError(f"{quote(url)} is not https://HOST or https://HOST:PORT")
+        if match and match[1].startswith("["):
+            _parse_host(match[1][1:-1])
+        return url.removesuffix("/")
+
+
 class KubernetesSection(Model):
     kubeconfig: Text = ""
     context: Text = ""
     scheduler_name: Text = "yunikorn"  # the schedulerName of the pods that we schedule
     namespace: Text = Field("yunikorn", pattern=r"^[a-z0-9-]{1,63}$")  # of the Lease and ConfigMaps
     lease: Seconds = Field(15.0, ge=3)  # the duration of the leader's Lease
+    admission: AdmissionSection | None = None
+
+    @property
+    def own_objects_name(self) -> str:
+        """Of the Lease, and of the webhook's Secret and registrations."""
+        return f"raykorn-{self.scheduler_name}"
+
+    @property
+    def admission_url(self) -> str:
+        """Where the API server calls the webhook. Empty if there is none."""
+        if self.admission is None:
+            return ""
+        inside = f"https://{self.admission.service}.{self.namespace}.svc:{self.admission.port}"
+        return self.admission.url or inside
 
 
 @with_options({name: OPTIONS[name] for name in ("gpu", "memory", "bundles", "queue")})
@@ -217,6 +252,8 @@ def read_launch_config(path: Path) -> tuple[LaunchConfig, list[str]]:
         report.error(("ray", "nodes"), "the kubernetes backend takes its nodes from Kubernetes")
     if kubeconfig := config.kubernetes.kubeconfig:
         config.kubernetes.kubeconfig = str(path.absolute().parent / Path(kubeconfig).expanduser())
+    if admission := config.kubernetes.admission:
+        _check_admission(report, admission, config.backend)
     if config.ray.address != "local" and config.ray.nodes:
         report.error(("ray", "nodes"), "a cluster that already runs has its own nodes")
     if config.ray.address != "local" and config.backend != "ray":
@@ -237,6 +274,21 @@ def read_launch_config(path: Path) -> tuple[LaunchConfig, list[str]]:
     for section, listener in (("api", config.api), ("grpc", config.grpc)):
         _check_listener(report, section, listener, path.absolute().parent)
     return config, report.conclude()
+
+
+def _check_admission(report: Report, admission: AdmissionSection, backend: str) -> None:
+    place = ("kubernetes", "admission")
+    if backend != "kubernetes":
+        report.error(place, f"the {backend} backend has no pods to admit; set backend: kubernetes")
+    if admission.service and "host" not in admission.model_fields_set:
+        admission.host = "0.0.0.0"  # a Service sends to the pod's own address
+    if admission.url and admission.service:
+        report.error((*place, "service"), "give either a url or a service, and not both")
+    elif not (admission.url or admission.service):
+        host = ipaddress.ip_address(admission.host)
+        if host.is_unspecified:
+            report.error((*place, "host"), f"{host} is no address to call; add a url or a service")
+        admission.url = f"https://{f'[{host}]' if host.version == 6 else host}:{admission.port}"
 
 
 def _check_listener(report: Report, section: str, listener: Listener, folder: Path) -> None:

@@ -1,8 +1,10 @@
 """Checks a listener's certificate before it is served, and pins a client to it."""
 
+import os
 import re
 import ssl
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from raykorn.protocol.errors import BadInput
@@ -16,6 +18,14 @@ def own_certificate(path: Path) -> str:
     if not found:
         raise BadInput(f"{path} holds no PEM certificate")
     return f"{found[0]}\n"
+
+
+@contextmanager
+def memory_file(content: bytes) -> Iterator[str]:
+    """A path for the `ssl` module, which reads keys only from files. Nothing reaches a disk."""
+    with open(os.memfd_create("tls"), "wb", buffering=0) as file:
+        file.write(content)
+        yield f"/proc/{os.getpid()}/fd/{file.fileno()}"
 
 
 def pinned_to(certificate: str) -> ssl.SSLContext:

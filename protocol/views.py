@@ -256,6 +256,10 @@ class StatusView(Struct):
     journal: str = ""  # its file's path, or its database's URL without a password
     journal_error: str = ""  # why that database cannot be reached now
     standbys: list[str] = []  # each one's host and state folder
+    config_error: str = ""  # on Kubernetes, why the ConfigMaps' queues are not in force
+    scheduling: bool = True  # false while no queues at all are in force
+    admission_url: str = ""  # where the API server calls the admission webhook, if it is on
+    admission_error: str = ""  # why it may not be working
 
 
 class AuditSnapshot(Struct):

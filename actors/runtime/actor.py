@@ -27,7 +27,7 @@ from raykorn.actors.runtime.lifecycle import (
     in_thread,
 )
 from raykorn.actors.store.address import JournalAddress
-from raykorn.protocol.actor_calls import ActorCalls, Call, Health, StopReport
+from raykorn.protocol.actor_calls import ActorCalls, Call, ConfigProblem, Health, StopReport
 from raykorn.protocol.backend import Backend
 from raykorn.protocol.errors import RaykornError, Unavailable, describe
 from raykorn.tracing.spans import Step
@@ -100,9 +100,8 @@ class Actor(ActorCalls):
         await asyncio.sleep(after)
         self._heartbeat.beat()
         error = describe(self.lifecycle.failure) if self.lifecycle.failure else ""
-        return Health(
-            self.lifecycle.state, self.lifecycle.step or self.status_detail(), os.getpid(), error
-        )
+        step = self.lifecycle.step or self.status_detail()
+        return Health(self.lifecycle.state, step, os.getpid(), error, self.config_problem())
 
     async def serve(self, call: Call) -> bytes:
         self._heartbeat.beat()
@@ -114,6 +113,9 @@ class Actor(ActorCalls):
     def status_detail(self) -> str:
         """A note that `raykorn status` shows while the actor runs."""
         return ""
+
+    def config_problem(self) -> ConfigProblem | None:
+        return None
 
     async def start_tracing(self) -> None:
         log_to(self.setup.logs / f"{self.name}.log")

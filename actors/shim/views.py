@@ -115,7 +115,8 @@ def own_obstacle(job: Job, task: Task | None) -> Obstacle | None:
             "max-running", f"at most {job.spec.max_running} of its tasks may run at once"
         )
     if task and task.node and task.started is None:
-        delay = f": {task.reason}" if task.stage is Stage.RESERVING and task.reason else ""
+        is_delayed = task.reason and (task.pod or task.stage is Stage.RESERVING)
+        delay = f": {task.reason}" if is_delayed else ""
         return Obstacle("starting", f"starting on node {task.node}{delay}", nodes=[task.node])
     if task and task.stage is Stage.DELAYED and task.pod:
         return Obstacle("held", f"pod {task.pod}: {task.reason}")

@@ -32,6 +32,8 @@ from raykorn.protocol.resources import CPU, GPU, MEMORY, MILLI, Resources, times
 # resource's own name has a space.
 MEASURED = "measured "
 AT_ONCE = 30.0  # seconds, which are enough to load a framework and open a GPU
+# A placeholder pod has a task's record, but is not one of its job's tasks. Its index begins here.
+FIRST_PLACEHOLDER = 10**9
 
 
 class Stage(StrEnum):
@@ -166,6 +168,10 @@ class Task(Struct, omit_defaults=True, eq=False):
         return attempt_key(job_id(self.job), self.index, self.attempt)
 
     @property
+    def is_placeholder(self) -> bool:
+        return self.index >= FIRST_PLACEHOLDER
+
+    @property
     def node_may_be_at_fault(self) -> bool:
         """Of an attempt that has failed: whether it did so by itself, before it could get far."""
         at_once = self.started is None or (self.finished or 0) - self.started <= AT_ONCE
@@ -207,6 +213,7 @@ class Job(Struct, omit_defaults=True, eq=False):
     finished: float | None = None  # when it reached a final state
     warnings: list[str] = []  # the first few that its nodes have given
     app: str = ""  # for pods, their application's id, by which the core knows the job
+    placeholders: int = 0  # how many placeholder pods it has had
     submitted_by: Requester | None = None  # until it is accepted: whose rights are checked
     is_admins: bool = False  # its user submitted it with an admin's token
     held_by: str = ""  # the user who has held it
@@ -310,6 +317,8 @@ class Settings(Struct, omit_defaults=True):
     drained: list[str] = []  # the names of the drained nodes
     drains: dict[str, Drain] = {}  # by name: of those, and of the nodes that are to be drained
     spent_budgets: list[tuple[str, str]] = []  # the queue and resource of each that was announced
+    # On Kubernetes, the ConfigMaps' other keys. None until those have been in force.
+    config_map_options: dict[str, str] | None = None
 
     def drain_times(self) -> list[float]:
         """When nodes are still to be drained, in order."""
@@ -322,6 +331,7 @@ class Counters(Struct):
 
     job: int = 0
     placement_group: int = msgspec.field(default=0, name="reservation")
+    newest_pod: float | None = None  # when the newest pod that has had a task was created
 
 
 class EventKind(StrEnum):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from raykorn.actors.shim.jobs import dependencies, translate
 from raykorn.actors.shim.views import job_view, own_obstacles, task_view
 from raykorn.actors.store.journal import Filter, Journal, JournalError
-from raykorn.actors.store.records import Drain, Job, Stage, Task
+from raykorn.actors.store.records import FIRST_PLACEHOLDER, Drain, Job, Stage, Task
 from raykorn.cluster.api import history, isolation, log_text
 from raykorn.cluster.api.service import Service, core_timeout
 from raykorn.cluster.api.tokens import ADMIN, Caller, os_groups
@@ -277,7 +277,8 @@ class Jobs:
         except NotFound:
             has_pods = self._service.config.backend == "kubernetes"
             if has_pods and (found := await self._service.read(lambda journal: journal.named(id))):
-                return found
+                number, index = found  # a placeholder stands for its job
+                return number, None if (index or 0) >= FIRST_PLACEHOLDER else index
             raise
 
     def may_access(self, job: Job) -> bool:

@@ -1,8 +1,10 @@
-"""The API's process, which serves HTTP and gRPC, and sends the webhooks.
+"""The API's process, which serves HTTP, gRPC and Kubernetes' admission, and sends notifications.
 
 `launch/api_supervisor.py` starts it. It reads jobs from the journal, and reaches the actors through
 the supervisor. So it needs no Ray, and no request can make the supervisor late.
 """
+
+from __future__ import annotations
 
 import asyncio
 import os
@@ -11,6 +13,7 @@ import socket
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from raykorn.actors.runtime.actor import log_to
 from raykorn.actors.runtime.gc_tuning import tune_garbage_collector
@@ -25,6 +28,9 @@ from raykorn.protocol.api_calls import ApiCalls, ApiSetup
 from raykorn.protocol.errors import BadInput, RaykornError, describe
 from raykorn.protocol.tls import own_certificate
 
+if TYPE_CHECKING:  # it needs the extra `kubernetes`
+    from raykorn.cluster.backends.kubernetes.admission.webhook import AdmissionWebhook
+
 MAX_OPEN_FILES = 65536  # each connection is one
 
 
@@ -33,6 +39,7 @@ class ApiMain(ApiCalls):
         self._channel = channel
         self._listener = listener
         self._lifecycle = Lifecycle()
+        self._admission: AdmissionWebhook | None = None
 
     async def run(self) -> None:
         await self._channel.serve(self)
@@ -59,13 +66,26 @@ class ApiMain(ApiCalls):
         self._lifecycle.own("gRPC", si_server.close)
         grpc_address = await _open_grpc(si_server, setup)
         await server.open(self._listener)
+        if setup.config.kubernetes.admission:
+            await self._open_admission(setup)
         tune_garbage_collector()
         return grpc_address
 
-    async def health(self, after: float) -> None:
+    async def _open_admission(self, setup: ApiSetup) -> None:
+        from raykorn.cluster.backends.kubernetes.admission.webhook import AdmissionWebhook
+        from raykorn.cluster.backends.kubernetes.connection import ConnectionConfig
+
+        settings, partition = setup.config.kubernetes, setup.config.partition
+        config = ConnectionConfig(settings, "", partition, setup.queues, dict(os.environ))
+        self._admission = AdmissionWebhook(config, self._lifecycle.fail)
+        self._lifecycle.own("admission webhook", self._admission.close)
+        await self._admission.open(waits=setup.grpc_address is None)  # only `up` waits
+
+    async def health(self, after: float) -> str:
         await asyncio.sleep(after)
         if self._lifecycle.failure:
             raise RaykornError(describe(self._lifecycle.failure))
+        return self._admission.problem if self._admission else ""
 
 
 async def _open_grpc(server: SiServer, setup: ApiSetup) -> str:

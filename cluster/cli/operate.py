@@ -128,6 +128,10 @@ def status(as_json: AsJson = False) -> None:
     print(f"State   {plain(view.state_dir)}")
     if view.journal.startswith("postgres"):
         print(f"Journal {plain(view.journal_error or view.journal)}")
+    if view.config_error:
+        print(f"Config  {plain(view.config_error)}")
+    if view.admission_url:
+        print(f"Webhook {plain(view.admission_error or view.admission_url)}")
     for standby in view.standbys:
         print(f"Standby {plain(standby)}")
     if view.jaeger_url:

@@ -28,6 +28,7 @@ from raykorn.protocol.actor_calls import (
     ActorCalls,
     ActorHandle,
     Call,
+    ConfigProblem,
     Health,
     LifecycleState,
     StopReport,
@@ -60,6 +61,7 @@ class ManagedActor:
     process: psutil.Process | None = None  # known once it has answered a health check
     state: str = LifecycleState.NEW  # or RESTARTING or CRASH_LOOP, between incarnations
     step: str = ""  # the start step that it last reported
+    config_problem: ConfigProblem | None = None  # as it last reported while it ran
     error: str = ""  # why the previous incarnation ended
     failures: int = 0  # in a row, for the back-off
     restarts: int = 0
@@ -136,6 +138,9 @@ class ActorSupervisor:
             )
             for name, actor in self._actors.items()
         ]
+
+    def config_problem(self) -> ConfigProblem | None:
+        return next(filter(None, (actor.config_problem for actor in self._actors.values())), None)
 
     async def call(self, name: str, call: Call, restart_timeout: float) -> bytes:
         """The pickled result. It waits so long for the actor to run, then raises Unavailable."""
@@ -238,6 +243,8 @@ class ActorSupervisor:
             running = actor.state == LifecycleState.RUNNING
             health = await self._health(actor, 0.5 if running else 0.05, self._hang_timeout)
             actor.step = health.step
+            if health.state is LifecycleState.RUNNING:
+                actor.config_problem = health.config_problem
             self._require_journal()
             if health.state in (LifecycleState.STOPPED, LifecycleState.FAILED):
                 actor.state = LifecycleState.FAILED

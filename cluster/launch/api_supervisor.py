@@ -28,6 +28,7 @@ from raykorn.protocol.api_calls import ApiCalls, ApiSetup, SupervisorCalls
 from raykorn.protocol.compat import python_module
 from raykorn.protocol.errors import RaykornError, describe
 from raykorn.protocol.launch import Listener, Tls
+from raykorn.protocol.tls import memory_file
 
 LOAD_TIMEOUT = 120.0
 STOP_TIMEOUT = 3.0
@@ -54,6 +55,7 @@ class ApiProcess:
         self.process = psutil.Process(self._child.pid)
         self._channel: Channel | None = None
         self._calls: ApiCalls  # set by `open`
+        self.admission_error = "the API's process is starting"
 
     @property
     def was_opened(self) -> bool:
@@ -65,13 +67,14 @@ class ApiProcess:
         self._calls = self._channel.other_end
         watchdog = Watchdog(LOAD_TIMEOUT, ProcessShare(self.process))
         grpc_address: str = await watchdog.wait(self._calls.open(setup))
+        self.admission_error = await watchdog.wait(self._calls.health(0))
         return grpc_address
 
     async def watch(self, hang_timeout: float) -> None:
         """Never returns. It raises when the process has died or hung."""
         while True:
             watchdog = Watchdog(HEALTH_EVERY + hang_timeout, ProcessShare(self.process))
-            await watchdog.wait(self._calls.health(HEALTH_EVERY))
+            self.admission_error = await watchdog.wait(self._calls.health(HEALTH_EVERY))
 
     async def stop(self, grace: float) -> None:
         """The process is gone when this returns. It has `grace` seconds to finish its replies."""
@@ -104,6 +107,10 @@ class ApiSupervisor:
     def pid(self) -> int:
         return self._current.process.pid
 
+    @property
+    def admission_error(self) -> str:
+        return self._current.admission_error
+
     async def open(self, setup: ApiSetup, supervisor: SupervisorCalls) -> None:
         listeners = {"api": setup.config.api, "grpc": setup.config.grpc}
         kept = {name: self._with_tls_in_memory(one) for name, one in listeners.items()}
@@ -132,10 +139,7 @@ class ApiSupervisor:
             return listener
 
         def copy(path: str) -> str:
-            descriptor = os.memfd_create("tls")
-            self._tls_files.callback(os.close, descriptor)
-            os.write(descriptor, Path(path).read_bytes())
-            return f"/proc/{os.getpid()}/fd/{descriptor}"
+            return self._tls_files.enter_context(memory_file(Path(path).read_bytes()))
 
         tls = Tls(cert=copy(listener.tls.cert), key=copy(listener.tls.key))
         return listener.model_copy(update={"tls": tls})

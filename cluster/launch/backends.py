@@ -38,7 +38,9 @@ def make_backend(
 
         identity = f"{socket.gethostname()}-{state.owner}"
         return KubernetesBackend(
-            ConnectionConfig(config.kubernetes, identity, config.partition, queues)
+            ConnectionConfig(
+                config.kubernetes, identity, config.partition, queues, dict(os.environ)
+            )
         )
     if config.backend == "simulated":
         from raykorn.cluster.backends.simulated.backend import SimulatedBackend

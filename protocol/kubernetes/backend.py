@@ -4,9 +4,11 @@ A pod's name is `namespace/name`. Every write names the pod's UID, so it cannot 
 of the same name.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from raykorn.protocol.kubernetes.objects import Object, Pod
+from raykorn.protocol.kubernetes.storage import Volume, VolumeClaim
 from raykorn.protocol.queues.config import PartitionConfig
 
 
@@ -19,11 +21,18 @@ class Configured(NamedTuple):
     source: Object | None = None  # the ConfigMap that has the queues
 
 
+class Misconfigured(NamedTuple):
+    """The ConfigMaps are invalid."""
+
+    error: str
+    source: Object | None = None  # the ConfigMap to tell
+
+
 class Listing(NamedTuple):
     """Every watched object. The shim gets this once, when this instance acquires the Lease."""
 
     objects: list[Object]
-    settings: Configured | None = None
+    settings: Configured | Misconfigured | None = None
 
 
 class Changed(NamedTuple):
@@ -50,11 +59,42 @@ class CreateFailed(NamedTuple):
     cause: str
 
 
-Event = Configured | Listing | Changed | Deleted | BindFailed | CreateFailed
+class StorageWriteFailed(NamedTuple):
+    """The API server refused a `ReserveVolume` or a `SelectNode`, and not for a newer version."""
+
+    uid: str  # of the volume or the claim that was to be changed
+    cause: str
+
+
+Event = (
+    Configured
+    | Misconfigured
+    | Listing
+    | Changed
+    | Deleted
+    | BindFailed
+    | CreateFailed
+    | StorageWriteFailed
+)
 
 
 class Bind(NamedTuple):
     pod: Pod
+    node: str
+    annotations: Mapping[str, str] = {}  # the pod gets these too
+
+
+class ReserveVolume(NamedTuple):
+    """Have the volume controller bind the two, unless the volume has changed since."""
+
+    volume: Volume
+    claim: VolumeClaim
+
+
+class SelectNode(NamedTuple):
+    """Have a volume provisioned for this node, unless the claim has changed since."""
+
+    claim: VolumeClaim
     node: str
 
 
@@ -78,6 +118,7 @@ class SetUnscheduled(NamedTuple):
     reason: str
     message: str
     fails: bool = False  # also give it the phase Failed
+    annotations: Mapping[str, str] = {}  # the pod gets these too
 
 
 class RecordEvent(NamedTuple):
@@ -90,4 +131,4 @@ class RecordEvent(NamedTuple):
     action: str = ""
 
 
-Command = Bind | Create | Delete | SetUnscheduled | RecordEvent
+Command = Bind | ReserveVolume | SelectNode | Create | Delete | SetUnscheduled | RecordEvent

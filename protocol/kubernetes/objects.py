@@ -28,6 +28,11 @@ class Metadata(Part):
 class Object(Part):
     metadata: Metadata
 
+    @property
+    def path(self) -> str:
+        """Its namespace/name or, if it has no namespace, its name."""
+        return f"{self.metadata.namespace}/{self.metadata.name}".removeprefix("/")
+
 
 class Expression(Part):
     key: str
@@ -57,10 +62,17 @@ class PodTerm(Part):
 
 
 _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+
+
+class PreferredTerm(Part):
+    weight: int = 0
+    preference: NodeTerm = field(default_factory=NodeTerm)
 
 
 class NodeAffinity(Part):
     required: NodeSelector | None = field(default=None, name=_REQUIRED)
+    preferred: list[PreferredTerm] = field(default_factory=list, name=_PREFERRED)
 
 
 class PodAffinity(Part):
@@ -145,6 +157,7 @@ class Condition(Part):
 class PodStatus(Part):
     phase: str = ""
     reason: str = ""
+    message: str = ""
     conditions: list[Condition] = []
     container_statuses: list[Container] = []
     init_container_statuses: list[Container] = []
@@ -155,13 +168,22 @@ class Pod(Object):
     status: PodStatus = field(default_factory=PodStatus)
 
     @property
-    def path(self) -> str:
-        return f"{self.metadata.namespace}/{self.metadata.name}"
-
-    @property
     def created(self) -> float:
         moment = self.metadata.creation_timestamp
         return moment.timestamp() if moment else 0.0
+
+    @property
+    def bound_at(self) -> float | None:
+        """None if it is not bound, or was created with its node already named."""
+        scheduled = self.condition("PodScheduled")
+        moment = scheduled.last_transition_time if scheduled.status == "True" else None
+        return max(moment.timestamp(), self.created) if moment else None
+
+    @property
+    def last_change(self) -> float:
+        """Of any of its conditions. For a pod that has finished, that is when it did."""
+        moments = (one.last_transition_time for one in self.status.conditions)
+        return max([self.created, *(moment.timestamp() for moment in moments if moment)])
 
     @property
     def is_terminated(self) -> bool:
@@ -196,25 +218,17 @@ class PriorityClass(Object):
     pass
 
 
-class ClaimSpec(Part):
-    volume_name: str = ""
-    access_modes: list[str] = []
+class BudgetSpec(Part):
+    selector: LabelSelector | None = None
 
 
-class VolumeClaim(Object):
-    spec: ClaimSpec = field(default_factory=ClaimSpec)
+class BudgetStatus(Part):
+    disruptions_allowed: int = 0
 
 
-class VolumeAffinity(Part):
-    required: NodeSelector | None = None
-
-
-class VolumeSpec(Part):
-    node_affinity: VolumeAffinity = field(default_factory=VolumeAffinity)
-
-
-class Volume(Object):
-    spec: VolumeSpec = field(default_factory=VolumeSpec)
+class DisruptionBudget(Object):
+    spec: BudgetSpec = field(default_factory=BudgetSpec)
+    status: BudgetStatus = field(default_factory=BudgetStatus)
 
 
 class ConfigMap(Object):

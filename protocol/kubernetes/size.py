@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping
-from fractions import Fraction
+from decimal import MAX_EMAX, MIN_EMIN, ROUND_CEILING, Context, Decimal, localcontext
 from functools import lru_cache
 
 from raykorn.protocol.errors import BadInput, quote
@@ -13,10 +13,11 @@ from raykorn.protocol.resources import CPU, DIVISIBLE, LARGEST, MEMORY, MILLI, R
 
 PODS = "pods"
 
-_QUANTITY = re.compile(r"([+-]?[0-9]{0,30}\.?[0-9]{0,30})(?:[eE]([+-]?[0-9]{1,2})|([A-Za-z]{0,2}))")
-_SCALES = {"": Fraction(1)} | {letter: Fraction(1, 1000**n) for n, letter in enumerate("mun", 1)}
+_QUANTITY = re.compile(r"([+-]?[0-9]*(?:\.[0-9]*)?)(?:[eE]([+-]?[0-9]+)|([A-Za-z]{0,2}))")
+_SCALES = {"": Decimal(1)} | {letter: Decimal(1000) ** -n for n, letter in enumerate("mun", 1)}
 for _power, _letter in enumerate("kMGTPE", start=1):
-    _SCALES |= {_letter: Fraction(1000**_power), f"{_letter.upper()}i": Fraction(1024**_power)}
+    _SCALES |= {_letter: Decimal(1000**_power), f"{_letter.upper()}i": Decimal(1024**_power)}
+_ROUNDING_UP = Context(prec=60, rounding=ROUND_CEILING, Emin=MIN_EMIN, Emax=MAX_EMAX)
 
 
 def amounts(quantities: Mapping[str, object]) -> Counter[str]:
@@ -24,17 +25,24 @@ def amounts(quantities: Mapping[str, object]) -> Counter[str]:
     found = Counter[str]()
     for given_name, quantity in quantities.items():
         name = CPU if given_name == "cpu" else given_name
-        found[name] = _amount(str(quantity), name in DIVISIBLE)
+        found[name] = parse_quantity(str(quantity), name in DIVISIBLE)
     return found
 
 
 @lru_cache(maxsize=4096)
-def _amount(text: str, in_thousandths: bool) -> int:
+def parse_quantity(text: str, in_thousandths: bool = False) -> int:
+    """Rounded up. The API server takes any number of digits, so it is cut to 64 bits."""
     match = _QUANTITY.fullmatch(text.strip())
     if not match or not any(map(str.isdigit, match[1])) or (match[3] or "") not in _SCALES:
         raise BadInput(f"{quote(text)} is not a quantity")
-    value = Fraction(match[1]) * _SCALES[match[3] or ""] * Fraction(10) ** int(match[2] or 0)
-    return max(min(math.ceil(value * (MILLI if in_thousandths else 1)), LARGEST), -LARGEST)
+    with localcontext(_ROUNDING_UP):
+        value = Decimal(match[1]).scaleb(_within(Decimal(match[2] or 0), 10**6))
+        value *= _SCALES[match[3] or ""] * (MILLI if in_thousandths else 1)
+        return math.ceil(_within(value, LARGEST))
+
+
+def _within(value: Decimal, limit: int) -> Decimal:
+    return max(min(value, Decimal(limit)), Decimal(-limit))
 
 
 def pod_size(pod: Pod) -> Resources:

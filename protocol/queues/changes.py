@@ -44,6 +44,16 @@ def with_draining(
     return replace(new, queues=list(queues.values()))
 
 
+def changes_kind(new: PartitionConfig, in_use: Iterable[str]) -> bool:
+    """Whether it would make a parent of one of these leaves, or a leaf of a queue above one."""
+    is_leaf = {queue.path: queue.leaf for queue in new.queues}
+    return any(
+        is_leaf.get(path, path == leaf) != (path == leaf)
+        for leaf in in_use
+        for path in path_and_ancestors(leaf)
+    )
+
+
 def summarize(old: PartitionConfig, new: PartitionConfig) -> list[str]:
     """One line for each change, as `config apply` prints them."""
     before = {queue.path: queue for queue in old.queues if not queue.draining}

@@ -8,7 +8,7 @@ from raykorn.actors.runtime.lifecycle import in_thread
 from raykorn.actors.shim.journalling import JournallingActor
 from raykorn.actors.shim.pods.machine import PodShim
 from raykorn.actors.store.journal import Journal
-from raykorn.protocol.actor_calls import Closing, ShimCalls
+from raykorn.protocol.actor_calls import Closing, ConfigProblem, ShimCalls
 from raykorn.protocol.controls import Control, ControlResult, DrainRequest, Update
 from raykorn.protocol.errors import BadInput, Unavailable
 from raykorn.protocol.jobs import Requester, Spec
@@ -35,6 +35,9 @@ class PodShimActor(JournallingActor[PodShim], ShimCalls):
 
     def status_detail(self) -> str:
         return STANDING_BY if self.loop.is_running and not self.machine.leading else ""
+
+    def config_problem(self) -> ConfigProblem | None:
+        return self.machine.configuration.problem if self.loop.is_running else None
 
     async def submit(self, request: str, spec: Spec, owner: Requester, by: Requester) -> NoReturn:
         raise BadInput("this scheduler binds pods; create them with kubectl")

@@ -1,22 +1,17 @@
-"""Groups pods into applications, gets each accepted by the core, and runs its gang.
-
-An application with task groups is first *reserving*: the placeholder manager creates a placeholder
-pod for each member, and the real pods are held. Once every placeholder is bound, the real pods are
-asked for, and the core swaps each for a placeholder.
-"""
-
-from collections import Counter
+"""Groups pods into applications, and gets each accepted by the core."""
 
 from raykorn.actors.runtime.timers import Timers
+from raykorn.actors.shim.pods.gangs import Gangs
+from raykorn.actors.shim.pods.recorder import GANG_TIMED_OUT
 from raykorn.actors.shim.pods.state import App, ManagedPod, State, Steps
 from raykorn.protocol import messages as m
-from raykorn.protocol.errors import BadInput
 from raykorn.protocol.kubernetes import backend as k
-from raykorn.protocol.kubernetes import contract, task_groups
+from raykorn.protocol.kubernetes import contract
+from raykorn.protocol.kubernetes.app_record import AppRecord, merged, read_record, short_uid
 from raykorn.protocol.kubernetes.objects import Pod
+from raykorn.protocol.queues.config import ROOT
 
 COMPLETING_FOR = 30.0  # how long an application with no pods waits for another
-GANG = "GangScheduling"  # the reason of the Events about a gang
 
 
 class Applications:
@@ -24,7 +19,7 @@ class Applications:
         self._state = state
         self.timers: Timers[App] = Timers()  # when to remove each that has no pods
         self._by_job: dict[int, App] = {}  # by their jobs' numbers
-        self._by_placeholder: dict[str, App] = {}  # by the placeholders that they have requested
+        self.gangs = Gangs(state)
         # By application id: the uids of pods that wait for an ending application to be removed.
         self._blocked: dict[str, set[str]] = {}
         self._unblocked: list[str] = []  # those whose application has since been removed
@@ -78,7 +73,7 @@ class Applications:
             del app.real_pods[managed.pod.metadata.uid]
         elif not (app.reserving and app.placeholders.get(managed.pod.path)):
             # Only a gang that is still reserving has its placeholders created again.
-            self.remove_placeholder(app, managed.pod.path)
+            self.gangs.remove_placeholder(app, managed.pod.path)
 
     def cancel(self, job: int, index: int | None, user: str) -> Steps:
         """Delete a job's real pods, or one of them."""
@@ -97,13 +92,16 @@ class Applications:
             assert app.job
             assert app.request
             app.accepted, app.request.queue, app.request.placed = True, queue, True
+            app.record.queue = queue
             tasks = (one.task for one in app.pods.values() if one.task)
             yield from self._state.recorder.accept(app.job, queue, tasks)
+            finished, app.finished_pods = app.finished_pods, []
+            yield from self._state.recorder.add_finished_tasks(app.job, finished)
             yield from self._state.mark_dirty(app)
 
     def fail(self, app: App, reason: str, message: str) -> Steps:
         app.failure, app.ending = (reason, message), True
-        yield from self.abandon_gang(app)
+        yield from self.gangs.abandon(app)
         for managed in app.real_pods.values():
             self._state.commands.append(
                 k.RecordEvent(managed.pod, "ApplicationFailed", message, warns=True)
@@ -115,46 +113,19 @@ class Applications:
             return
         app.request.task_groups.deadline = change.deadline or app.request.task_groups.deadline
         if change.state in (m.AppState.FAILING, m.AppState.RESUMING) and not app.failure:
-            self._record_event(app, "PlaceholderTimeOut", "the gang timed out", warns=True)
+            self.gangs.record_event(app, "PlaceholderTimeOut", "the gang timed out", warns=True)
             if change.state is m.AppState.FAILING:
                 message = "its gang's placeholders were not all bound before the timeout"
-                yield from self.fail(app, "ResourceReservationTimeout", message)
+                yield from self.fail(app, GANG_TIMED_OUT, message)
             else:
-                yield from self.abandon_gang(app)
-
-    def placeholder_failed(self, name: str, cause: str) -> Steps:
-        if app := self._by_placeholder.get(name):
-            note = f"it runs without gang scheduling: {cause}"
-            self._record_event(app, "PlaceholderCreateFailed", note, warns=True)
-            yield from self.abandon_gang(app)
-
-    def remove_placeholder(self, app: App, name: str) -> None:
-        if app.placeholders.pop(name, None) is not None:
-            self._by_placeholder.pop(name, None)
-            self._state.placeholder_manager.send(m.RemovePod(name))
-
-    def abandon_gang(self, app: App) -> Steps:
-        """Remove its placeholders, and schedule its pods one by one."""
-        for name in list(app.placeholders):
-            self.remove_placeholder(app, name)
-            yield
-        app.reserving, app.groups = False, []
-        if app.request:
-            app.request.task_groups = None
-        yield from self._state.mark_dirty(app)
+                yield from self.gangs.give_up(app)
 
     # Rounds
 
     def reconcile(self, app: App) -> Steps:
         if app.request is None and app.pods:
             yield from self._send_to_core(app)
-        if not app.real_pods and (app.placeholders or app.reserving):  # only placeholders are left
-            app.ending |= app.reserving or not app.accepted
-            yield from self.abandon_gang(app)
-        if app.reserving and app.originator and app.originator.metadata.uid not in app.pods:
-            yield from self._replace_originator(app)
-        if app.reserving and app.accepted:
-            yield from self._reserve(app)
+        yield from self.gangs.reconcile(app)
         if app.pods:
             self.timers.cancel(app)
         elif app.request is None or app.failure or (app.ending and app.accepted):
@@ -167,6 +138,8 @@ class Applications:
         del state.apps[app.id]
         self.timers.cancel(app)
         state.dirty_apps.pop(app, None)
+        state.held_apps.pop(app, None)
+        state.finished_pods.pop(app.id, None)
         if app.job:
             del self._by_job[app.job.number]
             state.recorder.finish(app.job, app.failure[1] if app.failure else "")
@@ -180,7 +153,8 @@ class Applications:
 
     def _send_to_core(self, app: App) -> Steps:
         """The oldest real pod decides the application's queue, user and gang."""
-        state, bound = self._state, []
+        state, bound, originator = self._state, [], None
+        past, finished = state.finished_pods.get(app.id, (None, []))
         oldest = next(iter((app.real_pods or app.pods).values()))
         for managed in app.pods.values():
             if managed.node:
@@ -188,107 +162,54 @@ class Applications:
             is_older = managed.pod.created < oldest.pod.created
             if is_older and managed.is_placeholder == oldest.is_placeholder:
                 oldest = managed
+            if own := read_record(managed.pod):
+                past, managed.used_placeholder = merged([past, own]), own.used_placeholder
+                if own.originator == own.pod:
+                    originator = managed
             yield
-        first = oldest.pod
+        first = (originator or oldest).pod  # creation times are only to the second
         if (namespace := state.namespaces.get(first.metadata.namespace)) is None:
             return  # the watch on namespaces is behind; its event will mark the app dirty
+        user, groups = contract.user_and_groups(first)
         queue = next(iter(contract.queues(first)), "")
-        tags = contract.namespace_tags(namespace)
-        request = m.AddApp(
-            app.id, *contract.user_and_groups(first), queue, tags, force=bool(bound), keep=True
+        record = past or AppRecord(
+            min(first.created, state.now), short_uid(first), "", user, groups
         )
-        request.since = min(first.created, state.now)
-        app.request, app.originator = request, first
+        if record.originator != short_uid(first):  # the pod that decided has gone
+            user, groups, queue = record.user, record.groups, record.queue
+        if reason := self._reason_to_hold(queue, has_bound_pods=bool(bound)):
+            state.held_apps[app] = reason
+            return
+        state.held_apps.pop(app, None)
+        state.finished_pods.pop(app.id, None)
+
+        tags = contract.namespace_tags(namespace)
+        request = m.AddApp(app.id, user, groups, queue, tags, force=bool(bound), keep=True)
+        request.since, request.peak = min(record.submitted, state.now), record.peak
+        app.request, app.originator, app.record, app.finished_pods = (
+            request,
+            first,
+            record,
+            finished,
+        )
         app.job = state.recorder.job_for(request, first)
         self._by_job[app.job.number] = app
         if app.job.queue:
             request.queue, request.placed = app.job.queue, True
-        yield from self._read_gang(app, request, first, bound)
+        has_run = bool(finished) or not all(managed.is_placeholder for managed in bound)
+        yield from self.gangs.begin(app, bound, has_run)
+        yield from self.gangs.count_placeholders(app)
         state.core.send(request)
         yield from state.mark_pods_dirty(app.pods)
 
-    def _read_gang(self, app: App, request: m.AddApp, first: Pod, bound: list[ManagedPod]) -> Steps:
-        try:
-            if not contract.is_true(self._state.options.get("service.disableGangScheduling")):
-                app.groups = task_groups.read_groups(first)
-        except BadInput as error:
-            self._record_event(
-                app, "TaskGroupsError", f"it runs without gang scheduling: {error}", warns=True
-            )
-        if not app.groups:
-            yield from self.abandon_gang(app)
-            return
-        # After a restart, a real pod that is bound shows that the gang was complete.
-        app.reserving = all(managed.is_placeholder for managed in bound)
-        terms = request.task_groups = task_groups.for_core(first, app.groups)
-        terms.hard &= app.reserving
-        # The timeout runs from the first bind, even if that was before a restart.
-        scheduled = (
-            managed.pod.condition("PodScheduled").last_transition_time for managed in bound
-        )
-        if since := min(filter(None, scheduled), default=None):
-            terms.deadline = since.timestamp() + terms.timeout
-
-    def _reserve(self, app: App) -> Steps:
-        """Request the missing placeholders. Once all are bound, stop holding the real pods."""
-        assert app.request
-        state = self._state
-        if not app.placeholders_requested:
-            yield from self._request_placeholders(app)
-        if app.placeholders.keys() <= app.bound_placeholders:  # this compares their sizes first
-            app.reserving, app.placeholders = False, dict.fromkeys(app.placeholders, b"")
-            if app.request.task_groups:  # a restarted core must not fail it at the timeout
-                app.request.task_groups.hard = False
-            yield from self.send_placeholders(app)
-            self._record_event(app, "GangReservationComplete", "every placeholder is bound")
-            yield from state.mark_pods_dirty(app.pods)
-
-    def _request_placeholders(self, app: App) -> Steps:
-        """Those that exist count toward their group's `minMember`, whatever their names."""
-        assert app.request
-        assert app.originator
-        first, app.placeholders_requested = app.originator, True
-        existing = (managed.pod for managed in app.pods.values() if managed.is_placeholder)
-        group_of = {pod.path: pod.metadata.annotations.get(contract.TASK_GROUP) for pod in existing}
-        counts = Counter(group_of.values())
-        for group in app.groups:
-            for index in range(group.minmember):
-                name = task_groups.placeholder_name(app.id, first, group, index)
-                path = f"{first.metadata.namespace}/{name}"
-                if path not in group_of:
-                    if counts[group.name] >= group.minmember:
-                        continue
-                    counts[group.name] += 1
-                app.placeholders[path] = task_groups.placeholder(
-                    name, app.id, app.request.queue, first, group, self._state.options
-                )
-                self._by_placeholder[path] = app
-                yield
-        yield from self.send_placeholders(app)
-        note = f"its gang needs {len(app.placeholders)} placeholders"
-        self._record_event(app, "CreatingPlaceholders", note)
-
-    def _replace_originator(self, app: App) -> Steps:
-        """Give the placeholders a new owner, or Kubernetes would garbage-collect each new one."""
-        # The newest, so that deleting the pods in order does not repeat this for each of them.
-        app.originator = successor = next(reversed(app.real_pods.values())).pod
-        for name, manifest in app.placeholders.items():
-            if manifest:
-                app.placeholders[name] = task_groups.owned_by(manifest, successor)
-            yield
-        yield from self.send_placeholders(app)
-
-    def send_placeholders(self, app: App) -> Steps:
-        pods = []
-        for name, manifest in app.placeholders.items():
-            pods.append(m.PlaceholderPod(name, manifest))
-            yield
-        if pods:
-            self._state.placeholder_manager.send(m.WantPods(pods))
-
-    def _record_event(self, app: App, action: str, note: str, warns: bool = False) -> None:
-        if app.originator:
-            self._state.commands.append(k.RecordEvent(app.originator, GANG, note, warns, action))
+    def _reason_to_hold(self, queue: str, has_bound_pods: bool) -> str:
+        """Placing it under queues that are not the intended ones might evade a quota for good."""
+        state, queue = self._state, queue.lower()
+        if not state.is_configured:
+            return state.config_error
+        if has_bound_pods or state.awaited_queues.isdisjoint((queue, f"{ROOT}.{queue}")):
+            return ""
+        return f"its queue {queue} is in a configuration that is not in force yet"
 
 
 def _is_another_run(app: App, pod: Pod) -> bool:

@@ -1,6 +1,6 @@
 """Finds the pods that an object or a selector is about, without a look at any other."""
 
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable
 from typing import Generic, TypeVar
 
 from raykorn.protocol.kubernetes.objects import Pod
@@ -48,10 +48,12 @@ def all_keys(pod: Pod) -> list[Key]:
     return [*keys, *((CLAIM, name) for name in claim_names(pod)), *selector_keys(pod)]
 
 
-def claim_names(pod: Pod) -> Iterator[str]:
-    """The namespace/name of each PersistentVolumeClaim that the pod uses."""
+def claim_names(pod: Pod) -> dict[str, bool]:
+    """The namespace/name of each claim that the pod uses, and whether it is an ephemeral one."""
+    names = {}
     for volume in pod.spec.volumes:
         if claim := volume.get("persistentVolumeClaim"):
-            yield f"{pod.metadata.namespace}/{claim.get('claimName')}"
+            names[f"{pod.metadata.namespace}/{claim.get('claimName')}"] = False
         elif "ephemeral" in volume:
-            yield f"{pod.path}-{volume.get('name')}"
+            names[f"{pod.path}-{volume.get('name')}"] = True
+    return names

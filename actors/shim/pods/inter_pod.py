@@ -9,11 +9,10 @@ under the keys of one of its requirements, such as a label's value: the one that
 other rules share. Only the pods that have such a key are tried against it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from raykorn.actors.runtime.timers import Timers
-from raykorn.actors.shim.pods import volumes
 from raykorn.actors.shim.pods.index import Index, Key, selector_keys
 from raykorn.actors.shim.pods.selection import (
     RuleTarget,
@@ -24,7 +23,8 @@ from raykorn.actors.shim.pods.selection import (
     selects,
 )
 from raykorn.actors.shim.pods.state import State, Steps
-from raykorn.protocol.filters import EVERYWHERE, NODE_NAME, Avoid, Near, Spread
+from raykorn.actors.shim.pods.storage import constraints
+from raykorn.protocol.filters import NODE_NAME, Avoid, Near, Spread
 from raykorn.protocol.kubernetes.objects import Pod, Port, SpreadConstraint
 
 ANY_ADDRESS = ("", "0.0.0.0")
@@ -52,17 +52,20 @@ class InterPodRules:
         self._unused: Timers[Rule] = Timers()  # when to forget each that has no owner
 
     def register(self, pod: Pod) -> Steps:
-        """Update a pod's rules. The pods that a new rule affects become dirty."""
+        yield from self.set_targets(pod.metadata.uid, _targets(pod))
+
+    def set_targets(self, uid: str, targets: Iterable[RuleTarget]) -> Steps:
+        """Update the rules of a pod or a budget. The pods that a new rule affects become dirty."""
         rules = []
-        for target in dict.fromkeys(_targets(pod)):
+        for target in dict.fromkeys(targets):
             if target not in self._rules:
                 yield from self._add(target)
             rules.append(rule := self._rules[target])
             rule.owners += 1
             self._unused.cancel(rule)
-        self.unregister(pod.metadata.uid)
+        self.unregister(uid)
         if rules:
-            self._rules_of[pod.metadata.uid] = rules
+            self._rules_of[uid] = rules
 
     def unregister(self, uid: str) -> None:
         for rule in self._rules_of.pop(uid, ()):
@@ -89,7 +92,7 @@ class InterPodRules:
                 _port_tag(port, ""),
                 _port_tag(port, "*" if port.host_ip in ANY_ADDRESS else port.host_ip),
             }
-        return tuple(sorted(found | set(volumes.exclusive_tags(self._state, pod))))
+        return tuple(sorted(found | set(constraints.tags(self._state, pod))))
 
     def avoid(self, pod: Pod) -> tuple[Avoid, ...]:
         """The tags that this pod must not share a node or a topology domain with."""
@@ -107,11 +110,7 @@ class InterPodRules:
             for rule in self._selecting(pod, anti_affinity=True)
         )
         rules += sorted(against_it, key=lambda avoid: avoid.tag)
-        in_use = "its ReadWriteOncePod volume, which is in use"
-        return (
-            *rules,
-            *(Avoid(tag, EVERYWHERE, in_use) for tag in volumes.exclusive_tags(self._state, pod)),
-        )
+        return (*rules, *constraints.conflicts(self._state, pod))
 
     def _add(self, target: RuleTarget) -> Steps:
         state = self._state

@@ -17,9 +17,11 @@ from itertools import chain, islice
 
 from raykorn.actors.runtime.state_machine import StateMachine
 from raykorn.actors.runtime.timers import earliest
+from raykorn.actors.shim.pods import finished_pods
 from raykorn.actors.shim.pods.applications import Applications
 from raykorn.actors.shim.pods.cache import CacheUpdater
 from raykorn.actors.shim.pods.channel import Channel
+from raykorn.actors.shim.pods.configuration import Configuration
 from raykorn.actors.shim.pods.reconciler import PodReconciler
 from raykorn.actors.shim.pods.recorder import Recorder
 from raykorn.actors.shim.pods.state import ManagedPod, State, Steps
@@ -28,7 +30,6 @@ from raykorn.actors.store.usage import UsageReader
 from raykorn.protocol import messages as m
 from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes import objects as o
-from raykorn.protocol.queues.changes import summarize, with_draining
 from raykorn.protocol.views import AuditSnapshot
 
 STEPS_PER_TURN = 250  # the longest step reconciles one pod
@@ -53,8 +54,9 @@ class PodShim(StateMachine):
         self.reconciler = PodReconciler(self.state)
         self.leading = False  # it holds the Lease, and has recovered from its first listing
         self._cache = CacheUpdater(self.state, self.applications, self.reconciler)
-        self._pending_reloads: dict[int, k.Configured] = {}  # by ticket, until the core answers
-        self._paused = False  # the scheduler is stopping, so nothing more is bound
+        self.configuration = Configuration(self.state)
+        # The first listing's pods, by uid, until all that are live have been matched to records.
+        self._listed: dict[str, o.Pod] | None = None
 
         self._round: Steps | None = None  # the one that is under way
         # The input that waits for a round.
@@ -80,11 +82,11 @@ class PodShim(StateMachine):
 
     def pause(self) -> int:
         """Bind nothing more. Returns how many binds are under way."""
-        if not self._paused:
-            self._paused = True
+        if not self.state.paused:
+            self.state.paused = True
             self.state.core.send(m.Pause())
         return sum(
-            bool(one.granted_node and not one.pod.spec.node_name)
+            bool(one.granted_node and not (one.pod.spec.node_name or one.unbound_claims))
             for one in self.state.managed.values()
         )
 
@@ -100,8 +102,9 @@ class PodShim(StateMachine):
         has_mail = any(one.received or one.needs_snapshot for one in self._channels.values())
         if self._round or self._events or self._cancels or has_mail:
             return self.recorder.now
-        timers = (self.reconciler.timers, self.applications.timers)
-        return earliest(*(one.deadline() for one in timers), self.recorder.budgets.next_timer())
+        timers = (self.reconciler.timers, self.reconciler.binder.timers, self.applications.timers)
+        others = (self.recorder.budgets.next_timer(), self.configuration.retry_at)
+        return earliest(*(one.deadline() for one in timers), *others)
 
     def take_changes(self) -> Changes:
         return self.recorder.take_changes()
@@ -121,11 +124,15 @@ class PodShim(StateMachine):
         if spent := self.recorder.count_budgets():
             state.core.send(spent)
         yield from self.reconciler.fire_timers()
+        yield from self.reconciler.binder.fire_timers()
         yield from self.reconciler.rules.forget_unused()
+        yield from self.reconciler.limits.forget_unused()
         yield from self._reconcile_dirty()
+        yield from self._end_unmatched_records()
         for app in self.applications.timers.due(state.now):
             self.applications.remove(app)
             yield
+        self.configuration.retry_if_due()
 
         # 3. Cancel, now that every pod has its task.
         for _ in range(len(self._cancels)):
@@ -140,10 +147,13 @@ class PodShim(StateMachine):
     def _reconcile_dirty(self) -> Steps:
         """Reconciling a pod or an application can make others dirty, so repeat until none is."""
         state = self.state
-        while state.dirty_pods or state.dirty_apps:
+        while state.dirty_pods or state.dirty_apps or state.storage.stale:
+            yield from self.reconciler.limits.recount()
             for uid in list(state.dirty_pods):
                 if pod := state.pods.get(uid):
                     yield from self.reconciler.rules.register(pod)
+                    if pod.spec.volumes:
+                        yield from self.reconciler.limits.register(pod)
                     if uid not in state.managed and state.is_ours(pod):
                         self.applications.add_pod(pod, recovering=not self.leading)
                     if managed := state.managed.get(uid):
@@ -178,19 +188,19 @@ class PodShim(StateMachine):
             case k.BindFailed():
                 managed = self.state.managed.get(event.uid)
                 if managed and not managed.pod.spec.node_name:
-                    self.reconciler.bind_failed(managed, event.cause)
+                    self.reconciler.binder.fail(managed, event.cause)
                 yield
-            case k.Configured():
-                self._configure(event)
+            case k.StorageWriteFailed():
+                yield from self._cache.storage_write_failed(event)
+            case k.Configured() | k.Misconfigured():
+                yield from self.configuration.apply(event)
             case k.Listing():
                 yield from self._recover(event)
 
     def _recover(self, listing: k.Listing) -> Steps:
         """Build the whole state from the first listing, which comes with the Lease."""
         self.state.placeholder_manager.needs_snapshot = True  # a standby's told it nothing
-        if listing.settings:
-            self._store_settings(listing.settings)
-            self._configure(listing.settings)
+        yield from self.configuration.recover(listing.settings)
         pods, created = {}, {}
         for found in listing.objects:
             if isinstance(found, o.Pod):
@@ -198,28 +208,20 @@ class PodShim(StateMachine):
                 yield
             else:
                 yield from self._cache.apply(found, present=True)
-        for uid in sorted(created, key=created.__getitem__):
-            yield from self._cache.apply(pods[uid], present=True)
+        oldest_first = list(map(pods.__getitem__, sorted(created, key=created.__getitem__)))
+        yield from finished_pods.recover(self.state, oldest_first)
+        for pod in oldest_first:
+            yield from self._cache.apply(pod, present=True)
         yield from self._reconcile_dirty()
-        yield from self.recorder.end_unmatched(pods)
+        self._listed = pods
+        yield from self._end_unmatched_records()
         self.leading = True
 
-    def _configure(self, settings: k.Configured) -> None:
-        """The queues are stored only once the core has accepted them."""
-        self.state.options = settings.options
-        ticket = max(self._pending_reloads, default=0) + 1
-        self._pending_reloads[ticket] = settings
-        self.state.core.send(m.Reload(ticket, settings.config))
-
-    def _store_settings(self, settings: k.Configured) -> None:
-        in_use = (app.job.queue for app in self.state.apps.values() if app.job and app.job.queue)
-        stored = self.recorder.settings
-        old, stored.config = stored.config, with_draining(settings.config, stored.config, in_use)
-        self.recorder.budgets.configure(stored.config)
-        if changes := summarize(old, stored.config):  # Kubernetes' own audit log has the user
-            self.recorder.log_admin("kubernetes", "config apply", "", "; ".join(changes))
-        stored.text = settings.text
-        self.recorder.settings_changed = True
+    def _end_unmatched_records(self) -> Steps:
+        """With no queues in force, no pod has been matched to its record yet."""
+        if self._listed is not None and self.state.is_configured:
+            listed, self._listed = self._listed, None
+            yield from self.recorder.end_unmatched(listed)
 
     # The other actors
 
@@ -229,14 +231,16 @@ class PodShim(StateMachine):
         send(m.SnapshotBegin(self.recorder.settings.config))
         send(m.UsageCheckpoint(self.recorder.past_usage))
         send(self.recorder.budgets.message())
-        if self._paused:
+        if state.paused:
             send(m.Pause())
-        for message in chain(state.nodes.values(), state.foreign.values()):
+        limits, budgets = self.reconciler.limits.snapshot(), self._cache.budgets.snapshot()
+        for message in chain(state.nodes.values(), limits, budgets, state.foreign.values()):
             send(message)
             yield
         for accepted in (True, False):
             for app in state.apps.values():
                 if app.request and not app.failure and app.accepted == accepted:
+                    yield from self.applications.gangs.count_placeholders(app)
                     send(app.request)
                 yield
         # Allocations go first, so that a gang's placeholders arrive before its real pods' asks.
@@ -247,15 +251,15 @@ class PodShim(StateMachine):
                     send(managed.ask)
                 yield
         send(m.SnapshotEnd())
-        for ticket, settings in self._pending_reloads.items():
-            send(m.Reload(ticket, settings.config))
+        for reload in self.configuration.unanswered():
+            send(reload)
 
     def _send_placeholder_snapshot(self) -> Steps:
         """Each gang's placeholders go in a message of their own, and the snapshot ends the list."""
         manager = self.state.placeholder_manager
         manager.needs_snapshot = False
         for app in self.state.apps.values():
-            yield from self.applications.send_placeholders(app)
+            yield from self.applications.gangs.send_placeholders(app)
             yield
         manager.send(m.PlaceholderPodSnapshot(self.leading))
 
@@ -273,15 +277,9 @@ class PodShim(StateMachine):
             case m.AppChanged() if app := apps.get(message.app):
                 yield from applications.changed(app, message)
             case m.PlaceholderLost():
-                yield from applications.placeholder_failed(message.key, message.reason)
+                yield from applications.gangs.placeholder_failed(message.key, message.reason)
             case m.Reloaded():
-                settings = self._pending_reloads.pop(message.ticket)
-                if not message.error:
-                    self._store_settings(settings)
-                elif settings.source:
-                    self.commands.append(
-                        k.RecordEvent(settings.source, "InvalidConfig", message.error, warns=True)
-                    )
+                yield from self.configuration.answered(message)
             case m.UsageCheckpoint():
                 self.recorder.checkpoint_usage(message.past)
             case m.Synced():
@@ -289,7 +287,7 @@ class PodShim(StateMachine):
 
     def _on_message_about(self, managed: ManagedPod, message: m.Message) -> None:
         match message:
-            case m.Granted() if not self._paused:
+            case m.Granted() if not self.state.paused:
                 self.reconciler.granted(managed, message)
             case m.Nominated():
                 self.reconciler.nominated(managed, message.node)
@@ -298,7 +296,7 @@ class PodShim(StateMachine):
             case m.Dropped():
                 self.reconciler.dropped(managed)
                 if managed.is_placeholder and not message.ran:
-                    self.applications.remove_placeholder(managed.app, managed.pod.path)
+                    self.applications.gangs.remove_placeholder(managed.app, managed.pod.path)
             case m.Evict():
                 self._evict(managed, message)
 
@@ -306,12 +304,18 @@ class PodShim(StateMachine):
         pod, preemptor = managed.pod, self.state.by_key.get(eviction.by)
         who = f"pod {preemptor.pod.path}" if preemptor else eviction.by
         reason = who if eviction.cause is m.Cause.TIMEOUT else f"{eviction.cause} by {who}"
+        if managed.unbound_claims:  # it has not started, so it only has to wait again
+            self.reconciler.binder.fail(managed, reason)
+            return
+        if eviction.cause is m.Cause.REPLACED and managed.ask:
+            replaced, group = managed.app.record.replaced, managed.ask.task_group
+            replaced[group] = replaced.get(group, 0) + 1
         managed.eviction_reason = reason
         self.state.dirty_pods[pod.metadata.uid] = None
         # A placeholder that its gang still needs is only deleted, and so is created again.
         still_needed = managed.app.reserving and eviction.cause is m.Cause.PREEMPTED
         if managed.is_placeholder and not still_needed:
-            self.applications.remove_placeholder(managed.app, pod.path)
+            self.applications.gangs.remove_placeholder(managed.app, pod.path)
         else:
             self.commands.append(k.Delete(pod.path, pod.metadata.uid))
             self.commands.append(k.RecordEvent(pod, "Preempted", reason, warns=True))

@@ -1,6 +1,6 @@
 """Takes one pod from its ask to its release.
 
-    held -> asked for -> being bound -> bound
+    held -> asked for -> waiting for its volumes -> being bound -> bound
 
 `reconcile` compares what the core should hold for a pod with what it does hold. It is the only
 place that sends an ask. The other methods note what has happened, and mark the pod dirty if it must
@@ -12,16 +12,18 @@ import math
 from msgspec.structs import replace
 
 from raykorn.actors.runtime.timers import Timers
-from raykorn.actors.shim.pods import asks, volumes
+from raykorn.actors.shim.pods import asks
+from raykorn.actors.shim.pods.binder import Binder
 from raykorn.actors.shim.pods.inter_pod import InterPodRules
 from raykorn.actors.shim.pods.state import ManagedPod, State, Steps
+from raykorn.actors.shim.pods.storage import constraints
+from raykorn.actors.shim.pods.storage.limits import VolumeLimits
 from raykorn.actors.store.records import Job, Stage, Task
 from raykorn.protocol import messages as m
+from raykorn.protocol.errors import first_few
 from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes.objects import Pod
-from raykorn.protocol.kubernetes.size import pod_size
 
-BIND_BACK_OFF = 10.0  # how long a pod is held after its bind has failed
 EXPLAIN_AFTER, EXPLAIN_EVERY = 1.0, 10.0  # when the core is asked why a pod still waits
 EXPLAINED_AT_ONCE = 1000  # pods in one request; a long backlog is asked about at this many a second
 UNSCHEDULABLE, SKIPPED = "Unschedulable", "SchedulingSkipped"  # autoscalers act on the first
@@ -31,6 +33,8 @@ class PodReconciler:
     def __init__(self, state: State) -> None:
         self._state = state
         self.rules = InterPodRules(state)
+        self.limits = VolumeLimits(state)
+        self.binder = Binder(state)
         # For a pod with an ask, when to explain its wait. For one without, when its back-off ends.
         self.timers: Timers[ManagedPod] = Timers()
 
@@ -38,20 +42,28 @@ class PodReconciler:
         state, app = self._state, managed.app
         if app.job is None:  # the core has not been told of the application yet
             self.count_as_foreign(managed.pod)
+            if not managed.node and (reason := state.held_apps.get(app)):
+                self._set_unscheduled(managed, SKIPPED, reason)
             return
         if managed.task is None:
             self._attach_task(managed, app.job)
+        if managed.unbound_claims:
+            self.binder.advance(managed)
         hold = "" if managed.node else self._reason_to_hold(managed)
         if hold or app.failure or (managed.node and managed.node not in state.nodes):
             self.count_as_foreign(managed.pod)  # if it is bound, it uses its node all the same
             self._release(managed)
         else:
-            self._ask(managed, asks.for_pod(state, self.rules, managed))
+            pool = self.limits.pool_name(managed.pod)
+            self._ask(managed, asks.for_pod(state, self.rules, managed, pool))
             self.uncount_foreign(managed.pod.metadata.uid)
+        app.note_holding(managed)
         self._record_stage(managed, hold)
 
     def remove(self, managed: ManagedPod, last_seen: Pod) -> None:
+        self.binder.forget(managed)
         self._release(managed)
+        managed.app.note_holding(managed)
         if managed.task:
             self._state.recorder.end(*_records(managed), last_seen)
 
@@ -59,7 +71,7 @@ class PodReconciler:
         """Tell the core what a bound pod takes from its node, without charging any queue."""
         state, uid = self._state, pod.metadata.uid
         if pod.spec.node_name in state.nodes:
-            message = m.SetForeign(uid, pod.spec.node_name, pod_size(pod), self.rules.tags(pod))
+            message = asks.for_foreign(state, self.rules, pod)
             if state.foreign.get(uid) != message:
                 state.foreign[uid] = message
                 state.core.send(message)
@@ -76,31 +88,24 @@ class PodReconciler:
         state, ask, node = self._state, managed.ask, self._state.nodes.get(grant.node)
         assert ask
         ask.node, ask.devices = grant.node, grant.devices
-        ask.nominated_node, ask.since = "", state.now
+        ask.nominated_node, ask.asked_at, ask.since = "", ask.since, state.now
+        ask.used_placeholder = managed.used_placeholder = isinstance(grant, m.Replacement)
         self.timers.cancel(managed)
         uid = managed.pod.metadata.uid
-        # The pod or the node may have changed since the core decided. If so, ask again.
+        # The pod, the node or its volumes may have changed since the core decided. Then ask again.
         if (
             uid in state.dirty_pods
             or node is None
             or node.generation != grant.generation
-            or not _tolerates_taints(ask, node)
+            or not asks.tolerates(managed.pod, node)
+            or not self.binder.start(managed, grant.node)
         ):
             state.dirty_pods[uid] = None
             self._release(managed)
             return
-        managed.granted_node = grant.node
         state.recorder.update(
             *_records(managed), Stage.STARTING, grant.node, waited_for=grant.waited_for
         )
-        state.commands.append(k.Bind(managed.pod, grant.node))
-
-    def bind_failed(self, managed: ManagedPod, cause: str) -> None:
-        state = self._state
-        state.commands.append(k.RecordEvent(managed.pod, "PodBindFailure", cause, warns=True))
-        managed.granted_node, managed.back_off_until = "", state.now + BIND_BACK_OFF
-        self._release(managed)
-        state.dirty_pods[managed.pod.metadata.uid] = None
 
     def dropped(self, managed: ManagedPod) -> None:
         """The core has ended the ask by itself, so it needs no release."""
@@ -118,7 +123,7 @@ class PodReconciler:
     def explained(self, managed: ManagedPod, answer: m.Explained) -> None:
         if not managed.node:
             reason = SKIPPED if answer.over_quota else UNSCHEDULABLE
-            self._set_unscheduled(managed.pod, reason, answer.reason)
+            self._set_unscheduled(managed, reason, answer.reason)
 
     def fire_timers(self) -> Steps:
         state, waiting = self._state, []
@@ -144,8 +149,20 @@ class PodReconciler:
         task = managed.task = state.recorder.task_for(job, managed.pod)
         if task.stage is Stage.STARTING and not managed.node and task.node in state.nodes:
             # The previous shim's bind may still succeed, so no other node can be chosen.
-            managed.granted_node = task.node
-            state.commands.append(k.Bind(managed.pod, task.node))
+            managed.app.record.queue = job.queue
+            self.binder.start(managed, task.node)
+        elif not (managed.node or managed.is_placeholder):
+            self._warn_of_a_shared_id(managed)
+
+    def _warn_of_a_shared_id(self, managed: ManagedPod) -> None:
+        """As in YuniKorn, an id is cluster-wide, so a pod may join another team's application."""
+        pod, first = managed.pod, managed.app.originator
+        if first and first.metadata.namespace != pod.metadata.namespace:
+            note = (
+                f"application {managed.app.id} was begun by pod {first.path}, so this pod runs in"
+                " that pod's queue and as its user, and its own namespace's quota does not apply"
+            )
+            self._state.commands.append(k.RecordEvent(pod, "SharedApplicationId", note, warns=True))
 
     def _reason_to_hold(self, managed: ManagedPod) -> str:
         """Why the core must not be asked for this unbound pod yet, or else an empty string.
@@ -155,28 +172,31 @@ class PodReconciler:
         state, app, pod = self._state, managed.app, managed.pod
         if app.failure:
             reason, message = app.failure
-            state.commands.append(k.SetUnscheduled(pod, reason, message, fails=True))
+            state.commands.append(
+                k.SetUnscheduled(pod, reason, message, True, managed.record_annotations())
+            )
             return message
         if not app.accepted:
             return "its application is being placed in a queue"
         if managed.is_placeholder and pod.path not in app.placeholders:
             return "it is no longer needed"
         if managed.back_off_until > state.now:
-            return "its last bind failed"
-        if message := volumes.reason_to_hold(state, pod):
-            self._set_unscheduled(pod, SKIPPED, message)
+            message = f"its last bind failed: {managed.bind_failure}"
+            self._set_unscheduled(managed, SKIPPED, message, with_event=False)
+        elif message := _unmet_claim(state, pod):
+            self._set_unscheduled(managed, SKIPPED, message)
         elif app.reserving and not managed.is_placeholder:
             message = "it waits for its gang's placeholders"
-            self._set_unscheduled(pod, SKIPPED, message, with_event=False)
+            self._set_unscheduled(managed, SKIPPED, message, with_event=False)
         return message
 
     def _ask(self, managed: ManagedPod, wanted: m.Ask) -> None:
         """Make the core hold `wanted`. Tags are updated in place; other changes need a new ask."""
         state, old = self._state, managed.ask
         if old and wanted.node and (old.node, old.resources) == (wanted.node, wanted.resources):
-            if old.tags != wanted.tags:
-                state.core.send(m.SetTags(old.key, wanted.tags))
-            old.tags, old.stopping = wanted.tags, wanted.stopping
+            if (old.tags, old.volumes) != (wanted.tags, wanted.volumes):
+                state.core.send(m.SetTags(old.key, wanted.tags, wanted.volumes))
+            old.tags, old.volumes, old.stopping = wanted.tags, wanted.volumes, wanted.stopping
             return
         if old and _asks_for_the_same(old, wanted):
             return
@@ -186,6 +206,7 @@ class PodReconciler:
         elif not wanted.node:
             wanted.nominated_node = task.nominated_node
         wanted.key = task.key
+        asks.describe(wanted, managed, state.now)
         managed.ask, state.by_key[task.key] = wanted, managed
         state.core.send(wanted, [task.key], "ask")
         if old:  # after the new ask, so that a bound pod's resources are never free in between
@@ -215,31 +236,37 @@ class PodReconciler:
         elif pod.spec.node_name:
             stage, reason = Stage.STOPPING if pod.metadata.deletion_timestamp else Stage.RUNNING, ""
         elif managed.granted_node:
-            stage, reason = Stage.STARTING, ""
+            claims = first_few(managed.unbound_claims)
+            stage, reason = Stage.STARTING, claims and f"it waits for the volumes of {claims}"
         else:
             stage, reason = Stage.DELAYED if hold else Stage.WAITING, hold
-        state.recorder.update(*_records(managed), stage, managed.node, reason)
+        bound_at = None if managed.granted_node else pod.bound_at
+        state.recorder.update(*_records(managed), stage, managed.node, reason, bound_at=bound_at)
 
     def _set_unscheduled(
-        self, pod: Pod, reason: str, message: str, with_event: bool = True
+        self, managed: ManagedPod, reason: str, message: str, with_event: bool = True
     ) -> None:
         """Put the reason in the pod's PodScheduled condition, unless it is there already."""
-        shown = pod.condition("PodScheduled")
+        pod, shown = managed.pod, managed.pod.condition("PodScheduled")
         if (shown.reason, shown.message) != (reason, message):
-            self._state.commands.append(k.SetUnscheduled(pod, reason, message))
+            # Without the record, a successor would make a gang that has given up gather again.
+            record = managed.record_annotations() if managed.app.record.gave_up_gang else {}
+            self._state.commands.append(k.SetUnscheduled(pod, reason, message, False, record))
             if with_event and (shown.reason != reason or reason == SKIPPED):
                 self._state.commands.append(
                     k.RecordEvent(pod, "FailedScheduling", message, warns=True)
                 )
 
 
+def _unmet_claim(state: State, pod: Pod) -> str:
+    if pod.spec.resource_claims:
+        return "it has resource claims, which Raykorn does not allocate"
+    return constraints.reason_to_hold(state, pod)
+
+
 def _asks_for_the_same(old: m.Ask, new: m.Ask) -> bool:
-    return replace(new, key=old.key, nominated_node=old.nominated_node, since=old.since) == old
-
-
-def _tolerates_taints(ask: m.Ask, node: m.SetNode) -> bool:
-    tolerations = ask.filter.tolerations if ask.filter else ()
-    return all(any(one.covers(taint) for one in tolerations) for taint in node.taints)
+    unimportant = ("key", "nominated_node", "since", "allocation_tags", "originator")
+    return replace(new, **{name: getattr(old, name) for name in unimportant}) == old
 
 
 def _records(managed: ManagedPod) -> tuple[Job, Task]:

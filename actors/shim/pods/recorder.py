@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from raykorn.actors.shim import history, task_spans
 from raykorn.actors.shim.budgets.counter import Budgets
 from raykorn.actors.store.records import (
+    FIRST_PLACEHOLDER,
     AdminEntry,
     Changes,
     Counters,
@@ -23,6 +24,7 @@ from raykorn.actors.store.records import (
 )
 from raykorn.actors.store.usage import UsageReader
 from raykorn.protocol.jobs import CANCELLED, FAILED, SUCCEEDED, Spec, task_id
+from raykorn.protocol.kubernetes.app_record import AppRecord
 from raykorn.protocol.kubernetes.contract import is_placeholder
 from raykorn.protocol.kubernetes.objects import Pod
 from raykorn.protocol.kubernetes.size import pod_size
@@ -32,6 +34,7 @@ from raykorn.tracing.spans import START, WAIT, SpanRecord
 # In the order in which a pod passes through them. Only jobs' tasks have the other two.
 _STAGES: list[Stage] = [stage for stage in Stage if stage not in (Stage.HELD, Stage.QUEUED)]
 _SPAN_OF_STAGE = {Stage.WAITING: WAIT, Stage.STARTING: START}
+GANG_TIMED_OUT = "ResourceReservationTimeout"  # the reason of the pods of a hard gang that failed
 
 
 class Recorder:
@@ -47,6 +50,8 @@ class Recorder:
         self.settings = journalled.settings
         self.past_usage = journalled.past  # the core's last usage checkpoint
         self._counters = journalled.counters or Counters()
+        # The journal knows every pod up to this time. One of an earlier release does not say.
+        self._seen_until = self._counters.newest_pod or (now if self._counters.job else -1.0)
         self._spans = spans  # gathered for the next turn
 
         # What the next commit must write.
@@ -69,6 +74,16 @@ class Recorder:
         """The application's record from before a restart, or else a new one."""
         if job := self._old_jobs.pop(request.id, None):
             return job
+        return self._new_job(request, first)
+
+    def unmatched_jobs(self) -> Iterable[Job]:
+        return self._old_jobs.values()
+
+    def has_seen(self, pod: Pod) -> bool:
+        """Whether an earlier shim on this journal made a record of the pod."""
+        return pod.created <= self._seen_until
+
+    def _new_job(self, request: AddApp, first: Pod) -> Job:
         self._counters.job += 1
         self._changes.counters = self._counters
         images = [container.image for container in first.spec.containers] or [""]
@@ -79,7 +94,7 @@ class Recorder:
             spec=spec,
             user=request.user,
             groups=request.groups,
-            submitted=self.now,
+            submitted=self.now if request.since is None else request.since,
             accepted=self.now,
             app=request.id,
         )
@@ -90,9 +105,21 @@ class Recorder:
         """The pod's record from before a restart, or else a new one."""
         if task := self._old_tasks.pop((job.number, pod.metadata.uid), None):
             return task
+        task = self._new_task(job, pod)
+        if job.queue:
+            self._spans.append(task_spans.submission(job, task))
+        return task
+
+    def _new_task(self, job: Job, pod: Pod) -> Task:
+        if is_placeholder(pod):
+            index, job.placeholders = FIRST_PLACEHOLDER + job.placeholders, job.placeholders + 1
+        else:
+            index, job.spec = job.spec.count, replace(job.spec, count=job.spec.count + 1)
+        if pod.created > (self._counters.newest_pod or 0):
+            self._counters.newest_pod, self._changes.counters = pod.created, self._counters
         task = Task(
             job=job.number,
-            index=job.spec.count,
+            index=index,
             attempt=1,
             stage=Stage.DELAYED,
             since=self.now,
@@ -101,11 +128,32 @@ class Recorder:
             resources=pod_size(pod),
             created=self.now,
         )
-        job.spec = replace(job.spec, count=job.spec.count + 1)
         self._save(job, task)
-        if job.queue:
-            self._spans.append(task_spans.submission(job, task))
         return task
+
+    def add_finished_job(self, app: str, record: AppRecord, pods: list[Pod]) -> Iterator[None]:
+        """For a run that ended before this journal knew of it. Yields after each pod."""
+        request = AddApp(app, record.user, record.groups, since=min(record.submitted, self.now))
+        job = self._new_job(request, pods[0])
+        job.queue, job.accepted = record.queue, job.submitted
+        yield from self.add_finished_tasks(job, pods)
+        failures = (pod.status.message for pod in pods if pod.status.reason == GANG_TIMED_OUT)
+        _conclude(job, next(failures, ""), min(max(pod.last_change for pod in pods), self.now))
+        self._save(job)
+
+    def add_finished_tasks(self, job: Job, pods: list[Pod]) -> Iterator[None]:
+        """They are no news, so they make no events for webhooks, and no spans."""
+        for pod in pods:
+            task = self._new_task(job, pod)
+            task.node, task.finished = pod.spec.node_name, min(pod.last_change, self.now)
+            if task.node:
+                task.started = min(pod.bound_at or pod.created, task.finished)
+                job.started = min(job.started or task.started, task.started)
+                self._changes.uses.append(job.use(task, task.finished))
+            self._mark_done(job, task, pod)
+            yield
+        if pods:
+            self.budgets.configure(self.settings.config)  # so that they are counted again
 
     def accept(self, job: Job, queue: str, tasks: Iterable[Task]) -> Iterator[None]:
         """Yields after each task."""
@@ -127,8 +175,12 @@ class Recorder:
         node: str = "",
         reason: str = "",
         waited_for: str = "",
+        bound_at: float | None = None,
     ) -> None:
-        """Record the stage that a pod is in, its node, and why it is held or is stopping."""
+        """Record the stage that a pod is in, its node, and why it is held or is stopping.
+
+        `bound_at` is for a pod that this shim did not bind itself.
+        """
         if (task.stage, task.node, task.reason) == (stage, node, reason):
             return
         if task.stage is not stage:
@@ -140,8 +192,10 @@ class Recorder:
             self._catch_up(task, stage)
         task.node, task.reason = node, reason
         if stage in (Stage.RUNNING, Stage.STOPPING) and task.started is None:
-            task.started, job.started = self.now, job.started or self.now
-            job.running += 1
+            task.started = min(bound_at or self.now, self.now)
+            if not task.is_placeholder:
+                job.started = min(job.started or task.started, task.started)
+                job.running += 1
             self._running[task] = job
             self.budgets.started(job.use(task, self.now))
         self._save(job, task)
@@ -155,41 +209,39 @@ class Recorder:
         task.nominated_node = node
         self._save(job, task)
 
-    def end(self, job: Job, task: Task, pod: Pod | None) -> None:
+    def end(self, job: Job, task: Task, pod: Pod | None, at: float | None = None) -> None:
         """The pod has finished or was deleted. `pod` is its last state, if that is known."""
-        task.outcome, task.reason = _outcome(task, pod)
-        task.finished = self.now
+        task.finished = min(max(at or self.now, task.started or 0), self.now)
+        self._mark_done(job, task, pod)
         if task.started is not None:
-            job.running -= 1
+            job.running -= not task.is_placeholder
             del self._running[task]
-            self._changes.uses.append(use := job.use(task, self.now))
+            self._changes.uses.append(use := job.use(task, task.finished))
             self.budgets.ended(use)
-            self._spans.append(task_spans.run(job, task, self.now))
+            self._spans.append(task_spans.run(job, task, task.finished))
+        is_news = task.outcome is Outcome.FAILED or task.reason.startswith(history.PREEMPTED_BY)
+        if is_news and not task.is_placeholder:
+            self._changes.events += history.of_task(job, task)
+
+    def _mark_done(self, job: Job, task: Task, pod: Pod | None) -> None:
+        task.outcome, task.reason = _outcome(task, pod)
         task.move_to(Stage.ENDED, self.now)
         task.move_to(Stage.DONE, self.now)
-        if task.outcome is Outcome.FAILED or task.reason.startswith(history.PREEMPTED_BY):
-            self._changes.events += history.of_task(job, task)
-        job.results[task.outcome.value] = job.results.get(task.outcome.value, 0) + 1
+        if not task.is_placeholder:
+            job.results[task.outcome.value] = job.results.get(task.outcome.value, 0) + 1
         self._save(job, task)
 
     def finish(self, job: Job, failure: str = "") -> None:
-        """Controllers retry their pods, so one that succeeded outweighs those that failed."""
-        if failure:
-            job.state, job.reason = FAILED, failure
-        elif SUCCEEDED in job.results:
-            job.state, job.reason = SUCCEEDED, ""
-        elif FAILED in job.results:
-            job.state, job.reason = FAILED, "its pods failed"
-        else:
-            job.state, job.reason = CANCELLED, "its pods were deleted"
-        job.finished = self.now
+        _conclude(job, failure, self.now)
         self._changes.events.append(history.ending(job))
         self._save(job)
 
     def end_unmatched(self, pods: Mapping[str, Pod]) -> Iterator[None]:
         """End the records of the pods that ended while no shim was running. Yields after each."""
         for task in self._old_tasks.values():
-            self.end(self._old_jobs_by_number[task.job], task, pods.get(task.uid))
+            pod = pods.get(task.uid)
+            ended_at = pod.last_change if pod and pod.condition("Ready").status == "False" else None
+            self.end(self._old_jobs_by_number[task.job], task, pod, ended_at)
             yield
         for job in self._old_jobs.values():
             self.finish(job)
@@ -243,6 +295,19 @@ class Recorder:
         self._changed_jobs[job.number] = job
         if task:
             self._changed_tasks[job.number, task.index] = task
+
+
+def _conclude(job: Job, failure: str, at: float) -> None:
+    """Controllers retry their pods, so one that succeeded outweighs those that failed."""
+    if failure:
+        job.state, job.reason = FAILED, failure
+    elif SUCCEEDED in job.results:
+        job.state, job.reason = SUCCEEDED, ""
+    elif FAILED in job.results:
+        job.state, job.reason = FAILED, "its pods failed"
+    else:
+        job.state, job.reason = CANCELLED, "its pods were deleted"
+    job.finished = at
 
 
 def _outcome(task: Task, pod: Pod | None) -> tuple[Outcome, str]:

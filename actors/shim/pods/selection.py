@@ -11,6 +11,7 @@ from raykorn.protocol.kubernetes.objects import (
     Expression,
     LabelSelector,
     NodeSelector,
+    NodeTerm,
     Pod,
     PodTerm,
 )
@@ -46,13 +47,14 @@ class Selection(NamedTuple):
 
 
 class RuleTarget(NamedTuple):
-    """The pods that an affinity, anti-affinity or spread rule is about."""
+    """The pods that an affinity, anti-affinity, spread rule or disruption budget is about."""
 
     selections: tuple[Selection, ...]  # a pod must be in all of them
     skips_terminating: bool = False  # a pod that is being deleted does not count
     # If set, the selected pods must avoid the rule's owner, within this topology key. The tag then
     # goes on the owner, and not on the selected pods.
     anti_affinity_topology: str = ""
+    budget: str = ""  # for a disruption budget, its UID, since two may cover the same pods
 
     def includes(self, pod: Pod, namespace_labels: Mapping[str, str]) -> bool:
         if self.skips_terminating and pod.metadata.deletion_timestamp:
@@ -92,10 +94,11 @@ def equalities(labels: Mapping[str, str]) -> tuple[Requirement, ...]:
 
 def node_terms(given: NodeSelector) -> Terms:
     """An empty term matches no node."""
-    terms = (
-        _requirements(t.match_expressions + t.match_fields) for t in given.node_selector_terms or ()
-    )
-    return tuple(filter(None, terms))
+    return tuple(filter(None, map(node_term, given.node_selector_terms or ())))
+
+
+def node_term(given: NodeTerm) -> tuple[Requirement, ...]:
+    return _requirements(given.match_expressions + given.match_fields)
 
 
 def _requirements(expressions: list[Expression]) -> tuple[Requirement, ...]:

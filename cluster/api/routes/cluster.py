@@ -47,7 +47,8 @@ class Audit(Struct):
 @router.get("/healthz", **documented(dict[str, bool]))
 async def health(service: Anyone) -> Response:
     status = await service.supervisor.status()
-    healthy = not status.journal_error and all(actor.state == "running" for actor in status.actors)
+    are_running = all(actor.state == "running" for actor in status.actors)
+    healthy = are_running and status.scheduling and not status.journal_error
     return reply({"healthy": healthy}, 200 if healthy else 503)
 
 

@@ -136,8 +136,8 @@ async def history(service: Anyone, kind: Literal["apps", "containers"]) -> Respo
 
 @router.get("/ws/v1/scheduler/healthcheck")
 async def healthcheck(service: Anyone) -> Response:
-    actors = (await service.supervisor.status()).actors
-    not_running = [f"the {a.name} is {a.state}" for a in actors if a.state != "running"]
+    status = await service.supervisor.status()
+    not_running = [f"the {a.name} is {a.state}" for a in status.actors if a.state != "running"]
     try:
         async with core_timeout(5):  # the recount itself takes time
             violations = [
@@ -155,6 +155,14 @@ async def healthcheck(service: Anyone) -> Response:
             violations,
         ),
     ]
+    if status.backend == "kubernetes":
+        errors = [status.config_error] if status.config_error else []
+        # With earlier queues in force it still schedules, and a probe that restarted it would harm.
+        check = _check("Configuration", "Check that queues are in force", errors)
+        checks.append(check | {"Succeeded": status.scheduling})
+    if status.admission_url:
+        errors = [status.admission_error] if status.admission_error else []
+        checks.append(_check("Admission", "Check that the API server calls the webhook", errors))
     return reply({"Healthy": all(check["Succeeded"] for check in checks), "HealthChecks": checks})
 
 

@@ -8,8 +8,8 @@ from raykorn.cluster.backends.kubernetes.connection import (
     PlaceholderConnection,
     ShimConnection,
 )
-from raykorn.cluster.backends.kubernetes.informer import Informer
-from raykorn.cluster.backends.kubernetes.session import Session
+from raykorn.cluster.backends.kubernetes.informer import OPTIONAL_PATHS, PATHS, Informer
+from raykorn.cluster.backends.kubernetes.session import Refused
 from raykorn.protocol.backend import Connection, Inventory
 from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes import contract
@@ -33,13 +33,24 @@ class KubernetesBackend:
         return PlaceholderConnection(self.config, emit, fail)
 
     async def prepare(self) -> list[str]:
-        """Make one request, so that bad credentials are reported before the actors start."""
-        async with Session(self.config.settings) as session:
-            await session.request("GET", "/api/v1/nodes", timeout=10, limit="1")
-        return []
+        """Report bad credentials and missing rights before the actors start."""
+        forbidden = []
+        async with self.config.session() as session:
+            await session.request("GET", PATHS[Node], timeout=10, limit="1")
+            for path in OPTIONAL_PATHS.values():
+                try:
+                    await session.request("GET", path, timeout=10, limit="1")
+                except Refused:
+                    forbidden.append(path.rpartition("/")[2])
+        if not forbidden:
+            return []
+        return [
+            f"it may not list {', '.join(forbidden)}, so it binds no volumes and knows no"
+            " disruption budgets; apply this release's deploy/rbac.yaml"
+        ]
 
     async def inventory(self) -> Inventory:
-        async with Session(self.config.settings) as session:
+        async with self.config.session() as session:
             nodes, pods = Informer(session, Node), Informer(session, Pod)
             await nodes.load()
             await pods.load()

@@ -3,14 +3,18 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 from raykorn.actors.runtime.lifecycle import Background, in_thread
 from raykorn.cluster.backends.kubernetes import configmaps
-from raykorn.cluster.backends.kubernetes.informer import PATHS, Informer
+from raykorn.cluster.backends.kubernetes.informer import OPTIONAL_PATHS, PATHS, Informer
 from raykorn.cluster.backends.kubernetes.lease import Lease
-from raykorn.cluster.backends.kubernetes.session import Session, retry_until_answered
+from raykorn.cluster.backends.kubernetes.session import (
+    FORBIDDEN,
+    Refused,
+    Session,
+    retry_until_answered,
+)
 from raykorn.cluster.backends.kubernetes.writer import Writer
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.kubernetes import backend as k
@@ -26,6 +30,10 @@ class ConnectionConfig(NamedTuple):
     identity: str  # our name in the Lease; a restarted shim has the same, and so leads at once
     partition: str  # the partition of the queue file that we schedule
     fallback_queues: str  # the queue file to use if the ConfigMaps have none
+    environment: dict[str, str]  # that of `up`, in which its credentials are found
+
+    def session(self) -> Session:
+        return Session(self.settings, self.environment)
 
 
 class BaseConnection:
@@ -38,7 +46,7 @@ class BaseConnection:
         self._config = config
         self._emit = emit
         self._background = Background(fail)
-        self._session = Session(config.settings)
+        self._session = config.session()
         self._lease = Lease(self._session, config.settings, config.identity)
         name = config.settings.scheduler_name
         self._writer = Writer(
@@ -89,16 +97,16 @@ class ShimConnection(BaseConnection):
 
     async def _start_leading(self) -> k.Listing:
         """List everything before any watch begins, so that the listing is the first event."""
-        collection = f"/api/v1/namespaces/{self._config.settings.namespace}/configmaps"
-        maps = [
-            Informer(self._session, ConfigMap, collection, fieldSelector=f"metadata.name={name}")
-            for name in configmaps.NAMES
-        ]
+        maps = configmaps.informers(self._session, self._config.settings.namespace)
         informers = [Informer(self._session, kind) for kind in PATHS]
         for map_informer in maps:
             await map_informer.load()
-        for informer in informers:
-            await informer.load()
+        for kind, informer in zip(PATHS, informers, strict=True):
+            try:
+                await informer.load()
+            except Refused as error:
+                if not (kind in OPTIONAL_PATHS and error.status == FORBIDDEN):
+                    raise
         settings = await self._read_settings(maps)
         self._writer.start(self._background)
         for informer in informers:
@@ -116,17 +124,15 @@ class ShimConnection(BaseConnection):
         while True:
             await changed.wait()
             changed.clear()
-            if settings := await self._read_settings(maps):
-                self._emit([settings])
+            self._emit([await self._read_settings(maps)])
 
-    async def _read_settings(self, maps: list[Informer[ConfigMap]]) -> k.Configured | None:
-        """Returns None if the queue file is invalid. The queues then stay as they were."""
-        found = [map for informer in maps for map in informer.cache.values()]
+    async def _read_settings(
+        self, maps: list[Informer[ConfigMap]]
+    ) -> k.Configured | k.Misconfigured:
+        found = configmaps.cached(maps)
         fallback, partition = self._config.fallback_queues, self._config.partition
         try:
-            return await in_thread(partial(configmaps.read_settings, found, fallback, partition))
+            return await in_thread(lambda: configmaps.read_settings(found, fallback, partition)[0])
         except BadInput as error:
             log.warning("%s", error)
-            if found:
-                self.perform([k.RecordEvent(found[-1], "InvalidConfig", str(error), warns=True)])
-            return None
+            return k.Misconfigured(str(error), found[-1] if found else None)

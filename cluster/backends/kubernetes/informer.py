@@ -7,22 +7,34 @@ from typing import Generic, TypeVar
 
 import aiohttp
 import msgspec
+from msgspec.structs import replace
 
 from raykorn.cluster.backends.kubernetes.session import MAX_BACKOFF, Refused, Session
 from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.kubernetes import objects as o
+from raykorn.protocol.kubernetes import storage as s
 from raykorn.protocol.kubernetes.backend import Changed, Deleted, Event
 
+_STORAGE = "/apis/storage.k8s.io/v1"
+# An earlier release's RBAC forbids these. Until it is updated, we go on as if there were none.
+OPTIONAL_PATHS: dict[type[o.Object], str] = {
+    s.StorageClass: f"{_STORAGE}/storageclasses",
+    s.CsiDriver: f"{_STORAGE}/csidrivers",
+    s.CsiNode: f"{_STORAGE}/csinodes",
+    s.StorageCapacity: f"{_STORAGE}/csistoragecapacities",
+    o.DisruptionBudget: "/apis/policy/v1/poddisruptionbudgets",
+}
 PATHS: dict[type[o.Object], str] = {
+    **OPTIONAL_PATHS,
     o.Node: "/api/v1/nodes",
     o.Namespace: "/api/v1/namespaces",
     o.PriorityClass: "/apis/scheduling.k8s.io/v1/priorityclasses",
-    o.VolumeClaim: "/api/v1/persistentvolumeclaims",
-    o.Volume: "/api/v1/persistentvolumes",
+    s.VolumeClaim: "/api/v1/persistentvolumeclaims",
+    s.Volume: "/api/v1/persistentvolumes",
     o.Pod: "/api/v1/pods",
 }
 PAGE_SIZE = 2000
-WATCH_TIMEOUT = 300
+WATCH_TIMEOUT = 30  # the server then ends the watch, so a longer silence means a dead connection
 BATCH_DELAY = 0.05  # a pause after each read, so that a burst of events shares turns and commits
 
 Kind = TypeVar("Kind", bound=o.Object)
@@ -50,7 +62,18 @@ class Status(o.Part):
     message: str = ""
 
 
+class Identity(o.Part):
+    name: str = ""
+    uid: str = ""
+    resource_version: str = ""
+
+
+class AnyObject(o.Part):
+    metadata: Identity
+
+
 _decode_watch_event = msgspec.json.Decoder(WatchEvent).decode
+_decode_identity = msgspec.json.Decoder(AnyObject).decode
 
 
 class Informer(Generic[Kind]):
@@ -73,7 +96,7 @@ class Informer(Generic[Kind]):
             body = await self._session.request("GET", self._path, None, timeout=120, **query)
             page = msgspec.json.decode(body, type=Page)
             # Each page is compared as it comes, so that the event loop runs between them.
-            for new in map(self._decode, page.items or ()):
+            for new in filter(None, map(self._read, page.items or ())):
                 old = self.cache.get(new.metadata.uid)
                 if old is not None and old == new:
                     found[new.metadata.uid] = old  # the actor holds this one, so keep no copy
@@ -87,15 +110,16 @@ class Informer(Generic[Kind]):
         return [*(Deleted(old) for uid, old in before.items() if uid not in found), *changed]
 
     async def watch(self, emit: Callable[[list[Event]], None]) -> None:
-        backoff = 0.05
+        backoff, last_error = 0.05, ""
         while True:
             try:
                 if not self._version:
                     emit(await self.load())
                 await self._watch_once(emit)
-                backoff = 0.01
+                backoff, last_error = 0.01, ""
             except (Refused, Unavailable) as error:
-                log.warning("watching %s: %s", self._path, error)
+                if str(error) != last_error:
+                    log.warning("watching %s: %s", self._path, last_error := str(error))
                 if isinstance(error, Refused):
                     # Our version is too old or, for a server restored from a backup, too new.
                     self._version = ""
@@ -109,7 +133,7 @@ class Informer(Generic[Kind]):
             "allowWatchBookmarks": "true",
             "timeoutSeconds": str(WATCH_TIMEOUT),
         }
-        timeout = aiohttp.ClientTimeout(WATCH_TIMEOUT + 30, sock_connect=10)
+        timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=WATCH_TIMEOUT + 5)
         partial_line = b""
         async with self._session.open("GET", self._path, None, timeout, query) as response:
             async for chunk in response.content.iter_any():
@@ -128,14 +152,25 @@ class Informer(Generic[Kind]):
         if event.type == "ERROR":
             status = msgspec.json.decode(event.object, type=Status)
             raise Refused(status.message, status.code)
-        if event.type == "BOOKMARK":
-            bookmark = msgspec.json.decode(event.object, type=o.Object)
-            self._version = bookmark.metadata.resource_version
+        found = None if event.type == "BOOKMARK" else self._read(event.object)
+        if found is None:
+            self._version = _decode_identity(event.object).metadata.resource_version
             return None
-        found = self._decode(event.object)
         self._version = found.metadata.resource_version
         if event.type == "DELETED":
             self.cache.pop(found.metadata.uid, None)
             return Deleted(found)
         self.cache[found.metadata.uid] = found
         return Changed(found)
+
+    def _read(self, raw: msgspec.Raw) -> Kind | None:
+        """An object that cannot be read counts as unchanged since it last could be."""
+        try:
+            return self._decode(raw)
+        except msgspec.ValidationError as error:
+            about = _decode_identity(raw).metadata
+            log.warning("cannot read %s in %s: %s", about.name, self._path, error)
+            if old := self.cache.get(about.uid):
+                metadata = replace(old.metadata, resource_version=about.resource_version)
+                return replace(old, metadata=metadata)
+            return None

@@ -49,7 +49,7 @@ class Lease:
         self._duration = settings.lease
         self._retry_period = self._duration / 7
         self._request_timeout = self._duration / 3
-        self._name = f"raykorn-{settings.scheduler_name}"
+        self._name = settings.own_objects_name
         self._collection = f"/apis/coordination.k8s.io/v1/namespaces/{settings.namespace}/leases"
         self._path = f"{self._collection}/{self._name}"
         self._written: LeaseObject | None = None  # our last write; None if we have never led

@@ -7,13 +7,14 @@ waits behind them.
 import asyncio
 import logging
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import datetime, timezone
 from functools import partial
 
 import msgspec
 
 from raykorn.actors.runtime.lifecycle import Background
+from raykorn.cluster.backends.kubernetes.informer import PATHS
 from raykorn.cluster.backends.kubernetes.session import (
     CONFLICT,
     NOT_FOUND,
@@ -24,7 +25,8 @@ from raykorn.cluster.backends.kubernetes.session import (
 )
 from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.kubernetes import backend as k
-from raykorn.protocol.kubernetes.objects import Pod
+from raykorn.protocol.kubernetes.objects import Object, Pod
+from raykorn.protocol.kubernetes.storage import BOUND_BY_CONTROLLER, SELECTED_NODE, Volume
 
 WRITE_WORKERS = 24
 REPORT_WORKERS = 24
@@ -75,6 +77,11 @@ class Writer:
                 match command:
                     case k.Bind():
                         await self._bind(command, tries_left=BIND_TRIES - 1)
+                    case k.ReserveVolume():
+                        url = f"{PATHS[Volume]}/{command.volume.path}"
+                        await self._write("PATCH", url, _claim_ref_patch(command))
+                    case k.SelectNode():
+                        await self._select_node(command)
                     case k.Create():
                         namespace = command.name.partition("/")[0]
                         await self._write("POST", pod_url(namespace), command.manifest)
@@ -94,7 +101,11 @@ class Writer:
             self._emit([k.CreateFailed(command.name, str(error))])
         elif error.status not in (NOT_FOUND, CONFLICT):  # these mean it is gone or changed
             log.warning("%s was refused: %s", type(command).__name__, error)
-            if isinstance(command, k.Delete):  # another pod may be waiting for its capacity
+            if isinstance(command, k.ReserveVolume | k.SelectNode):
+                changed = command.volume if isinstance(command, k.ReserveVolume) else command.claim
+                cause = f"cannot change {changed.path}: {error}"
+                self._emit([k.StorageWriteFailed(changed.metadata.uid, cause)])
+            elif isinstance(command, k.Delete):  # another pod may be waiting for its capacity
                 retry = partial(self._requeue, command)
                 self._background.spawn(self._later(DELETE_RETRY_DELAY, retry))
 
@@ -107,7 +118,8 @@ class Writer:
         target = {"apiVersion": "v1", "kind": "Node", "name": bind.node}
         await self._wait_until_may_write()
         try:
-            body = {"metadata": {"name": metadata.name, "uid": metadata.uid}, "target": target}
+            about = {"name": metadata.name, "uid": metadata.uid, "annotations": bind.annotations}
+            body = {"metadata": about, "target": target}
             await self._session.request("POST", f"{pod_url(pod.path)}/binding", body)
         except (Refused, Unavailable) as error:
             current = await retry_until_answered(partial(self._read, pod))
@@ -133,6 +145,12 @@ class Writer:
             if error.status != NOT_FOUND:
                 raise Unavailable(str(error)) from None
             return None
+
+    async def _select_node(self, select: k.SelectNode) -> None:
+        about = select.claim.metadata
+        url = f"/api/v1/namespaces/{about.namespace}/persistentvolumeclaims/{about.name}"
+        metadata = _if_unchanged(select.claim, {SELECTED_NODE: select.node})
+        await self._write("PATCH", url, {"metadata": metadata})
 
     async def _delete(self, delete: k.Delete) -> None:
         if not delete.is_orphan or await retry_until_answered(self._holds_lease):
@@ -172,6 +190,22 @@ class Writer:
         self.put(command)
 
 
+def _if_unchanged(found: Object, annotations: Mapping[str, str]) -> dict[str, object]:
+    """The metadata of a patch that fails if the object has changed since we saw it."""
+    return {"resourceVersion": found.metadata.resource_version, "annotations": annotations}
+
+
+def _claim_ref_patch(reserve: k.ReserveVolume) -> dict[str, object]:
+    """With the annotation, the volume controller frees the volume if the claim gets another."""
+    about = reserve.claim.metadata
+    claim = {"namespace": about.namespace, "name": about.name, "uid": about.uid}
+    annotations = {} if reserve.volume.spec.claim_ref else {BOUND_BY_CONTROLLER: "yes"}
+    return {
+        "metadata": _if_unchanged(reserve.volume, annotations),
+        "spec": {"claimRef": {"apiVersion": "v1", "kind": "PersistentVolumeClaim", **claim}},
+    }
+
+
 def _status_patch(change: k.SetUnscheduled) -> dict[str, object]:
     """It names the pod's resourceVersion, so that it cannot undo a bind that overtook it."""
     condition = {
@@ -184,6 +218,6 @@ def _status_patch(change: k.SetUnscheduled) -> dict[str, object]:
         condition["lastTransitionTime"] = datetime.now(timezone.utc).isoformat(timespec="seconds")
     failed = {"phase": "Failed", "reason": change.reason, "message": change.message}
     return {
-        "metadata": {"resourceVersion": change.pod.metadata.resource_version},
+        "metadata": _if_unchanged(change.pod, change.annotations),
         "status": {"conditions": [condition], **(failed if change.fails else {})},
     }

@@ -10,6 +10,7 @@ import msgspec
 from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes import contract
 from raykorn.protocol.kubernetes import objects as o
+from raykorn.protocol.kubernetes import storage as s
 from raykorn.protocol.kubernetes.task_groups import MAX_PLACEHOLDERS
 
 EVENTS = 100
@@ -52,7 +53,7 @@ def using(claim):
 
 def claim(name, volume):
     about = o.Metadata(name, "ns", annotations={"pv.kubernetes.io/bind-completed": "yes"})
-    return o.VolumeClaim(about, o.ClaimSpec(volume))
+    return s.VolumeClaim(about, s.ClaimSpec(volume))
 
 
 def gang_member(name, size, app="gang"):
@@ -101,7 +102,7 @@ def priority_classes_come(rig, n):
 
 def claims_are_bound(rig, n):
     rig.start_shim(*(pod(f"p{i}", volumes=using(f"c{i}")) for i in range(n)))
-    pairs = ((claim(f"c{i}", f"v{i}"), o.Volume(o.Metadata(f"v{i}"))) for i in range(EVENTS // 2))
+    pairs = ((claim(f"c{i}", f"v{i}"), s.Volume(o.Metadata(f"v{i}"))) for i in range(EVENTS // 2))
     return one_by_one(rig, (k.Changed(one) for pair in pairs for one in pair))
 
 

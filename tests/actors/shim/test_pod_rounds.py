@@ -9,6 +9,7 @@ import pytest
 from raykorn.actors.shim.pods import inter_pod, machine, reconciler
 from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes import objects as o
+from raykorn.protocol.kubernetes import storage as s
 from tests.actors.shim.pod_rig import NAMESPACE, PodRig
 from tests.actors.shim.pod_workloads import (
     HOST,
@@ -107,7 +108,7 @@ def test_a_new_manager_deletes_only_the_orphan_though_its_snapshot_takes_many_tu
 
 @pytest.mark.parametrize("last", range(3))
 def test_a_pod_is_bound_when_the_last_of_its_namespace_claim_and_volume_comes(rig, last):
-    needed = [o.Namespace(o.Metadata("ns")), claim("c", "v"), o.Volume(o.Metadata("v"))]
+    needed = [o.Namespace(o.Metadata("ns")), claim("c", "v"), s.Volume(o.Metadata("v"))]
     rig.start_shim(node("n", 2))
     rig.send(k.Deleted(NAMESPACE), k.Changed(pod("p", volumes=using("c"))))
     rig.send(*(k.Changed(one) for one in needed if one is not needed[last]))

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 import raykorn.actors
-from raykorn.actors.shim.pods.reconciler import BIND_BACK_OFF
+from raykorn.actors.shim.pods.binder import BIND_BACK_OFF
 from raykorn.actors.shim.pods.recorder import Recorder
 from raykorn.actors.store.records import IllegalTransition, Stage, Task
 from raykorn.protocol import messages as m
@@ -52,7 +52,8 @@ def rig(monkeypatch):
 
 def test_a_pod_passes_through_the_same_stages_as_a_jobs_task(rig):
     rig.start_shim(NODE, pod())
-    assert (rig.take_moves(), rig.sent(k.Bind)) == (TO_STARTING, [k.Bind(pod(), "n1")])
+    (bind,) = rig.sent(k.Bind)
+    assert (rig.take_moves(), bind.pod, bind.node) == (TO_STARTING, pod(), "n1")
     rig.send(k.Changed(pod(node="n1")))
     rig.send(k.Changed(pod(node="n1", phase="Succeeded")))
     assert rig.take_moves() == ["running", "ended", "done"]
