@@ -9,6 +9,7 @@ import aiohttp
 import msgspec
 from msgspec.structs import replace
 
+from raykorn.cluster.backends.kubernetes.decoding import decode
 from raykorn.cluster.backends.kubernetes.session import MAX_BACKOFF, Refused, Session
 from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.kubernetes import objects as o
@@ -72,10 +73,6 @@ class AnyObject(o.Part):
     metadata: Identity
 
 
-_decode_watch_event = msgspec.json.Decoder(WatchEvent).decode
-_decode_identity = msgspec.json.Decoder(AnyObject).decode
-
-
 class Informer(Generic[Kind]):
     def __init__(
         self, session: Session, kind: type[Kind], path: str = "", **selectors: str
@@ -83,7 +80,7 @@ class Informer(Generic[Kind]):
         self._session = session
         self._path = path or PATHS[kind]
         self._selectors = selectors
-        self._decode = msgspec.json.Decoder(kind).decode
+        self._kind = kind
         self._version = ""  # the resourceVersion to watch from; empty if we must list first
         self.cache: dict[str, Kind] = {}  # the objects that exist, by uid
 
@@ -94,7 +91,7 @@ class Informer(Generic[Kind]):
         query = self._selectors | {"limit": str(PAGE_SIZE)}
         while True:
             body = await self._session.request("GET", self._path, None, timeout=120, **query)
-            page = msgspec.json.decode(body, type=Page)
+            page = decode(body, Page)
             # Each page is compared as it comes, so that the event loop runs between them.
             for new in filter(None, map(self._read, page.items or ())):
                 old = self.cache.get(new.metadata.uid)
@@ -148,13 +145,13 @@ class Informer(Generic[Kind]):
 
     def _apply(self, line: bytes) -> Changed | Deleted | None:
         """Update the cache and the version from one line of a watch."""
-        event = _decode_watch_event(line)
+        event = decode(line, WatchEvent)
         if event.type == "ERROR":
-            status = msgspec.json.decode(event.object, type=Status)
+            status = decode(event.object, Status)
             raise Refused(status.message, status.code)
         found = None if event.type == "BOOKMARK" else self._read(event.object)
         if found is None:
-            self._version = _decode_identity(event.object).metadata.resource_version
+            self._version = decode(event.object, AnyObject).metadata.resource_version
             return None
         self._version = found.metadata.resource_version
         if event.type == "DELETED":
@@ -166,9 +163,9 @@ class Informer(Generic[Kind]):
     def _read(self, raw: msgspec.Raw) -> Kind | None:
         """An object that cannot be read counts as unchanged since it last could be."""
         try:
-            return self._decode(raw)
+            return decode(raw, self._kind)
         except msgspec.ValidationError as error:
-            about = _decode_identity(raw).metadata
+            about = decode(raw, AnyObject).metadata
             log.warning("cannot read %s in %s: %s", about.name, self._path, error)
             if old := self.cache.get(about.uid):
                 metadata = replace(old.metadata, resource_version=about.resource_version)

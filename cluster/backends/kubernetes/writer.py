@@ -11,9 +11,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from datetime import datetime, timezone
 from functools import partial
 
-import msgspec
-
 from raykorn.actors.runtime.lifecycle import Background
+from raykorn.cluster.backends.kubernetes.decoding import decode
 from raykorn.cluster.backends.kubernetes.informer import PATHS
 from raykorn.cluster.backends.kubernetes.session import (
     CONFLICT,
@@ -138,9 +137,7 @@ class Writer:
 
     async def _read(self, pod: Pod) -> Pod | None:
         try:
-            return msgspec.json.decode(
-                await self._session.request("GET", pod_url(pod.path)), type=Pod
-            )
+            return decode(await self._session.request("GET", pod_url(pod.path)), Pod)
         except Refused as error:
             if error.status != NOT_FOUND:
                 raise Unavailable(str(error)) from None

@@ -17,6 +17,7 @@ from raykorn.cluster.backends.kubernetes.admission.settings import (
     AdmissionSettings,
 )
 from raykorn.cluster.backends.kubernetes.connection import ConnectionConfig
+from raykorn.cluster.backends.kubernetes.decoding import decode
 from raykorn.cluster.backends.kubernetes.informer import PATHS, Informer, Kind
 from raykorn.cluster.backends.kubernetes.session import Refused, Session
 from raykorn.protocol.errors import BadInput, Forbidden, quote
@@ -35,6 +36,7 @@ class KindName(Part):
 class AdmissionRequest(Part):
     uid: str
     kind: KindName
+    operation: str
     object: msgspec.Raw
     old_object: msgspec.Raw = msgspec.Raw(b"null")
     namespace: str = ""
@@ -61,7 +63,7 @@ class ByName(Generic[Kind]):
             url = f"{PATHS[self._kind]}/{quote_for_url(name, safe='')}"
             with suppress(Refused, msgspec.ValidationError):
                 reply = await self._session.request("GET", url, timeout=5)
-                return msgspec.json.decode(reply, type=self._kind)
+                return decode(reply, self._kind)
         return self._found.get(name)
 
     def _apply(self, events: list[k.Event]) -> None:
@@ -116,8 +118,8 @@ class Reviewer:
             self.rules = self.rules._replace(settings=AdmissionSettings(options))
 
     async def _admit(self, request: AdmissionRequest) -> r.Patch:
-        new = msgspec.json.decode(request.object, type=r.Subject)
-        old = msgspec.json.decode(request.old_object, type=r.Subject | None)
+        new = decode(request.object, r.Subject)
+        old = decode(request.old_object, r.Subject) if request.operation == "UPDATE" else None
         if registration.PROBE in new.labels:
             raise Forbidden(registration.PROBE_ANSWER)
         namespace = await self._namespaces.get(request.namespace)
@@ -134,8 +136,8 @@ class Reviewer:
 
     async def _check_config_map(self, request: AdmissionRequest) -> list[str]:
         """It is checked together with the other one. Returns warnings, or raises BadInput."""
-        new = msgspec.json.decode(request.object, type=ConfigMap)
-        old = msgspec.json.decode(request.old_object, type=ConfigMap | None)
+        new = decode(request.object, ConfigMap)
+        old = decode(request.old_object, ConfigMap) if request.operation == "UPDATE" else None
         namespace = self._config.settings.namespace
         is_ours = request.namespace == namespace and new.metadata.name in configmaps.NAMES
         if not is_ours or (old and (old.data, old.binary_data) == (new.data, new.binary_data)):

@@ -16,6 +16,7 @@ from raykorn.cluster.backends.kubernetes.admission import certificates
 from raykorn.cluster.backends.kubernetes.admission.registration import PATH, Registration
 from raykorn.cluster.backends.kubernetes.admission.reviewer import AdmissionRequest, Reviewer
 from raykorn.cluster.backends.kubernetes.connection import ConnectionConfig
+from raykorn.cluster.backends.kubernetes.decoding import decode
 from raykorn.protocol.errors import BadInput, RaykornError, Unavailable
 from raykorn.protocol.kubernetes.objects import Part
 from raykorn.protocol.tls import memory_file
@@ -117,7 +118,7 @@ class AdmissionWebhook:
 
     async def _handle(self, request: web.Request) -> web.Response:
         try:
-            review = msgspec.json.decode(await request.read(), type=Review)
+            review = decode(await request.read(), Review)
             verdict = await self._reviewer.answer(review.request)
         except msgspec.DecodeError as error:
             raise web.HTTPBadRequest(text=f"this is not an AdmissionReview: {error}") from None

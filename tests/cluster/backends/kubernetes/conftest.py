@@ -5,6 +5,7 @@ import pytest
 from tests.cluster.backends.kubernetes.control_plane import ControlPlane
 from tests.cluster.backends.kubernetes.harness import Harness, configure
 from tests.cluster.live import Cluster
+from tests.support import free_port
 
 
 @pytest.fixture(scope="session")
@@ -26,18 +27,23 @@ def kubeconfig(plane):
 
 
 @pytest.fixture(scope="session")
+def admission():
+    """The webhook is on, as it is in the manifests. A module may override this fixture."""
+    return {"port": free_port()}
+
+
+@pytest.fixture(scope="session")
 def shared_scheduler(plane, tmp_path_factory):
     with Cluster(tmp_path_factory.mktemp("scheduler")) as cluster:
         yield cluster
 
 
 @pytest.fixture(scope="module")
-def scheduler(shared_scheduler, kubeconfig):
-    """It is restarted only for a module that has another kubeconfig."""
+def scheduler(shared_scheduler, kubeconfig, admission):
+    """It is restarted only for a module that has other settings."""
     cluster = shared_scheduler
-    if str(kubeconfig) not in (cluster.folder / "ray-config.yaml").read_text():
+    if configure(cluster, kubeconfig, admission):
         cluster.run("down", "--keep-tasks")
-        configure(cluster, kubeconfig)
         cluster.up()
     return cluster
 
@@ -48,7 +54,6 @@ def harness(plane, scheduler):
     harness = Harness(plane, scheduler)
     yield harness
     harness.kubelet.stop()
-    plane.kill("kube-controller-manager")
 
 
 @pytest.fixture

@@ -15,7 +15,11 @@ from tests.support import eventually, free_port, need
 
 ROOT = Path(__file__).parents[4]
 CLUSTER_WIDE = {"Namespace", "Node", "PersistentVolume", "PriorityClass"}
-CLUSTER_WIDE |= {"ClusterRole", "ClusterRoleBinding"}
+CLUSTER_WIDE |= {"ClusterRole", "ClusterRoleBinding", "StorageClass", "CSIDriver", "CSINode"}
+CLUSTER_WIDE |= {"MutatingWebhookConfiguration", "ValidatingWebhookConfiguration"}
+CONTROLLERS = """job,cronjob,deployment,replicaset,replicationcontroller,statefulset,daemonset,
+    garbagecollector,disruption,persistentvolume-binder,ephemeral-volume,pvc-protection,pv-protection"""
+USERS = {"ann": "vision", "bob": "speech"}  # with their groups; they may do anything
 PODS = "/api/v1/pods"
 
 
@@ -28,7 +32,7 @@ def path_of(manifest, namespace="default"):
     version, kind = manifest["apiVersion"], manifest["kind"]
     namespace = manifest["metadata"].get("namespace", namespace)
     within = "" if kind in CLUSTER_WIDE else f"/namespaces/{namespace}"
-    plural = kind.lower() + ("es" if kind.endswith("s") else "s")
+    plural = (kind.lower() + ("es" if kind.endswith("s") else "s")).replace("tys", "ties")
     return f"/{'apis' if '/' in version else 'api'}/{version}{within}/{plural}"
 
 
@@ -60,9 +64,15 @@ class ControlPlane:
     def start(self):
         peer = f"http://127.0.0.1:{free_port()}"
         users = f'{self.token},admin,1,"system:masters"\n{self.token[::-1]},system:kube-scheduler,2'
+        for name, group in USERS.items():
+            users += f'\n{self.token_of(name)},{name},{name},"{group},system:masters"'
         (self.folder / "tokens.csv").write_text(users)
         key = "openssl ecparam -name prime256v1 -genkey -noout -out sa.key"
-        subprocess.run(key.split(), cwd=self.folder, check=True)
+        # It is its own authority, as the API server trusts whatever that file holds.
+        client = """openssl req -x509 -new -key sa.key -days 2 -subj /CN=carol/O=system:masters
+            -out client.crt"""
+        for command in (key, client):
+            subprocess.run(command.split(), cwd=self.folder, check=True)
         self._spawn(
             f"""etcd --data-dir=etcd --unsafe-no-fsync --initial-cluster=default={peer}
             --listen-client-urls={self._etcd} --advertise-client-urls={self._etcd}
@@ -72,10 +82,14 @@ class ControlPlane:
         self.admin = self.kubeconfig("admin", {"token": self.token})
         self.apply(ROOT / "deploy" / "rbac.yaml")
 
+    def token_of(self, user):
+        return f"{user}-{self.token}"
+
     def start_api_server(self):
         self._spawn(
             f"""kube-apiserver --etcd-servers={self._etcd} --bind-address=127.0.0.1
             --secure-port={self.port} --advertise-address=127.0.0.1 --cert-dir=certs
+            --client-ca-file=client.crt
             --endpoint-reconciler-type=none --token-auth-file=tokens.csv --authorization-mode=RBAC
             --service-cluster-ip-range=10.0.0.0/24 --service-account-key-file=sa.key
             --service-account-signing-key-file=sa.key --service-account-issuer=https://127.0.0.1
@@ -91,9 +105,13 @@ class ControlPlane:
         eventually(is_ready)
 
     def start_controllers(self):
+        """Each has its own account, as in a real cluster, where the webhook trusts those."""
+        if "kube-controller-manager" in self._processes:
+            return
         self._spawn(
             f"""kube-controller-manager --kubeconfig={self.admin.name} --leader-elect=false
-            --secure-port=0 --controllers=job,garbagecollector"""
+            --secure-port=0 --controllers={"".join(CONTROLLERS.split())}
+            --use-service-account-credentials --kube-api-qps=500 --kube-api-burst=500"""
         )
 
     def start_kube_scheduler(self):
@@ -139,12 +157,11 @@ class ControlPlane:
     def text(self, method, path, body=None, token=None):
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Authorization": f"Bearer {token or self.token}", "Content-Type": kind}
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body)
         for is_last in (False, True):  # the kept connection may be to a server that has gone
             connection = self._connections.pop(threading.get_ident(), None) or self.connect()
             try:
-                connection.request(
-                    method, path, None if body is None else json.dumps(body), headers
-                )
+                connection.request(method, path, data, headers)
                 text = (response := connection.getresponse()).read()
                 break
             except (OSError, http.client.HTTPException) as error:
@@ -156,14 +173,14 @@ class ControlPlane:
             raise Refused(f"{method} {path}: {text.decode()}")
         return text
 
-    def call(self, method, path, body=None):
-        return json.loads(self.text(method, path, body))
+    def call(self, method, path, body=None, user=None):
+        return json.loads(self.text(method, path, body, user and self.token_of(user)))
 
     def items(self, path):
         return self.call("GET", path)["items"]
 
-    def create(self, manifest, namespace="default"):
-        return self.call("POST", path_of(manifest, namespace), manifest)
+    def create(self, manifest, namespace="default", user=None):
+        return self.call("POST", path_of(manifest, namespace), manifest, user)
 
     def apply(self, file, namespace="default"):
         return [self.create(one, namespace) for one in yaml.safe_load_all(file.read_text())]

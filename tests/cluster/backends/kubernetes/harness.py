@@ -1,7 +1,10 @@
 """Drives Raykorn on a real control plane, under the RBAC that is shipped."""
 
+import json
 import secrets
+import shutil
 
+from tests.cluster.backends.kubernetes.control_plane import path_of
 from tests.cluster.backends.kubernetes.kubelet import ENDS, Kubelet, holds_capacity
 from tests.cluster.backends.kubernetes.manifests import YUNIKORN, node, pod, scheduled
 from tests.support import eventually
@@ -9,9 +12,21 @@ from tests.support import eventually
 CONFIG_MAPS = "/api/v1/namespaces/yunikorn/configmaps"
 
 
-def configure(cluster, kubeconfig):
-    text = f"kubernetes: {{kubeconfig: {kubeconfig}}}\napi: {{port: 0}}"
-    (cluster.folder / "ray-config.yaml").write_text(f"backend: kubernetes\n{text}")
+CONTROLLERS = {
+    "apis/batch/v1": ["cronjobs", "jobs"],
+    "apis/apps/v1": ["deployments", "replicasets", "statefulsets", "daemonsets"],
+    "api/v1": ["replicationcontrollers"],
+}
+
+
+def configure(cluster, kubeconfig, admission=None):
+    """Returns whether that has changed anything."""
+    section = json.dumps({"kubeconfig": str(kubeconfig), "admission": admission})
+    text = f"backend: kubernetes\nkubernetes: {section}\napi: {{port: 0}}"
+    file = cluster.folder / "ray-config.yaml"
+    is_new = file.read_text() != text
+    file.write_text(text)
+    return is_new
 
 
 class Harness:
@@ -22,8 +37,8 @@ class Harness:
         self.kubelet = Kubelet(plane)
         self.namespace = "default"
 
-    def new_namespace(self, **annotations):
-        self.namespace = f"team-{secrets.token_hex(3)}"
+    def new_namespace(self, prefix="team", **annotations):
+        self.namespace = f"{prefix}-{secrets.token_hex(3)}"
         metadata = {
             "name": self.namespace,
             "annotations": {YUNIKORN + key: text for key, text in annotations.items()},
@@ -31,9 +46,10 @@ class Harness:
         self.plane.create({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
 
     def clear(self):
-        jobs = f"/apis/batch/v1/namespaces/{self.namespace}/jobs"
-        self.plane.call("DELETE", jobs, {"propagationPolicy": "Background"})
-
+        for version, resources in CONTROLLERS.items():
+            for resource in resources:
+                path = f"/{version}/namespaces/{self.namespace}/{resource}"
+                self.plane.call("DELETE", path, {"propagationPolicy": "Background"})
         self.plane.delete_pods_and_nodes()
         self.plane.call("DELETE", CONFIG_MAPS)
         self.kubelet.bound.clear()
@@ -42,16 +58,24 @@ class Harness:
         self.cluster.audit()
         assert self.kubelet.overcommitted == []
 
-    def add_nodes(self, count, cpu=4):
+    def restart_with_an_empty_state_folder(self):
+        self.cluster.run("down")
+        shutil.rmtree(self.cluster.state.path)
+        return self.cluster.up()
+
+    def add_nodes(self, count, cpu=4, labels=None):
         names = [f"{self.namespace}-{secrets.token_hex(2)}-{n}" for n in range(count)]
         for name in names:
             self.kubelet.capacity[name] = cpu * 1000
-            self.plane.create(node(name, cpu, {"kubernetes.io/hostname": name}))
+            self.plane.create(node(name, cpu, {"kubernetes.io/hostname": name, **(labels or {})}))
         eventually(lambda: set(names) <= {one["name"] for one in self.cluster.get("/nodes")})
         return names
 
     def set_queues(self, text):
-        manifest = {"metadata": {"name": "yunikorn-configs"}, "data": {"queues.yaml": text}}
+        self.set_config({"queues.yaml": text})
+
+    def set_config(self, data):
+        manifest = {"metadata": {"name": "yunikorn-configs"}, "data": data}
         if any(
             one["metadata"]["name"] == "yunikorn-configs" for one in self.plane.items(CONFIG_MAPS)
         ):
@@ -62,6 +86,25 @@ class Harness:
     def add(self, name, *arguments, app="app", labels=None, **fields):
         labels = {f"{YUNIKORN}app-id": f"{self.namespace}-{app}", **(labels or {})}
         return self.plane.create(pod(name, *arguments, labels=labels, **fields), self.namespace)
+
+    def create(self, *manifests, user=None):
+        return [self.plane.create(one, self.namespace, user) for one in manifests][-1]
+
+    def get(self, manifest):
+        """The object as it is now."""
+        return self.plane.call("GET", self.url_of(manifest))
+
+    def url_of(self, manifest):
+        return f"{path_of(manifest, self.namespace)}/{manifest['metadata']['name']}"
+
+    def rest(self, path):
+        """One of YuniKorn's routes, or None if it is not found."""
+        status, _, body = self.cluster.http("GET", f"/ws/v1/{path}")
+        assert status in (200, 404), body
+        return json.loads(body) if status == 200 else None
+
+    def application(self, app="app"):
+        return self.rest(f"partition/default/application/{self.namespace}-{app}") or {}
 
     def url(self, name=""):
         return f"/api/v1/namespaces/{self.namespace}/pods/{name}".removesuffix("/")

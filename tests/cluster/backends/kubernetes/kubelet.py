@@ -32,7 +32,7 @@ class Kubelet:
 
     def _run(self):
         while not self._stopped.wait(0.05):
-            with suppress(OSError, Refused, ValueError, http.client.HTTPException):
+            with suppress(OSError, Refused, ValueError, RecursionError, http.client.HTTPException):
                 pods = {}
                 for change, found in self._plane.watch(PODS):
                     changed = found if change == "LISTED" else [found]

@@ -10,7 +10,7 @@ import random
 import pytest
 
 from tests.cluster.backends.kubernetes.control_plane import PODS, url_of
-from tests.cluster.backends.kubernetes.manifests import node, pod, scheduled
+from tests.cluster.backends.kubernetes.manifests import YUNIKORN, node, pod, scheduled
 from tests.support import eventually
 
 pytestmark = pytest.mark.ray
@@ -18,6 +18,7 @@ pytestmark = pytest.mark.ray
 CASES = 40
 SEED = int(os.environ.get("RAYKORN_TEST_SEED", 0))
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+LEFT_ALONE = {f"{YUNIKORN}namespace.enableYuniKorn": "false"}  # by the admission webhook
 COLOURS = ("red", "blue")
 EFFECTS = ("NoSchedule", "NoExecute", "PreferNoSchedule")
 
@@ -215,8 +216,9 @@ def verdicts(plane, cases, scheduler):
 def let_both_catch_up(plane, name):
     """Each binds a pod to a node that was made after everything else."""
     plane.create(node(name, labels={"last": name}))
+    metadata = {"name": name, "annotations": LEFT_ALONE}
     # Not in `default`, whose queue would outlast the test and take pods that others expect refused.
-    plane.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}})
+    plane.create({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
     for scheduler in ("yunikorn", "default-scheduler"):
         last = pod(f"last-{scheduler}", schedulerName=scheduler, nodeSelector={"last": name})
         url = url_of(plane.create(last, name))
@@ -238,7 +240,7 @@ def test_we_and_kube_scheduler_agree(plane, draw):
     for case in cases:
         draw(case)
         for namespace in case.namespaces:
-            metadata = {"name": namespace, "labels": {"case": case.name}}
+            metadata = {"name": namespace, "labels": {"case": case.name}, "annotations": LEFT_ALONE}
             plane.create({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
         for manifest in (*case.nodes, *case.others):
             plane.create(manifest)
