@@ -4,6 +4,7 @@ import json
 import secrets
 import shutil
 
+from raykorn.protocol.queues.load import NAMESPACE_QUEUES
 from tests.cluster.backends.kubernetes.control_plane import path_of
 from tests.cluster.backends.kubernetes.kubelet import ENDS, Kubelet, holds_capacity
 from tests.cluster.backends.kubernetes.manifests import YUNIKORN, node, pod, scheduled
@@ -12,6 +13,16 @@ from tests.support import eventually
 CONFIG_MAPS = "/api/v1/namespaces/yunikorn/configmaps"
 
 
+TWO_TEAMS = """\
+partitions:
+  - name: default
+    queues:
+      - name: root
+        submitacl: "*"
+        queues:
+          - {name: owner, resources: {guaranteed: {vcore: 2}}, properties: {preemption.delay: 1s}}
+          - {name: borrower, resources: {max: {vcore: %d}}}
+"""
 CONTROLLERS = {
     "apis/batch/v1": ["cronjobs", "jobs"],
     "apis/apps/v1": ["deployments", "replicasets", "statefulsets", "daemonsets"],
@@ -52,6 +63,7 @@ class Harness:
                 self.plane.call("DELETE", path, {"propagationPolicy": "Background"})
         self.plane.delete_pods_and_nodes()
         self.plane.call("DELETE", CONFIG_MAPS)
+        eventually(lambda: self.cluster.get("/config")["text"] == NAMESPACE_QUEUES)
         self.kubelet.bound.clear()
 
     def check(self):
@@ -70,6 +82,11 @@ class Harness:
             self.plane.create(node(name, cpu, {"kubernetes.io/hostname": name, **(labels or {})}))
         eventually(lambda: set(names) <= {one["name"] for one in self.cluster.get("/nodes")})
         return names
+
+    def use_queues(self, text):
+        """Set them, and wait until they are in force."""
+        self.set_queues(text)
+        eventually(lambda: self.cluster.get("/config")["text"] == text)
 
     def set_queues(self, text):
         self.set_config({"queues.yaml": text})
@@ -132,7 +149,13 @@ class Harness:
         return eventually(with_reason)
 
     def events(self, name, namespace=None):
-        found = self.plane.items(
-            f"/apis/events.k8s.io/v1/namespaces/{namespace or self.namespace}/events"
-        )
-        return {e["action"]: e["note"] for e in found if e["regarding"]["name"] == name}
+        """The note of one of its Events for each action."""
+        return {one["action"]: one["note"] for one in self._events(name, namespace)}
+
+    def notes(self, name):
+        return [one["note"] for one in self._events(name)]
+
+    def _events(self, name, namespace=None):
+        path = f"/apis/events.k8s.io/v1/namespaces/{namespace or self.namespace}/events"
+        found = self.plane.items(path)
+        return [one for one in found if "action" in one and one["regarding"]["name"] == name]

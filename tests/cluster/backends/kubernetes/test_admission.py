@@ -92,8 +92,7 @@ def test_every_kind_of_controller_passes_its_creator_on_to_its_pods(kube):
 
 
 def test_a_queues_acl_sees_the_real_group(kube):
-    kube.set_queues(ONLY_VISION)
-    eventually(lambda: ONLY_VISION in kube.cluster.get("/config").values())
+    kube.use_queues(ONLY_VISION)
     kube.add_nodes(1)
     for user in ("ann", "bob"):
         labels = {"applicationId": f"{kube.namespace}-{user}", "queue": "root.a"}

@@ -9,7 +9,7 @@ import pytest
 from tests.cluster.backends.kubernetes.control_plane import Refused
 from tests.cluster.backends.kubernetes.harness import configure
 from tests.cluster.backends.kubernetes.kubelet import ENDS
-from tests.cluster.backends.kubernetes.manifests import gang
+from tests.cluster.backends.kubernetes.manifests import claim, gang, mounts, storage_class, volume
 from tests.cluster.backends.kubernetes.proxy import LOST, Proxy
 from tests.cluster.live import Cluster
 from tests.support import eventually
@@ -99,6 +99,58 @@ def test_what_a_watch_missed_is_found_by_listing_again(kube, proxy):
     proxy.drops_pod_events = False
     kube.add("nudge", cpu=9)
     eventually(lambda: kube.placed("old"))
+
+
+@pytest.mark.parametrize(
+    ("actor", "lost_request"),
+    [
+        ("shim", "/binding"),
+        pytest.param("shim", "PATCH .*/persistentvolumes/", marks=pytest.mark.long),
+        *(
+            pytest.param(name, "/binding", marks=pytest.mark.long)
+            for name in ("core", "dispatcher")
+        ),
+    ],
+)
+def test_an_actor_killed_between_a_volumes_bind_and_its_pods_leaks_nothing(
+    kube, proxy, actor, lost_request
+):
+    name, nodes = kube.namespace, kube.add_nodes(2, cpu=2)
+    data = claim("data", name)
+    kube.create(storage_class(name), data)
+    volumes = [
+        kube.create(volume(node, name, on=("kubernetes.io/hostname", node))) for node in nodes
+    ]
+    killed = threading.Event()  # the proxy holds the request until then
+    proxy.injected.append((lost_request, killed))
+    kube.add("user", volumes=mounts("data"))
+    eventually(lambda: not proxy.injected)
+    assert (bool(kube.get(data)["spec"].get("volumeName")), kube.placed()) == (
+        lost_request == "/binding",
+        {},
+    )
+    kube.cluster.kill(actor)
+    if actor == "shim":  # its successor finishes the work before the old request arrives
+        eventually(kube.placed)
+    killed.set()
+
+    node = eventually(kube.placed)["user"]
+    assert kube.get(data)["spec"]["volumeName"] == node
+    assert_capacity(kube, 3)
+    assert [one["metadata"]["name"] for one in volumes if "claimRef" in kube.get(one)["spec"]] == [
+        node
+    ]
+
+
+def test_a_volume_that_may_not_be_changed_gives_the_allocation_back(kube, proxy):
+    name = kube.namespace
+    kube.add_nodes(1, cpu=1)
+    kube.create(storage_class(name), claim("data", name), volume(name, name))
+    proxy.injected.append(("PATCH .*/persistentvolumes/", 403))
+    kube.add("user", volumes=mounts("data"))
+    assert "403" in eventually(lambda: kube.events("user").get("PodVolumesBindFailure"))
+    kube.add("other")
+    assert list(eventually(kube.placed)) == ["other"]
 
 
 @pytest.mark.long
