@@ -36,6 +36,7 @@ PATHS: dict[type[o.Object], str] = {
 }
 PAGE_SIZE = 2000
 WATCH_TIMEOUT = 30  # the server then ends the watch, so a longer silence means a dead connection
+WATCH_GRACE = 5.0
 BATCH_DELAY = 0.05  # a pause after each read, so that a burst of events shares turns and commits
 
 Kind = TypeVar("Kind", bound=o.Object)
@@ -130,7 +131,7 @@ class Informer(Generic[Kind]):
             "allowWatchBookmarks": "true",
             "timeoutSeconds": str(WATCH_TIMEOUT),
         }
-        timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=WATCH_TIMEOUT + 5)
+        timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=WATCH_TIMEOUT + WATCH_GRACE)
         partial_line = b""
         async with self._session.open("GET", self._path, None, timeout, query) as response:
             async for chunk in response.content.iter_any():

@@ -16,6 +16,9 @@ from raykorn.protocol.kubernetes.task_groups import MAX_PLACEHOLDERS
 EVENTS = 100
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 HOST = "kubernetes.io/hostname"
+DRIVER, LATE = "test.csi", "WaitForFirstConsumer"
+LOCAL = s.StorageClass(o.Metadata("local", uid="local"), "kubernetes.io/no-provisioner", LATE)
+CLOUD = s.StorageClass(o.Metadata("cloud", uid="cloud"), DRIVER, LATE)
 
 
 def node(name, cpu=1):
@@ -54,6 +57,23 @@ def using(claim):
 def claim(name, volume):
     about = o.Metadata(name, "ns", annotations={"pv.kubernetes.io/bind-completed": "yes"})
     return s.VolumeClaim(about, s.ClaimSpec(volume))
+
+
+def unbound_claim(name, storage_class="local", size="1Gi", mode="ReadWriteOnce"):
+    spec = s.ClaimSpec("", [mode], storage_class, o.ResourceRequirements({"storage": size}))
+    return s.VolumeClaim(o.Metadata(name, "ns", name), spec)
+
+
+def local_volume(name, node, size="1Gi"):
+    on_node = o.NodeSelector([o.NodeTerm([o.Expression(HOST, "In", [node])])])
+    modes, affinity = ["ReadWriteOnce"], s.VolumeAffinity(on_node)
+    spec = s.VolumeSpec(affinity, modes, "local", {"storage": size}, csi=s.CsiSource(DRIVER))
+    return s.Volume(o.Metadata(name, uid=name), spec, s.Phase("Available"))
+
+
+def attach_limit(node, count):
+    spec = s.CsiNodeSpec([s.NodeDriver(DRIVER, s.Allocatable(count))])
+    return s.CsiNode(o.Metadata(node, uid=f"limit of {node}"), spec)
 
 
 def gang_member(name, size, app="gang"):
@@ -104,6 +124,24 @@ def claims_are_bound(rig, n):
     rig.start_shim(*(pod(f"p{i}", volumes=using(f"c{i}")) for i in range(n)))
     pairs = ((claim(f"c{i}", f"v{i}"), s.Volume(o.Metadata(f"v{i}"))) for i in range(EVENTS // 2))
     return one_by_one(rig, (k.Changed(one) for pair in pairs for one in pair))
+
+
+def local_volumes_come(rig, n):
+    """Each node has too little CPU for the pods, so they all go on waiting."""
+    nodes, claims = (node(f"n{i}") for i in range(n)), (unbound_claim(f"c{i}") for i in range(n))
+    rig.start_shim(
+        LOCAL, *nodes, *claims, *(pod(f"p{i}", volumes=using(f"c{i}")) for i in range(n))
+    )
+    return one_by_one(rig, (k.Changed(local_volume(f"v{i}", f"n{i % n}")) for i in range(EVENTS)))
+
+
+def disruption_budgets_are_spent(rig, n):
+    def budget(allowed):
+        spec = o.BudgetSpec(o.LabelSelector())
+        return o.DisruptionBudget(o.Metadata("b", "ns", "b"), spec, o.BudgetStatus(allowed))
+
+    rig.start_shim(budget(EVENTS), *waiting(n))
+    return one_by_one(rig, (k.Changed(budget(i)) for i in range(EVENTS)))
 
 
 def pods_with_new_rules_come(rig, n):
@@ -173,6 +211,8 @@ PER_EVENT = [
     namespaces_come,
     priority_classes_come,
     claims_are_bound,
+    local_volumes_come,
+    disruption_budgets_are_spent,
     pods_with_new_rules_come,
     a_spread_deployment_grows,
     placeholders_are_bound,
@@ -224,6 +264,14 @@ def a_rule_selects_them_all(rig, n):
     return lambda: rig.send(k.Changed(pod("alone", affinity=avoiding())))
 
 
+def their_storage_class_comes(rig, n):
+    claims = [unbound_claim(f"c{i}") for i in range(n)]
+    volumes = [local_volume(f"v{i}", f"n{i}") for i in range(n)]
+    pods = (pod(f"p{i}", volumes=using(f"c{i}")) for i in range(n))
+    rig.start_shim(*(node(f"n{i}") for i in range(n)), *claims, *volumes, *pods)
+    return lambda: rig.send(k.Changed(LOCAL))
+
+
 def their_waits_are_explained(rig, n):
     rig.start_shim(node("n"), *waiting(n))
     return lambda: rig.wait(2)
@@ -261,6 +309,7 @@ BURSTS = [
     relist_finds_all_replaced,
     their_namespace_is_labelled,
     a_rule_selects_them_all,
+    their_storage_class_comes,
     their_waits_are_explained,
     their_application_is_rejected,
     their_job_is_cancelled,

@@ -379,5 +379,14 @@ def test_prometheus_scrapes_the_metrics(running, tmp_path):
             assert value("sum(yunikorn_scheduler_vcore_node_usage_total)") == [2]
             grants = 'yunikorn_scheduler_container_allocation_attempt_total{state="allocated"}'
             assert value(grants) == value("raykorn_wait_seconds_count") != [0]
+            # YuniKorn's Grafana dashboard finds a queue's figures by the metric's name.
+            of_two = '{__name__=~"yunikorn_root_two_queue_%s", %s}'
+            assert value(of_two % ("resource", 'resource="vcore", state="allocated"')) == [2000]
+            assert value(of_two % ("app", 'state="running"')) == [1]
+            assert value(of_two % ("container_total", 'state="allocated"')) >= [2]
+            for step in ("scheduling", "trynode"):
+                buckets = f"sum by(le) (yunikorn_scheduler_{step}_latency_milliseconds_bucket)"
+                assert 0 < value(f"histogram_quantile(0.95, {buckets})")[0] < float("inf")
+            assert value("yunikorn_scheduler_trypreemption_latency_milliseconds_count")
         finally:
             prometheus.kill()

@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from tests.support import HANG_TIMEOUT
 
 LOST = "lost"  # the request has its effect, and its reply never comes
+SILENT = "silent"  # the reply begins, and then nothing comes until the client gives up
 
 
 class Proxy(ThreadingHTTPServer):
@@ -20,7 +21,7 @@ class Proxy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.plane = plane
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.injected = []  # (pattern, reply), each used once: a status, LOST or an Event to await
+        self.injected = []  # (pattern, reply), each used once: a status, LOST, SILENT, an Event
         self.expired = set()  # tokens that are answered with 401
         self.requests = []
         self.drops_pod_events = False  # once it is False again, the watch ends with 410 Gone
@@ -47,6 +48,10 @@ class Handler(BaseHTTPRequestHandler):
             injected.wait(HANG_TIMEOUT)
         if isinstance(injected, int):
             self.begin(injected)
+            return
+        if injected == SILENT:
+            self.begin(200)
+            self.rfile.read()
             return
         connection = self.server.plane.connect()
         with suppress(OSError, http.client.HTTPException), closing(connection):

@@ -1,4 +1,4 @@
-"""ConfigMaps that are invalid, or that cannot be applied yet. No webhook is there to refuse them."""
+"""ConfigMaps that are invalid or cannot be applied yet, with no webhook to refuse them."""
 
 import pytest
 

@@ -1,7 +1,7 @@
 """On random cases, we and the real kube-scheduler agree about whether a pod can be placed.
 
 Each case has a namespace and three nodes of its own. Mostly one node has capacity for the probe,
-so the verdict is about that node.
+so the verdict is about that node. Each scheduler gets its own copy, as a bind changes the volumes.
 """
 
 import os
@@ -9,8 +9,19 @@ import random
 
 import pytest
 
-from tests.cluster.backends.kubernetes.control_plane import PODS, url_of
-from tests.cluster.backends.kubernetes.manifests import YUNIKORN, node, pod, scheduled
+from tests.cluster.backends.kubernetes.control_plane import CLUSTER_WIDE, PODS, url_of
+from tests.cluster.backends.kubernetes.manifests import (
+    YUNIKORN,
+    claim,
+    mounts,
+    node,
+    pod,
+    scheduled,
+    storage,
+    storage_class,
+    volume,
+)
+from tests.cluster.backends.kubernetes.provisioner import SELECTED_NODE
 from tests.support import eventually
 
 pytestmark = pytest.mark.ray
@@ -19,13 +30,16 @@ CASES = 40
 SEED = int(os.environ.get("RAYKORN_TEST_SEED", 0))
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 LEFT_ALONE = {f"{YUNIKORN}namespace.enableYuniKorn": "false"}  # by the admission webhook
+CLAIMS = "/api/v1/persistentvolumeclaims"
+SCHEDULERS = {"theirs": "default-scheduler", "ours": "yunikorn"}
 COLOURS = ("red", "blue")
 EFFECTS = ("NoSchedule", "NoExecute", "PreferNoSchedule")
 
 
 class Case:
-    def __init__(self, name):
-        self.name, self.rng = name, random.Random(f"{name} {SEED}")
+    def __init__(self, title, scheduler):
+        name = self.name = f"{title}-{scheduler}"
+        self.rng = random.Random(f"{title} {SEED}")
         self.pick, self.chance = self.rng.choice, lambda p=0.5: self.rng.random() < p
         large = {0, 1, 2} if self.chance(0.2) else {self.rng.randrange(3)}
         self.nodes = [node(f"{name}-{n}", 2 if n in large else "500m") for n in range(3)]
@@ -42,12 +56,19 @@ class Case:
     def zone(self):
         return f"{self.name}-{self.pick('ab')}"
 
+    def node_name(self):
+        return self.pick(self.nodes)["metadata"]["name"]
+
+    def add(self, manifest):
+        if manifest["kind"] not in CLUSTER_WIDE:
+            manifest["metadata"]["namespace"] = self.name
+        self.others.append(manifest)
+
     def some(self, make, least=1, most=2):
         return [make() for _ in range(self.rng.randint(least, most))]
 
     def existing_pod(self, **spec):
-        where = self.pick(self.nodes)["metadata"]["name"]
-        spec |= {"nodeName": where, "schedulerName": "nobody"}
+        spec |= {"nodeName": self.node_name(), "schedulerName": "nobody"}
         one = pod(f"resident-{len(self.others)}", "1m", {"colour": self.pick(COLOURS)}, **spec)
         one["metadata"]["namespace"] = self.namespaces[self.chance(0.2)]
         self.others.append(one)
@@ -60,7 +81,7 @@ class Case:
     def node_terms(self):
         def term():
             if self.chance(0.15):
-                names = [self.pick(self.nodes)["metadata"]["name"]]
+                names = [self.node_name()]
                 return {"matchFields": [self.expression("metadata.name", names, ("In", "NotIn"))]}
             by_size = self.expression("size", [self.pick("123")], ("Gt", "Lt", "In", "NotIn"))
             both = [by_size, self.expression("zone", [self.zone()])]
@@ -170,27 +191,75 @@ def volumes(case):
     size, zone = {"storage": "1Gi"}, "topology.kubernetes.io/zone"
     for one in case.nodes:
         one["metadata"]["labels"] |= {zone: case.pick("ab")} if case.chance(0.7) else {}
-    volume = {
+    disk = {
         "metadata": {"name": case.name, "labels": case.pick(({}, {zone: "a"}, {zone: "a__b"}))},
         "spec": {"accessModes": modes, "capacity": size, "hostPath": {"path": "/data"}},
     }
     # Kubernetes matches a volume's terms against labels alone.
     terms = [t for t in case.node_terms()["nodeSelectorTerms"] if t.get("matchExpressions")]
-    volume["spec"]["nodeAffinity"] = {"required": {"nodeSelectorTerms": terms}} if terms else None
+    disk["spec"]["nodeAffinity"] = {"required": {"nodeSelectorTerms": terms}} if terms else None
     bound = {"pv.kubernetes.io/bind-completed": "yes"}
-    claim = {
+    data = {
         "metadata": {"name": "data", "namespace": case.name, "annotations": bound},
         "spec": {"accessModes": modes, "resources": {"requests": size}, "volumeName": case.name},
     }
-    case.others.append({"apiVersion": "v1", "kind": "PersistentVolume", **volume})
-    case.others.append({"apiVersion": "v1", "kind": "PersistentVolumeClaim", **claim})
+    case.others.append({"apiVersion": "v1", "kind": "PersistentVolume", **disk})
+    case.others.append({"apiVersion": "v1", "kind": "PersistentVolumeClaim", **data})
     case.spec["volumes"] = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
     if case.chance(0.3):
         case.existing_pod(volumes=case.spec["volumes"])["metadata"]["namespace"] = case.name
 
 
+def add_claims(case, count, **fields):
+    names = [f"data-{number}" for number in range(count)]
+    for name in names:
+        case.add(claim(name, case.name, f"{case.pick('123')}Gi", **fields))
+    case.spec["volumes"] = mounts(*names)
+
+
+def free_volumes(case):
+    case.add(storage_class(case.name))
+    for number in range(case.rng.randint(1, 7)):
+        on = case.pick((None, ("zone", case.zone()), ("host", case.node_name())))
+        odd = case.pick(({"volumeMode": "Block"}, {"accessModes": ["ReadOnlyMany"]}, *[{}] * 6))
+        one = volume(f"{case.name}-{number}", case.name, f"{case.pick('1234')}Gi", on, **odd)
+        one["metadata"]["labels"] = {"colour": case.pick(COLOURS)}
+        case.add(one)
+    add_claims(case, case.pick((1, 1, 2)), selector=case.selector() if case.chance(0.3) else None)
+
+
+def provisioners(case):
+    case.add(storage_class(case.name, case.name, case.pick(((), (), [case.zone()]))))
+    case.add(storage("CSIDriver", case.name, spec={"storageCapacity": case.chance(0.7)}))
+    for number in range(case.rng.randint(0, 3)):
+        labels = case.pick(({"zone": case.zone()}, {"host": case.node_name()}, {}))
+        fields = {"storageClassName": case.name, "capacity": f"{case.pick('1234')}Gi"}
+        fields["nodeTopology"] = {"matchLabels": labels} if case.chance(0.9) else None
+        fields["maximumVolumeSize"] = case.pick((None, None, "1Gi"))
+        case.add(storage("CSIStorageCapacity", f"c{number}", **fields))
+    if case.chance(0.3):
+        case.add(volume(case.name, case.name, "3Gi", ("host", case.node_name())))
+    add_claims(case, case.pick((1, 1, 2)))
+
+
+def attach_limits(case):
+    case.add(storage_class(case.name, case.name))
+    for one in case.nodes:
+        name, count = one["metadata"]["name"], case.pick((1, 1, 2, 2, 3, None))
+        driver = {"name": case.name, "nodeID": name, "allocatable": count and {"count": count}}
+        case.add(storage("CSINode", name, spec={"drivers": [driver]}))
+    for name in (used := ["old-0", "old-1", "old-2"]):
+        case.add(volume(f"{case.name}-{name}", "", driver=case.name))
+        case.add(claim(name, "", volumeName=f"{case.name}-{name}"))
+    for _ in range(case.rng.randint(2, 5)):
+        case.existing_pod(volumes=mounts(case.pick(used)))["metadata"]["namespace"] = case.name
+    add_claims(case, case.pick((0, 1, 1, 2)))
+    case.spec["volumes"] += mounts(case.pick(used)) if case.chance() else []
+
+
 @pytest.fixture(scope="module")
 def kube_scheduler(plane):
+    plane.start_controllers()
     plane.start_kube_scheduler()
     yield
     plane.kill("kube-scheduler")
@@ -198,19 +267,32 @@ def kube_scheduler(plane):
 
 
 def verdicts(plane, cases, scheduler):
-    """Whether each probe was bound. The probes are gone again afterwards."""
+    """Whether each probe was bound, or a provisioner was asked for its volume."""
     for case in cases:
         plane.create(case.probe(scheduler))
 
     def all_decided():
         probes = plane.items(f"{PODS}?fieldSelector=metadata.name=probe")
-        found = {one["metadata"]["namespace"]: scheduled(one).get("status") for one in probes}
-        return all(found.values()) and {name: said == "True" for name, said in found.items()}
+        said = {one["metadata"]["namespace"]: scheduled(one).get("status") for one in probes}
+        for about in (one["metadata"] for one in plane.items(CLAIMS)):
+            if SELECTED_NODE in about.get("annotations", ()):
+                said[about["namespace"]] = "True"
+        found = [said[case.name] for case in cases]
+        return all(found) and [one == "True" for one in found]
 
-    found = eventually(all_decided)
-    for case in cases:
-        plane.call("DELETE", f"/api/v1/namespaces/{case.name}/pods/probe?gracePeriodSeconds=0")
-    return found
+    return eventually(all_decided)
+
+
+def wait_for_the_volume_controller(plane, cases):
+    names = {case.name for case in cases}
+
+    def has_caught_up():
+        volumes = plane.items("/api/v1/persistentvolumes")
+        claims = (one for one in plane.items(CLAIMS) if one["metadata"]["namespace"] in names)
+        claims = [one for one in claims if "volumeName" in one["spec"]]
+        return all(one["status"]["phase"] != "Pending" for one in (*volumes, *claims))
+
+    eventually(has_caught_up)
 
 
 def let_both_catch_up(plane, name):
@@ -219,15 +301,16 @@ def let_both_catch_up(plane, name):
     metadata = {"name": name, "annotations": LEFT_ALONE}
     # Not in `default`, whose queue would outlast the test and take pods that others expect refused.
     plane.create({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
-    for scheduler in ("yunikorn", "default-scheduler"):
+    for scheduler in SCHEDULERS.values():
         last = pod(f"last-{scheduler}", schedulerName=scheduler, nodeSelector={"last": name})
         url = url_of(plane.create(last, name))
         eventually(lambda url=url: "nodeName" in plane.call("GET", url)["spec"])
 
 
-# `make test` compares one filter, and `make test-long` the rest.
-SAMPLE = [pod_anti_affinity]
+# `make test` compares two filters, and `make test-long` the rest.
+SAMPLE = [pod_anti_affinity, free_volumes]
 OTHERS = [cordons, taints, node_affinity, host_ports, volumes, pod_affinity, topology_spread]
+OTHERS += [provisioners, attach_limits]
 
 
 @pytest.mark.parametrize(
@@ -236,16 +319,17 @@ OTHERS = [cordons, taints, node_affinity, host_ports, volumes, pod_affinity, top
 @pytest.mark.usefixtures("scheduler", "kube_scheduler")
 def test_we_and_kube_scheduler_agree(plane, draw):
     kind = draw.__name__.replace("_", "-")
-    cases = [Case(f"{kind}-{number}") for number in range(CASES)]
-    for case in cases:
+    copies = {side: [Case(f"{kind}-{n}", side) for n in range(CASES)] for side in SCHEDULERS}
+    for case in (cases := [*copies["theirs"], *copies["ours"]]):
         draw(case)
         for namespace in case.namespaces:
             metadata = {"name": namespace, "labels": {"case": case.name}, "annotations": LEFT_ALONE}
             plane.create({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
         for manifest in (*case.nodes, *case.others):
             plane.create(manifest)
+    wait_for_the_volume_controller(plane, cases)
     let_both_catch_up(plane, kind)
 
-    theirs, ours = (verdicts(plane, cases, name) for name in ("default-scheduler", "yunikorn"))
+    theirs, ours = (verdicts(plane, copies[side], name) for side, name in SCHEDULERS.items())
     assert ours == theirs
-    assert 4 <= sum(theirs.values()) <= CASES - 4, "the cases should fall both ways"
+    assert 4 <= sum(theirs) <= CASES - 4, "the cases should fall both ways"

@@ -117,7 +117,7 @@ def test_a_placeholder_that_someone_deletes_is_made_again_and_counted_once(kube)
     eventually(
         lambda: len({one["metadata"]["uid"] for one in kube.pods("tg-").values()} - old) == 2
     )
-    eventually(lambda: kube.application().get("placeholderResource", {}).get("vcore") == 2000)
+    eventually(lambda: len(kube.application().get("allocations", ())) == 2)
     assert placeholder_counts(kube)["a"] == (2, 0, 0)
 
 

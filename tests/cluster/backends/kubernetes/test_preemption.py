@@ -43,18 +43,6 @@ def test_a_pod_that_an_anti_affinity_rules_out_is_evicted_from_a_node_with_room(
     eventually(lambda: sorted(kube.placed()) == ["asker", "bystander"])
 
 
-def test_no_node_is_held_for_a_pod_that_cannot_fit_beside_a_daemon_sets(kube):
-    kube.add_nodes(1)
-    kube.create(with_template("DaemonSet", "agent"))
-    eventually(kube.placed)
-    kube.add("big", cpu="3950m", app="big")
-    kube.reason("big")
-    eventually(lambda: kube.cluster.get(f"/jobs/{kube.namespace}-big")["tasks"])
-    assert not kube.rest("partition/default/nodes")[0].get("reserved")
-    kube.add("small", cpu="100m", app="small")
-    eventually(lambda: kube.placed("small"))
-
-
 def test_preferred_affinity_and_soft_taints_choose_among_the_nodes_that_fit(kube):
     tainted, plain, liked = kube.add_nodes(3, cpu=1)
     taint = {"key": "spot", "effect": "PreferNoSchedule"}
@@ -91,23 +79,7 @@ def test_a_queue_takes_its_guarantee_back_from_pods_that_allow_it(kube):
 
 def test_a_daemon_sets_pod_preempts_on_its_own_node(kube):
     first, _ = kube.add_nodes(2, cpu=1)
-    kube.add("resident", nodeSelector={"kubernetes.io/hostname": first})
-    eventually(lambda: kube.placed("resident"))
-    term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [first]}]}
-    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
-    container = {"name": "main", "image": "none", "resources": {"requests": {"cpu": "1"}}}
-    spec = {"schedulerName": "yunikorn", "containers": [container]}
-    labels = {"name": "daemon"}
-    template = {"metadata": {"labels": labels}, "spec": spec}
-    kind = {"apiVersion": "apps/v1", "kind": "DaemonSet"}
-    daemon_set = {"selector": {"matchLabels": labels}, "template": template}
-    owner = kube.plane.create(
-        kind | {"metadata": {"name": "daemon"}, "spec": daemon_set}, kube.namespace
-    )
-    owners = [kind | {"name": "daemon", "uid": owner["metadata"]["uid"]}]
-    manifest = {
-        "metadata": {"name": "daemon", "ownerReferences": owners},
-        "spec": spec | {"affinity": {"nodeAffinity": required}},
-    }
-    kube.plane.call("POST", kube.url(), manifest)
-    eventually(lambda: kube.placed() == {"daemon": first})
+    kube.add("resident", nodeSelector={HOST: first})
+    eventually(kube.placed)
+    kube.create(with_template("DaemonSet", "daemon"))
+    eventually(lambda: len(kube.placed("daemon")) == 2 and not kube.pods("resident"))

@@ -1,0 +1,12 @@
+from contextlib import closing
+
+import pytest
+
+from tests.actors.shim.pod_rig import PodRig
+
+
+@pytest.fixture
+def pod_rig():
+    rig = PodRig()
+    with closing(rig.journal):
+        yield rig
