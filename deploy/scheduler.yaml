@@ -8,12 +8,42 @@ data:
   ray-config.yaml: |
     backend: kubernetes
     api: {port: 9080}
+    kubernetes:
+      admission: {service: raykorn-admission}
+---
+# Not system-cluster-critical, which some clusters allow only in kube-system.
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: raykorn
+value: 1000000000
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: raykorn-admission
+  namespace: yunikorn
+spec:
+  selector: {app: raykorn}
+  ports: [{port: 9089}]
+---
+# The scheduler fills these two in. They are here so that deleting this file's objects removes them.
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: raykorn-yunikorn
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata:
+  name: raykorn-yunikorn
 ---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: raykorn
   namespace: yunikorn
+  labels: {app: raykorn}  # the admission webhook never sees what has this label, in this namespace
 spec:
   replicas: 1  # a second stands by for the Lease
   selector:
@@ -23,7 +53,7 @@ spec:
       labels: {app: raykorn}
     spec:
       serviceAccountName: raykorn
-      priorityClassName: system-cluster-critical
+      priorityClassName: raykorn
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001

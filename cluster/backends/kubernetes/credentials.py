@@ -96,6 +96,7 @@ class CredentialSource:
         cluster = merged["clusters"].get_with_name(chosen["cluster"])["cluster"].value
         if entry := merged["users"].get_with_name(chosen.safe_get("user"), safe=True):
             user = entry.value.setdefault("user", {})
+            entry.name = "users"  # the library's name for it, which errors show, holds its secrets
             if plugin := user.pop("exec", None):
                 user |= await self._ask_plugin(plugin, Path(entry.path).parent, cluster)
             _move_to_memory(user, "client-certificate", files)

@@ -140,7 +140,7 @@ def test_no_error_about_a_kubeconfig_shows_its_token(plane, tmp_path):
     whole = file.read_text()
     for old, new in (
         ('"user": {', '"usr": {'),
-        ('"token"', '"auth-provider": {"name": "oidc"}, "token"'),
+        ('"token"', '"auth-provider": {"name": "oidc", "config": {"refresh-token": "r"}}, "token"'),
         ("}]}", ""),
     ):
         file.write_text(whole.replace(old, new))

@@ -296,13 +296,16 @@ def wait_for_the_volume_controller(plane, cases):
 
 
 def let_both_catch_up(plane, name):
-    """Each binds a pod to a node that was made after everything else."""
+    """Each binds a pod to a node and a volume that were made after everything else."""
     plane.create(node(name, labels={"last": name}))
     metadata = {"name": name, "annotations": LEFT_ALONE}
     # Not in `default`, whose queue would outlast the test and take pods that others expect refused.
     plane.create({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
-    for scheduler in SCHEDULERS.values():
-        last = pod(f"last-{scheduler}", schedulerName=scheduler, nodeSelector={"last": name})
+    plane.create(storage_class(name))
+    for side, scheduler in SCHEDULERS.items():
+        plane.create(volume(f"{name}-{side}", name))
+        plane.create(claim(side, name), name)
+        last = pod(side, schedulerName=scheduler, nodeSelector={"last": name}, volumes=mounts(side))
         url = url_of(plane.create(last, name))
         eventually(lambda url=url: "nodeName" in plane.call("GET", url)["spec"])
 
