@@ -14,7 +14,11 @@ def spread(values: list[float], unit: str) -> str:
 def compare(unit: str, rounds: int, sides: dict[str, Callable[[], float]]) -> None:
     """The sides take turns, so that a change in the machine's load falls on all. Ours is first."""
     results = [[measure() for measure in sides.values()] for _ in range(rounds)]
-    ours, *theirs = columns = [list(column) for column in zip(*results, strict=True)]
+    report(unit, dict(zip(sides, map(list, zip(*results, strict=True)), strict=True)))
+
+
+def report(unit: str, sides: dict[str, list[float]]) -> None:
+    ours, *theirs = columns = list(sides.values())
     ratios = ["", *(f"; ratio {median(ours) / median(values):.3f}" for values in theirs)]
     for name, values, ratio in zip(sides, columns, ratios, strict=True):
         print(f"  {name:16} {spread(values, unit)}{ratio}")

@@ -1,6 +1,6 @@
 """5,000 pending pods on 500 nodes of a real API server, beside kube-scheduler at QPS 5000.
 
-The clock runs from the first bind until every pod is bound and has its Event.
+The clock runs from the first bind until the last, and on until every pod has its Event too.
 """
 
 import sys
@@ -8,18 +8,17 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from figures import compare
+from figures import report
 from scratch import scratch_cluster
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.cluster.backends.kubernetes.control_plane import ControlPlane
 from tests.cluster.backends.kubernetes.manifests import node, pod
 
-NODES, PODS, ROUNDS = 500, 5000, 3
+NODES, PODS, ROUNDS = 500, 5000, 9
 
 
 def added(plane: ControlPlane, path: str, selector: str) -> tuple[float, float]:
@@ -41,7 +40,7 @@ def added(plane: ControlPlane, path: str, selector: str) -> tuple[float, float]:
     return times[0], times[-1]
 
 
-def rate(scheduler: str) -> float:
+def rates(scheduler: str) -> tuple[float, float]:
     with ExitStack() as stack:
         plane = stack.enter_context(
             ControlPlane(Path(stack.enter_context(tempfile.TemporaryDirectory())))
@@ -59,13 +58,13 @@ def rate(scheduler: str) -> float:
         else:
             plane.start_kube_scheduler()
         (first, last_bind), (_, last_event) = binds.result(300), events.result(300)
-        return PODS / (max(last_bind, last_event) - first)
+        return PODS / (last_bind - first), PODS / (max(last_bind, last_event) - first)
 
 
 if __name__ == "__main__":
-    sides = {
-        "Raykorn": partial(rate, "yunikorn"),
-        "kube-scheduler": partial(rate, "default-scheduler"),
-    }
-    print(f"{PODS:,} pods, each with its Event")
-    compare("pods/s", int(sys.argv[1]) if sys.argv[1:] else ROUNDS, sides)
+    sides = {"Raykorn": "yunikorn", "kube-scheduler": "default-scheduler"}
+    count = int(sys.argv[1]) if sys.argv[1:] else ROUNDS
+    rounds = [{name: rates(scheduler) for name, scheduler in sides.items()} for _ in range(count)]
+    for column, title in enumerate(("bound", "bound, and each with its Event")):
+        print(f"{PODS:,} pods {title}")
+        report("pods/s", {name: [one[name][column] for one in rounds] for name in sides})

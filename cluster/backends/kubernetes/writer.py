@@ -1,7 +1,8 @@
 """Carries out commands on the API server, many at once.
 
 Events and pod conditions only inform users, so they have a queue of their own, and a bind never
-waits behind them.
+waits behind them. While binds wait, most of that queue's workers pause, and leave the API server's
+time to the binds.
 """
 
 import asyncio
@@ -27,8 +28,9 @@ from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes.objects import Object, Pod
 from raykorn.protocol.kubernetes.storage import BOUND_BY_CONTROLLER, SELECTED_NODE, Volume
 
-WRITE_WORKERS = 24
-REPORT_WORKERS = 24
+WRITE_WORKERS = 32
+REPORT_WORKERS = 32
+STEADY_REPORT_WORKERS = 2  # of those; they never pause
 MAX_REPORTS = 50_000  # events and conditions beyond this are dropped
 BIND_TRIES = 4
 DELETE_RETRY_DELAY = 10.0
@@ -52,13 +54,15 @@ class Writer:
         self._emit = emit
         self._writes: asyncio.Queue[k.Command] = asyncio.Queue()
         self._reports: asyncio.Queue[k.Command] = asyncio.Queue()
+        self._no_write_waits = asyncio.Event()
+        self._no_write_waits.set()
 
     def start(self, background: Background) -> None:
         self._background = background
         for _ in range(WRITE_WORKERS):
-            background.spawn(self._work(self._writes))
-        for _ in range(REPORT_WORKERS):
-            background.spawn(self._work(self._reports))
+            background.spawn(self._work_on_writes())
+        for number in range(REPORT_WORKERS):
+            background.spawn(self._work_on_reports(pauses=number >= STEADY_REPORT_WORKERS))
 
     def put(self, command: k.Command) -> None:
         only_informs = isinstance(command, k.RecordEvent) or (
@@ -66,34 +70,46 @@ class Writer:
         )
         if not only_informs:
             self._writes.put_nowait(command)
+            self._no_write_waits.clear()
         elif self._reports.qsize() < MAX_REPORTS:
             self._reports.put_nowait(command)
 
-    async def _work(self, queue: asyncio.Queue[k.Command]) -> None:
+    async def _work_on_writes(self) -> None:
         while True:
-            command = await queue.get()
-            try:
-                match command:
-                    case k.Bind():
-                        await self._bind(command, tries_left=BIND_TRIES - 1)
-                    case k.ReserveVolume():
-                        url = f"{PATHS[Volume]}/{command.volume.path}"
-                        await self._write("PATCH", url, _claim_ref_patch(command))
-                    case k.SelectNode():
-                        await self._select_node(command)
-                    case k.Create():
-                        namespace = command.name.partition("/")[0]
-                        await self._write("POST", pod_url(namespace), command.manifest)
-                    case k.Delete():
-                        await self._delete(command)
-                    case k.SetUnscheduled():
-                        await self._write(
-                            "PATCH", f"{pod_url(command.pod.path)}/status", _status_patch(command)
-                        )
-                    case k.RecordEvent():
-                        await self._announce(command)
-            except Refused as error:
-                self._on_refusal(command, error)
+            command = await self._writes.get()
+            if self._writes.empty():
+                self._no_write_waits.set()
+            await self._carry_out(command)
+
+    async def _work_on_reports(self, pauses: bool) -> None:
+        while True:
+            if pauses:
+                await self._no_write_waits.wait()
+            await self._carry_out(await self._reports.get())
+
+    async def _carry_out(self, command: k.Command) -> None:
+        try:
+            match command:
+                case k.Bind():
+                    await self._bind(command, tries_left=BIND_TRIES - 1)
+                case k.ReserveVolume():
+                    url = f"{PATHS[Volume]}/{command.volume.path}"
+                    await self._write("PATCH", url, _claim_ref_patch(command))
+                case k.SelectNode():
+                    await self._select_node(command)
+                case k.Create():
+                    namespace = command.name.partition("/")[0]
+                    await self._write("POST", pod_url(namespace), command.manifest)
+                case k.Delete():
+                    await self._delete(command)
+                case k.SetUnscheduled():
+                    await self._write(
+                        "PATCH", f"{pod_url(command.pod.path)}/status", _status_patch(command)
+                    )
+                case k.RecordEvent():
+                    await self._announce(command)
+        except Refused as error:
+            self._on_refusal(command, error)
 
     def _on_refusal(self, command: k.Command, error: Refused) -> None:
         if isinstance(command, k.Create) and "already exists" not in str(error):
