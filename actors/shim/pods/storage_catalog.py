@@ -5,8 +5,10 @@ out twice. The write names the object's version, so the next version that the AP
 either has it or has made it fail. Either way that version replaces the assumption.
 """
 
+import heapq
+from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
 from raykorn.actors.shim.pods.index import Index
@@ -47,18 +49,19 @@ class ByReach(Generic[T]):
     """One class's free volumes or capacities, grouped by the nodes that can use them."""
 
     def __init__(self) -> None:
-        self.groups: dict[Terms, dict[str, T]] = {}  # each holds objects by their paths
+        self.groups: dict[Terms, list[T]] = {}  # each is in the order of `_by_size`
         self._under: Index[Label, Terms] = Index()  # the groups, by their `labels_for`
 
     def add(self, found: T) -> None:
         if (reach := reach_of(found)) not in self.groups:
             for label in labels_for(reach):
                 self._under.add(label, reach)
-        self.groups.setdefault(reach, {})[found.path] = found
+        insort(self.groups.setdefault(reach, []), found, key=_by_size)
 
     def remove(self, found: T) -> None:
-        del self.groups[reach := reach_of(found)][found.path]
-        if not self.groups[reach]:
+        group = self.groups[reach := reach_of(found)]
+        del group[bisect_left(group, _by_size(found), key=_by_size)]
+        if not group:
             del self.groups[reach]
             for label in labels_for(reach):
                 self._under.discard(label, reach)
@@ -70,8 +73,19 @@ class ByReach(Generic[T]):
         near = dict.fromkeys(reach for label in labels for reach in self._under[label])
         return tuple(reach for reach in near if meets(node.name, node.labels, reach))
 
-    def on(self, node: SetNode) -> list[T]:
-        return [found for reach in self.groups_on(node) for found in self.groups[reach].values()]
+    def on(self, node: SetNode, at_least: int) -> Iterator[T]:
+        """Smallest first, and lazily, as a class may have thousands that any node can use."""
+
+        def large_enough(group: list[T]) -> Iterator[T]:
+            first = bisect_left(group, (at_least, ""), key=_by_size)
+            return map(group.__getitem__, range(first, len(group)))
+
+        groups = (self.groups[reach] for reach in self.groups_on(node))
+        return heapq.merge(*map(large_enough, groups), key=_by_size)
+
+
+def _by_size(found: s.Volume | s.StorageCapacity) -> tuple[int, str]:
+    return found.size if isinstance(found, s.Volume) else found.largest_volume, found.path
 
 
 class Catalog:

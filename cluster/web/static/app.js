@@ -58,8 +58,10 @@ async function draw() {
   if (!status) drawHeader(route, null);
   if (route.path !== shownPath) main.replaceChildren(h("div"), h("div.page"));
   shownPath = route.path;
+  const webhook = status?.admission_error && `The admission webhook: ${status.admission_error}`;
+  const config = status?.config_error && `The configuration: ${status.config_error}`;
   // After a failure the last content stays on screen, below the error.
-  patch(main.firstChild, [problem && h("p.problem", { role: "alert" }, problem)]);
+  patch(main.firstChild, [problem, config, webhook].filter(Boolean).map((text) => h("p.problem", { role: "alert" }, text)));
   if (content) patch(main.lastChild, [content]);
   timer = setTimeout(drawIfVisible, REFRESH_MS);
 }

@@ -7,6 +7,7 @@ import json
 
 import msgspec
 
+from raykorn.actors.shim.pods.storage.limits import MAX_COUNTED
 from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes import contract
 from raykorn.protocol.kubernetes import objects as o
@@ -135,6 +136,17 @@ def local_volumes_come(rig, n):
     return one_by_one(rig, (k.Changed(local_volume(f"v{i}", f"n{i % n}")) for i in range(EVENTS)))
 
 
+def pods_take_volumes_that_any_node_can_use(rig, n):
+    def anywhere(volume):
+        spec = msgspec.structs.replace(volume.spec, node_affinity=s.VolumeAffinity())
+        return msgspec.structs.replace(volume, spec=spec)
+
+    volumes = (anywhere(local_volume(f"v{i}", "")) for i in range(n + EVENTS + MAX_COUNTED))
+    claims = (unbound_claim(f"c{i}") for i in range(EVENTS))
+    rig.start_shim(LOCAL, node("n", 2 * EVENTS), *volumes, *claims)
+    return one_by_one(rig, (k.Changed(pod(f"p{i}", volumes=using(f"c{i}"))) for i in range(EVENTS)))
+
+
 def disruption_budgets_are_spent(rig, n):
     def budget(allowed):
         spec = o.BudgetSpec(o.LabelSelector())
@@ -212,6 +224,7 @@ PER_EVENT = [
     priority_classes_come,
     claims_are_bound,
     local_volumes_come,
+    pods_take_volumes_that_any_node_can_use,
     disruption_budgets_are_spent,
     pods_with_new_rules_come,
     a_spread_deployment_grows,

@@ -33,10 +33,10 @@ class Need(NamedTuple):
         )
 
     def is_met_by(self, volume: Volume) -> bool:
+        """In all but its size."""
         spec = volume.spec
         return (
-            volume.size >= self.size
-            and spec.volume_mode == self.volume_mode
+            spec.volume_mode == self.volume_mode
             and spec.volume_attributes_class_name == self.attributes_class
             and all(mode in spec.access_modes for mode in self.access_modes)
             and selects(self.labels, volume.metadata.labels)
@@ -63,9 +63,9 @@ def can_provision(catalog: Catalog, need: Need, node: SetNode) -> bool:
         return False
     if not meets(node.name, node.labels, allowed_topologies(storage_class)):
         return False
-    return not catalog.tracks_capacity(storage_class) or any(
-        one.largest_volume >= need.size for one in catalog.capacity[need.storage_class].on(node)
-    )
+    if not catalog.tracks_capacity(storage_class):
+        return True
+    return any(catalog.capacity[need.storage_class].on(node, need.size))
 
 
 def matches(
@@ -75,10 +75,10 @@ def matches(
 
     Each need gets the smallest free volume that meets it, or else None, which means provisioning.
     """
-    candidates = {}
-    for need in dict.fromkeys(needs):
-        fitting = filter(need.is_met_by, catalog.free[need.storage_class].on(node))
-        candidates[need] = iter(sorted(fitting, key=lambda volume: (volume.size, volume.path)))
+    candidates = {
+        need: filter(need.is_met_by, catalog.free[need.storage_class].on(node, need.size))
+        for need in needs
+    }
     provisioned = {need for need in candidates if can_provision(catalog, need, node)}
     taken: set[str] = set()
     while True:
