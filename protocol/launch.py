@@ -253,7 +253,9 @@ def read_launch_config(path: Path) -> tuple[LaunchConfig, list[str]]:
     if kubeconfig := config.kubernetes.kubeconfig:
         config.kubernetes.kubeconfig = str(path.absolute().parent / Path(kubeconfig).expanduser())
     if admission := config.kubernetes.admission:
-        _check_admission(report, admission, config.backend)
+        _check_admission(report, admission)
+    if config.backend != "kubernetes":  # like the rest of that section, it is then not used
+        config.kubernetes.admission = None
     if config.ray.address != "local" and config.ray.nodes:
         report.error(("ray", "nodes"), "a cluster that already runs has its own nodes")
     if config.ray.address != "local" and config.backend != "ray":
@@ -276,10 +278,8 @@ def read_launch_config(path: Path) -> tuple[LaunchConfig, list[str]]:
     return config, report.conclude()
 
 
-def _check_admission(report: Report, admission: AdmissionSection, backend: str) -> None:
+def _check_admission(report: Report, admission: AdmissionSection) -> None:
     place = ("kubernetes", "admission")
-    if backend != "kubernetes":
-        report.error(place, f"the {backend} backend has no pods to admit; set backend: kubernetes")
     if admission.service and "host" not in admission.model_fields_set:
         admission.host = "0.0.0.0"  # a Service sends to the pod's own address
     if admission.url and admission.service:
