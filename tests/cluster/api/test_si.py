@@ -16,10 +16,10 @@ from raykorn.protocol.scenario import Wait, read_scenario
 from tests.cluster.api.si_client import OWN, Client, resource
 from tests.cluster.api.si_scenarios import OnVirtualClock, OverGrpc
 from tests.cluster.live import Cluster
-from tests.conformance.test_conformance import HERE
+from tests.conformance.test_conformance import DIFFERING, HERE
 from tests.support import eventually
 
-SCENARIOS = [read_scenario(path) for path in sorted(HERE.glob("*/*.json"))]
+SCENARIOS = [read_scenario(path) for path in sorted({*HERE.glob("*/*.json")} - {*DIFFERING})]
 LONGEST_REAL_WAIT = 5
 STALL = 25  # seconds; less than the default timers, of which the shortest is 30
 ONE = {"vcore": 1000}

@@ -64,6 +64,13 @@ def test_from_the_queue_tree_to_a_waiting_job_which_is_cancelled(page, running):
     assert running.job(job)["state"] == "cancelled"
 
 
+def test_trouble_with_a_config_map_or_the_webhook_is_shown_as_text(page, running):
+    status = running.get("/status") | {"config_error": MARKUP, "admission_error": "not called"}
+    page.route("**/v1/status", lambda route: route.fulfill(json=status))
+    wanted = [f"The configuration: {MARKUP}", "The admission webhook: not called"]
+    expect(page.get_by_role("alert")).to_have_text(wanted)
+
+
 def test_names_and_logs_stay_text_and_the_log_is_live(page, running):
     script = r'printf "\033[31mred\033[0m \033]0;title\007%s\n10%%\r100%%\n" "$TEXT"'
     script += "; until [ -e go ]; do sleep 0.1; done; echo later"

@@ -83,16 +83,17 @@ class Rules(NamedTuple):
         old = request.old.pod_template()[1].annotations if request.old else None
         labels, annotations = dict(template.labels), dict(template.annotations)
         patch: Patch = []
-        if request.kind == "ReplicaSet" and self.settings.controllers.match(
-            request.caller.username
-        ):
+        is_by_controller = self.settings.controllers.match(request.caller.username)
+        if request.kind == "ReplicaSet" and is_by_controller:
             return patch  # its Deployment would not recognize it, and make another, without end
         if request.kind == "Pod" and old is not None:
             self._keep_what_is_fixed(annotations, old)
         elif not self._is_own_placeholder(request):
-            is_ours = self._is_for_this_scheduler(request, template)
-            self._name_the_user(annotations, old, request.caller, is_ours)
-            if is_ours and request.kind == "Pod":
+            is_processed = self.settings.processes(request.namespace)
+            self._name_the_user(annotations, old, request.caller, is_processed)
+            # These keep their scheduler. They still get a user, or a label would hide anyone's.
+            is_exempt = labels.get("app") == "yunikorn" or MIRROR in annotations
+            if is_processed and request.kind == "Pod" and not is_exempt:
                 patch.append(_set("/spec/schedulerName", self.scheduler_name))
                 if self.settings.labels(request.namespace):
                     self._describe_pod(request, labels, annotations)
@@ -111,12 +112,8 @@ class Rules(NamedTuple):
         is_own = request.kind == "Pod" and request.caller.username == self.own_user
         return is_own and contract.is_true(request.new.annotations.get(contract.PLACEHOLDER))
 
-    def _is_for_this_scheduler(self, request: Request, template: Subject) -> bool:
-        is_exempt = template.labels.get("app") == "yunikorn" or MIRROR in template.annotations
-        return self.settings.processes(request.namespace) and not is_exempt
-
     def _name_the_user(
-        self, annotations: Labels, old: Labels | None, caller: UserInfo, is_ours: bool
+        self, annotations: Labels, old: Labels | None, caller: UserInfo, is_processed: bool
     ) -> None:
         """A forged user is refused in any namespace, as a pod can name this scheduler itself."""
         given, before = annotations.get(contract.USER), (old or {}).get(contract.USER)
@@ -126,7 +123,7 @@ class Rules(NamedTuple):
         if given is None:
             if before is not None:  # `kubectl replace` sends the manifest as it was first written
                 annotations[contract.USER] = before
-            elif is_ours:
+            elif is_processed:
                 annotations[contract.USER] = real
             return
         named = contract.read_user(given)

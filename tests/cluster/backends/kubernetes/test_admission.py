@@ -109,6 +109,22 @@ def test_a_gangs_placeholders_belong_to_its_user(kube):
     assert {user_of(one)["user"] for one in kube.pods("tg-").values()} == {"ann"}
 
 
+def test_yunikorns_own_label_keeps_a_pods_scheduler_but_does_not_hide_its_user(kube):
+    made = dry_run(kube, plain_pod(labels={"app": "yunikorn"}))
+    assert (made["spec"]["schedulerName"], user_of(made)["user"]) == ("default-scheduler", "bob")
+
+
+def test_an_edit_cannot_change_what_recovery_reads_from_a_pod(kube):
+    kube.add_nodes(1)
+    made = kube.create(plain_pod())
+    record = eventually(
+        lambda: kube.get(made)["metadata"]["annotations"].get("raykorn/application")
+    )
+    change = {"metadata": {"annotations": {"raykorn/application": "{}", "note": "kept"}}}
+    annotations = kube.plane.call("PATCH", kube.url_of(made), change)["metadata"]["annotations"]
+    assert (annotations["raykorn/application"], annotations["note"]) == (record, "kept")
+
+
 def test_a_forged_user_is_refused_wherever_it_is_written(kube):
     refusal = "user bob is not allowed to set user annotation"
     for manifest in (

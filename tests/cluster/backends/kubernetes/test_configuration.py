@@ -1,9 +1,17 @@
 """ConfigMaps that are invalid or cannot be applied yet, with no webhook to refuse them."""
 
+import json
+
 import pytest
 
 from tests.cluster.backends.kubernetes.harness import TWO_TEAMS
-from tests.cluster.backends.kubernetes.manifests import scheduled
+from tests.cluster.backends.kubernetes.manifests import (
+    claim,
+    mounts,
+    scheduled,
+    storage_class,
+    volume,
+)
 from tests.support import eventually
 
 pytestmark = pytest.mark.ray
@@ -15,6 +23,21 @@ MISTYPED = (TWO_TEAMS % 1).replace("vcore: 1", "vcore: 1cpu")
 @pytest.fixture(scope="session")
 def admission():
     return None
+
+
+@pytest.fixture(scope="session")
+def kubeconfig(plane, shared_scheduler):
+    """As in the quick start, there is only ~/.kube/config. Its plugin needs the user's HOME too."""
+    (home := plane.folder / "home").mkdir()
+    (home / ".kube").mkdir()
+    answer = {"kind": "ExecCredential", "status": {"token": plane.service_account_token()}}
+    (home / "answer").write_text(json.dumps(answer))
+    plugin = {"apiVersion": "client.authentication.k8s.io/v1", "command": "sh"}
+    user = {"exec": plugin | {"args": ["-c", "cat ~/answer"]}}
+    plane.kubeconfig("at-home", user).replace(home / ".kube" / "config")
+    shared_scheduler.env |= {"HOME": str(home), "KUBECONFIG": ""}
+    shared_scheduler.env.pop("KUBERNETES_SERVICE_HOST", None)
+    return ""
 
 
 def configuration_check(kube):
@@ -80,3 +103,21 @@ def test_a_file_that_was_refused_for_a_busy_queue_is_applied_once_that_is_empty(
     kube.delete("old")
     eventually(lambda: kube.placed("new"))
     assert kube.application("new")["queueName"] == "root.team.x"
+
+
+@pytest.mark.long
+def test_under_an_earlier_releases_rbac_it_warns_and_binds_pods_and_later_volumes(kube):
+    url, name = "/apis/rbac.authorization.k8s.io/v1/clusterroles/raykorn", kube.namespace
+    rules = kube.plane.call("GET", url)["rules"]
+    fewer = [rule for rule in rules if rule["apiGroups"][0] not in ("storage.k8s.io", "policy")]
+    kube.plane.call("PATCH", url, {"rules": fewer})
+    assert (
+        "apply this release's deploy/rbac.yaml" in kube.restart_with_an_empty_state_folder().stderr
+    )
+    kube.add_nodes(1)
+    kube.create(storage_class(name), volume(name, name), claim("data", name))
+    kube.add("user", volumes=mounts("data"))
+    kube.add("plain")
+    assert list(eventually(kube.placed)) == ["plain"]
+    kube.plane.call("PATCH", url, {"rules": rules})
+    eventually(lambda: kube.placed("user"))

@@ -310,10 +310,10 @@ def let_both_catch_up(plane, name):
         eventually(lambda url=url: "nodeName" in plane.call("GET", url)["spec"])
 
 
-# `make test` compares two filters, and `make test-long` the rest.
-SAMPLE = [pod_anti_affinity, free_volumes]
+# `make test` compares one filter, and `make test-long` the rest.
+SAMPLE = [free_volumes]
 OTHERS = [cordons, taints, node_affinity, host_ports, volumes, pod_affinity, topology_spread]
-OTHERS += [provisioners, attach_limits]
+OTHERS += [pod_anti_affinity, provisioners, attach_limits]
 
 
 @pytest.mark.parametrize(
