@@ -66,7 +66,7 @@ def test_from_the_queue_tree_to_a_waiting_job_which_is_cancelled(page, running):
 
 def test_trouble_with_a_config_map_or_the_webhook_is_shown_as_text(page, running):
     status = running.get("/status") | {"config_error": MARKUP, "admission_error": "not called"}
-    page.route("**/v1/status", lambda route: route.fulfill(json=status))
+    page.route("**/v1/status*", lambda route: route.fulfill(json=status))
     wanted = [f"The configuration: {MARKUP}", "The admission webhook: not called"]
     expect(page.get_by_role("alert")).to_have_text(wanted)
 
