@@ -263,6 +263,8 @@ class Jobs:
         job = _existing(self._journal, number)
         if not self.may_access(job):
             raise Forbidden(f"{job.id} belongs to {job.user}")
+        if job.app and (index or 0) >= FIRST_PLACEHOLDER:
+            raise NotFound(f"that pod is a placeholder of {job.id}, and not one of its tasks")
         if index is not None and job.spec.position(index) is None:
             why = f"the last is .{job.spec.count - 1}"
             if job.spec.subset:
@@ -277,8 +279,7 @@ class Jobs:
         except NotFound:
             has_pods = self._service.config.backend == "kubernetes"
             if has_pods and (found := await self._service.read(lambda journal: journal.named(id))):
-                number, index = found  # a placeholder stands for its job
-                return number, None if (index or 0) >= FIRST_PLACEHOLDER else index
+                return found
             raise
 
     def may_access(self, job: Job) -> bool:

@@ -130,6 +130,18 @@ def test_a_deleted_job_takes_its_placeholders_with_it(kube):
     eventually(lambda: not kube.pods() and not kube.application().get("allocations"))
 
 
+def test_a_placeholders_name_cannot_cancel_its_job(kube):
+    kube.add_nodes(1)
+    kube.add("first", annotations=gang("all", all=2))
+    eventually(lambda: kube.placed("first") and len(kube.pods("tg-")) == 1)
+    path = f"{kube.namespace}/{next(iter(kube.pods('tg-')))}"
+    assert (
+        f"is a placeholder of {kube.cluster.job(f'{kube.namespace}-app')['id']}"
+        in kube.cluster.refuses("cancel", path)
+    )
+    assert "deletionTimestamp" not in kube.pods()["first"]["metadata"]
+
+
 def test_a_gang_reserves_huge_pages(kube):
     (name,) = kube.add_nodes(1)
     change = {"status": {"allocatable": {"hugepages-2Mi": "100Mi"}}}
