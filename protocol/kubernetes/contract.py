@@ -19,6 +19,7 @@ ALLOW_PREEMPTION = f"{DOMAIN}allow-preemption"
 UNIQUE_IDS = "admissionController.filtering.generateUniqueAppId"
 UNIQUE_SUFFIX = "-uniqueautogen"  # it stands for the pod's UID, which admission cannot know yet
 VOLUME_BIND_TIMEOUT = "service.volumeBindTimeout"
+BOOLEANS = dict.fromkeys(("true", "t", "1"), True) | dict.fromkeys(("false", "f", "0"), False)
 NOBODY = "nobody"
 MAX_NAME_LENGTH = 512  # of an application's id, a user or a group
 
@@ -142,7 +143,7 @@ def namespace_tags(namespace: Namespace) -> dict[str, str]:
 
 
 def is_true(text: str | None) -> bool:
-    return (text or "").lower() in ("true", "t", "1")
+    return BOOLEANS.get((text or "").lower(), False)
 
 
 def _quota(text: str) -> str:

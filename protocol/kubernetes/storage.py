@@ -37,7 +37,6 @@ class Phase(Part):
 
 class VolumeClaim(Object):
     spec: ClaimSpec = field(default_factory=ClaimSpec)
-    status: Phase = field(default_factory=Phase)
 
     @property
     def storage_class(self) -> str:
@@ -152,7 +151,8 @@ class StorageCapacity(Object):
     maximum_volume_size: str | None = None
 
     @property
-    def largest_volume(self) -> int:
+    def size(self) -> int:
+        """Of the largest volume that it could provision."""
         return parse_quantity(self.maximum_volume_size or self.capacity or "-1")
 
 

@@ -85,7 +85,7 @@ class ByReach(Generic[T]):
 
 
 def _by_size(found: s.Volume | s.StorageCapacity) -> tuple[int, str]:
-    return found.size if isinstance(found, s.Volume) else found.largest_volume, found.path
+    return found.size, found.path
 
 
 class Catalog:

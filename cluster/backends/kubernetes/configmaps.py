@@ -27,7 +27,7 @@ def cached(watched: Iterable[Informer[ConfigMap]]) -> list[ConfigMap]:
 
 def read_options(maps: list[ConfigMap]) -> dict[str, str]:
     """The keys that are not queue files. Raises BadInput."""
-    return {key: text for map in maps for key, text in _entries(map).items() if not _is_yaml(key)}
+    return _options(_merged_entries(maps))
 
 
 def read_settings(
@@ -37,8 +37,8 @@ def read_settings(
 
     Returns the queue file's warnings too.
     """
-    entries = {key: (text, map) for map in maps for key, text in _entries(map).items()}
-    options = read_options(maps)
+    entries = _merged_entries(maps)
+    options = _options(entries)
     key = f"{options.get('service.policyGroup') or 'queues'}.yaml"
     if key not in entries and (other := next(filter(_is_yaml, entries), None)):
         # It is probably mistyped, and going on without it would lift every quota.
@@ -49,6 +49,15 @@ def read_settings(
         text, source = fallback, None
     queues = load_queues(text, f"ConfigMap {source.metadata.name}: {key}" if source else "queues")
     return Configured(queues.partition(partition), text, options, source), queues.warnings
+
+
+def _merged_entries(maps: list[ConfigMap]) -> dict[str, tuple[str, ConfigMap]]:
+    """Each key's text, and the ConfigMap that it is from."""
+    return {key: (text, map) for map in maps for key, text in _entries(map).items()}
+
+
+def _options(entries: dict[str, tuple[str, ConfigMap]]) -> dict[str, str]:
+    return {key: text for key, (text, _) in entries.items() if not _is_yaml(key)}
 
 
 def _is_yaml(key: str) -> bool:

@@ -13,7 +13,6 @@ FILTERING, ACCESS = "admissionController.filtering.", "admissionController.acces
 ENABLE = f"{contract.DOMAIN}namespace.enableYuniKorn"
 GENERATE_ID = f"{contract.DOMAIN}namespace.generateAppId"
 MAX_PATTERNS = 256  # in one setting
-_BOOLEANS = dict.fromkeys(("true", "t", "1"), True) | dict.fromkeys(("false", "f", "0"), False)
 
 
 class Patterns:
@@ -79,13 +78,13 @@ class AdmissionSettings:
     def _boolean(self, key: str, default: bool) -> bool:
         self.keys.append(key)
         text = self._options.get(key, "").strip()
-        if text and text.lower() not in _BOOLEANS:
+        if text and text.lower() not in contract.BOOLEANS:
             self.problems.append(f"{key}: must be true or false, not {quote(text)}")
-        return _BOOLEANS.get(text.lower(), default)
+        return contract.BOOLEANS.get(text.lower(), default)
 
 
 def _selects(namespace: Namespace, annotation: str, wanted: Patterns, unwanted: Patterns) -> bool:
     """The namespace's own annotation overrides the lists. An empty `wanted` stands for all."""
     name, said = namespace.path, namespace.metadata.annotations.get(annotation, "")
     by_lists = (not wanted or wanted.match(name)) and not unwanted.match(name)
-    return _BOOLEANS.get(said.lower(), by_lists)
+    return contract.BOOLEANS.get(said.lower(), by_lists)
