@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import psycopg
 
-from tests.support import eventually, free_port, missing
+from tests.support import eventually, missing, reserved_port
 
 PASSWORD = "pass word/0f@the:journal"
 
@@ -27,7 +27,7 @@ def programs():
 
 class Postgres:
     def __init__(self, host="127.0.0.1"):
-        self.host, self.port = host, free_port()
+        self.host, self.port = host, reserved_port()
         self._programs = programs()
         self._temporary = tempfile.TemporaryDirectory(prefix="raykorn-postgres-", dir="/tmp")
         self._folder = Path(self._temporary.name)

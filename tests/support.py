@@ -1,10 +1,10 @@
 """Small helpers for tests that deal with real processes, files and ports."""
 
+import atexit
 import importlib.util
 import json
 import os
 import shutil
-import socket
 import time
 import urllib.request
 from contextlib import suppress
@@ -12,6 +12,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from raykorn.cluster.launch import ports
 from raykorn.protocol.errors import Unavailable
 
 HANG_TIMEOUT = 120  # seconds; it only detects a hang, so it is far more than any step takes
@@ -60,9 +61,14 @@ def cannot_run(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+def reserved_port():
+    """A port for a test's server, on which connections are refused until that server listens.
+
+    It is reserved until the tests end, so no other program gets it while the server restarts.
+    """
+    holder = ports.reserve()
+    atexit.register(holder.close)
+    return holder.getsockname()[1]
 
 
 def fetch(url):

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
@@ -133,8 +133,12 @@ def jaeger() -> None:
     from raykorn.cluster.launch.jaeger import plan, wait_until_ready
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("wb") as output:
-        setup = plan(Path(folder))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        (log := Path(folder, "log")).open("wb") as output,
+        ExitStack() as reserved,
+    ):
+        setup = plan(Path(folder), reserved)
         with subprocess.Popen(setup.command, stdout=output, stderr=output) as process:
             try:
                 wait_until_ready(setup, process, log)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raykorn.actors.runtime.lifecycle import in_thread
-from raykorn.cluster.launch import processes
+from raykorn.cluster.launch import ports, processes
 from raykorn.cluster.launch.watchdog import LEAST_SHARE, machine_share
 from raykorn.cluster.node.runner.procfs import environment
 from raykorn.cluster.statedir import StateDir
@@ -43,8 +43,11 @@ class Plan(NamedTuple):
         return self.settings | {UI_VARIABLE: f"http://{self.ui}"}
 
 
-def plan(folder: Path) -> Plan:
-    """Version 2 gets a configuration file in the folder."""
+def plan(folder: Path, reserved: ExitStack) -> Plan:
+    """Its ports are held by `reserved`, which must stay open until Jaeger listens on them.
+
+    Version 2 gets a configuration file in the folder.
+    """
     for program in filter(None, map(shutil.which, ("jaeger", "jaeger-all-in-one"))):
         try:
             help = subprocess.run(
@@ -53,9 +56,9 @@ def plan(folder: Path) -> Plan:
         except (OSError, subprocess.TimeoutExpired) as error:
             raise BadInput(f"{program} does not run: {error}") from None
         if "--query.http-server.host-port" in help:
-            return _for_version_1(program, help)
+            return _for_version_1(program, help, reserved)
         if "--config" in help:
-            return _for_version_2(program, folder / "jaeger.json")
+            return _for_version_2(program, folder / "jaeger.json", reserved)
     raise BadInput(HOW_TO_GET_IT)
 
 
@@ -65,13 +68,14 @@ async def adopt_or_start(state: StateDir) -> Plan:
         if found := _plan_of(earlier.pid):
             return found
     await in_thread(partial(processes.kill_all, state, processes.JAEGER))
-    new, log = await in_thread(partial(plan, state.logs)), state.logs / "jaeger.log"
-    env = os.environ | processes.mark(state, processes.JAEGER) | {PLAN_VARIABLE: json.dumps(new)}
-    with log.open("wb") as output:
+    log, marks = state.logs / "jaeger.log", processes.mark(state, processes.JAEGER)
+    with ExitStack() as reserved, log.open("wb") as output:
+        new = await in_thread(partial(plan, state.logs, reserved))
+        env = os.environ | marks | {PLAN_VARIABLE: json.dumps(new)}
         process = subprocess.Popen(
             new.command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env
         )
-    await in_thread(partial(wait_until_ready, new, process, log))
+        await in_thread(partial(wait_until_ready, new, process, log))
     return new
 
 
@@ -93,11 +97,11 @@ def wait_until_ready(plan: Plan, process: subprocess.Popen[bytes], log: Path) ->
         waited += 0.05 * max(machine_share(), LEAST_SHARE)
 
 
-def _for_version_1(program: str, help: str) -> Plan:
+def _for_version_1(program: str, help: str, reserved: ExitStack) -> Plan:
     """Its listeners differ from release to release, so its own help says which there are."""
     flags = set(re.findall(r"(?m)^\s+(--[\w.-]*host-port)\s", help))
     flags = {flag for flag in flags if not flag.startswith("--reporter.")}  # not listeners
-    ui, *others = _free_addresses(1 + len(flags))
+    ui, *others = _reserve_addresses(1 + len(flags), reserved)
     chosen = dict(zip(sorted(flags), others, strict=True)) | {"--query.http-server.host-port": ui}
     command = [
         program,
@@ -112,8 +116,8 @@ def _for_version_1(program: str, help: str) -> Plan:
     return Plan(command, ui, collector, settings)
 
 
-def _for_version_2(program: str, file: Path) -> Plan:
-    ui, query, collector = _free_addresses(3)
+def _for_version_2(program: str, file: Path, reserved: ExitStack) -> Plan:
+    ui, query, collector = _reserve_addresses(3, reserved)
     query_service = {
         "storage": {"traces": "memory"},
         "http": {"endpoint": ui},
@@ -146,16 +150,14 @@ def _otlp(collector: str) -> dict[str, str]:
     }
 
 
-def _free_addresses(count: int) -> list[str]:
+def _reserve_addresses(count: int, reserved: ExitStack) -> list[str]:
     """The first has Jaeger's usual port, if that is free."""
-    with ExitStack() as held:
-        sockets = [held.enter_context(socket.socket()) for _ in range(count)]
-        for one in sockets:
-            try:
-                one.bind(("127.0.0.1", USUAL_PORT if one is sockets[0] else 0))
-            except OSError:
-                one.bind(("127.0.0.1", 0))
-        return ["{}:{}".format(*one.getsockname()) for one in sockets]
+    try:
+        first = reserved.enter_context(ports.reserve(USUAL_PORT))
+    except OSError:
+        first = reserved.enter_context(ports.reserve())
+    others = [reserved.enter_context(ports.reserve()) for _ in range(count - 1)]
+    return ["{}:{}".format(*one.getsockname()) for one in (first, *others)]
 
 
 def _listens(address: str) -> bool:

@@ -4,18 +4,19 @@ import ipaddress
 import json
 import signal
 import sys
+from contextlib import ExitStack
 from urllib.parse import quote
 
 import psutil
 import pytest
 
 from raykorn.actors.runtime.actor import Failpoint
-from raykorn.cluster.launch import jaeger
+from raykorn.cluster.launch import jaeger, ports
 from raykorn.cluster.launch.failpoints import set_failpoint
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.messages import ACTORS
 from tests.cluster.live import UP, Cluster
-from tests.support import eventually, fetch, free_port, need, read
+from tests.support import eventually, fetch, need, read, reserved_port
 
 OWN_SPAN = """
 import os
@@ -169,10 +170,16 @@ def test_jaeger_runs_on_loopback_until_it_is_told_to_stop(tmp_path):
 def test_a_newer_jaeger_is_sent_otlp_and_a_missing_one_is_explained(tmp_path, monkeypatch, help):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(BadInput, match="Download one"):
-        jaeger.plan(tmp_path)
+        jaeger.plan(tmp_path, ExitStack())
     (tmp_path / "jaeger").write_text(f"#!/bin/sh\necho '{help}'")
     (tmp_path / "jaeger").chmod(0o755)
-    plan = jaeger.plan(tmp_path)
+    (tmp_path / "second").mkdir()
+    with ExitStack() as reserved:
+        plan = jaeger.plan(tmp_path, reserved)
+        # A second Jaeger that starts at the same moment must not be given the same ports.
+        assert jaeger.plan(tmp_path / "second", reserved).ui != plan.ui
+        with pytest.raises(OSError, match="in use"):
+            ports.reserve(int(plan.collector.rpartition(":")[2]))
     assert plan.environment["OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"] == f"http://{plan.collector}"
     settings = " ".join(plan.command) + read(tmp_path / "jaeger.json")
     assert all(
@@ -185,7 +192,7 @@ def test_a_newer_jaeger_is_sent_otlp_and_a_missing_one_is_explained(tmp_path, mo
 @pytest.mark.ray
 def test_a_collector_that_is_down_holds_up_neither_work_nor_down(cluster):
     cluster.configure(extra="backend: simulated")
-    cluster.env["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://127.0.0.1:{free_port()}"
+    cluster.env["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://127.0.0.1:{reserved_port()}"
     cluster.up()
     cluster.wait(cluster.submit("true", count=500, cpu="10m", memory="1Mi"))
     cluster.run("down")

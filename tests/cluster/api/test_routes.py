@@ -17,7 +17,7 @@ import yaml
 
 from raykorn.cluster.api.routes import admin_log, cluster, events, jobs, tokens, yunikorn
 from tests.cluster.live import QUEUES
-from tests.support import HANG_TIMEOUT, eventually, fetch, free_port, need
+from tests.support import HANG_TIMEOUT, eventually, fetch, need, reserved_port
 
 pytestmark = pytest.mark.ray
 
@@ -351,7 +351,7 @@ def test_prometheus_scrapes_the_metrics(running, tmp_path):
         "static_configs": [{"targets": [urlsplit(running.state.api_url.read_text()).netloc]}],
     }
     (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [scrape]}))
-    address = f"127.0.0.1:{free_port()}"
+    address = f"127.0.0.1:{reserved_port()}"
 
     def value(query):
         reply = fetch(f"http://{address}/api/v1/query?query={quote(query)}&time={moment}")

@@ -8,6 +8,7 @@ import pytest
 
 from raykorn.protocol.queues.load import RECOMMENDED
 from tests.cluster.cli.in_process import Cli
+from tests.support import reserved_port
 
 SCENARIO = Path(__file__).parents[2] / "conformance" / "scenarios" / "max-leaf.json"
 UP = ("up", "--config", "ray-config.yaml")
@@ -29,12 +30,10 @@ def test_a_stopped_scheduler_is_one_message_and_status_3(cli, command):
 
 
 def test_an_unreachable_url_is_named(cli):
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{reserved.getsockname()[1]}"
-        cli.env |= {"RAYKORN_URL": url, "RAYKORN_TOKEN": "t"}
-        assert f"cannot reach the scheduler at {url}" in cli.refuses("jobs", status=3)
-        assert "RAYKORN_URL names another cluster" in cli.refuses("down")
+    url = f"http://127.0.0.1:{reserved_port()}"
+    cli.env |= {"RAYKORN_URL": url, "RAYKORN_TOKEN": "t"}
+    assert f"cannot reach the scheduler at {url}" in cli.refuses("jobs", status=3)
+    assert "RAYKORN_URL names another cluster" in cli.refuses("down")
 
 
 def test_a_port_in_use_is_reported_before_anything_starts(cluster):

@@ -12,7 +12,7 @@ from raykorn.cluster.client import transport
 from raykorn.cluster.client.api import Api
 from raykorn.protocol.errors import Unauthorized, Unavailable
 from raykorn.protocol.failover import ROLE_HEADER, Role
-from tests.support import free_port
+from tests.support import reserved_port
 
 LEADER = (200, None)
 STARTING = "its port is open, and its API is not"
@@ -63,13 +63,13 @@ def answered_by(*urls):
 @pytest.mark.parametrize("old", [None, CUT_OFF], ids=["dead", "cut off from its database"])
 def test_it_waits_for_a_standby_to_take_over(serve, old):
     standby = serve(STANDBY, STANDBY, LEADER)
-    assert answered_by(serve(old) if old else f"127.0.0.1:{free_port()}", standby) == standby
+    assert answered_by(serve(old) if old else f"127.0.0.1:{reserved_port()}", standby) == standby
 
 
 def test_it_waits_for_a_new_leader_that_is_still_starting(serve, monkeypatch):
     monkeypatch.setattr(transport, "CONNECT_TIMEOUT", 0.2)
     standby = serve(STANDBY, STARTING, STARTING, LEADER)
-    assert answered_by(f"127.0.0.1:{free_port()}", standby) == standby
+    assert answered_by(f"127.0.0.1:{reserved_port()}", standby) == standby
 
 
 def test_it_passes_a_leader_that_is_frozen_or_does_not_know_the_newest_tokens(serve, monkeypatch):

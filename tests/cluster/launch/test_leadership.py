@@ -25,7 +25,7 @@ from raykorn.protocol.errors import BadInput
 from raykorn.protocol.launch import LaunchConfig
 from tests.actors.store.test_journal import job
 from tests.postgres import with_password
-from tests.support import free_port
+from tests.support import reserved_port
 
 HELD = Lease(1, 5, True, "elsewhere:/state (1)", "", False)
 
@@ -131,7 +131,7 @@ def test_only_a_person_may_take_over_from_a_ray_cluster_that_is_out_of_reach(add
         asyncio.run(takeover._check(is_standby, HELD._replace(**lease)))
         return takeover.warnings
 
-    here, closed = f"{socket.gethostname()}:/state (1)", f"127.0.0.1:{free_port()}"
+    here, closed = f"{socket.gethostname()}:/state (1)", f"127.0.0.1:{reserved_port()}"
     assert check(True, ray=closed, holder=here) == check(True, ray=closed, ties_tasks=True) == []
     with pytest.raises(BadInput, match="take over with a plain `up`"):
         check(True, ray=closed)

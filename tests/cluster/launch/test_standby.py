@@ -17,13 +17,13 @@ from tests.cluster.diary import Diary
 from tests.cluster.launch.hosts import delete_folder, wait_until_leading
 from tests.cluster.live import UP, Cluster
 from tests.postgres import PASSWORD, with_password
-from tests.support import eventually, free_port, read
+from tests.support import eventually, read, reserved_port
 
 pytestmark = pytest.mark.ray
 
 
 def configure(cluster, journal, fence_after="60s"):
-    cluster.configure(extra=f"journal: {journal}", port=(port := free_port()))
+    cluster.configure(extra=f"journal: {journal}", port=(port := reserved_port()))
     path = cluster.folder / "ray-config.yaml"
     path.write_text(path.read_text().replace("ray: {", f"ray: {{fence_after: {fence_after}, "))
     cluster.url = f"http://127.0.0.1:{port}"

@@ -11,7 +11,7 @@ from tests.cluster.conftest import NODES
 from tests.cluster.live import Cluster
 from tests.cluster.node.ray_programs import program
 from tests.cluster.ray_observer import RayObserver
-from tests.support import eventually, fetch, free_port, read
+from tests.support import eventually, fetch, read, reserved_port
 
 SERVE = """
     import sys
@@ -34,7 +34,7 @@ SERVE = """
 
 def serve_in_two_jobs(running):
     def start(name, deployment, *flags):
-        port = free_port()
+        port = reserved_port()
         command = (*program(running, SERVE), name, port, json.dumps(deployment))
         job = running.run("submit", *flags, *command).stdout.strip()
         eventually(lambda: read(running.folder / name) or running.job(job)["finished"])

@@ -5,7 +5,7 @@ import pytest
 from tests.cluster.backends.kubernetes.control_plane import ControlPlane
 from tests.cluster.backends.kubernetes.harness import Harness, configure
 from tests.cluster.live import Cluster
-from tests.support import free_port
+from tests.support import reserved_port
 
 
 @pytest.fixture(scope="session")
@@ -29,7 +29,7 @@ def kubeconfig(plane):
 @pytest.fixture(scope="session")
 def admission():
     """The webhook is on, as it is in the manifests. A module may override this fixture."""
-    return {"port": free_port()}
+    return {"port": reserved_port()}
 
 
 @pytest.fixture(scope="session")

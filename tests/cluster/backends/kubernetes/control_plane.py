@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.support import eventually, free_port, need
+from tests.support import eventually, need, reserved_port
 
 ROOT = Path(__file__).parents[4]
 CLUSTER_WIDE = {"Namespace", "Node", "PersistentVolume", "PriorityClass"}
@@ -46,9 +46,9 @@ class ControlPlane:
         for program in ("etcd", "kube-apiserver", "kube-controller-manager", "openssl"):
             need(program)
         self.folder = folder
-        self.port, self.token = free_port(), secrets.token_hex(16)
+        self.port, self.token = reserved_port(), secrets.token_hex(16)
         self.ca = folder / "certs" / "apiserver.crt"
-        self._etcd = f"http://127.0.0.1:{free_port()}"
+        self._etcd = f"http://127.0.0.1:{reserved_port()}"
         self._processes = {}
         self._connections = {}  # by thread
 
@@ -62,7 +62,7 @@ class ControlPlane:
             connection.close()
 
     def start(self):
-        peer = f"http://127.0.0.1:{free_port()}"
+        peer = f"http://127.0.0.1:{reserved_port()}"
         users = f'{self.token},admin,1,"system:masters"\n{self.token[::-1]},system:kube-scheduler,2'
         for name, group in USERS.items():
             users += f'\n{self.token_of(name)},{name},{name},"{group},system:masters"'

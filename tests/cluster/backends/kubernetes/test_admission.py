@@ -15,7 +15,7 @@ from tests.cluster.backends.kubernetes.manifests import (
     priority_class,
     with_template,
 )
-from tests.support import eventually, free_port
+from tests.support import eventually, reserved_port
 
 pytestmark = pytest.mark.ray
 
@@ -259,7 +259,7 @@ def test_a_damaged_secret_and_a_deleted_registration_are_made_again(kube):
 def test_a_webhook_that_is_never_called_says_so_and_blocks_neither_itself_nor_kube_system(
     kube, kubeconfig, admission
 ):
-    cluster, nowhere = kube.cluster, f"https://127.0.0.1:{free_port()}"
+    cluster, nowhere = kube.cluster, f"https://127.0.0.1:{reserved_port()}"
     cluster.run("down")
     assert kube.plane.items(WEBHOOKS) == []
     configure(cluster, kubeconfig, admission | {"url": nowhere, "failure_policy": "Fail"})

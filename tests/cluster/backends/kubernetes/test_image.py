@@ -13,7 +13,7 @@ import yaml
 
 from tests.cluster.backends.kubernetes.control_plane import ROOT, ControlPlane
 from tests.cluster.backends.kubernetes.manifests import node, pod
-from tests.support import HANG_TIMEOUT, eventually, free_port, need, need_root, read
+from tests.support import HANG_TIMEOUT, eventually, need, need_root, read, reserved_port
 
 pytestmark = [pytest.mark.ray, pytest.mark.long, pytest.mark.timeout(900)]
 
@@ -56,7 +56,7 @@ def in_container(image, steps, command):
 def test_the_image_runs_as_the_deployment_says_and_binds_a_plain_pod(tmp_path):
     need_root()
     need(PYTHON)
-    steps, image, port = dockerfile(), tmp_path / "image", free_port()
+    steps, image, port = dockerfile(), tmp_path / "image", reserved_port()
     build(image, steps)
     manifests = yaml.safe_load_all((ROOT / "deploy" / "scheduler.yaml").read_text())
     manifests = {one["kind"]: one for one in manifests}
