@@ -317,6 +317,7 @@ def _outcome(task: Task, pod: Pod | None) -> tuple[Outcome, str]:
         return Outcome.SUCCEEDED, ""
     if task.stage is Stage.STOPPING and task.reason:  # it was evicted
         return Outcome.CANCELLED, task.reason
-    if status and status.phase == "Failed":
+    # The kubelet also marks a pod as failed when its deletion has killed its containers.
+    if pod and status and status.phase == "Failed" and not pod.metadata.deletion_timestamp:
         return Outcome.FAILED, f"the pod failed: {status.reason}".removesuffix(": ")
     return Outcome.CANCELLED, "the pod was deleted"

@@ -129,6 +129,19 @@ def test_a_deleted_pod_ends_from_any_stage(rig, situation, while_down):
     assert (rig.task().reason, rig.journal.job(1).running) == ("the pod was deleted", 0)
 
 
+@pytest.mark.parametrize("while_down", [False, True])
+@pytest.mark.parametrize(("deleted", "state"), [(True, "cancelled"), (False, "failed")])
+def test_a_pod_that_fails_because_it_was_deleted_is_cancelled(rig, deleted, state, while_down):
+    reach(rig, "bound")
+    stopped = pod(node="n1", phase="Failed", deleted=deleted)
+    if while_down:
+        rig.start_shim(NODE, stopped)
+    else:
+        rig.send(k.Changed(stopped))
+    rig.wait(40)
+    assert (rig.task().outcome, rig.journal.job(1).state) == (state, state)
+
+
 @pytest.mark.parametrize("after", ["waiting", "being bound", "bound", "terminating"])
 @pytest.mark.parametrize("before", SITUATIONS)
 def test_a_new_shim_follows_the_api_server_whatever_the_journal_says(rig, before, after):
@@ -182,9 +195,9 @@ def test_a_cancel_of_anothers_pods_and_their_end_are_recorded(rig):
     rig.start_shim(NODE, pod(node="n1"))
     rig.shim.cancel(1, None, "root")
     rig.settle()
-    rig.send(k.Changed(pod(node="n1", phase="Failed")))
+    rig.send(k.Changed(pod(node="n1", phase="Failed", deleted=True)))
     rig.wait(40)
     ((_, entry),) = rig.journal.events.admin_log(0, 0, 9)
     assert (entry.user, entry.action, entry.subject) == ("root", "cancel", "job-1")
     kinds = [event.kind for _, event in rig.journal.events.latest_of(1, None, 9)]
-    assert kinds == ["failed", "stopping"]
+    assert kinds == ["cancelled", "stopping"]

@@ -90,6 +90,8 @@ def test_cancel_deletes_an_applications_pods(kube):
     eventually(kube.placed)
     kube.cluster.run("cancel", f"{kube.namespace}-app")
     eventually(lambda: not kube.pods())
+    path = f"/jobs/{kube.namespace}-app"
+    eventually(lambda: kube.cluster.get(path)["counts"]["cancelled"] == 1)
 
 
 def test_a_pod_that_joins_another_namespaces_application_is_warned(kube):
