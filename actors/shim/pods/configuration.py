@@ -6,6 +6,8 @@
     refused by the core     are in force            those stay, and the new ones are offered again
 
 The core refuses only for a passing reason: a queue with applications in it would change its kind.
+Pods for the new queues wait meanwhile. They go on waiting if the ConfigMaps then turn invalid,
+because the queues in force would place them outside their quotas.
 """
 
 from collections.abc import Iterable
@@ -34,6 +36,7 @@ class Configuration:
         """Valid queues are stored at once, so that the core's first snapshot has them."""
         stored = self._state.recorder.settings
         self._state.options = stored.config_map_options or {}
+        self._state.awaited_queues = set(stored.awaited_queues)
         if isinstance(settings, k.Configured):
             if not changes_kind(settings.config, self._queues_in_use()):
                 self._store(settings)
@@ -48,7 +51,7 @@ class Configuration:
         if isinstance(settings, k.Misconfigured):
             self._offered = None
             self._report(settings.source, settings.error)
-            yield from self._await_queues(set())
+            yield from self._await_queues(state.awaited_queues)
             return
         state.options, self._offered = settings.options, settings
         if not state.is_configured:
@@ -63,6 +66,8 @@ class Configuration:
         if not answer.error:
             self._store(settings)
         if settings is not self._offered:
+            if not (answer.error or self._offered or self._unanswered):  # an invalid one followed
+                yield from self._await_queues(set())
             return
         if answer.error:
             self.retry_at = self._state.now + RETRY_EVERY
@@ -87,7 +92,9 @@ class Configuration:
     def _await_queues(self, paths: set[str]) -> Steps:
         """Applications that the configuration holds back are looked at again."""
         state = self._state
-        state.awaited_queues = paths
+        if paths != state.awaited_queues:
+            state.awaited_queues, state.recorder.settings.awaited_queues = paths, sorted(paths)
+            state.recorder.settings_changed = True
         held, state.held_apps = state.held_apps, {}
         for app in held:
             yield from state.mark_dirty(app)

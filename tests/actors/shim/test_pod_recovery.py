@@ -84,6 +84,34 @@ def test_queues_that_were_refused_are_applied_when_the_busy_queue_is_empty(pod_r
     assert (list(api.placed), pod_rig.shim.configuration.problem) == (["new"], None)
 
 
+@pytest.mark.parametrize("restart", ["nothing", "shim", "core"])
+def test_pods_that_wait_for_a_new_queue_go_on_waiting_after_a_bad_file(pod_rig, restart):
+    nested = queues("[{name: q, queues: [{name: x, resources: {max: {vcore: 1}}}]}]")
+    api = FakeApiServer(pod_rig, node("a", 8), small("old"))
+    api.configure(queues("[{name: q}]"))
+    api.configure(nested)
+    api.add(small("p0", "second", "root.q.x"), small("p1", "second", "root.q.x"))
+    api.configure(INVALID)
+    {"nothing": api.settle, "shim": api.restart_shim, "core": pod_rig.restart_core}[restart]()
+    api.delete("old")
+    api.wait(35)
+    assert "not in force yet" in api.objects["p0"].condition("PodScheduled").message
+    assert not api.placed
+    assert "line 3 is wrong" in pod_rig.shim.configuration.problem.text
+
+    api.configure(nested)
+    assert (list(api.placed), pod_rig.shim.configuration.problem) == (["p0"], None)
+
+
+def test_a_good_file_that_a_bad_one_follows_at_once_holds_no_pod_back(pod_rig):
+    api = FakeApiServer(pod_rig, node("a", 8))
+    api.settle()
+    pod_rig.send(queues("[{name: other}]"), INVALID)
+    api.add(small("p0", queue="root.other"))
+    assert list(api.placed) == ["p0"]
+    assert "line 3 is wrong" in pod_rig.shim.configuration.problem.text
+
+
 def test_finished_pods_come_back_as_the_tasks_and_jobs_that_they_were(pod_rig, lose_the_journal):
     pods = [
         small("done", "past"),
