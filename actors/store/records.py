@@ -319,7 +319,8 @@ class Settings(Struct, omit_defaults=True):
     spent_budgets: list[tuple[str, str]] = []  # the queue and resource of each that was announced
     # On Kubernetes, the ConfigMaps' other keys. None until those have been in force.
     config_map_options: dict[str, str] | None = None
-    awaited_queues: list[str] = []  # the new ones of the last valid ConfigMaps, until in force
+    # The queues that the last valid ConfigMaps add, until those are in force. Their pods wait.
+    awaited_queues: set[str] = set()
 
     def drain_times(self) -> list[float]:
         """When nodes are still to be drained, in order."""

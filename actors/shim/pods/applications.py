@@ -207,7 +207,8 @@ class Applications:
         state, queue = self._state, queue.lower()
         if not state.is_configured:
             return state.config_error
-        if has_bound_pods or state.awaited_queues.isdisjoint((queue, f"{ROOT}.{queue}")):
+        awaited = state.recorder.settings.awaited_queues
+        if has_bound_pods or awaited.isdisjoint((queue, f"{ROOT}.{queue}")):
             return ""
         return f"its queue {queue} is in a configuration that is not in force yet"
 

@@ -36,7 +36,6 @@ class Configuration:
         """Valid queues are stored at once, so that the core's first snapshot has them."""
         stored = self._state.recorder.settings
         self._state.options = stored.config_map_options or {}
-        self._state.awaited_queues = set(stored.awaited_queues)
         if isinstance(settings, k.Configured):
             if not changes_kind(settings.config, self._queues_in_use()):
                 self._store(settings)
@@ -51,7 +50,7 @@ class Configuration:
         if isinstance(settings, k.Misconfigured):
             self._offered = None
             self._report(settings.source, settings.error)
-            yield from self._await_queues(state.awaited_queues)
+            yield from self._await_queues(state.recorder.settings.awaited_queues)
             return
         state.options, self._offered = settings.options, settings
         if not state.is_configured:
@@ -66,7 +65,8 @@ class Configuration:
         if not answer.error:
             self._store(settings)
         if settings is not self._offered:
-            if not (answer.error or self._offered or self._unanswered):  # an invalid one followed
+            # If only invalid ones came after it, it is the last valid one, and is now in force.
+            if not (answer.error or self._offered or self._unanswered):
                 yield from self._await_queues(set())
             return
         if answer.error:
@@ -91,10 +91,9 @@ class Configuration:
 
     def _await_queues(self, paths: set[str]) -> Steps:
         """Applications that the configuration holds back are looked at again."""
-        state = self._state
-        if paths != state.awaited_queues:
-            state.awaited_queues, state.recorder.settings.awaited_queues = paths, sorted(paths)
-            state.recorder.settings_changed = True
+        state, recorder = self._state, self._state.recorder
+        if paths != recorder.settings.awaited_queues:
+            recorder.settings.awaited_queues, recorder.settings_changed = paths, True
         held, state.held_apps = state.held_apps, {}
         for app in held:
             yield from state.mark_dirty(app)
