@@ -1,11 +1,17 @@
 """One control plane and one scheduler, which all the tests of Kubernetes share."""
 
+import os
+
 import pytest
 
 from tests.cluster.backends.kubernetes.control_plane import ControlPlane
 from tests.cluster.backends.kubernetes.harness import Harness, configure
+from tests.cluster.backends.kubernetes.proxy import Proxy
 from tests.cluster.live import Cluster
 from tests.support import reserved_port
+
+# Seconds. A slow API server fails any test that assumes that the scheduler is up to date with it.
+API_DELAY = float(os.environ.get("RAYKORN_TEST_API_DELAY", 0))
 
 
 @pytest.fixture(scope="session")
@@ -21,9 +27,22 @@ def plane(control_plane):
 
 
 @pytest.fixture(scope="session")
-def kubeconfig(plane):
-    """Straight to the API server. A module may override this fixture."""
-    return plane.kubeconfig("raykorn", {"token": plane.service_account_token()})
+def proxy(plane):
+    with Proxy(plane, API_DELAY) as proxy:
+        yield proxy
+        proxy.shutdown()
+
+
+@pytest.fixture(scope="session")
+def slow_server(proxy):
+    """Its URL, or None if the scheduler is to go straight to the API server."""
+    return proxy.url if API_DELAY else None
+
+
+@pytest.fixture(scope="session")
+def kubeconfig(plane, slow_server):
+    """A module may override this fixture."""
+    return plane.kubeconfig("raykorn", {"token": plane.service_account_token()}, slow_server)
 
 
 @pytest.fixture(scope="session")

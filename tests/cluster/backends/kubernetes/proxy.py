@@ -1,9 +1,15 @@
-"""Passes requests on to the real API server, except for the replies that a test injects."""
+"""Passes requests on to the real API server, except for the replies that a test injects.
+
+With a `delay`, each request and each event of a watch is also late by up to that many seconds.
+"""
 
 import http.client
 import json
+import queue
+import random
 import re
 import threading
+import time
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -17,9 +23,9 @@ class Proxy(ThreadingHTTPServer):
     daemon_threads = True
     request_queue_size = 256
 
-    def __init__(self, plane):
+    def __init__(self, plane, delay=0.0):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.plane = plane
+        self.plane, self.delay = plane, delay
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.injected = []  # (pattern, reply), each used once: a status, LOST, SILENT, an Event
         self.expired = set()  # tokens that are answered with 401
@@ -53,6 +59,7 @@ class Handler(BaseHTTPRequestHandler):
             self.begin(200)
             self.rfile.read()
             return
+        time.sleep(random.uniform(0, self.server.delay))
         connection = self.server.plane.connect()
         with suppress(OSError, http.client.HTTPException), closing(connection):
             connection.request(
@@ -61,7 +68,8 @@ class Handler(BaseHTTPRequestHandler):
             response = connection.getresponse()
             if injected != LOST:
                 self.begin(response.status)
-                self.copy(response)
+                is_late = self.server.delay and "watch=" in self.path
+                self.copy(delayed(response, self.server.delay) if is_late else response)
 
     do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = relay
 
@@ -70,9 +78,9 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Retry-After", "1")
         self.end_headers()
 
-    def copy(self, response):
+    def copy(self, lines):
         has_missed = False
-        for line in response:
+        for line in lines:
             if (
                 self.server.drops_pod_events
                 and self.path.startswith("/api/v1/pods?")
@@ -90,3 +98,21 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def delayed(response, most):
+    """Its lines, in order. Another thread reads them, so that their delays do not add up."""
+    lines = queue.SimpleQueue()
+
+    def read():
+        try:
+            with suppress(OSError, ValueError, AttributeError, http.client.HTTPException):
+                for line in response:  # until it ends, or the handler closes it
+                    lines.put((time.monotonic() + random.uniform(most / 2, most), line))
+        finally:
+            lines.put(None)
+
+    threading.Thread(target=read, daemon=True).start()
+    for due, line in iter(lines.get, None):
+        time.sleep(max(0, due - time.monotonic()))
+        yield line

@@ -10,20 +10,13 @@ from tests.cluster.backends.kubernetes.control_plane import Refused
 from tests.cluster.backends.kubernetes.harness import configure
 from tests.cluster.backends.kubernetes.kubelet import ENDS
 from tests.cluster.backends.kubernetes.manifests import claim, gang, mounts, storage_class, volume
-from tests.cluster.backends.kubernetes.proxy import LOST, Proxy
+from tests.cluster.backends.kubernetes.proxy import LOST
 from tests.cluster.live import Cluster
 from tests.support import eventually
 
 pytestmark = pytest.mark.ray
 
 LEASE = "/apis/coordination.k8s.io/v1/namespaces/yunikorn/leases/raykorn-yunikorn"
-
-
-@pytest.fixture(scope="session")
-def proxy(plane):
-    with Proxy(plane) as proxy:
-        yield proxy
-        proxy.shutdown()
 
 
 @pytest.fixture(scope="session")
