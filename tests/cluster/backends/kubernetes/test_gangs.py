@@ -22,6 +22,14 @@ def with_an_impossible_group(parameters):
     return annotations | {f"{YUNIKORN}task-groups": json.dumps(groups)}
 
 
+def start_the_timeout(kube):
+    """It runs from the first placeholder's grant, so the node comes once all three are waiting."""
+    eventually(lambda: len(kube.pods("tg-")) == 3)
+    for name in kube.pods("tg-"):
+        kube.reason(name)
+    kube.add_nodes(1)
+
+
 def placeholder_counts(kube):
     """By task group: how many it had, how many were replaced, and how many timed out."""
     return {
@@ -66,18 +74,19 @@ def test_a_job_with_more_pods_than_members_runs_them_all_and_counts_only_those(k
 
 
 def test_a_soft_gang_that_times_out_goes_on_and_is_running(kube):
-    kube.add_nodes(1)
     for name in ("s0", "s1"):
         kube.add(name, annotations=with_an_impossible_group("placeholderTimeoutInSeconds=2"))
+    start_the_timeout(kube)
     eventually(lambda: len(kube.placed("s")) == 2 and not kube.pods("tg-"))
-    assert kube.application()["applicationState"] == "Running"
+    # It is Resuming until the scheduler's own watch shows that the placeholders have gone.
+    eventually(lambda: kube.application()["applicationState"] == "Running")
     assert placeholder_counts(kube) == {"a": (2, 0, 2), "b": (1, 0, 1)}
 
 
 def test_a_hard_gang_that_times_out_fails_and_holds_nothing(kube):
-    kube.add_nodes(1)
     parameters = "placeholderTimeoutInSeconds=2 gangSchedulingStyle=Hard"
     kube.add("first", annotations=with_an_impossible_group(parameters))
+    start_the_timeout(kube)
     eventually(lambda: kube.pods()["first"]["status"]["phase"] == "Failed" and not kube.pods("tg-"))
     assert kube.pods()["first"]["status"]["reason"] == "ResourceReservationTimeout"
 
