@@ -1,9 +1,9 @@
 """The CPU time of the Kubernetes shim's and placeholder manager's turns, with no API server.
 
-Usage: pod_shim.py [PODS [WORKLOAD...]]. The turns include their commits, to a journal in memory.
-The core is real, and is not timed.
+The turns include their commits, to a journal in memory. The core is real, and is not timed.
 """
 
+import argparse
 import gc
 import sys
 import time
@@ -36,13 +36,18 @@ def measure(workload, pods: int) -> None:
 
 
 def main() -> None:
-    pods, chosen = int(sys.argv[1]) if sys.argv[1:] else PODS, sys.argv[2:]
+    workloads = {workload.__name__: workload for workload in PER_EVENT + BURSTS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pods", nargs="?", type=int, default=PODS)
+    parser.add_argument("workloads", nargs="*", default=list(workloads), help=", ".join(workloads))
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - set(workloads):
+        parser.error(f"no workload {min(unknown)}")
     gc.disable()  # a collection here would also scan the core's records and the test's
-    print(f"{pods:,} pods")
-    for workload in PER_EVENT + BURSTS:
-        if not chosen or workload.__name__ in chosen:
-            measure(workload, pods)
-            gc.collect()
+    print(f"{options.pods:,} pods")
+    for name in options.workloads:
+        measure(workloads[name], options.pods)
+        gc.collect()
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 The clock runs from the first bind until the last, and on until every pod has its Event too.
 """
 
+import argparse
 import sys
 import tempfile
 import time
@@ -63,7 +64,9 @@ def rates(scheduler: str) -> tuple[float, float]:
 
 if __name__ == "__main__":
     sides = {"Raykorn": "yunikorn", "kube-scheduler": "default-scheduler"}
-    count = int(sys.argv[1]) if sys.argv[1:] else ROUNDS
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rounds", nargs="?", type=int, default=ROUNDS)
+    count = parser.parse_args().rounds
     rounds = [{name: rates(scheduler) for name, scheduler in sides.items()} for _ in range(count)]
     for column, title in enumerate(("bound", "bound, and each with its Event")):
         print(f"{PODS:,} pods {title}")
