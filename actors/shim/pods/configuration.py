@@ -50,7 +50,7 @@ class Configuration:
         if isinstance(settings, k.Misconfigured):
             self._offered = None
             self._report(settings.source, settings.error)
-            yield from self._await_queues(state.recorder.settings.awaited_queues)
+            yield from self._reconsider_held_apps()
             return
         state.options, self._offered = settings.options, settings
         if not state.is_configured:
@@ -90,10 +90,14 @@ class Configuration:
         self._state.core.send(m.Reload(self._last_ticket, settings.config))
 
     def _await_queues(self, paths: set[str]) -> Steps:
-        """Applications that the configuration holds back are looked at again."""
-        state, recorder = self._state, self._state.recorder
+        recorder = self._state.recorder
         if paths != recorder.settings.awaited_queues:
             recorder.settings.awaited_queues, recorder.settings_changed = paths, True
+        yield from self._reconsider_held_apps()
+
+    def _reconsider_held_apps(self) -> Steps:
+        """Each goes to the core, or is held again with the reason that applies now."""
+        state = self._state
         held, state.held_apps = state.held_apps, {}
         for app in held:
             yield from state.mark_dirty(app)

@@ -312,12 +312,12 @@ def _conclude(job: Job, failure: str, at: float) -> None:
 
 def _outcome(task: Task, pod: Pod | None) -> tuple[Outcome, str]:
     """How a pod's task ended, and why. A placeholder neither succeeds nor fails."""
-    status = pod.status if pod and not is_placeholder(pod) else None
-    if status and status.phase == "Succeeded":
+    real = pod if pod and not is_placeholder(pod) else None
+    if real and real.status.phase == "Succeeded":
         return Outcome.SUCCEEDED, ""
     if task.stage is Stage.STOPPING and task.reason:  # it was evicted
         return Outcome.CANCELLED, task.reason
     # The kubelet also marks a pod as failed when its deletion has killed its containers.
-    if pod and status and status.phase == "Failed" and not pod.metadata.deletion_timestamp:
-        return Outcome.FAILED, f"the pod failed: {status.reason}".removesuffix(": ")
+    if real and real.status.phase == "Failed" and not real.metadata.deletion_timestamp:
+        return Outcome.FAILED, f"the pod failed: {real.status.reason}".removesuffix(": ")
     return Outcome.CANCELLED, "the pod was deleted"

@@ -108,7 +108,7 @@ class State:
         # What `configuration.py` holds back.
         self.is_configured = True  # if not, no application is sent to the core
         self.config_error = ""  # why it is not
-        self.held_apps: dict[App, str] = {}  # the applications that wait for valid queues, and why
+        self.held_apps: dict[App, str] = {}  # those whose queues are not in force yet, and why
 
         # The cache of the API server's objects.
         self.pods: dict[str, Pod] = {}  # by uid: every bound pod, and our own unbound ones

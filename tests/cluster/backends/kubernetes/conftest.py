@@ -10,7 +10,7 @@ from tests.cluster.backends.kubernetes.proxy import Proxy
 from tests.cluster.live import Cluster
 from tests.support import reserved_port
 
-# Seconds. A slow API server fails any test that assumes that the scheduler is up to date with it.
+# In seconds. A delay exposes tests that assume that the scheduler's watches are up to date.
 API_DELAY = float(os.environ.get("RAYKORN_TEST_API_DELAY", 0))
 
 
@@ -34,15 +34,15 @@ def proxy(plane):
 
 
 @pytest.fixture(scope="session")
-def slow_server(proxy):
-    """Its URL, or None if the scheduler is to go straight to the API server."""
+def delaying_proxy_url(proxy):
+    """None if the scheduler is to go straight to the API server."""
     return proxy.url if API_DELAY else None
 
 
 @pytest.fixture(scope="session")
-def kubeconfig(plane, slow_server):
+def kubeconfig(plane, delaying_proxy_url):
     """A module may override this fixture."""
-    return plane.kubeconfig("raykorn", {"token": plane.service_account_token()}, slow_server)
+    return plane.kubeconfig("raykorn", {"token": plane.service_account_token()}, delaying_proxy_url)
 
 
 @pytest.fixture(scope="session")

@@ -100,7 +100,7 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-def delayed(response, most):
+def delayed(response, max_delay):
     """Its lines, in order. Another thread reads them, so that their delays do not add up."""
     lines = queue.SimpleQueue()
 
@@ -108,7 +108,7 @@ def delayed(response, most):
         try:
             with suppress(OSError, ValueError, AttributeError, http.client.HTTPException):
                 for line in response:  # until it ends, or the handler closes it
-                    lines.put((time.monotonic() + random.uniform(most / 2, most), line))
+                    lines.put((time.monotonic() + random.uniform(max_delay / 2, max_delay), line))
         finally:
             lines.put(None)
 

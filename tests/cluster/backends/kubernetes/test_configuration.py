@@ -26,7 +26,7 @@ def admission():
 
 
 @pytest.fixture(scope="session")
-def kubeconfig(plane, shared_scheduler, slow_server):
+def kubeconfig(plane, shared_scheduler, delaying_proxy_url):
     """As in the quick start, there is only ~/.kube/config. Its plugin needs the user's HOME too."""
     (home := plane.folder / "home").mkdir()
     (home / ".kube").mkdir()
@@ -34,7 +34,7 @@ def kubeconfig(plane, shared_scheduler, slow_server):
     (home / "answer").write_text(json.dumps(answer))
     plugin = {"apiVersion": "client.authentication.k8s.io/v1", "command": "sh"}
     user = {"exec": plugin | {"args": ["-c", "cat ~/answer"]}}
-    plane.kubeconfig("at-home", user, slow_server).replace(home / ".kube" / "config")
+    plane.kubeconfig("at-home", user, delaying_proxy_url).replace(home / ".kube" / "config")
     shared_scheduler.env |= {"HOME": str(home), "KUBECONFIG": ""}
     shared_scheduler.env.pop("KUBERNETES_SERVICE_HOST", None)
     return ""
