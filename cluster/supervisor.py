@@ -43,7 +43,7 @@ from raykorn.protocol.launch import LaunchConfig, read_launch_config
 from raykorn.protocol.runner import SessionRequest, SessionState
 from raykorn.protocol.tls import own_certificate
 from raykorn.protocol.views import StatusView
-from raykorn.tracing.export import chosen_exporter
+from raykorn.tracing.export import chosen_export, proxy_exceptions
 from raykorn.tracing.tracer import Tracer
 
 if TYPE_CHECKING:
@@ -196,7 +196,6 @@ class Supervisor(SupervisorCalls):
         self._journal = JournalKeeper(self._state, self._config, path, self._fail)
         if self._is_standby and not self._config.journal:
             raise BadInput(f"a standby needs its leader's journal; set `journal: {EXAMPLE}`")
-        chosen_exporter(os.environ)
         extra = [
             "kubernetes_asyncio",
             *(["cryptography"] if self._config.kubernetes.admission else []),
@@ -210,7 +209,9 @@ class Supervisor(SupervisorCalls):
         self._listener, notes = listen(self._config.api)
         self._lifecycle.own("API port", self._listener.close)
         self._url = url_of(self._config.api, self._listener.getsockname()[1])
-        self._warn(warnings + more + notes)
+        # A Jaeger of our own replaces the collector that the variables name.
+        tracing = [] if self._wants_jaeger else chosen_export(os.environ).warnings
+        self._warn(warnings + more + notes + tracing)
         if files := os.environ.get("KUBECONFIG"):  # its paths may be relative to the user's folder
             named = filter(None, files.split(os.pathsep))
             os.environ["KUBECONFIG"] = os.pathsep.join(map(os.path.abspath, named))
@@ -248,6 +249,7 @@ class Supervisor(SupervisorCalls):
         os.environ.update((await jaeger.adopt_or_start(self._state)).environment)
 
     async def _start_ray(self) -> None:
+        os.environ.update(proxy_exceptions(os.environ))  # for the spans that tasks send themselves
         state, address = self._state, self._config.ray.address
         local = address == "local"
         self._ray = LocalRay(state, self._config) if local else JoinedRay(state, address)
@@ -289,7 +291,15 @@ class Supervisor(SupervisorCalls):
         self._lifecycle.own("tracer", partial(in_thread, tracer.close))
         outage = self._journal.outage
         self._actors: ActorSupervisor = ActorSupervisor(
-            kinds, self._setup, outage, self._state, hang_timeout, env, tracer, self._fail
+            kinds,
+            self._setup,
+            outage,
+            self._state,
+            self._cluster,
+            hang_timeout,
+            env,
+            tracer,
+            self._fail,
         )
         self._lifecycle.own("actors", self._stop_actors)
         self._lifecycle.own("watchers", self._background.cancel)

@@ -86,6 +86,17 @@ class Closing(NamedTuple):
     longest_grace: float
 
 
+class Restart(NamedTuple):
+    """From the end of an incarnation that ran, until another runs. Others may fail in between."""
+
+    actor: str
+    stopped_epoch: int
+    stopped_at: float
+    cause: str  # of that stop
+    started_epoch: int = 0  # this and the next are set once it is over
+    started_at: float = 0.0
+
+
 class EventIds(NamedTuple):
     epoch: int  # of the core that answered; ids begin again with each new core
     kept: range
@@ -160,6 +171,9 @@ class ShimCalls(AuditCalls, Protocol):
         """Apply a queues.yaml. Returns what changed."""
 
     async def drain(self, request: DrainRequest) -> None: ...
+
+    async def trace_restart(self, restart: Restart) -> None:
+        """Show it in the traces of the jobs and tasks that lived through it."""
 
     async def close(self, stop_tasks: bool) -> Closing:
         """Start nothing more, because the scheduler is going down."""

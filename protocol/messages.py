@@ -549,6 +549,10 @@ ToPlaceholders = (
 AnyMessage = ToCore | FromCore | ToPlaceholders | GangPlaced | PlaceholderLost | BlockLost
 
 
+# For a span of the dispatcher's: an attempt's key, the message's topic, and the span's parent.
+Hop = tuple[str, str, str]
+
+
 class Batch(Struct, array_like=True, gc=False):
     """What crosses a link. The dispatcher reads all but the payload."""
 
@@ -560,4 +564,10 @@ class Batch(Struct, array_like=True, gc=False):
     ack: int  # the last sequence number that the sender has applied
     hello: bool  # the sender has had no answer in this session yet
     payload: bytes = b""
-    traced: list[tuple[str, str]] = []  # an attempt's key and a topic, for each span to record
+    traced: list[Hop] = []
+    sent: float = 0.0  # when it was first sent
+
+    @property
+    def tag(self) -> str:
+        """Tells its hops from an attempt's others with the same topic."""
+        return f"{self.sender_epoch}.{self.receiver_epoch}.{self.seq}"

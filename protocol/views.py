@@ -87,6 +87,7 @@ class JobView(Struct):
     after_any: list[str] = []
     after_failure: list[str] = []
     rerun_of: str = ""
+    trace_id: str = ""  # of the job's own trace
     history: list[HistoryEntry] = []  # oldest first; a listing of jobs leaves it empty
 
 

@@ -6,12 +6,15 @@ stops when its group ends, so a worker never has two. It also stops when a test 
 test gets a fresh one.
 """
 
+import shutil
+
 import pytest
 
 pytest.register_assert_rewrite("tests.cluster.live")
 
 from tests.cluster.live import Cluster  # noqa: E402
 from tests.postgres import Postgres  # noqa: E402
+from tests.support import HANG_TIMEOUT, need  # noqa: E402
 
 # The session fixtures that hold a cluster. The slowest groups go first, so that the short ones can
 # keep both workers busy to the end.
@@ -77,6 +80,18 @@ def pytest_runtest_teardown(item, nextitem):
 def postgres():
     with Postgres() as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Headless Chromium."""
+    from playwright.sync_api import expect, sync_playwright
+
+    need("chromium")
+    expect.set_options(timeout=HANG_TIMEOUT * 1000)
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from opentelemetry.sdk.trace.export import SpanExporter
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, Status, StatusCode, TraceFlags
 
+from raykorn.tracing.export import GRPC, ZIPKIN
 from raykorn.tracing.spans import SUBMIT, Span, SpanRecord, service_name, span_of
 
 _SCOPE = InstrumentationScope("raykorn")
@@ -23,26 +24,34 @@ def configured_sampler() -> Callable[[str], bool]:
 
 
 class Exporter:
-    """Sends spans to a collector. `kind` is what `chosen_exporter` returned."""
+    """Sends spans to collectors of these kinds, which `chosen_export` names."""
 
-    def __init__(self, kind: str, cluster: str, actor: str) -> None:
-        self._kind = kind
+    def __init__(self, kinds: list[str], cluster: str, actor: str) -> None:
+        self._kinds = kinds
         self._cluster = cluster
         self._actor = actor
         service = service_name(actor)
         self._resource = Resource.create({SERVICE_NAME: service, "raykorn.cluster": cluster})
-        self._exporter: SpanExporter | None = None
+        self._exporters: dict[str, SpanExporter] = {}  # by kind, each made on first use
 
     def write_records(self, records: list[SpanRecord]) -> None:
         self.write_spans([span_of(self._cluster, self._actor, one, now=0.0) for one in records])
 
     def write_spans(self, spans: list[Span]) -> None:
-        self._exporter = self._exporter or _create_exporter(self._kind)
-        self._exporter.export([self._to_otel(span) for span in spans])
+        converted, failure = [self._to_otel(span) for span in spans], None
+        for kind in self._kinds:
+            try:
+                if kind not in self._exporters:
+                    self._exporters[kind] = _create_exporter(kind)
+                self._exporters[kind].export(converted)
+            except Exception as error:  # the other collector still gets them
+                failure = error
+        if failure:
+            raise failure
 
     def close(self) -> None:
-        if self._exporter:
-            self._exporter.shutdown()
+        for exporter in self._exporters.values():
+            exporter.shutdown()
 
     def _to_otel(self, span: Span) -> ReadableSpan:
         def context(span_id: str, trace_id: str = span.trace_id) -> SpanContext:
@@ -65,11 +74,11 @@ class Exporter:
 
 def _create_exporter(kind: str) -> SpanExporter:
     # Each exporter is slow to import, and at most one is needed.
-    if kind == "zipkin":
+    if kind == ZIPKIN:
         from opentelemetry.exporter.zipkin.json import ZipkinExporter
 
         return ZipkinExporter()
-    if kind == "grpc":
+    if kind == GRPC:
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 
         return over_grpc.OTLPSpanExporter()

@@ -2,7 +2,7 @@
 
 Theory of operation
 -------------------
-Every task writes about ten spans, and hardly any is ever read. So the reader does the work. A
+Every task writes about a dozen spans, and hardly any is ever read. So the reader does the work. A
 task's spans are stored as the `SpanRecord`s that the state machine made, up to a thousand in a row
 of `batches`, without ids and without an index. A reader searches each batch's list of keys, decodes
 the records of the tasks that it wants, and gives them their ids.
@@ -13,13 +13,14 @@ flood of tasks therefore cannot push out, and all the spans that earlier release
 
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from os.path import commonprefix
 from pathlib import Path
 
 import msgspec
 
 from raykorn.tracing.spans import Span, SpanRecord, span_of, task_of, trace_id
+from raykorn.tracing.spool import spooled
 
 MAX_SPANS = 200_000  # for each actor
 
@@ -95,23 +96,52 @@ class SpanStore:
 def read_traces(folder: Path, cluster: str, tasks: Sequence[str]) -> list[list[Span]]:
     """Each task's trace from all the actors' files: the root first, then by time.
 
-    One call costs about the same for a hundred tasks of a job as for one.
+    One call costs about the same for a hundred tasks of a job as for one. A job's id, or the
+    `task_of` a start's or a stop's key, will do for a task.
     """
-    traces: dict[str, list[Span]] = {trace_id(cluster, task): [] for task in tasks}
-    for path in folder.glob("*.db"):
-        seen = set()
-        for span in _spans_in(path, cluster, tasks):
-            if (span.trace_id, span.span_id) not in seen:  # a new shim sends some spans again
-                seen.add((span.trace_id, span.span_id))
-                traces[span.trace_id].append(span)
-    return [sorted(traces[trace_id(cluster, task)], key=_display_order) for task in tasks]
+    traces: dict[str, dict[str, Span]] = {trace_id(cluster, task): {} for task in tasks}
+    found = [span for path in folder.glob("*.db") for span in _spans_in(path, cluster, tasks)]
+    for span in found:  # after a kill a span may be recorded again, and then the later one holds
+        traces[span.trace_id][span.span_id] = span
+    return [sorted(traces[trace_id(cluster, t)].values(), key=_display_order) for t in tasks]
+
+
+def read_lifecycle_traces(folder: Path, cluster: str, subjects: Sequence[str]) -> list[list[Span]]:
+    """As `read_traces`, with the last steps of an actor that was killed and has no successor."""
+    left = [span for segment in spooled(folder, cluster) for span in segment.spans]
+    traces = []
+    for subject, stored in zip(subjects, read_traces(folder, cluster, subjects), strict=True):
+        id = trace_id(cluster, subject)
+        by_id = {span.span_id: span for span in (*left, *stored) if span.trace_id == id}
+        traces.append(sorted(by_id.values(), key=_display_order))
+    return traces
+
+
+def records_since(folder: Path, cluster: str, actor: str, since: float) -> list[SpanRecord]:
+    """Those of one actor that ended at this time or later, in the order of their ends."""
+    found: list[SpanRecord] = []
+    query = "SELECT records FROM batches WHERE cluster = ? ORDER BY last DESC"
+    with _reading(folder / f"{actor}.db") as db:
+        for (batch,) in db.execute(query, [cluster]):
+            records = map(_decode_record, _split_batch(batch))
+            if not (late := [record for record in records if (record.end or 0) >= since]):
+                break
+            found += late
+    return sorted(found, key=lambda record: record.end or 0)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[sqlite3.Connection]:
+    """A file may be damaged, or lack a table. The read then ends with what it has found."""
+    with suppress(sqlite3.DatabaseError, msgspec.DecodeError), closing(sqlite3.connect(path)) as db:
+        yield db
 
 
 def _spans_in(path: Path, cluster: str, tasks: Sequence[str]) -> Iterator[Span]:
-    """Oldest first. A file may be damaged, or lack a table."""
+    """Oldest first."""
     wanted = set(tasks)
     prefix = commonprefix([f"{task}." for task in tasks])  # noqa: RUF071 (these are not paths)
-    with suppress(sqlite3.DatabaseError, msgspec.DecodeError), closing(sqlite3.connect(path)) as db:
+    with _reading(path) as db:
         for task in wanted:
             query = "SELECT body FROM spans WHERE trace_id = ?"
             yield from (

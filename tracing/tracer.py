@@ -1,7 +1,7 @@
 """Takes an actor's span records, and writes them without ever making the actor wait.
 
-The actor's own thread only appends records to a bounded buffer. One thread samples and stores them.
-If there is a collector, it hands them on to a second thread, which gives them ids and exports them.
+The actor's own thread only appends records to its spool. One thread samples and stores them. If
+there is a collector, it hands them on to a second thread, which gives them ids and exports them.
 """
 
 import logging
@@ -9,12 +9,12 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
-from raykorn.tracing.export import chosen_exporter
+from raykorn.tracing.export import chosen_export, is_disabled, proxy_exceptions
 from raykorn.tracing.spans import (
     RUN,
     SUBMIT,
@@ -27,9 +27,14 @@ from raykorn.tracing.spans import (
     task_of,
     trace_id,
 )
+from raykorn.tracing.spool import Segment, Spool
 from raykorn.tracing.store import MAX_SPANS, SpanStore
 
+if TYPE_CHECKING:
+    from raykorn.tracing.otel import Exporter
+
 BUFFERED_FOR_EXPORT = 50_000  # beyond this, the oldest are dropped
+SPOOLED_FOR_EXPORT = 100  # files; beyond this, the oldest spans wait for the collector in memory
 BATCH_DELAY = 0.05  # how long a writer waits for more spans before it writes
 MAX_BATCH = 1000
 
@@ -38,25 +43,22 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-class Sink(Protocol):
-    def write_records(self, records: list[SpanRecord]) -> None: ...
-    def write_spans(self, spans: list[Span]) -> None: ...
-    def close(self) -> None: ...
-
-
 class Tracer:
     def __init__(self, cluster: str, actor: str, folder: Path) -> None:
         self._cluster = cluster
         self._service = service_name(actor)
-        self._disabled = os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
+        self._disabled = is_disabled(os.environ)
         self._sampler = None if self._disabled else _choose_sampler(cluster)
         self._exporting = None
-        if kind := chosen_exporter(os.environ):
+        if collectors := chosen_export(os.environ).collectors:
             from raykorn.tracing.otel import Exporter
 
-            self._exporting = _Writer(Exporter(kind, cluster, actor), BUFFERED_FOR_EXPORT)
+            os.environ.update(proxy_exceptions(os.environ))
+            self._exporting = _Exporting(Exporter(list(collectors), cluster, actor))
+        self._spool = Spool(folder, cluster, actor)
         store = SpanStore(folder, cluster, actor)
-        self._storing = _Writer(_Router(self._sampler, store, self._exporting), MAX_SPANS)
+        self._storing = _Storing(self._spool, self._sampler, store, self._exporting)
+        self._storing.wake()  # an earlier incarnation may have left spans
 
     def sampled(self, key: str) -> bool:
         return not self._disabled and (self._sampler is None or self._sampler(task_of(key)))
@@ -67,23 +69,28 @@ class Tracer:
         return f"00-{trace}-{run}-{'01' if self.sampled(key) else '00'}"
 
     def record(self, records: list[SpanRecord]) -> None:
-        """The caller must not change the records, or their attributes, afterwards."""
+        """Once this returns, a kill does not lose them. The caller must not change them."""
         if records and not self._disabled:
             now, records = time.time(), records[-MAX_SPANS:]
             for record in records:
                 if record.end is None:
                     record.end = now
-            self._storing.put(records=records)
+            self._spool.append(records, ())
+            self._storing.wake()
+
+    def record_whole(self, spans: list[Span]) -> None:
+        """For spans that have their ids already. These are never sampled away."""
+        if not self._disabled:
+            self._spool.append((), spans)
+            self._storing.wake()
 
     def record_lifecycle(
         self, actor: str, epoch: int, event: str, steps: list[Step], whole: Step | None
     ) -> None:
-        """Record steps of an actor's start or stop. These are never sampled away.
+        """Record steps of an actor's start or stop.
 
         `whole` is the root span, which is given once the start or the stop is over.
         """
-        if self._disabled:
-            return
         key = lifecycle_key(actor, epoch, event)
         trace, root = trace_id(self._cluster, task_of(key)), span_id(self._cluster, key, SUBMIT)
 
@@ -101,9 +108,7 @@ class Tracer:
             )
 
         spans = [span_for(step, span_id(self._cluster, key, step.name), root) for step in steps]
-        if whole:
-            spans.append(span_for(whole, root, None))
-        self._storing.put(spans=spans)
+        self.record_whole([*spans, span_for(whole, root, None)] if whole else spans)
 
     def close(self, timeout: float = 1.0) -> None:
         """Flush what can be flushed in time. A collector that is down does not hold up a stop."""
@@ -127,75 +132,113 @@ def _choose_sampler(cluster: str) -> Callable[[str], bool] | None:
 
 
 class _Writer(threading.Thread):
-    """Feeds one sink from bounded buffers. It sleeps while there is nothing to write."""
+    """Writes in rounds, and sleeps while there is nothing to write."""
 
-    def __init__(self, sink: Sink, capacity: int) -> None:
+    def __init__(self) -> None:
         super().__init__(name="raykorn-spans", daemon=True)
-        self._sink = sink
-        self._records: deque[SpanRecord] = deque(maxlen=capacity)
-        # Starts and stops have a buffer of their own, so that a burst of tasks cannot drop them.
-        self._spans: deque[Span] = deque(maxlen=capacity)
-        self._wake = threading.Event()
+        self._woken = threading.Event()
         self._finishing = threading.Event()
         self.start()
 
-    def put(self, records: Iterable[SpanRecord] = (), spans: Iterable[Span] = ()) -> None:
-        self._records.extend(records)
-        self._spans.extend(spans)
-        if not self._wake.is_set():
-            self._wake.set()
+    def wake(self) -> None:
+        if not self._woken.is_set():
+            self._woken.set()
 
     def finish(self) -> None:
         self._finishing.set()
-        self._wake.set()
+        self._woken.set()
 
     def run(self) -> None:
         last = False
         while not last:
-            self._wake.wait()
+            self._woken.wait()
             self._finishing.wait(BATCH_DELAY)
-            self._wake.clear()
+            self._woken.clear()
             last = self._finishing.is_set()
-            # What arrives meanwhile waits for the next round, or the batches would be tiny.
-            for _ in range(0, len(self._spans), MAX_BATCH):
-                _write_batch(self._spans, self._sink.write_spans)
-            for _ in range(0, len(self._records), MAX_BATCH):
-                _write_batch(self._records, self._sink.write_records)
-        self._sink.close()
+            self.write_round()
+        self.close()
+
+    def write_round(self) -> None:
+        """What arrives meanwhile waits for the next round, or the batches would be tiny."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        raise NotImplementedError
 
 
-def _write_batch(buffer: deque[T], write: Callable[[list[T]], None]) -> None:
-    count = min(len(buffer), MAX_BATCH)
-    try:
-        write([buffer.popleft() for _ in range(count)])
-    except Exception as error:
-        log.warning("dropped %d spans: %s", count, error)
+class _Exporting(_Writer):
+    """Feeds the collector from bounded buffers, and then deletes the spool's files."""
+
+    def __init__(self, exporter: "Exporter") -> None:
+        self._exporter = exporter
+        self._lock = threading.Lock()
+        self._records: deque[SpanRecord] = deque(maxlen=BUFFERED_FOR_EXPORT)
+        # Starts and stops have a buffer of their own, so that a burst of tasks cannot drop them.
+        self._spans: deque[Span] = deque(maxlen=BUFFERED_FOR_EXPORT)
+        self._files: deque[Segment] = deque()  # those with spans that are not exported yet
+        super().__init__()
+
+    def put(self, segment: Segment) -> None:
+        with self._lock:
+            self._records += segment.records
+            self._spans += segment.spans
+            self._files.append(Segment(segment.path))
+            if len(self._files) > SPOOLED_FOR_EXPORT:
+                self._files.popleft().delete()
+        self.wake()
+
+    def write_round(self) -> None:
+        with self._lock:
+            records, spans, files = list(self._records), list(self._spans), list(self._files)
+            for buffer in (self._records, self._spans, self._files):
+                buffer.clear()
+        _write_in_batches(spans, self._exporter.write_spans)
+        _write_in_batches(records, self._exporter.write_records)
+        for file in files:
+            file.delete()
+
+    def close(self) -> None:
+        self._exporter.close()
 
 
-class _Router(Sink):
-    """Passes what is sampled to the exporter's thread, if there is one, and to the store."""
+class _Storing(_Writer):
+    """Passes what is sampled to the store, and to the exporter's thread if there is one."""
 
     def __init__(
-        self, sampler: Callable[[str], bool] | None, store: SpanStore, exporting: _Writer | None
+        self,
+        spool: Spool,
+        sampler: Callable[[str], bool] | None,
+        store: SpanStore,
+        exporting: _Exporting | None,
     ) -> None:
+        self._spool = spool
         self._sampler = sampler
         self._store = store
         self._exporting = exporting
+        super().__init__()
 
-    def write_records(self, records: list[SpanRecord]) -> None:
-        if self._sampler:
-            records = [record for record in records if self._sampler(task_of(record.key))]
-        if records:
+    def write_round(self) -> None:
+        for segment in self._spool.take():
+            del segment.records[:-MAX_SPANS]
+            if sampler := self._sampler:
+                segment.records = [one for one in segment.records if sampler(task_of(one.key))]
+            _write_in_batches(segment.spans, self._store.write_spans)
+            _write_in_batches(segment.records, self._store.write_records)
             if self._exporting:
-                self._exporting.put(records=records)
-            self._store.write_records(records)
-
-    def write_spans(self, spans: list[Span]) -> None:
-        if self._exporting:
-            self._exporting.put(spans=spans)
-        self._store.write_spans(spans)
+                self._exporting.put(segment)
+            else:
+                segment.delete()
 
     def close(self) -> None:
         if self._exporting:
             self._exporting.finish()
         self._store.close()
+
+
+def _write_in_batches(items: Sequence[T], write: Callable[[list[T]], None]) -> None:
+    for first in range(0, len(items), MAX_BATCH):
+        batch = list(items[first : first + MAX_BATCH])
+        try:
+            write(batch)
+        except Exception as error:
+            log.warning("dropped %d spans: %s", len(batch), error)

@@ -5,7 +5,7 @@ Other resource managers have partitions of their own, in `si/`.
 
 from raykorn.actors.core.history.recorded_partition import RecordedPartition
 from raykorn.actors.core.history.recorder import History
-from raykorn.actors.core.history.spans import spans_of
+from raykorn.actors.core.history.spans import CoreSpans, hops_of
 from raykorn.actors.core.model.state import rest_after
 from raykorn.actors.core.partition import Partition
 from raykorn.actors.core.policies.interface import Policy
@@ -16,7 +16,6 @@ from raykorn.actors.runtime.state_machine import StateMachine
 from raykorn.actors.runtime.timers import earliest
 from raykorn.protocol import messages as m
 from raykorn.protocol.views import AuditSnapshot
-from raykorn.tracing.spans import RELEASE, SpanRecord
 
 SAVE_EVERY = 5.0  # how often the shim is given the policies' state to journal
 
@@ -28,6 +27,7 @@ class Core(StateMachine):
         self.recorded: RecordedPartition | None = None  # the shim's; each snapshot builds a new one
         self.history = History()  # of that partition; it outlasts a new snapshot
         self.resource_managers = ResourceManagers()
+        self.tracing = CoreSpans(self.spans)
         self._to_explain: list[str] = []  # keys of asks, to be answered after the next pass
         self._explanations: Explanations | None = None
         self._next_save = 0.0
@@ -37,7 +37,10 @@ class Core(StateMachine):
         return self.recorded.partition if self.recorded else None
 
     def on_session(self, peer: str, now: float) -> None:
-        self.recorded, self._to_explain = None, []
+        self.recorded, self._to_explain, self.tracing = None, [], CoreSpans(self.spans)
+
+    def on_hops(self, batch: m.Batch, now: float) -> None:
+        self.tracing.on_hops(batch, now)
 
     def on_message(self, message: m.Message, now: float) -> None:
         if isinstance(message, m.SnapshotBegin):
@@ -49,8 +52,8 @@ class Core(StateMachine):
         if isinstance(message, m.Explain):
             self._to_explain += message.keys
             return
-        if isinstance(message, m.Release) and message.key in recorded.state.requests:
-            self.spans.append(SpanRecord(message.key, RELEASE, now))
+        if isinstance(message, m.Withdraw):
+            self.tracing.on_withdrawal(message)
         if self.synced and not recorded.partition.synced:
             self.history.record_repeat(message, now)
             recorded.partition.handle(message, now)
@@ -65,7 +68,7 @@ class Core(StateMachine):
         if self.recorded is None:
             return
         decisions = self.recorded.schedule(now, may_grant=not self._shim.congested)
-        self.spans += spans_of(decisions, now)
+        self.tracing.on_decisions(decisions, now)
         if now >= self._next_save:
             state, work_before = self.recorded.state, self.recorded.state.work
             for policy in self._unsaved_policies():
@@ -75,11 +78,8 @@ class Core(StateMachine):
             decisions += self._explanations.of(self._to_explain)
             self._to_explain = []
         for message in decisions:
-            if isinstance(message, m.Inherited):
-                continue
-            grants = message.members if isinstance(message, m.GangGranted) else [message]
-            keys = [grant.key for grant in grants if isinstance(grant, m.Granted)]
-            self._shim.send(message, keys, "allocation")
+            if not isinstance(message, m.Inherited):
+                self._shim.send(message, hops_of(message, now))
 
     def next_timer(self) -> float | None:
         next_pass = (

@@ -39,24 +39,27 @@ class DispatcherActor(Actor, DispatcherCalls):
             self._start_deliveries()
 
     async def post(self, batches: list[Batch]) -> None:
-        now = time.time()
         for batch in batches:
-            self._machine.post(batch, now)
+            self._machine.post(batch)
         self._start_deliveries()
 
     def _start_deliveries(self) -> None:
+        if not self._delivering:
+            return
         for name, receiver in self._receivers.items():
-            if self._delivering and (batches := self._machine.take(name)):
+            batches, spans = self._machine.take(name, time.time())
+            self.tracer.record(spans)
+            if batches:
                 self.background.spawn(self._deliver(name, receiver.calls, batches))
 
     async def _deliver(self, name: str, receiver: ReceiverCalls, batches: list[Batch]) -> None:
-        replies = None
+        replies = []
         try:
             replies = await receiver.deliver(batches)
         except Exception as error:  # the sender's link sends again what was not acknowledged
             log.debug("the %s took no batch: %s", name, error)
-        self.tracer.record(self._machine.finish(name, replies is not None, time.time()))
-        await self.post(replies or [])
+        self._machine.finish(name)
+        await self.post(replies)
 
     async def _close_links(self) -> None:
         self._delivering = False

@@ -4,8 +4,6 @@ Losing a batch here is safe. Acknowledgements are end to end, so the sender stil
 full mailbox, a failed delivery or a killed dispatcher loses.
 """
 
-from typing import NamedTuple
-
 from raykorn.actors.runtime.link import WINDOW
 from raykorn.protocol.messages import Batch
 from raykorn.tracing.spans import DISPATCH, Attributes, SpanRecord
@@ -13,55 +11,65 @@ from raykorn.tracing.spans import DISPATCH, Attributes, SpanRecord
 CAPACITY = 2 * WINDOW  # batches in one mailbox
 
 
-class Posted(NamedTuple):
-    batch: Batch
-    arrived: float
-
-
 class Mailbox:
     """What one sender has posted for one receiver."""
 
     def __init__(self, session: tuple[int, int]) -> None:
         self.session = session  # the sender's epoch and the receiver's
-        self.waiting: dict[int, Posted] = {}  # by sequence number, so a repeat takes no more space
-        self.last_traced = 0  # the last sequence number whose spans were recorded
+        self.waiting: dict[int, Batch] = {}  # by sequence number, so a repeat takes no more space
+        self.traced: set[int] = set()  # the latest sequence numbers whose spans were recorded
+
+    def is_new(self, batch: Batch) -> bool:
+        """True only once for each batch, in whatever order they come."""
+        newest = max(self.traced, default=0)
+        if batch.seq in self.traced or batch.seq <= newest - WINDOW:
+            return False
+        # A sender makes no batch until the one that is a window before it has been delivered.
+        self.traced = {seq for seq in self.traced if seq > newest - WINDOW} | {batch.seq}
+        return True
 
 
 class Dispatcher:
     def __init__(self) -> None:
         self._mailboxes: dict[str, dict[str, Mailbox]] = {}  # by receiver, then by sender
-        self._in_flight: dict[str, list[tuple[Mailbox, Posted]]] = {}  # each receiver's delivery
+        self._in_flight: set[str] = set()  # the receivers to which a delivery is under way
 
-    def post(self, batch: Batch, now: float) -> None:
+    def post(self, batch: Batch) -> None:
         mailboxes = self._mailboxes.setdefault(batch.receiver, {})
         session = (batch.sender_epoch, batch.receiver_epoch)
         mailbox = mailboxes.get(batch.sender)
         if mailbox is None or mailbox.session < session:
             mailbox = mailboxes[batch.sender] = Mailbox(session)
-        earlier = mailbox.waiting.get(batch.seq)
-        if mailbox.session == session and (earlier or len(mailbox.waiting) < CAPACITY):
-            mailbox.waiting[batch.seq] = Posted(batch, earlier.arrived if earlier else now)
+        has_room = batch.seq in mailbox.waiting or len(mailbox.waiting) < CAPACITY
+        if mailbox.session == session and has_room:
+            mailbox.waiting[batch.seq] = batch
 
-    def take(self, receiver: str) -> list[Batch]:
-        """The next delivery, unless one is in flight. Follow it with `finish`."""
-        if self._in_flight.get(receiver):
-            return []
-        delivery = self._in_flight[receiver] = [
-            (mailbox, mailbox.waiting.pop(seq))
-            for mailbox in self._mailboxes.get(receiver, {}).values()
-            for seq in sorted(mailbox.waiting)
-        ]
-        return [posted.batch for _, posted in delivery]
+    def take(self, receiver: str, now: float) -> tuple[list[Batch], list[SpanRecord]]:
+        """The next delivery, unless one is in flight. Follow it with `finish`.
 
-    def finish(self, receiver: str, delivered: bool, now: float) -> list[SpanRecord]:
-        """Returns a span for each traced hop that has been delivered for the first time."""
-        spans = []
-        for mailbox, (batch, arrived) in self._in_flight.pop(receiver, []):
-            if delivered and batch.seq > mailbox.last_traced:
-                mailbox.last_traced = batch.seq
-                route: Attributes = {"from": batch.sender, "to": receiver}
-                spans += [
-                    SpanRecord(key, f"{DISPATCH} {topic}", arrived, now, route)
-                    for key, topic in batch.traced
-                ]
-        return spans
+        Record its spans first, since they are the parents of those that the receiver will make.
+        """
+        batches: list[Batch] = []
+        spans: list[SpanRecord] = []
+        if receiver in self._in_flight:
+            return batches, spans
+        for mailbox in self._mailboxes.get(receiver, {}).values():
+            for seq in sorted(mailbox.waiting):
+                batches.append(batch := mailbox.waiting.pop(seq))
+                if batch.traced and mailbox.is_new(batch):
+                    spans += hop_spans(batch, now)
+        if batches:
+            self._in_flight.add(receiver)
+        return batches, spans
+
+    def finish(self, receiver: str) -> None:
+        self._in_flight.remove(receiver)
+
+
+def hop_spans(batch: Batch, now: float) -> list[SpanRecord]:
+    route: Attributes = {"from": batch.sender, "to": batch.receiver}
+    sent, tag = batch.sent, batch.tag
+    return [
+        SpanRecord(key, f"{DISPATCH} {topic}", sent, now, route, tag=tag, parent=cause)
+        for key, topic, cause in batch.traced
+    ]

@@ -16,7 +16,7 @@ from raykorn.protocol import backend as b
 from raykorn.protocol import messages as m
 from raykorn.protocol.resources import total
 from raykorn.protocol.views import AuditSnapshot
-from raykorn.tracing.spans import PLACEHOLDER, SpanRecord
+from raykorn.tracing.spans import DISPATCH, HAND_OVER, PLACEHOLDER, SpanRecord, tagged
 
 
 @dataclass(eq=False)
@@ -24,6 +24,7 @@ class ReservingGang:
     """A gang that is still waiting for some of its placeholders."""
 
     request: m.PlaceGang  # from the shim
+    tag: str  # of the batch that brought it
     members_in: dict[int, list[m.Placeholder]]  # by group id
     ready: int = 0  # how many of those groups are ready
     address: tuple[str, int] = ("", 0)  # of its first member, once that group is ready
@@ -35,6 +36,7 @@ class PlaceholderManager(StateMachine):
     def __init__(self, epoch: int) -> None:
         super().__init__(m.PLACEHOLDERS, epoch, (m.SHIM,))
         self._shim = self.links[m.SHIM]
+        self._tag = ""  # of the last batch that had hops
         self._reset()
 
     def _reset(self) -> None:
@@ -44,6 +46,9 @@ class PlaceholderManager(StateMachine):
 
     def on_session(self, peer: str, now: float) -> None:
         self._reset()
+
+    def on_hops(self, batch: m.Batch, now: float) -> None:
+        self._tag = batch.tag
 
     def on_message(self, message: m.Message, now: float) -> None:
         if isinstance(message, m.PlaceholderSnapshot):
@@ -96,7 +101,7 @@ class PlaceholderManager(StateMachine):
 
     def _open(self, request: m.PlaceGang) -> list[b.CreatePlacementGroup]:
         """Begin to wait for a gang's placeholders. Returns the orders for them."""
-        gang = ReservingGang(request, defaultdict(list))
+        gang = ReservingGang(request, self._tag, defaultdict(list))
         for member in request.members:
             gang.members_in[member.placement_group].append(member)
         commands = []
@@ -116,7 +121,8 @@ class PlaceholderManager(StateMachine):
         if gang.ready == len(gang.members_in):
             self._stop_waiting(gang, now)
             keys = [member.key for member in members]
-            self._shim.send(m.GangPlaced(keys, gang.address), keys, "hand-over")
+            hops = [(key, HAND_OVER, tagged(PLACEHOLDER, gang.tag)) for key in keys]
+            self._shim.send(m.GangPlaced(keys, gang.address), hops)
 
     def _give_up(self, id: int, now: float, reason: str) -> None:
         if gang := self._reserving.get(id):
@@ -126,9 +132,9 @@ class PlaceholderManager(StateMachine):
     def _stop_waiting(self, gang: ReservingGang, now: float, error: str = "") -> None:
         for id in gang.members_in:
             del self._reserving[id]
-        for member in gang.request.members:
-            self.spans.append(
-                SpanRecord(
-                    member.key, PLACEHOLDER, gang.request.since, now, {"node": member.node}, error
-                )
-            )
+        since, tag = gang.request.since, gang.tag
+        hop = tagged(f"{DISPATCH} {PLACEHOLDER}", tag)
+        self.spans += (
+            SpanRecord(one.key, PLACEHOLDER, since, now, {"node": one.node}, error, (), tag, hop)
+            for one in gang.request.members
+        )

@@ -58,6 +58,9 @@ class Setup:
     kept_jobs: int = 10_000  # how many finished jobs the journal keeps
     drains_bad_nodes: bool = True
     failpoint: Failpoint | None = None
+    # Its predecessor ran in another state folder, where the spans of its last moments are.
+    spans_were_lost: bool = False
+    launched: float = 0.0  # when the supervisor asked Ray for its process
     scheduler_name: str = ""  # the `schedulerName` of the pods to bind
     # The OTEL_* variables of this `up`. An adopted Ray cluster still has those of an earlier one.
     otel: dict[str, str] = field(default_factory=dict)
@@ -118,12 +121,15 @@ class Actor(ActorCalls):
         return None
 
     async def start_tracing(self) -> None:
+        began = time.time()
         log_to(self.setup.logs / f"{self.name}.log")
         for name in [name for name in os.environ if name.startswith("OTEL_")]:
             del os.environ[name]
         os.environ.update(self.setup.otel)
         self.tracer = Tracer(self.setup.cluster, self.name, self.setup.spans)
         self.lifecycle.own("tracer", self._close_tracer)
+        if self.setup.launched:  # most of a start is the time that Python and Ray take to load
+            self._trace_step(START, Step("launch", self.setup.launched, began))
 
     async def _close_tracer(self) -> None:
         """This is the last release, so it can trace the stop, and a start that was cut short."""
@@ -161,7 +167,6 @@ class Actor(ActorCalls):
         if failpoint.action == "fail":
             raise RaykornError(f"a fault was injected at {failpoint.step}")
         if failpoint.action == "kill":
-            self.tracer.close()  # so that its trace shows how far it got
             os.kill(os.getpid(), signal.SIGKILL)
         log.warning("paused at %s", failpoint.step)
         await asyncio.Future()

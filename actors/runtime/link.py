@@ -21,12 +21,14 @@ that holds a whole batch the link is `congested`, and its owner holds back new w
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from raykorn.actors.runtime.timers import earliest
-from raykorn.protocol.messages import AnyMessage, Batch, Message
+from raykorn.protocol.messages import AnyMessage, Batch, Hop, Message
 
 BATCH_SIZE = 2000  # messages
 WINDOW = 8  # batches
@@ -37,7 +39,14 @@ ACK_DELAY = 0.05  # by then, a reply has usually carried the acknowledgement
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(list[AnyMessage]).decode
 
-Queued = tuple[Message, Iterable[str], str]  # the arguments of `send`
+Queued = tuple[Message, Sequence[Hop]]  # the arguments of `send`
+
+
+class Delivery(NamedTuple):
+    """A batch whose turn has come."""
+
+    batch: Batch
+    messages: Sequence[Message]
 
 
 class Link:
@@ -70,13 +79,13 @@ class Link:
         """Whether the peer has acknowledged everything."""
         return self._established and not self._queued and not self._unacked
 
-    def send(self, message: Message, about: Iterable[str] = (), topic: str = "") -> None:
-        """`about` names the attempts whose traces should show this hop, in a span named `topic`.
+    def send(self, message: Message, hops: Sequence[Hop] = ()) -> None:
+        """There is a hop for each attempt whose trace should show the message.
 
         Without a session the message is dropped, because the snapshot that opens one covers it.
         """
         if self.peer_epoch:
-            self._queued.append((message, about, topic))
+            self._queued.append((message, hops))
 
     def open_session_if_new(self, batch: Batch) -> bool:
         """Returns whether the batch comes from a new incarnation of the peer."""
@@ -86,8 +95,8 @@ class Link:
         self._begin_session()
         return True
 
-    def receive(self, batch: Batch, now: float) -> list[Message]:
-        """The messages that are next in order. The caller applies them before its next flush."""
+    def receive(self, batch: Batch, now: float) -> list[Delivery]:
+        """The batches that are next in order. The caller applies them before its next flush."""
         if (batch.sender_epoch, batch.receiver_epoch) != (self.peer_epoch, self._epoch):
             if batch.sender_epoch == self.peer_epoch and batch.receiver_epoch < self._epoch:
                 self._ack_at = now  # the peer does not know our epoch yet, so tell it
@@ -95,15 +104,15 @@ class Link:
         self._take_acknowledgement(batch.ack, now)
         if batch.seq > self._applied:
             self._early[batch.seq] = batch
-        messages: list[Message] = []
+        deliveries = []
         while ready := self._early.pop(self._applied + 1, None):
             self._applied += 1
-            messages += _decode(ready.payload)
+            deliveries.append(Delivery(ready, _decode(ready.payload)))
         if batch.seq or batch.hello:
             # A peer that is starting, or whose window is filling up, is waiting for the answer.
-            urgent = batch.hello or len(messages) >= BATCH_SIZE
+            urgent = batch.hello or sum(len(one.messages) for one in deliveries) >= BATCH_SIZE
             self._ack_at = earliest(self._ack_at, now if urgent else now + ACK_DELAY)
-        return messages
+        return deliveries
 
     def resend_now(self) -> None:
         """Send all that is unacknowledged at the next flush."""
@@ -114,14 +123,15 @@ class Link:
         batches = []
         overdue = self._resend_at is not None and self._resend_at <= now
         if overdue:
-            batches += [self._batch(old.seq, old.payload, old.traced) for old in self._unacked]
+            hello = not self._established
+            batches += [replace(old, ack=self._applied, hello=hello) for old in self._unacked]
             self._resend_at = None
         while self._queued and len(self._unacked) < WINDOW:
-            self._unacked.append(self._next_batch())
+            self._unacked.append(self._next_batch(now))
             batches.append(self._unacked[-1])
         ack_is_due = self._ack_at is not None and self._ack_at <= now
         if not batches and (overdue or ack_is_due):
-            batches.append(self._batch(0, b"", []))
+            batches.append(self._batch(0, b"", [], now))
         if batches:
             self._ack_at = None
         if self._resend_at is None and not self.settled:
@@ -141,13 +151,13 @@ class Link:
         if progress:
             self._resend_at = now + RESEND_AFTER if self._unacked else None
 
-    def _next_batch(self) -> Batch:
+    def _next_batch(self, now: float) -> Batch:
         items = [self._queued.popleft() for _ in range(min(len(self._queued), BATCH_SIZE))]
-        traced = [(key, topic) for _, about, topic in items for key in about]
+        traced = [hop for _, hops in items for hop in hops]
         self._sent += 1
-        return self._batch(self._sent, _encode([message for message, _, _ in items]), traced)
+        return self._batch(self._sent, _encode([message for message, _ in items]), traced, now)
 
-    def _batch(self, seq: int, payload: bytes, traced: list[tuple[str, str]]) -> Batch:
+    def _batch(self, seq: int, payload: bytes, traced: list[Hop], now: float) -> Batch:
         return Batch(
             sender=self._name,
             receiver=self._peer,
@@ -158,4 +168,5 @@ class Link:
             hello=not self._established,
             payload=payload,
             traced=traced,
+            sent=now,
         )

@@ -118,6 +118,9 @@ class StateMachineActor(Actor, ReceiverCalls, TurnHost, Generic[M]):
         else:
             self._alarm = asyncio.get_running_loop().call_soon(self.loop.take_turn)
 
+    def record(self, spans: list[SpanRecord]) -> None:
+        self.tracer.record(spans)
+
     def commit(self, changes: Changes) -> None:
         raise NotImplementedError(f"the {self.name} keeps no journal")
 
@@ -135,8 +138,7 @@ class StateMachineActor(Actor, ReceiverCalls, TurnHost, Generic[M]):
                 self._posting = True
                 self.background.spawn(self._post())
 
-    def finish_turn(self, spans: list[SpanRecord]) -> None:
-        self.tracer.record(spans)
+    def finish_turn(self) -> None:
         for condition, waiter in self._waiters:
             if not waiter.done() and condition():
                 waiter.set_result(None)

@@ -13,11 +13,11 @@ from raykorn.tracing.spans import SpanRecord
 class Effects(NamedTuple):
     """What one turn asks of its host, in the order in which the turn loop carries it out."""
 
+    spans: list[SpanRecord]  # for the tracer
     changes: Changes | None  # for the journal
     replies: list[tuple[str, object]]  # for callers that wait, each under its ticket
     commands: list[Any]  # for the backend, whose kind decides their type
     batches: list[Batch]  # for the other actors
-    spans: list[SpanRecord]  # for the tracer
 
 
 class StateMachine(ABC):
@@ -33,8 +33,11 @@ class StateMachine(ABC):
         link = self.links[batch.sender]
         if link.open_session_if_new(batch):
             self.on_session(batch.sender, now)
-        for message in link.receive(batch, now):
-            self.on_message(message, now)
+        for ready, messages in link.receive(batch, now):
+            if ready.traced:
+                self.on_hops(ready, now)
+            for message in messages:
+                self.on_message(message, now)
 
     def turn(self, now: float) -> Effects:
         self.advance(now)
@@ -43,7 +46,7 @@ class StateMachine(ABC):
         commands, spans = self.commands.copy(), self.spans.copy()
         self.commands.clear()
         self.spans.clear()
-        return Effects(self.take_changes(), self.take_replies(), commands, batches, spans)
+        return Effects(spans, self.take_changes(), self.take_replies(), commands, batches)
 
     def deadline(self) -> float | None:
         """When to take a turn if nothing happens before."""
@@ -51,6 +54,10 @@ class StateMachine(ABC):
 
     def on_event(self, event: Any, now: float) -> None:
         """An event from the backend, for the machines that use one."""
+        raise NotImplementedError
+
+    def on_hops(self, batch: Batch, now: float) -> None:
+        """The batch's messages come next. Spans that they cause go under the dispatcher's."""
         raise NotImplementedError
 
     def take_changes(self) -> Changes | None:

@@ -2,8 +2,9 @@
 
 Input changes the machine at once, and asks for a turn. All the input that arrives before that turn
 shares it, and so shares one journal commit. A turn's effects are carried out in a fixed order, with
-the commit first. So no reply, command or acknowledgement is ever ahead of the journal, and a crash
-between any two steps loses only what will be sent again.
+the commit before all that others can act on. So no reply, command or acknowledgement is ever ahead
+of the journal, and a crash between any two steps loses only what will be sent again. Spans go even
+before the commit, as a new shim repeats what was not committed and nothing else.
 
 The loop does no I/O and reads no clock. Its host does both.
 """
@@ -28,6 +29,9 @@ class TurnHost(Protocol):
     def set_alarm(self, when: float | None) -> None:
         """Call the loop's `take_turn` at this time. It may replace the alarm that was set."""
 
+    def record(self, spans: list[SpanRecord]) -> None:
+        """Hand the spans to the tracer, from which a kill does not take them."""
+
     def commit(self, changes: Changes) -> None:
         """Make the changes durable, or raise."""
 
@@ -39,7 +43,7 @@ class TurnHost(Protocol):
     def send(self, batches: list[Batch]) -> None:
         """Hand the batches to the dispatcher. They may be lost; the links send them again."""
 
-    def finish_turn(self, spans: list[SpanRecord]) -> None: ...
+    def finish_turn(self) -> None: ...
 
     def fail(self, error: Exception) -> None:
         """End this incarnation, so that a new one is built from the journal or a snapshot."""
@@ -103,6 +107,8 @@ class TurnLoop:
 
     def _turn(self, machine: StateMachine, now: float) -> None:
         host, effects = self._host, machine.turn(now)
+        if effects.spans:
+            host.record(effects.spans)
         if effects.changes:
             host.commit(effects.changes)
         for ticket, answer in effects.replies:
@@ -111,7 +117,7 @@ class TurnLoop:
             host.perform(effects.commands)
         if effects.batches:
             host.send(effects.batches)
-        host.finish_turn(effects.spans)
+        host.finish_turn()
         host.set_alarm(machine.deadline())
 
     def _apply(self, change: Callable[[StateMachine, float], object]) -> None:

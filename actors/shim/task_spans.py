@@ -1,24 +1,34 @@
-"""The spans that the shim adds to a task's trace.
+"""The spans that the shim adds to a task's trace, and the hops that it causes.
 
-The parent spans, `submit` and `run`, come from the journal's records, so a new shim can resend
-them.
+A span that is another's parent is recorded when it ends, which may be under a later shim. So its
+start, and with that its id, comes from the journal's record.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from raykorn.actors.store.records import Job, Outcome, Stage, Task
+from raykorn.protocol.messages import Batch, Hop
 from raykorn.tracing.spans import (
+    ASK,
+    ATTEMPT,
     BACK_OFF,
     CHANGE,
     DEPENDENCY,
+    DISPATCH,
     HELD,
+    PLACEHOLDER,
+    RECEIVE,
+    RELEASE,
     RUN,
     SUBMIT,
+    WAIT,
     Attributes,
     SpanRecord,
+    tagged,
 )
 
 MAX_UNCREATED_TRACED = 100
+WAITING_STAGES = (Stage.WAITING, Stage.QUEUED)  # the span `wait` covers these
 
 
 def span(
@@ -29,6 +39,8 @@ def span(
     end: float,
     error: str = "",
     more: Mapping[str, str | int] | None = None,
+    tag: str = "",
+    parent: str = ATTEMPT,
 ) -> SpanRecord:
     """A span of the task's attempt, with the attributes that people search traces by."""
     about: Attributes = {
@@ -38,13 +50,17 @@ def span(
         "node": task.node,
         "pod": task.pod,
     }
-    about.update(more or {})
-    return SpanRecord(task.key, name, start, end, about, error)
+    if more:
+        about.update(more)
+    return SpanRecord(task.key, name, start, end, about, error, (), tag, parent)
 
 
-def submission(job: Job, task: Task) -> SpanRecord:
-    """The root of the trace. It links to the submitter's own trace, if there is one."""
-    root = span(job, task, SUBMIT, task.created or job.submitted, job.accepted, more={"node": ""})
+# The root, and its children
+
+
+def submission(job: Job, task: Task, error: str = "") -> SpanRecord:
+    """It links to the submitter's own trace, if there is one."""
+    root = span(job, task, SUBMIT, task.created or job.submitted, job.accepted, error, {"node": ""})
     if job.spec.caller:
         root.links = (job.spec.caller,)
     return root
@@ -62,22 +78,26 @@ def uncreated_task(job: Job, index: int) -> Task:
 def dependency(job: Job, task: Task, now: float, error: str = "") -> SpanRecord:
     awaited = job.spec.awaited(job.waiting_for or job.spec.dependencies)
     reason = " and ".join(f"{ids} had to {verb}" for verb, ids in awaited.items()) + " first"
-    return span(job, task, DEPENDENCY, job.accepted, now, error, {"waited_for": reason})
-
-
-def held(job: Job, task: Task, now: float, error: str = "") -> SpanRecord:
-    limit = job.spec.max_running
-    reason = f"at most {limit} of its job's tasks may run at once" if limit else "its job was held"
-    return repeatable(span(job, task, HELD, task.since, now, error, {"waited_for": reason}))
+    about = {"waited_for": reason}
+    return span(job, task, DEPENDENCY, job.accepted, now, error, about, parent=SUBMIT)
 
 
 def change(job: Job, task: Task, now: float, text: str) -> SpanRecord:
-    return repeatable(span(job, task, CHANGE, now, now, more={"change": text}))
+    return span(job, task, CHANGE, now, now, "", {"change": text}, f"{now} {text}", SUBMIT)
 
 
-def repeatable(record: SpanRecord) -> SpanRecord:
-    record.may_repeat = True
-    return record
+def attempt(job: Job, task: Task, now: float) -> SpanRecord:
+    outcome = task.outcome if task.finished is not None else None
+    error = "" if outcome in (None, Outcome.SUCCEEDED) else task.reason
+    about = {"outcome": str(outcome or "")}
+    return span(job, task, ATTEMPT, began(task), now, error, about, parent=SUBMIT)
+
+
+def began(task: Task) -> float:
+    return task.began or task.delayed or task.started or task.since
+
+
+# The phases of an attempt
 
 
 def back_off(job: Job, task: Task, now: float) -> SpanRecord:
@@ -85,6 +105,23 @@ def back_off(job: Job, task: Task, now: float) -> SpanRecord:
     if task.outcome:
         return span(job, task, BACK_OFF, task.delayed, now, task.reason)
     return span(job, task, BACK_OFF, task.delayed, now, more={"waited_for": task.reason})
+
+
+def held(job: Job, task: Task, now: float, error: str = "") -> SpanRecord:
+    limit = job.spec.max_running
+    reason = f"at most {limit} of its job's tasks may run at once" if limit else "its job was held"
+    return span(job, task, HELD, task.since, now, error, {"waited_for": reason}, str(task.since))
+
+
+def wait(job: Job, task: Task, now: float, error: str = "", **more: str) -> SpanRecord:
+    """It is the parent of the ask, so record it at every exit from `WAITING_STAGES`."""
+    start = phase_start(task)
+    return span(job, task, WAIT, start, now, error, more, str(start))
+
+
+def phase_start(task: Task) -> float:
+    """A pod may stay in one stage from one attempt to the next."""
+    return max(task.since, task.began)
 
 
 def run(job: Job, task: Task, now: float) -> SpanRecord:
@@ -97,3 +134,30 @@ def run(job: Job, task: Task, now: float) -> SpanRecord:
         "exit_code": code,
     }
     return span(job, task, RUN, task.started, task.finished or now, error, ending)
+
+
+# Hops
+
+
+def ask_hop(task: Task) -> Hop:
+    is_waiting = task.stage in WAITING_STAGES
+    return task.key, ASK, tagged(WAIT, str(phase_start(task))) if is_waiting else ATTEMPT
+
+
+def placeholder_hops(gang: Iterable[Task]) -> list[Hop]:
+    return [(task.key, PLACEHOLDER, ATTEMPT) for task in gang]
+
+
+def release_hop(key: str, has_run: bool = False) -> Hop:
+    return key, RELEASE, RUN if has_run else ATTEMPT
+
+
+def receipts(batch: Batch, now: float) -> list[SpanRecord]:
+    """Where a grant or a hand-over comes back to the shim."""
+    tag = batch.tag
+    return [
+        SpanRecord(
+            key, f"{RECEIVE} {topic}", now, tag=tag, parent=tagged(f"{DISPATCH} {topic}", tag)
+        )
+        for key, topic, _ in batch.traced
+    ]

@@ -137,6 +137,7 @@ class Task(Struct, omit_defaults=True, eq=False):
     finished: float | None = None  # when the attempt ended
     exit_code: int | None = None  # 128 plus the signal for a process that was killed
     signal: int | None = None  # the signal that killed its process
+    began: float = 0.0  # when the attempt did; zero if a release without this field began it
     delayed: float = 0.0  # when its back-off began
     failed_on: list[str] = []  # the node of each of those `failures` that came at once
     avoided: str = ""  # for a while, it keeps off this node, where its last attempt failed at once

@@ -23,6 +23,7 @@ from raykorn.protocol.jobs import FINAL, Requester, Spec, attempt_key, job_id, p
 from raykorn.protocol.queues.config import ROOT, path_and_ancestors
 from raykorn.protocol.uploads import MAX_ENVIRONMENT
 from raykorn.protocol.views import DryRun, Estimate, JobView, Obstacle, WhyView, never_first
+from raykorn.tracing.spans import trace_id
 
 LOG_CHUNK = 2**20
 TASKS_EXPLAINED = 20
@@ -325,6 +326,7 @@ class Jobs:
         reason, cluster = reasons.get(job.app or job.id, ""), self._service.cluster
         pending = journal.pending_tasks(job.number, 1) if _has_unstarted(job) else []
         view = job_view(job, next(iter(pending), None), reason)
+        view.trace_id = trace_id(cluster, job.id)
         stored = journal.tasks_by_index(job.number, indexes := job.spec.indexes(page))
         view.tasks = [task_view(cluster, job, i, stored.get(i), reason) for i in indexes]
         return view

@@ -2,12 +2,9 @@
 
 import shlex
 import signal
-import subprocess
-import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from datetime import datetime
-from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
 
@@ -130,22 +127,11 @@ def console(as_json: AsJson = False) -> None:
 
 def jaeger() -> None:
     """Run the Jaeger on PATH until Ctrl-C, and print the variables for `up` and `chaos`."""
-    from raykorn.cluster.launch.jaeger import plan, wait_until_ready
+    from raykorn.cluster.launch.jaeger import running
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        (log := Path(folder, "log")).open("wb") as output,
-        ExitStack() as reserved,
-    ):
-        setup = plan(Path(folder), reserved)
-        with subprocess.Popen(setup.command, stdout=output, stderr=output) as process:
-            try:
-                wait_until_ready(setup, process, log)
-                note(f"Jaeger is at http://{setup.ui}. Before `up` or `chaos`, run:")
-                variables = (f"{name}={value}" for name, value in setup.environment.items())
-                print("export", shlex.join(variables), flush=True)
-                raise RaykornError(f"Jaeger ended with status {process.wait()}")
-            finally:
-                process.kill()
-                process.wait()
+    with running() as (plan, process):
+        note(f"Jaeger is at http://{plan.ui}. Before `up` or `chaos`, run:")
+        variables = (f"{name}={value}" for name, value in plan.environment.items())
+        print("export", shlex.join(variables), flush=True)
+        raise RaykornError(f"Jaeger ended with status {process.wait()}")

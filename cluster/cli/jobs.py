@@ -133,6 +133,9 @@ def trace(
     id: Annotated[
         str, typer.Argument(metavar="ID", help="A task, a job, or an actor such as shim.")
     ],
+    own: Annotated[
+        bool, typer.Option("--own", help="The job's own trace, with a span for each task.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show a task's path through the four actors, or an actor's latest starts and stops."""
@@ -146,7 +149,7 @@ def trace(
     else:
         api = Api.find()
         subject = f"/actors/{id}" if id in ACTORS else f"/jobs/{api.resolve(id)}"
-        spans = api.call("GET", f"{subject}/trace")
+        spans = api.call("GET", f"{subject}/trace{'?own=true' if own else ''}")
         jaeger_url = msgspec.convert(api.status(), StatusView).jaeger_url
     if as_json:
         print_json(spans)

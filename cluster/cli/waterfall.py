@@ -6,14 +6,24 @@ import typer
 
 from raykorn.cluster.cli.output import plain, screen_width
 from raykorn.protocol.units import show_duration
-from raykorn.tracing.spans import Span
+from raykorn.tracing.spans import ATTEMPT, TASK, Span, depth_first
 
 MAX_BAR_WIDTH = 32
-LABELS_WIDTH = 43  # of a span's name and service together
+SERVICE_WIDTH = 19
 
 _ROOT_ATTRIBUTES = ("queue",)
-_CHILD_ATTRIBUTES = ("change", "node", "gpus", "waited_for", "by", "victims", "exit_code")
-_ATTRIBUTE_LABELS = {"change": "", "waited_for": "waited:", "exit_code": "exit code"}
+_CHILD_ATTRIBUTES = (
+    "change",
+    "cause",
+    "epoch",
+    "node",
+    "gpus",
+    "waited_for",
+    "by",
+    "victims",
+    "exit_code",
+)
+_ATTRIBUTE_LABELS = {"change": "", "cause": "", "waited_for": "waited:", "exit_code": "exit code"}
 _SERVICE_COLOURS = {
     "shim": "green",
     "core": "magenta",
@@ -35,37 +45,49 @@ def waterfalls(spans: list[Span], jaeger_url: str | None = None) -> str:
 
 def _waterfall(spans: list[Span], link: str) -> str:
     start, end = min(span.start for span in spans), max(span.end for span in spans)
-    columns = max(min(MAX_BAR_WIDTH, screen_width() - LABELS_WIDTH - 10), 4)
+    rows = [("  " * depth + _name(span), depth, span) for depth, span in depth_first(spans)]
+    name_width = max(len(name) for name, _, _ in rows)
+    labels_width = name_width + SERVICE_WIDTH + 2
+    columns = max(min(MAX_BAR_WIDTH, screen_width() - labels_width - 10), 4)
     columns_per_second = columns / max(end - start, 1e-6)
     lines = [f"{_subject(spans[0])}  {link}  {show_duration(end - start)}"]
-    for span in spans:
-        name = f"  {span.name}" if span.parent_id else span.name
+    for name, depth, span in rows:
         service = span.service.removeprefix("raykorn-")
         left = min(int((span.start - start) * columns_per_second), columns - 1)
         width = min(max(round((span.end - span.start) * columns_per_second), 1), columns - left)
         colour = "red" if span.error else _SERVICE_COLOURS.get(service, "white")
         bar = " " * left + typer.style("█" * width, fg=colour) + " " * (columns - left - width)
-        duration, details = show_duration(span.end - span.start), _details(span)
-        fits_on_line = LABELS_WIDTH + columns + 11 + len(details) <= screen_width()
+        duration, details = show_duration(span.end - span.start), _details(span, depth)
+        fits_on_line = labels_width + columns + 11 + len(details) <= screen_width()
         gap = "  " if fits_on_line else "\n      "
-        lines.append(f"{name:22} {service:19} {bar} {duration:>8}{gap}{details}".rstrip())
+        labels = f"{name:{name_width}} {service:{SERVICE_WIDTH}}"
+        lines.append(f"{labels} {bar} {duration:>8}{gap}{details}".rstrip())
     return "\n".join(lines)
 
 
+def _name(span: Span) -> str:
+    if span.name in (ATTEMPT, TASK):
+        return f"{span.name} {span.attributes[f'raykorn.{span.name}']}"
+    return span.name
+
+
 def _subject(span: Span) -> str:
-    """The task, or the incarnation of an actor, that a trace is about."""
-    if task := span.attributes.get("raykorn.task"):
-        return str(task)
+    """The task, the job or the incarnation of an actor that a trace is about."""
+    if subject := span.attributes.get("raykorn.task") or span.attributes.get("raykorn.job"):
+        return str(subject)
     return f"{span.attributes['raykorn.actor']}, epoch {span.attributes['raykorn.epoch']}"
 
 
-def _details(span: Span) -> str:
+def _details(span: Span, depth: int) -> str:
     attributes = {name.removeprefix("raykorn."): value for name, value in span.attributes.items()}
     details = ["so far"] if "open" in attributes else []
+    if "job" not in attributes:  # the heading has a start's or a stop's epoch
+        del attributes["epoch"]
     for name in _ROOT_ATTRIBUTES if span.parent_id is None else _CHILD_ATTRIBUTES:
         if name in attributes:
             details.append(f"{_ATTRIBUTE_LABELS.get(name, name)} {attributes[name]}".lstrip())
-    if int(attributes.get("attempt", 1)) > 1:
+    # An earlier release's spans have no attempt above them to say this.
+    if span.name != ATTEMPT and depth == 1 and int(attributes.get("attempt", 1)) > 1:
         details.append(f"attempt {attributes['attempt']}")
     if span.error:
         details.append(span.error)

@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -15,13 +15,15 @@ import ray
 
 from raykorn.actors.runtime.actor import Actor, ActorUnavailable, Failpoint, Setup
 from raykorn.actors.runtime.heartbeat import Heartbeat
-from raykorn.actors.runtime.lifecycle import START, Background, in_thread
+from raykorn.actors.runtime.lifecycle import Background, in_thread
 from raykorn.actors.runtime.remote import proxy_for
 from raykorn.actors.runtime.timeouts import async_timeout
 from raykorn.actors.store.database import JournalError
 from raykorn.cluster.backends.ray.nodes import pinned_to
 from raykorn.cluster.launch import processes
+from raykorn.cluster.launch.actor_proxies import ActorProxies
 from raykorn.cluster.launch.failpoints import take_failpoint
+from raykorn.cluster.launch.restart_tracer import RestartTracer
 from raykorn.cluster.launch.watchdog import ProcessShare, Stalled, Watchdog, machine_share
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.actor_calls import (
@@ -31,6 +33,7 @@ from raykorn.protocol.actor_calls import (
     ConfigProblem,
     Health,
     LifecycleState,
+    Restart,
     StopReport,
 )
 from raykorn.protocol.errors import RaykornError, StillStarting, Unavailable, describe
@@ -45,6 +48,7 @@ STABLE_AFTER = 10.0  # an actor that has run this long starts a new count of fai
 CRASH_LOOP_FAILURES = 3
 LONGEST_BACKOFF = 30.0
 JOURNAL_RETRY_DELAY = 0.5
+RESTART_TRACE_TIMEOUT = 600.0
 RESTARTING, CRASH_LOOP = "restarting", "crash-loop"
 
 log = logging.getLogger(__name__)
@@ -56,8 +60,10 @@ class ManagedActor:
 
     kind: type[Actor]
     heartbeat: Heartbeat
+    tracer: RestartTracer
     handle: ActorHandle | None = None  # of the present incarnation, if there is one
     epoch: int = 0
+    launched: float = 0.0  # when that incarnation was
     process: psutil.Process | None = None  # known once it has answered a health check
     state: str = LifecycleState.NEW  # or RESTARTING or CRASH_LOOP, between incarnations
     step: str = ""  # the start step that it last reported
@@ -87,6 +93,7 @@ class ActorSupervisor:
         setup: Callable[[str, Failpoint | None], Setup],
         outage: Callable[[], str],
         state: StateDir,
+        cluster: str,
         hang_timeout: float,
         runtime_env: dict[str, Any],
         tracer: Tracer,
@@ -100,11 +107,15 @@ class ActorSupervisor:
         self._failpoints = state.failpoints
         self._hang_timeout = hang_timeout
         self._runtime_env = runtime_env
-        self._tracer = tracer
         self._background = Background(fail)
         self._is_failure_final = True  # as it is during the start of an `up`
         self._actors = {
-            kind.name: ManagedActor(kind, Heartbeat(state.logs, kind.name)) for kind in kinds
+            kind.name: ManagedActor(
+                kind,
+                Heartbeat(state.logs, kind.name),
+                RestartTracer(tracer, state.spans, cluster, kind.name),
+            )
+            for kind in kinds
         }
         self._classes: dict[str, Any] = {kind.name: ray.remote(kind) for kind in kinds}
 
@@ -120,9 +131,7 @@ class ActorSupervisor:
     async def stop(self) -> dict[str, StopReport | None]:
         """Each actor's own report, or None for one that could not give any."""
         await self._background.cancel()
-        reports = await asyncio.gather(
-            *(self._terminate(actor, graceful=True) for actor in self._actors.values())
-        )
+        reports = await asyncio.gather(*map(self._stop, self._actors.values()))
         return dict(zip(self._actors, reports, strict=True))
 
     def status(self) -> list[ActorView]:
@@ -163,7 +172,6 @@ class ActorSupervisor:
     async def _keep_running(self, actor: ManagedActor) -> None:
         name = actor.kind.name
         while True:
-            began = time.time()
             try:
                 await self._launch(actor)
                 await self._watch(actor)
@@ -171,16 +179,18 @@ class ActorSupervisor:
                 died = not isinstance(error, RaykornError)
                 actor.error = "its process died" if died else describe(error)
             where = f" at the step {actor.step}" if actor.step else ""
-            if actor.running_since is None and actor.state != LifecycleState.FAILED:
-                # It died while it started, and so could not trace that start itself.
-                cut_short = Step(f"{START} {name}", began, time.time(), actor.error + where)
-                self._tracer.record_lifecycle(name, actor.epoch, START, [], cut_short)
+            ended, has_stopped_itself = time.time(), actor.state == LifecycleState.FAILED
+            actor.tracer.ended(actor.epoch, ended, actor.error)
+            if actor.running_since is None and not has_stopped_itself and actor.epoch:
+                actor.tracer.cut_short(actor.epoch, actor.launched, ended, actor.error + where)
             if self._is_failure_final:
                 raise RaykornError(f"the {name} failed to start{where}: {actor.error}")
             log.warning("the %s of epoch %d ended%s: %s", name, actor.epoch, where, actor.error)
             backoff = self._count_failure(actor, died)
             actor.state = CRASH_LOOP if actor.failures >= CRASH_LOOP_FAILURES else RESTARTING
-            await self._terminate(actor, graceful=False)
+            releases = await self._terminate(actor)
+            if not has_stopped_itself:
+                actor.tracer.killed(actor.epoch, ended, time.time(), actor.error, releases)
             await asyncio.sleep(backoff)
             actor.restarts += 1
 
@@ -215,7 +225,14 @@ class ActorSupervisor:
     async def _launch(self, actor: ManagedActor) -> None:
         name, actor.step = actor.kind.name, ""
         setup = await self._next_setup(actor)
-        actor.epoch, actor.state = setup.epoch, LifecycleState.STARTING
+        is_first, actor.epoch, actor.state = not actor.epoch, setup.epoch, LifecycleState.STARTING
+        actor.launched = time.time()
+        if is_first:
+            follow = actor.tracer.follow_earlier_supervisor
+            await in_thread(partial(follow, actor.epoch, actor.heartbeat))
+        setup = replace(
+            setup, launched=actor.launched, spans_were_lost=actor.tracer.spans_were_lost
+        )
         options = self._classes[name].options(
             name=f"raykorn-{setup.cluster}-{name}-{setup.epoch}",
             num_cpus=0,
@@ -252,6 +269,15 @@ class ActorSupervisor:
             if health.state is LifecycleState.RUNNING and not running:
                 actor.state, actor.running_since = LifecycleState.RUNNING, time.monotonic()
                 actor.started.set()
+                if restart := actor.tracer.started(actor.epoch):
+                    self._background.spawn(self._trace_restart(restart))
+
+    async def _trace_restart(self, restart: Restart) -> None:
+        """The shim knows which tasks lived through it, and may be restarting too."""
+        try:
+            await ActorProxies(self.call).shim(RESTART_TRACE_TIMEOUT).trace_restart(restart)
+        except RaykornError as error:
+            log.warning("the %s's restart is not in tasks' traces: %s", restart.actor, error)
 
     async def _health(self, actor: ManagedActor, after: float, timeout: float) -> Health:
         share = ProcessShare(actor.process) if actor.process else machine_share
@@ -261,21 +287,31 @@ class ActorSupervisor:
         except Stalled:
             raise RaykornError(f"it hung for {timeout:g}s") from None
 
-    async def _terminate(self, actor: ManagedActor, graceful: bool) -> StopReport | None:
-        """The process is gone when this returns, so it never overlaps its successor."""
-        report = None
+    async def _stop(self, actor: ManagedActor) -> StopReport | None:
+        began, report = time.time(), None
+        if actor.handle is not None and actor.process:
+            with suppress(asyncio.TimeoutError, ray.exceptions.RayError):
+                async with async_timeout(STOP_TIMEOUT + 1):
+                    report = await actor.calls.stop(STOP_TIMEOUT)
+        if (releases := await self._terminate(actor)) and report is None:
+            cause = "it did not finish its stop"
+            if actor.state == LifecycleState.STARTING:
+                actor.tracer.cut_short(actor.epoch, actor.launched, began, "it was stopped")
+            actor.tracer.killed(actor.epoch, began, time.time(), cause, releases)
+        actor.state, actor.step = LifecycleState.STOPPED, ""
+        return report
+
+    async def _terminate(self, actor: ManagedActor) -> list[Step]:
+        """Returns what it released. The process is gone then, and never overlaps its successor."""
+        releases, began = [], time.time()
         if actor.handle is not None:
-            if graceful and actor.process:
-                with suppress(asyncio.TimeoutError, ray.exceptions.RayError):
-                    async with async_timeout(STOP_TIMEOUT + 1):
-                        report = await actor.calls.stop(STOP_TIMEOUT)
             with suppress(asyncio.TimeoutError):  # Ray's head may be dead
                 await asyncio.wait_for(in_thread(partial(ray.kill, actor.handle)), 2)
             actor.handle = None
+            releases.append(Step("release Ray actor", began, began := time.time()))
         if actor.process:
             processes.send([actor.process], signal.SIGKILL)
             await in_thread(partial(processes.wait_gone, [actor.process], STOP_TIMEOUT))
             actor.process = None
-        if graceful:
-            actor.state, actor.step = LifecycleState.STOPPED, ""
-        return report
+            releases.append(Step("release process", began, time.time()))
+        return releases

@@ -6,8 +6,10 @@ import re
 import shutil
 import socket
 import subprocess
+import tempfile
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +20,7 @@ from raykorn.cluster.launch.watchdog import LEAST_SHARE, machine_share
 from raykorn.cluster.node.runner.procfs import environment
 from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import BadInput, RaykornError
+from raykorn.tracing.spans import LINK_ATTRIBUTES
 
 UI_VARIABLE = "RAYKORN_JAEGER_URL"
 PLAN_VARIABLE = "RAYKORN_JAEGER_PLAN"  # in its own environment, for the next supervisor
@@ -46,8 +49,9 @@ class Plan(NamedTuple):
 def plan(folder: Path, reserved: ExitStack) -> Plan:
     """Its ports are held by `reserved`, which must stay open until Jaeger listens on them.
 
-    Version 2 gets a configuration file in the folder.
+    Its configuration files are written to the folder.
     """
+    ui_config = _write_ui_config(folder / "jaeger-ui.json")
     for program in filter(None, map(shutil.which, ("jaeger", "jaeger-all-in-one"))):
         try:
             help = subprocess.run(
@@ -56,10 +60,23 @@ def plan(folder: Path, reserved: ExitStack) -> Plan:
         except (OSError, subprocess.TimeoutExpired) as error:
             raise BadInput(f"{program} does not run: {error}") from None
         if "--query.http-server.host-port" in help:
-            return _for_version_1(program, help, reserved)
+            return _for_version_1(program, help, ui_config, reserved)
         if "--config" in help:
-            return _for_version_2(program, folder / "jaeger.json", reserved)
+            return _for_version_2(program, folder / "jaeger.json", ui_config, reserved)
     raise BadInput(HOW_TO_GET_IT)
+
+
+@contextmanager
+def running() -> Iterator[tuple[Plan, subprocess.Popen[bytes]]]:
+    """A Jaeger that belongs to no cluster. It is killed on the way out."""
+    with ExitStack() as owned:
+        folder = Path(owned.enter_context(tempfile.TemporaryDirectory()))
+        new, output = plan(folder, owned), owned.enter_context((folder / "log").open("wb"))
+        process = subprocess.Popen(new.command, stdout=output, stderr=output)
+        owned.callback(process.wait)
+        owned.callback(process.kill)
+        wait_until_ready(new, process, folder / "log")
+        yield new, process
 
 
 async def adopt_or_start(state: StateDir) -> Plan:
@@ -97,7 +114,17 @@ def wait_until_ready(plan: Plan, process: subprocess.Popen[bytes], log: Path) ->
         waited += 0.05 * max(machine_share(), LEAST_SHARE)
 
 
-def _for_version_1(program: str, help: str, reserved: ExitStack) -> Plan:
+def _write_ui_config(file: Path) -> Path:
+    """It makes links of the attributes that name other traces."""
+    patterns = [
+        {"type": "tags", "key": name, "url": f"/trace/#{{{name}}}", "text": "Open this trace"}
+        for name in LINK_ATTRIBUTES
+    ]
+    file.write_text(json.dumps({"linkPatterns": patterns}))
+    return file
+
+
+def _for_version_1(program: str, help: str, ui_config: Path, reserved: ExitStack) -> Plan:
     """Its listeners differ from release to release, so its own help says which there are."""
     flags = set(re.findall(r"(?m)^\s+(--[\w.-]*host-port)\s", help))
     flags = {flag for flag in flags if not flag.startswith("--reporter.")}  # not listeners
@@ -106,6 +133,7 @@ def _for_version_1(program: str, help: str, reserved: ExitStack) -> Plan:
     command = [
         program,
         f"--memory.max-traces={MAX_TRACES}",
+        f"--query.ui-config={ui_config}",
         *(f"{k}={v}" for k, v in chosen.items()),
     ]
     if collector := chosen.get("--collector.otlp.grpc.host-port"):
@@ -116,10 +144,11 @@ def _for_version_1(program: str, help: str, reserved: ExitStack) -> Plan:
     return Plan(command, ui, collector, settings)
 
 
-def _for_version_2(program: str, file: Path, reserved: ExitStack) -> Plan:
+def _for_version_2(program: str, file: Path, ui_config: Path, reserved: ExitStack) -> Plan:
     ui, query, collector = _reserve_addresses(3, reserved)
     query_service = {
         "storage": {"traces": "memory"},
+        "ui": {"config_file": str(ui_config)},
         "http": {"endpoint": ui},
         "grpc": {"endpoint": query},
     }

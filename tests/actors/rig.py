@@ -12,6 +12,7 @@ import msgspec
 
 from raykorn.actors.core.machine import Core
 from raykorn.actors.core.queries.why import Explainer
+from raykorn.actors.dispatcher.machine import hop_spans
 from raykorn.actors.placeholders.machine import PlaceholderManager
 from raykorn.actors.runtime.turn_loop import TurnLoop
 from raykorn.actors.shim.jobs.capacity import IDLE_PERIOD
@@ -28,12 +29,13 @@ from raykorn.cluster.tools.simulator.checks import (
     check_journal,
     check_nothing_is_left,
     check_starts_are_held,
+    check_traces,
     check_usage,
 )
 from raykorn.protocol.backend import NodeCommand
 from raykorn.protocol.controls import Control, DrainRequest, Target, Update
 from raykorn.protocol.jobs import Requester, Spec
-from raykorn.protocol.messages import CORE, PLACEHOLDERS, SHIM, AnyMessage
+from raykorn.protocol.messages import CORE, DISPATCHER, PLACEHOLDERS, SHIM, AnyMessage
 from tests.actors.core.harness import partition_config
 
 INES = Requester("ines")
@@ -81,11 +83,14 @@ class Host:
             identity = (batch.receiver, batch.receiver_epoch, batch.seq)
             if batch.seq and identity not in self._seen:
                 self._seen.add(identity)
+                rig.record(DISPATCHER, hop_spans(batch, rig.now))
                 rig.sent_messages += msgspec.msgpack.decode(batch.payload, type=list[AnyMessage])
 
-    def finish_turn(self, spans):
+    def record(self, spans):
+        self._rig.record(self._name, spans)
+
+    def finish_turn(self):
         rig = self._rig
-        rig.spans += spans
         if rig.checked and self._name == SHIM:
             check_journal(self._machine, rig.journal)
         elif rig.checked and self._name == CORE:
@@ -110,6 +115,7 @@ class Rig:
         self.channels = defaultdict(deque)  # by (sender, receiver): deliveries to make
         self.held = set()  # channels that `settle` leaves alone
         self.sent_messages, self.commands, self.spans = [], [], []  # all so far, from any actor
+        self.spans_by_actor = defaultdict(list)
         self.replies = {}  # by ticket
         self.machines, self.epochs = {}, {}
         self._hosts = {}
@@ -130,13 +136,13 @@ class Rig:
         self.machines.pop(name, None)
         self.backend.detach((name, self.epochs.get(name)))
 
-    def restart(self, name):
+    def restart(self, name, spans_were_lost=False):
         self.kill(name)
         epoch = self.epochs[name] = self.journal.next_epoch(name)
         if name == SHIM:
             nodes = self.backend.attach((name, epoch))
             machine = Shim(epoch, self.journal, nodes, str, self.now)
-            self.recovery_slices = len(list(machine.recover()))
+            self.recovery_slices = len(list(machine.recover(spans_were_lost)))
         else:
             machine = {CORE: Core, PLACEHOLDERS: PlaceholderManager}[name](epoch)
         self.machines[name] = machine
@@ -206,6 +212,10 @@ class Rig:
             for name in list(self.machines):
                 self.turn(name)
 
+    def record(self, actor, spans):
+        self.spans += spans
+        self.spans_by_actor[actor] += spans
+
     def messages(self, kind):
         return [message for message in self.sent_messages if isinstance(message, kind)]
 
@@ -241,6 +251,7 @@ class Rig:
         check_nothing_is_left(
             self.shim, self.machines[CORE], self.machines[PLACEHOLDERS], self.backend
         )
+        check_traces(self.spans_by_actor, {job.id for job in self.journal.jobs(finished=True)})
 
     def is_for_a_dead_agent(self, command):
         known = isinstance(command, NodeCommand) and self.shim.state.nodes.get(command.node)

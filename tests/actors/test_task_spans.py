@@ -1,6 +1,16 @@
 """The spans that the state machines add to a task's trace."""
 
-from raykorn.tracing.spans import span_of, trace_id
+import pytest
+from msgspec.structs import replace
+
+from raykorn.actors.shim import job_spans, restart_spans
+from raykorn.actors.shim.jobs.state import State
+from raykorn.cluster.tools.simulator.invariants import Invariant
+from raykorn.cluster.tools.simulator.run import simulate
+from raykorn.protocol import backend as b
+from raykorn.protocol.actor_calls import Restart
+from raykorn.tracing.spans import SUBMIT, depth_first, orphans, span_id, span_of, trace_id
+from raykorn.tracing.store import SpanStore
 from tests.actors.rig import Rig
 
 CALLER = f"00-{'a' * 32}-{'b' * 16}-01"
@@ -9,6 +19,184 @@ QUEUES = "[{name: q}, {name: owner, resources: {guaranteed: {vcore: 2}}}]"
 
 def spans(rig, name):
     return [span_of("c", "any", record, rig.now) for record in rig.spans if record.name == name]
+
+
+def trace(rig, subject):
+    found = (
+        span_of("c", actor, record, rig.now)
+        for actor, records in rig.spans_by_actor.items()
+        for record in records
+    )
+    return [span for span in found if span.trace_id == trace_id("c", subject)]
+
+
+def paths(rig, subject):
+    """The names from the root down to each span that has no child."""
+    found, above, spans = [], [], trace(rig, subject)
+    assert orphans(spans) == []
+    assert len({span.span_id for span in spans}) == len(spans)
+    for depth, span in depth_first(spans):
+        above[depth:] = [span.name]
+        if all(other.parent_id != span.span_id for other in spans):
+            found.append(" > ".join(above))
+    return sorted(found)
+
+
+ASKED = "submit > attempt > wait > dispatch ask"
+GRANTED = f"{ASKED} > allocate > dispatch allocation > receive allocation"
+PLACED = "submit > attempt > dispatch placeholder"
+HANDED_OVER = f"{PLACED} > placeholder > dispatch hand-over > receive hand-over"
+STARTED = "submit > attempt > start"
+RELEASED = "submit > attempt > run > dispatch release > release"
+
+
+def test_each_hop_of_a_gang_is_under_the_span_that_caused_it():
+    rig = Rig()
+    rig.submit("sleep 1", count=2, gang=True)
+    rig.wait(2)
+    assert paths(rig, "job-1.1") == sorted([GRANTED, HANDED_OVER, STARTED, RELEASED])
+    by_id = {span.span_id: span for span in trace(rig, "job-1.1")}
+    calls = {(by_id[one.parent_id].service, one.service) for one in by_id.values() if one.parent_id}
+    others = [f"raykorn-{name}" for name in ("shim", "core", "placeholder-manager")]
+    assert {call for call in calls if call[0] != call[1]} == {
+        *((other, "raykorn-dispatcher") for other in others),
+        *(("raykorn-dispatcher", other) for other in others),
+    }
+
+
+def test_each_attempt_has_one_span_that_covers_its_phases():
+    rig = Rig()
+    rig.submit("false", retries=1)
+    rig.wait(5)
+    whole = trace(rig, "job-1.0")
+    first, second = attempts = spans(rig, "attempt")
+    assert (first.end, first.error) == (second.start, "exit status 1")
+    for number, attempt in enumerate(attempts, 1):
+        phases = [span for span in whole if span.parent_id == attempt.span_id]
+        assert {"wait", "start", "run"} <= {phase.name for phase in phases}
+        assert {span.attributes["raykorn.attempt"] for span in (attempt, *phases)} == {number}
+        assert all(attempt.start <= phase.start <= phase.end <= attempt.end for phase in phases)
+
+
+@pytest.mark.parametrize("actor", ["core", "shim"])
+def test_a_grant_after_a_restart_is_under_the_ask_that_the_snapshot_brought(actor):
+    rig = Rig()
+    rig.submit("sleep 5", cpu=2)
+    rig.submit("sleep 1", cpu=2)
+    rig.wait(1)
+    rig.restart(actor)
+    rig.wait(10)
+    assert paths(rig, "job-2.0") == sorted([ASKED, GRANTED, STARTED, RELEASED])
+
+
+def test_a_new_placeholder_manager_continues_a_gangs_trace():
+    rig = Rig()
+    rig.held.add(("backend", "placeholder-manager"))
+    rig.submit("sleep 1", count=2, gang=True)
+    rig.settle()
+    rig.restart("placeholder-manager")
+    rig.held.clear()
+    rig.wait(10)
+    assert paths(rig, "job-1.0") == sorted([GRANTED, PLACED, HANDED_OVER, STARTED, RELEASED])
+
+
+def test_each_wait_of_a_job_that_was_held_has_its_own_ask():
+    rig = Rig()
+    rig.submit("sleep 5", cpu=2)
+    rig.submit("sleep 1", cpu=2)
+    for action in ("hold", "release"):
+        rig.wait(1)
+        rig.control(action, 2)
+    rig.wait(10)
+    others = ["submit > change", "submit > change", "submit > attempt > held"]
+    assert paths(rig, "job-2.0") == sorted([ASKED, GRANTED, STARTED, RELEASED, *others])
+
+
+def test_a_ray_programs_bundles_are_granted_under_its_one_ask():
+    rig = Rig()
+    rig.submit("sleep 1", bundles=2)
+    rig.wait(5)
+    others = [f"{ASKED} > allocate", "submit > attempt > reserve"]
+    assert paths(rig, "job-1.0") == sorted([GRANTED, STARTED, RELEASED, *others])
+
+
+def test_a_job_that_is_refused_has_a_root_that_says_why():
+    rig = Rig()
+    rig.submit(queue="missing")
+    rig.settle()
+    root, *_ = (span for _, span in depth_first(trace(rig, "job-1.0")))
+    assert (root.name, "missing" in root.error) == ("submit", True)
+    assert ASKED in paths(rig, "job-1.0")
+
+
+def test_a_jobs_trace_links_to_its_first_tasks_and_to_later_ones_that_fail(monkeypatch):
+    monkeypatch.setattr(job_spans, "MAX_TASKS", 2)
+    rig = Rig(nodes=[("n1", 4)])
+    rig.submit("sleep 5", count=4)
+    rig.wait(1)
+    (root,) = trace(rig, "job-1")
+    roots = [span.span_id for span in spans(rig, "submit")]
+    assert root.links == [(trace_id("c", f"job-1.{n}"), id) for n, id in enumerate(roots)]
+    assert {span.attributes["raykorn.job_trace"] for span in spans(rig, "submit")} == {
+        root.trace_id
+    }
+    rig.shim.on_event(b.Exited("job-1.3.1", "n1", rig.now, code=7), rig.now)
+    rig.wait(10)
+    assert paths(rig, "job-1") == ["submit job > job", *["submit job > task"] * 3]
+    linked = {span.attributes["raykorn.task"]: span.links for span in spans(rig, "task")}
+    assert linked == {f"job-1.{n}": [root.links[n]] for n in (0, 1, 3)}
+    assert [span.error for span in spans(rig, "job")] == ["job-1.3: exit status 7"]
+
+
+def test_a_restart_is_in_the_traces_of_what_lived_through_it_and_no_others():
+    rig = Rig(nodes=[("n1", 3)])
+    for command in ("sleep 1", "sleep 3", "sleep 100"):  # before it, during it, and after it
+        rig.submit(command)
+    rig.submit(cpu=3)
+    rig.settle()
+    rig.submit(after=["job-3"])
+    rig.wait(2)
+    restart = Restart("core", 1, rig.now, "its process died", 3, rig.now + 2)
+    rig.wait(3)
+    rig.submit()
+    rig.settle()
+    rig.record("shim", restart_spans.spans_of(rig.journal, restart))
+    shown = spans(rig, "restart core")
+    subjects = [one.attributes.get("raykorn.task", one.attributes["raykorn.job"]) for one in shown]
+    assert sorted(subjects) == ["job-2", "job-2.0", "job-3", "job-3.0", "job-4", "job-4.0", "job-5"]
+    stop, start = (
+        (trace_id("c", f"core/{what}"), span_id("c", f"core/{what}.1", SUBMIT))
+        for what in ("1/stop", "3/start")
+    )
+    assert {(*one.links, one.end - one.start) for one in shown} == {(stop, start, 2)}
+    assert "submit > attempt > restart core" in paths(rig, "job-2.0")
+
+
+def test_a_submission_that_died_with_the_shim_gets_the_parents_of_its_ask(tmp_path, monkeypatch):
+    rig = Rig()
+    for queue in ("q", "missing"):
+        rig.submit(queue=queue)
+        rig.settle()
+    rig.held.add(("core", "shim"))
+    rig.submit()
+    rig.wait(1)
+    restart = Restart("shim", 1, rig.now, "its process died")
+    assert orphans(trace(rig, "job-3.0"))
+    for actor, records in rig.spans_by_actor.items():
+        store = SpanStore(tmp_path, "c", actor)
+        store.write_records([replace(one, end=one.end or one.start) for one in records])
+        store.close()
+    monkeypatch.setattr(rig.journal, "cluster", lambda: "c")
+    mended = list(restart_spans.of_unanswered(rig.journal, tmp_path, restart))
+    assert {record.key for record in mended} == {"job-3.0.1"}
+    rig.record("shim", mended)
+    assert paths(rig, "job-3.0") == [f"{ASKED} > allocate > dispatch allocation"]
+
+
+def test_a_simulated_run_fails_if_a_span_lacks_its_parent(monkeypatch):
+    assert simulate(1).failure == ""
+    monkeypatch.setattr(State, "trace_wait", lambda *_, **__: None)
+    assert simulate(1).violated is Invariant.TRACES_ARE_WHOLE
 
 
 def test_a_victim_and_its_preemptor_name_and_link_each_other():
@@ -22,22 +210,25 @@ def test_a_victim_and_its_preemptor_name_and_link_each_other():
         "job-2.0",
         "job-1.0",
     )
-    assert victim.links == [(preemptor.trace_id, preemptor.parent_id)]
+    assert victim.links == [(preemptor.trace_id, spans(rig, "submit")[1].span_id)]
     assert preemptor.attributes["raykorn.linked_traces"] == trace_id("c", "job-1.0")
     assert spans(rig, "run")[0].error == "preempted by job-2.0"
     assert [root.links for root in spans(rig, "submit")] == [[], [("a" * 32, "b" * 16)]]
 
 
-def test_a_new_shim_sends_again_the_parents_that_may_have_died_with_the_old():
+def test_a_new_shim_sends_again_the_parents_that_may_have_been_lost_with_a_machine():
     rig = Rig()
     rig.submit("sleep 1")
     rig.wait(100)
     rig.submit("sleep 1")
     rig.wait(2)
-    before = spans(rig, "submit")[1:] + spans(rig, "run")[1:]
+    parents = ("submit job", "submit", "attempt", "run")
+    before = [span for name in parents for span in spans(rig, name)[1:]]
     rig.spans.clear()
     rig.restart("shim")
-    assert spans(rig, "submit") + spans(rig, "run") == before
+    assert rig.spans == []
+    rig.restart("shim", spans_were_lost=True)
+    assert [span for name in parents for span in spans(rig, name)] == before
 
 
 def test_a_dependency_is_a_span_whether_it_is_met_or_not():

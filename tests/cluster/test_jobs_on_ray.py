@@ -131,11 +131,10 @@ def test_a_gangs_members_meet_and_its_trace_crosses_all_four_actors(cluster, col
     task = job["tasks"][3]
     trace = f"/jobs/{task['id']}/trace"
     eventually(lambda: "release" in [span["name"] for span in cluster.get(trace)])
-    root, *rest = spans = cluster.json("trace", task["id"])
+    spans = cluster.json("trace", task["id"])
     assert {span["service"] for span in spans} == services
-    assert {(span["trace_id"], span["parent_id"]) for span in rest} == {
-        (task["trace_id"], root["span_id"])
-    }
+    assert {span["trace_id"] for span in spans} == {task["trace_id"]}
+    assert {span["parent_id"] for span in spans[1:]} <= {span["span_id"] for span in spans}
     assert "placeholder-manager" in cluster.run("trace", job["id"]).stdout
     eventually(
         lambda: (

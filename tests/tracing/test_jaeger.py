@@ -2,13 +2,19 @@
 
 import ipaddress
 import json
+import os
+import re
 import signal
+import subprocess
 import sys
+import time
 from contextlib import ExitStack
+from itertools import permutations, takewhile
 from urllib.parse import quote
 
 import psutil
 import pytest
+from playwright.sync_api import expect
 
 from raykorn.actors.runtime.actor import Failpoint
 from raykorn.cluster.launch import jaeger, ports
@@ -16,7 +22,7 @@ from raykorn.cluster.launch.failpoints import set_failpoint
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.messages import ACTORS
 from tests.cluster.live import UP, Cluster
-from tests.support import eventually, fetch, need, read, reserved_port
+from tests.support import HANG_TIMEOUT, eventually, fetch, need, read, reserved_port
 
 OWN_SPAN = """
 import os
@@ -78,25 +84,89 @@ def arrived(cluster, task, *names):
     return eventually(all_there)
 
 
+def whole_trace(url, id, *names):
+    """Its spans, once Jaeger has these and every span's parent."""
+
+    def is_whole():
+        found = fetch(f"{url}/api/traces/{id}")
+        spans = spans_in(found["data"][0]) if found else []
+        ids = {None, *(span["spanID"] for span in spans)}
+        has_parents = {span["parent"] for span in spans} <= ids
+        return has_parents and {span["operationName"] for span in spans} >= set(names) and spans
+
+    return eventually(is_whole)
+
+
+def named(spans, name):
+    return next(span for span in spans if span["operationName"] == name)
+
+
 @pytest.mark.ray
-@pytest.mark.parametrize("killed", [None, "shim", pytest.param("core", marks=pytest.mark.long)])
-def test_a_gang_members_trace_has_all_four_services_and_no_missing_parent(traced, killed):
-    job, _ = traced.hold("gang", gang=True, count=2, queue="root.two")
-    if killed:
-        traced.kill(killed)
-    traced.finish("gang", job)
-    spans = arrived(
-        traced, f"{job}.1", "submit", "run", "release", "placeholder", "dispatch release"
-    )
-    assert {span["service"] for span in spans.values()} == {f"raykorn-{name}" for name in ACTORS}
-    assert {span["parent"] for span in spans.values()} == {None, spans["submit"]["spanID"]}
-    user = traced.get("/whoami")["user"]
-    tags = {"job": job, "queue": "root.two", "user": user, "node": "a"}
-    eventually(lambda: len(search(traced.jaeger, "shim", "run", **tags)) >= 2)
-    assert len(search(traced.jaeger, "shim", "run", **tags)) == 2
-    assert (
-        f"{traced.jaeger}/trace/{spans['run']['traceID']}" in traced.run("trace", f"{job}.1").stdout
-    )
+@pytest.mark.parametrize(
+    "killed",
+    [
+        "core",
+        "shim",
+        pytest.param("dispatcher", marks=pytest.mark.long),
+        pytest.param("placeholder-manager", marks=pytest.mark.long),
+    ],
+)
+def test_a_gang_that_waits_through_a_kill_has_a_whole_trace_that_shows_it(traced, killed):
+    holder, _ = traced.hold("holder", queue="root.two", cpu=2)
+    job, url = traced.submit("true", gang=True, count=2, queue="root.two"), traced.jaeger
+    epoch = traced.actor(killed)["epoch"]
+    traced.kill(killed)
+    eventually(lambda: f"restart {killed}" in traced.run("trace", f"{job}.1").stdout)
+    traced.finish("holder", holder, job)
+    view = traced.job(job)
+    id = view["tasks"][1]["trace_id"]
+    spans = whole_trace(url, id, "release", "receive allocation", "receive hand-over")
+    assert {span["service"] for span in spans} == {f"raykorn-{name}" for name in ACTORS}
+    assert f"{url}/trace/{id}" in traced.run("trace", f"{job}.1").stdout
+
+    restart = named(whole_trace(url, id, f"restart {killed}"), f"restart {killed}")
+    assert restart["parent"] == named(spans, "attempt")["spanID"]
+    assert restart["tags"]["raykorn.cause"] == "its process died"
+    for event, its_epoch, step in (
+        ("stop", epoch, "release process"),
+        ("start", epoch + 1, "links"),
+    ):
+        linked = whole_trace(url, restart["tags"][f"raykorn.{event}_trace"], step)
+        assert named(linked, f"{event} {killed}")["tags"]["raykorn.epoch"] == str(its_epoch)
+
+    of_job = whole_trace(url, view["trace_id"], "job", f"restart {killed}")
+    links = {
+        span["tags"]["raykorn.task_trace"] for span in of_job if span["operationName"] == "task"
+    }
+    assert links == {task["trace_id"] for task in view["tasks"]}
+    assert f"task {job}.1" in traced.run("trace", job, "--own").stdout
+
+    edges = fetch(f"{url}/api/dependencies?endTs={int(time.time() + 60)}000&lookback=36000000")
+    services = [f"raykorn-{name}" for name in ACTORS]
+    calls = {(edge["parent"], edge["child"]) for edge in edges["data"]}
+    pairs = set(permutations(services, 2))
+    assert calls & pairs == {pair for pair in pairs if "raykorn-dispatcher" in pair}
+
+    tags = {"job": job, "queue": "root.two", "user": view["user"], "node": "a"}
+    eventually(lambda: len(search(url, "shim", "run", **tags)) == 2)
+
+
+@pytest.mark.ray
+def test_jaegers_page_has_a_link_from_a_restart_to_the_actors_start(traced, browser):
+    job, _ = traced.hold("held")
+    traced.kill("core")
+    eventually(lambda: "restart core" in traced.run("trace", job).stdout)
+    traced.finish("held", job)
+    whole_trace(traced.jaeger, id := traced.job(job)["tasks"][0]["trace_id"], "restart core")
+    with browser.new_context() as context:
+        context.set_default_timeout(HANG_TIMEOUT * 1000)
+        page = context.new_page()
+        page.goto(f"{traced.jaeger}/trace/{id}")
+        page.locator(".endpoint-name", has_text="restart core").click()
+        page.get_by_text("Tags").click()
+        with context.expect_page() as opened:
+            page.locator("tr", has_text="raykorn.start_trace").get_by_role("link").click()
+        expect(opened.value.locator("h1")).to_contain_text("raykorn-core: start core")
 
 
 @pytest.mark.ray
@@ -140,9 +210,62 @@ def test_jaeger_and_its_traces_and_address_survive_down_with_keep_tasks(traced):
     traced.run("down", "--keep-tasks")
     traced.run(*UP, "--jaeger")
     assert traced.get("/status")["jaeger_url"] == traced.jaeger
+    eventually(lambda: traced.run("trace", job).stdout.count("restart ") == len(ACTORS))
     traced.finish("kept", job)
-    arrived(traced, job, "submit", "allocate", "run")
+    restarts = [f"restart {name}" for name in ACTORS]
+    spans = arrived(traced, job, "submit", "allocate", "run", *restarts)
+    assert spans["restart core"]["tags"]["raykorn.cause"] == "the scheduler was stopped"
     arrived(traced, traced.submit_command([sys.executable, "-c", OWN_SPAN]), "epoch 1")
+
+
+@pytest.mark.long
+@pytest.mark.ray
+def test_the_actors_of_a_killed_supervisor_get_their_stops_from_the_next(traced):
+    job, _ = traced.hold("orphaned")
+    os.kill(traced.get("/status")["supervisor_pid"], signal.SIGKILL)
+    eventually(lambda: not traced.state.is_locked())
+    traced.run(*UP, "--jaeger")
+    restart = arrived(traced, job, "restart core")["restart core"]
+    stop = whole_trace(traced.jaeger, restart["tags"]["raykorn.stop_trace"], "stop core")
+    assert "its supervisor died" in named(stop, "stop core")["tags"].values()
+    traced.finish("orphaned", job)
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        (("--actor", "core", "--at", "links"), ["stop core", "release process", "start core"]),
+        pytest.param(
+            ("--actor", "runner", "--at", "load"), ["start runner"], marks=pytest.mark.long
+        ),
+        pytest.param(
+            ("--actor", "everything"), ["stop shim", "start shim"], marks=pytest.mark.long
+        ),
+    ],
+    ids=["core", "runner", "everything"],
+)
+def test_chaos_prints_a_link_to_each_kills_trace_and_leaves_jaeger_open(tmp_path, options, names):
+    need("jaeger-all-in-one")
+    cluster = Cluster(tmp_path)
+    cluster.env |= {
+        "OTEL_SDK_DISABLED": "true",
+        "http_proxy": f"http://127.0.0.1:{reserved_port()}",
+    }
+    with cluster.spawn("chaos", "--jaeger", *options, stderr=subprocess.STDOUT) as command:
+        try:
+            verdict = "".join(takewhile(lambda line: "until Ctrl-C" not in line, command.stdout))
+            assert "PASSED" in verdict
+            (url, kill), (_, canary) = re.findall(r"(http://\S+)/trace/(\w+)", verdict)
+            spans = whole_trace(url, kill, f"kill {options[1]}", "SIGKILL", "first grant", *names)
+            grant = named(spans, "first grant")
+            starts = [span["startTime"] for span in spans if span["operationName"] in names]
+            assert named(spans, "SIGKILL")["startTime"] < max(starts) < grant["startTime"]
+            whole_trace(url, grant["tags"]["raykorn.task_trace"], "allocate")
+            whole_trace(url, canary, "attempt")
+        finally:
+            command.send_signal(signal.SIGTERM)
+    assert (command.returncode, cluster.processes()) == (0, [])
 
 
 def test_jaeger_runs_on_loopback_until_it_is_told_to_stop(tmp_path):

@@ -1,5 +1,6 @@
 """Span ids, sampling, the local store, and export to a real collector."""
 
+import errno
 import os
 import sqlite3
 import subprocess
@@ -10,17 +11,15 @@ from contextlib import closing
 
 import grpc
 import msgspec
-import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
-from raykorn.protocol.errors import BadInput
 from raykorn.tracing import spans as span_ids
-from raykorn.tracing.export import chosen_exporter
 from raykorn.tracing.otel import Exporter
-from raykorn.tracing.spans import RUN, SUBMIT, SpanRecord, Step, span_of, trace_id
-from raykorn.tracing.store import MAX_SPANS, SpanStore, read_traces
+from raykorn.tracing.spans import ATTEMPT, RUN, SUBMIT, SpanRecord, Step, span_of, trace_id
+from raykorn.tracing.store import MAX_SPANS, SpanStore, read_lifecycle_traces, read_traces
 from raykorn.tracing.tracer import MAX_BATCH, Tracer
+from tests.support import eventually
 
 
 class Collector(otlp_grpc.TraceServiceServicer):
@@ -56,13 +55,13 @@ def test_actors_derive_the_same_ids_independently(tmp_path):
     shim, core = Tracer("c", "shim", tmp_path), Tracer("c", "core", tmp_path)
     shim.record([SpanRecord("job-1.0.1", SUBMIT, 1, 2), SpanRecord("job-1.0.2", RUN, 3, 4)])
     shim.record([SpanRecord("job-1.0.2", SUBMIT, 1, 2)])  # sent again after a restart
-    core.record(
-        [SpanRecord("job-1.0.1", "allocate", 2, 3), SpanRecord("job-1.1.1", "allocate", 2, 3)]
-    )
+    shim.record([SpanRecord("job-1.0.2", ATTEMPT, 1.5, 4, parent=SUBMIT)])
+    core.record([SpanRecord(key, "allocate", 2, 3) for key in ("job-1.0.2+1", "job-1.1.1")])
     for tracer in (shim, core):
         tracer.close(timeout=30)
-    root, allocate, run = read_trace(tmp_path, "job-1.0")
-    assert (root.parent_id, allocate.parent_id, run.parent_id) == (None, root.span_id, root.span_id)
+    root, attempt, allocate, run = read_trace(tmp_path, "job-1.0")
+    assert (root.parent_id, attempt.parent_id) == (None, root.span_id)
+    assert allocate.parent_id == run.parent_id == attempt.span_id
     assert shim.traceparent("job-1.0.2") == f"00-{run.trace_id}-{run.span_id}-01"
 
 
@@ -71,8 +70,8 @@ def test_every_actor_samples_the_same_tasks(tmp_path, monkeypatch):
     monkeypatch.setenv("OTEL_TRACES_SAMPLER_ARG", "0.1")
     tracers = [Tracer("c", actor, tmp_path) for actor in ("shim", "core")]
     shim, core = ([n for n in range(1000) if t.sampled(f"job-1.{n}.1")] for t in tracers)
-    for tracer in tracers:
-        tracer.record([SpanRecord(f"job-1.{n}.1", RUN, 1, 2) for n in range(1000)])
+    for tracer, name in zip(tracers, (RUN, "allocate"), strict=True):
+        tracer.record([SpanRecord(f"job-1.{n}.1", name, 1, 2) for n in range(1000)])
         tracer.close(timeout=30)
     stored = read_traces(tmp_path, "c", [f"job-1.{n}" for n in range(1000)])
     assert shim == core
@@ -188,12 +187,57 @@ def test_a_burst_keeps_its_newest_spans_and_the_actors_start_and_computes_no_id(
         assert db.execute("SELECT count(*) FROM batches").fetchone() == (MAX_SPANS // MAX_BATCH,)
 
 
-def test_the_exporter_follows_the_environment():
-    assert chosen_exporter({}) is None
-    assert chosen_exporter({"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:4317"}) == "grpc"
-    assert (
-        chosen_exporter({"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:4318"}) == "http/protobuf"
-    )
-    assert chosen_exporter({"OTEL_TRACES_EXPORTER": "zipkin"}) == "zipkin"
-    with pytest.raises(BadInput, match="OTEL_TRACES_EXPORTER"):
-        chosen_exporter({"OTEL_TRACES_EXPORTER": "jaeger"})
+KILLED = """
+import os, pathlib, sys
+from raykorn.tracing import tracer
+from raykorn.tracing.spans import SpanRecord, Step
+tracer.BATCH_DELAY = 1000
+own = tracer.Tracer("c", "core", pathlib.Path(sys.argv[1]))
+own.record_lifecycle("core", 1, "start", [Step("links", 1, 2)], None)
+for index in range(3):
+    own.record([SpanRecord(f"job-1.{index}.1", "allocate", 1, 2)])
+os.kill(os.getpid(), 9)
+"""
+
+
+def test_the_next_incarnation_passes_on_what_a_killed_one_had_recorded(tmp_path, monkeypatch):
+    assert subprocess.run([sys.executable, "-c", KILLED, tmp_path]).returncode == -9
+    (spool,) = tmp_path.iterdir()
+    with spool.open("ab") as file:
+        file.write(b"\0\0\0\x40\x92\x91")  # an entry that the kill cut short
+    (start,) = read_lifecycle_traces(tmp_path, "c", ["core/1/start"])
+    assert [span.name for span in start] == ["links"]
+    with Collector() as collector:
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.endpoint)
+        for _ in range(2):  # the second finds nothing left
+            Tracer("c", "core", tmp_path).close(timeout=30)
+    assert [span.name for _, span in collector.spans] == ["links", *["allocate"] * 3]
+    assert [len(read_trace(tmp_path, f"job-1.{index}")) for index in range(3)] == [1, 1, 1]
+    assert list(tmp_path.glob("*.spool")) == []
+
+
+def test_the_spool_is_bounded_while_a_collector_hangs(tmp_path, monkeypatch):
+    answer, asked = threading.Event(), threading.Event()
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "otlp")
+    monkeypatch.setattr(Exporter, "write_records", lambda *_: asked.set() or answer.wait())
+    monkeypatch.setattr("raykorn.tracing.tracer.SPOOLED_FOR_EXPORT", 2)
+    tracer = Tracer("c", "shim", tmp_path)
+    for index in range(8):
+        tracer.record([SpanRecord(f"job-1.{index}.1", RUN, 1, 2)])
+        eventually(lambda index=index: asked.is_set() and read_trace(tmp_path, f"job-1.{index}"))
+    eventually(lambda: len(list(tmp_path.glob("*.spool"))) == 3)  # one is being exported
+    answer.set()
+    tracer.close(timeout=30)
+    assert list(tmp_path.glob("*.spool")) == []
+
+
+def test_a_disk_that_refuses_the_spool_loses_no_span(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("raykorn.tracing.spool.FileIO", refuse)
+    tracer = Tracer("c", "shim", tmp_path)
+    for name in (SUBMIT, RUN):
+        tracer.record([SpanRecord("job-1.0.1", name, 1, 2)])
+    tracer.close(timeout=30)
+    assert len(read_trace(tmp_path, "job-1.0")) == 2

@@ -34,7 +34,7 @@ class ShimActor(JournallingActor[Shim], ShimCalls):
         self.machine = Shim(
             setup.epoch, journal, nodes, traceparent, time.time(), setup.drains_bad_nodes
         )
-        for _ in self.machine.recover():
+        for _ in self.machine.recover(setup.spans_were_lost):
             await asyncio.sleep(0)
 
     def reply(self, ticket: str, answer: object) -> None:

@@ -17,7 +17,6 @@ from raykorn.actors.shim.jobs import translate
 from raykorn.actors.shim.jobs.state import State
 from raykorn.actors.store.records import NOT_ASKING, Job, Stage, Task
 from raykorn.protocol import messages as m
-from raykorn.tracing.spans import WAIT
 
 
 class Asks:
@@ -46,8 +45,8 @@ class Asks:
         elif tasks[0].stage is not Stage.DELAYED:
             self._active[job.number] += sum(task.stage is not Stage.ENDED for task in tasks)
         if tasks[0].stage is Stage.WAITING and self._state.core_knows(job):
-            for message in translate.asks(job, tasks, self.outlasted(job)):
-                self._state.core.send(message, [task.key for task in tasks], "ask")
+            (message,) = translate.asks(job, tasks, self.outlasted(job))
+            self._state.core.send(message, [task_spans.ask_hop(task) for task in tasks])
 
     def ended(self, job: Job, task: Task, stage: Stage) -> None:
         """The attempt has ended from this stage. Only this sends a release."""
@@ -55,8 +54,11 @@ class Asks:
             self._state.held -= 1
         elif stage not in NOT_ASKING:
             self._active[job.number] -= 1
-            for key in job.keys(task):
-                self._state.core.send(m.Release(key), [key], "release")
+            first, *other_bundles = job.keys(task)
+            hop = task_spans.release_hop(first, has_run=task.started is not None)
+            self._state.core.send(m.Release(first), [hop])
+            for key in other_bundles:
+                self._state.core.send(m.Release(key))
 
     def forget_job(self, job: Job) -> None:
         self._active.pop(job.number, None)
@@ -68,8 +70,7 @@ class Asks:
         """Hold a lone task or a gang that waits."""
         state = self._state
         for task in tasks:
-            wait = task_spans.span(job, task, WAIT, task.since, state.now)
-            state.spans.append(task_spans.repeatable(wait))
+            state.trace_wait(task)
             task.nominated_node = ""
             state.move(task, Stage.HELD)
         self._active[job.number] -= len(tasks)

@@ -35,7 +35,7 @@ from raykorn.actors.store.records import (
 )
 from raykorn.protocol import backend as b
 from raykorn.protocol import messages as m
-from raykorn.tracing.spans import RESERVE, START, WAIT
+from raykorn.tracing.spans import RESERVE, START
 
 RUNS_KEPT = 20  # how many attempts `Task.runs` lists
 WARNINGS_KEPT = 5  # for each job
@@ -97,7 +97,7 @@ class Attempts:
             self.requeue(tasks[0], objection)
             return
         for task, grant in zip(tasks, grants, strict=False):
-            state.trace(task, WAIT, task.since, waited_for=grant.waited_for, after=task.reason)
+            state.trace_wait(task, waited_for=grant.waited_for, after=task.reason)
             task.node, task.generation, task.devices = grant.node, grant.generation, grant.devices
             task.more_bundles = bundles[len(tasks) :]
             task.nominated_node = task.reason = ""
@@ -178,7 +178,7 @@ class Attempts:
         self.slots.note_start(slot)
         if task.stage is Stage.QUEUED:
             named_at, waited_for = slot.members[task] or (at, "")
-            state.trace(task, WAIT, task.since, named_at, waited_for=waited_for, after=task.reason)
+            state.trace_wait(task, named_at, waited_for=waited_for, after=task.reason)
             state.trace(task, START, named_at, at)
             task.reason = ""
             state.move(task, Stage.RUNNING)
@@ -193,6 +193,8 @@ class Attempts:
         if task.stage in (Stage.QUEUED, Stage.STARTING, Stage.RUNNING):
             if slot := self.slots.of(task):
                 self.slots.close(slot)
+            if task.stage is Stage.QUEUED:
+                self._state.trace_wait(task, error=reason)
             task.outcome, task.reason = outcome, reason
             self._state.move(task, Stage.STOPPING)
             self._state.commands.append(b.Stop(task.key, task.node))
@@ -340,17 +342,17 @@ class Attempts:
         return self._state.jobs.get(int(found[1])) if found else None
 
     def _trace_end(self, task: Task) -> None:
-        """Close the span of the stage in which the attempt ended."""
+        """Close the attempt's span, and that of the stage in which it ended."""
         state = self._state
+        state.spans.append(task_spans.attempt(state.jobs[task.job], task, state.now))
         if task.started is not None:
             state.spans.append(task_spans.run(state.jobs[task.job], task, state.now))
         elif task.stage is Stage.DELAYED:
             self._trace_back_off(task)
         elif task.stage is Stage.HELD:
             state.spans.append(task_spans.held(state.jobs[task.job], task, state.now, task.reason))
-        elif task.stage in (Stage.WAITING, Stage.QUEUED):
-            obstacle = state.obstacles.get(task.job, "")
-            state.trace(task, WAIT, task.since, error=task.reason, waited_for=obstacle)
+        elif task.stage in task_spans.WAITING_STAGES:
+            state.trace_wait(task, error=task.reason, waited_for=state.obstacles.get(task.job, ""))
         else:
             name = RESERVE if task.stage is Stage.RESERVING else START
             state.trace(task, name, task.since, error=task.reason)

@@ -7,7 +7,7 @@ Its tasks are created as they are needed ("expansion"), so a job of millions of 
 from collections import Counter, OrderedDict
 
 from raykorn.actors.runtime.timers import earliest
-from raykorn.actors.shim import history, task_spans
+from raykorn.actors.shim import history, job_spans, task_spans
 from raykorn.actors.shim.jobs import translate
 from raykorn.actors.shim.jobs.attempts import LEADER_FINISHED, Attempts, leaders_succeeded
 from raykorn.actors.shim.jobs.bad_nodes import BadNodes
@@ -113,6 +113,7 @@ class JobController:
             self.attempts.asks.update(job)
             self.drains.plan(job)
         state.events.append(history.submission(job, by))
+        state.spans.append(job_spans.submission(job))
         if job.held_by:
             state.record_change(job, EventKind.HELD, f"held by {job.user}", job.user)
         if by != job.user:
@@ -207,7 +208,8 @@ class JobController:
         indexes = job.spec.indexes(range(job.expanded, job.expanded + to_create))
         if not indexes:
             return
-        tasks = [Task(job.number, index, 1, Stage.WAITING, state.now) for index in indexes]
+        now = state.now
+        tasks = [Task(job.number, index, 1, Stage.WAITING, now, began=now) for index in indexes]
         job.expanded += len(indexes)
         state.uncreated -= len(indexes)
         state.save(job)
@@ -328,6 +330,7 @@ class JobController:
                 failed_on=old.failed_on,
                 runs=old.runs,
                 reason=f"attempt {blamed.attempt} ended: {who}{blamed.reason}",
+                began=now,
                 delayed=now if delay or unfenced else 0.0,
                 unfenced=unfenced if old is tasks[0] else unfenced[:1],  # the first waits for all
             )
@@ -351,6 +354,8 @@ class JobController:
                     if job.spec.count == 1 and not task.index
                     else f"{task.id}: {task.reason}"
                 )
+            if job_spans.shows(job, task):
+                state.spans.append(job_spans.task(job, task, state.now))
             if not job.queue:
                 self._ended_early.setdefault(job.number, []).append(task)
         state.save(job)
@@ -378,6 +383,7 @@ class JobController:
         job.finished, job.held_by = state.now, ""
         if job.queue:
             state.events.append(history.ending(job))
+            state.spans.append(job_spans.whole(job, state.now))
         state.save(job)
         state.core.send(m.RemoveApp(job.id, job.state == FAILED))
         self._forget(job)
@@ -393,7 +399,8 @@ class JobController:
         del self._state.jobs[job.number], self._state.tasks[job.number]
         self._state.uncreated -= job.spec.count - job.expanded
         self.needs_expansion.pop(job.number, None)
-        self._ended_early.pop(job.number, None)
+        for task in self._ended_early.pop(job.number, ()):  # their asks have been traced
+            self._state.spans.append(task_spans.submission(job, task, job.reason))
         for part in (self.attempts.slots, self.attempts.asks, self.drains, self.bad_nodes):
             part.forget_job(job)
         self.withdraw(job.request, BadInput(f"the job ended before it had a queue: {job.reason}"))

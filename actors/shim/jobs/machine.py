@@ -19,6 +19,7 @@ from itertools import zip_longest
 
 from raykorn.actors.runtime.state_machine import StateMachine
 from raykorn.actors.runtime.timers import earliest
+from raykorn.actors.shim import task_spans
 from raykorn.actors.shim.history import PREEMPTED_BY
 from raykorn.actors.shim.jobs.configuration import Configuration, ReloadRequest
 from raykorn.actors.shim.jobs.controller import JobController
@@ -78,9 +79,9 @@ class Shim(StateMachine):
         self._past_usage = journalled.past  # the core's last usage checkpoint
         self._unsaved_usage: list[m.PastUse] = []  # that checkpoint, until it is committed
 
-    def recover(self) -> Iterator[None]:
+    def recover(self, spans_were_lost: bool = False) -> Iterator[None]:
         """Read the journal's jobs, tasks and blocks. It yields after each slice of that work."""
-        return self._recovery.slices()
+        return self._recovery.slices(spans_were_lost)
 
     # Requests
 
@@ -143,6 +144,9 @@ class Shim(StateMachine):
             self._snapshots.begin_for_core(self._past_usage)
         else:
             self._snapshots.send_to_placeholder_manager()
+
+    def on_hops(self, batch: m.Batch, now: float) -> None:
+        self.spans += task_spans.receipts(batch, now)
 
     def on_message(self, message: m.Message, now: float) -> None:
         state = self.state

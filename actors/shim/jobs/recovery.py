@@ -10,7 +10,7 @@ from itertools import groupby, islice
 from operator import attrgetter
 from typing import TypeVar
 
-from raykorn.actors.shim import task_spans
+from raykorn.actors.shim import job_spans, task_spans
 from raykorn.actors.shim.jobs.controller import JobController
 from raykorn.actors.shim.jobs.journal_reader import JournalReader
 from raykorn.actors.shim.jobs.state import State
@@ -18,8 +18,8 @@ from raykorn.actors.store.records import Job, Outcome, Stage, Task
 from raykorn.protocol import backend as b
 
 SLICE = 2000  # jobs or tasks
-# The old shim may have died with spans in its buffer. So the parent spans of the tasks that changed
-# in its last seconds are sent again, and their children are not left without them.
+# The old shim's last spans may have been lost with its machine. The journal's records are then
+# used to send the main spans of the tasks that changed in its last seconds again.
 RETRACED_SECONDS = 10.0
 MAX_RETRACED = 20_000
 
@@ -34,10 +34,11 @@ class Recovery:
         self._journal = journal
         self._last_change = 0.0  # the latest among the live tasks
 
-    def slices(self) -> Iterator[None]:
+    def slices(self, spans_were_lost: bool) -> Iterator[None]:
         state, attempts = self._state, self._attempts
         yield from _in_slices(self._load())
-        yield from _in_slices(self._retrace())
+        if spans_were_lost:
+            yield from _in_slices(self._retrace())
         yield from _in_slices(map(attempts.reserving.capacity.adopt_block, self._journal.blocks()))
         placed = list(state.placed)
         for step in (self._adopt, self._check_nodes, self._resend):
@@ -70,6 +71,8 @@ class Recovery:
         recent = [job for job in finished if (job.finished or 0) >= since]
         left = MAX_RETRACED
         for job in [*recent, *state.jobs.values()]:
+            if job.accepted >= since:
+                state.spans.append(job_spans.submission(job))
             done = self._journal.last_done_tasks(job.number, SLICE) if job.results else []
             for task in [*done, *state.tasks.get(job.number, {}).values()]:
                 if task.since >= since:
@@ -79,9 +82,12 @@ class Recovery:
                 yield task
 
     def _trace_again(self, job: Job, task: Task) -> None:
-        self._state.spans.append(task_spans.submission(job, task))
-        if task.started is not None and task.finished is not None:
-            self._state.spans.append(task_spans.run(job, task, self._state.now))
+        spans = self._state.spans
+        spans.append(task_spans.submission(job, task))
+        if task.finished is not None:
+            spans.append(task_spans.attempt(job, task, task.since))
+            if task.started is not None:
+                spans.append(task_spans.run(job, task, task.since))
 
     def _adopt(self, task: Task) -> None:
         """A slot holds its resources once, under its first member."""

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from raykorn.actors.runtime.placement_groups import Order
+from raykorn.actors.shim import task_spans
 from raykorn.actors.shim.jobs import translate, variables
 from raykorn.actors.shim.jobs.capacity import Capacity
 from raykorn.actors.shim.jobs.state import State
@@ -179,8 +180,8 @@ class Reserving:
             task.placeholder, task.since = ids[task.node], state.now
             state.save(task)
             self._make_room(task, task.placeholder, translate.placeholder_size(job, task))
-        keys = [task.key for task in gang]
-        state.placeholders.send(translate.placeholders(job, gang), keys, "placeholder")
+        hops = task_spans.placeholder_hops(gang)
+        state.placeholders.send(translate.placeholders(job, gang), hops)
 
     # Recovery
 

@@ -6,15 +6,16 @@ the snapshot will have them, and the core ignores a release of what it does not 
 """
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from itertools import chain
 
+from raykorn.actors.shim import task_spans
 from raykorn.actors.shim.jobs import translate
 from raykorn.actors.shim.jobs.configuration import Configuration
 from raykorn.actors.shim.jobs.controller import JobController
 from raykorn.actors.shim.jobs.slots import Slot
 from raykorn.actors.shim.jobs.state import State
 from raykorn.actors.shim.jobs.updates import Updates
-from raykorn.actors.store.records import Job
+from raykorn.actors.store.records import Job, Stage
 from raykorn.protocol import messages as m
 
 
@@ -68,12 +69,10 @@ class Snapshots:
     def send_to_placeholder_manager(self) -> None:
         state = self._state
         reserving = {task.job: task for task in state.placed if task.placeholder}
-        gangs = [
-            translate.placeholders(state.jobs[number], state.scheduling_unit(member))
-            for number, member in reserving.items()
-        ]
+        members = [state.scheduling_unit(member) for member in reserving.values()]
+        gangs = [translate.placeholders(state.jobs[gang[0].job], gang) for gang in members]
         snapshot = m.PlaceholderSnapshot(gangs, self.handed_over(), state.counters.placement_group)
-        state.placeholders.send(snapshot)
+        state.placeholders.send(snapshot, task_spans.placeholder_hops(chain(*members)))
 
     def handed_over(self) -> dict[int, str]:
         """The node of each group that the manager made and the shim now uses, by its id."""
@@ -83,17 +82,20 @@ class Snapshots:
         return {block.id: block.node for block in blocks if block.was_placeholder} | of_older_gangs
 
     def _send(self, job: Job) -> None:
-        for message in self._messages(job):
-            self._state.core.send(message)
-
-    def _messages(self, job: Job) -> Iterator[m.Message]:
-        yield translate.application(job)
+        """The asks that the core may yet grant are traced, so that a grant has its cause."""
+        send = self._state.core.send
+        send(translate.application(job))
         slots: dict[Slot, None] = {}
         outlasts = self._asks.outlasted(job)
         for tasks in sorted(self._state.scheduling_units(job), key=lambda tasks: tasks[0].since):
             if slot := self._slots.of(tasks[0]):
                 slots[slot] = None
-            else:
-                yield from translate.asks(job, tasks, outlasts)
+                continue
+            hops = [task_spans.ask_hop(task) for task in tasks if task.stage is Stage.WAITING]
+            for message in translate.asks(job, tasks, outlasts):
+                send(message, hops)  # those that wait have only one message
         for slot in slots:
-            yield from translate.closed_slot(job, slot.name, list(slot.members), outlasts)
+            *asks, closed = translate.closed_slot(job, slot.name, list(slot.members), outlasts)
+            for ask, task in zip(asks, slot.members, strict=True):
+                send(ask, [task_spans.ask_hop(task)])
+            send(closed)

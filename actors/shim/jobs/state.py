@@ -4,10 +4,10 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
 from raykorn.actors.runtime.link import Link
-from raykorn.actors.shim import history
+from raykorn.actors.shim import history, job_spans
 from raykorn.actors.shim.budgets.counter import Budgets
 from raykorn.actors.shim.jobs.journal_reader import JournalReader
-from raykorn.actors.shim.task_spans import change, span, uncreated_tasks
+from raykorn.actors.shim.task_spans import change, span, uncreated_tasks, wait
 from raykorn.actors.store.records import (
     AdminEntry,
     Block,
@@ -129,17 +129,16 @@ class State:
         return [tasks] if job.spec.gang and tasks else ([task] for task in tasks)
 
     def trace(
-        self,
-        task: Task,
-        name: str,
-        start: float,
-        end: float | None = None,
-        error: str = "",
-        **attributes: str | int,
+        self, task: Task, name: str, start: float, end: float | None = None, error: str = ""
     ) -> None:
         """Record a span of the task's trace. It ends now, unless `end` is given."""
         job = self.jobs[task.job]
-        self.spans.append(span(job, task, name, start, end or self.now, error, attributes))
+        self.spans.append(span(job, task, name, start, end or self.now, error))
+
+    def trace_wait(
+        self, task: Task, end: float | None = None, error: str = "", **attributes: str
+    ) -> None:
+        self.spans.append(wait(self.jobs[task.job], task, end or self.now, error, **attributes))
 
     def record_change(
         self, job: Job, kind: str, text: str, user: str, tasks: list[Task] | None = None
@@ -152,6 +151,7 @@ class State:
         if tasks is None:
             tasks = list(self.tasks[job.number].values()) or uncreated_tasks(job)
         self.spans += (change(job, task, self.now, text) for task in tasks)
+        self.spans.append(job_spans.change(job, self.now, text))
         if user != job.user:
             self.log_admin(user, history.COMMANDS[kind], job.id, f"{job.user}'s job: {text}")
 

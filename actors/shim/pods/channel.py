@@ -1,10 +1,10 @@
 """The pod shim's end of a link, for a machine that handles its input some turns after it came."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 from raykorn.actors.runtime.link import Link
-from raykorn.protocol.messages import Message
+from raykorn.protocol.messages import Hop, Message
 
 
 class Channel:
@@ -18,10 +18,10 @@ class Channel:
         self.received.clear()
         self.needs_snapshot = True
 
-    def send(self, message: Message, about: Iterable[str] = (), topic: str = "") -> None:
+    def send(self, message: Message, hops: Sequence[Hop] = ()) -> None:
         """Until the snapshot begins the message is dropped, because the snapshot covers it."""
         if not self.needs_snapshot:
-            self._link.send(message, about, topic)
+            self._link.send(message, hops)
 
     def take_received(self) -> Iterator[Message]:
         """Those that have come so far. Later ones wait, so that other input gets its share."""

@@ -17,6 +17,7 @@ from itertools import chain, islice
 
 from raykorn.actors.runtime.state_machine import StateMachine
 from raykorn.actors.runtime.timers import earliest
+from raykorn.actors.shim import task_spans
 from raykorn.actors.shim.pods import finished_pods
 from raykorn.actors.shim.pods.applications import Applications
 from raykorn.actors.shim.pods.cache import CacheUpdater
@@ -71,6 +72,9 @@ class PodShim(StateMachine):
 
     def on_session(self, peer: str, now: float) -> None:
         self._channels[peer].begin_session()
+
+    def on_hops(self, batch: m.Batch, now: float) -> None:
+        self.spans += task_spans.receipts(batch, now)
 
     def on_message(self, message: m.Message, now: float) -> None:
         sender = m.PLACEHOLDERS if isinstance(message, m.PlaceholderLost) else m.CORE
@@ -247,8 +251,9 @@ class PodShim(StateMachine):
         for has_node in (True, False):
             for managed in state.by_key.values():
                 assert managed.ask
+                assert managed.task
                 if bool(managed.node) == has_node:
-                    send(managed.ask)
+                    send(managed.ask, [] if has_node else [task_spans.ask_hop(managed.task)])
                 yield
         send(m.SnapshotEnd())
         for reload in self.configuration.unanswered():

@@ -12,6 +12,7 @@ import math
 from msgspec.structs import replace
 
 from raykorn.actors.runtime.timers import Timers
+from raykorn.actors.shim import task_spans
 from raykorn.actors.shim.pods import asks
 from raykorn.actors.shim.pods.binder import Binder
 from raykorn.actors.shim.pods.inter_pod import InterPodRules
@@ -208,10 +209,12 @@ class PodReconciler:
         wanted.key = task.key
         asks.describe(wanted, managed, state.now)
         managed.ask, state.by_key[task.key] = wanted, managed
-        state.core.send(wanted, [task.key], "ask")
+        if not wanted.node:  # first, since its wait is the parent of its ask
+            state.recorder.update(job, task, Stage.WAITING)
+        state.core.send(wanted, [task_spans.ask_hop(task)])
         if old:  # after the new ask, so that a bound pod's resources are never free in between
             del state.by_key[old.key]
-            state.core.send(m.Release(old.key))
+            state.core.send(m.Release(old.key), [task_spans.release_hop(old.key)])
         if wanted.node:
             self.timers.cancel(managed)
         else:
@@ -223,7 +226,7 @@ class PodReconciler:
         if ask := managed.ask:
             managed.ask = None
             del state.by_key[ask.key]
-            state.core.send(m.Release(ask.key), [ask.key], "release")
+            state.core.send(m.Release(ask.key), [task_spans.release_hop(ask.key)])
             if managed.pod.metadata.uid in state.managed:  # it still exists, so it will ask again
                 state.recorder.next_attempt(*_records(managed))
 

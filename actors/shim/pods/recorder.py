@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from raykorn.actors.shim import history, task_spans
+from raykorn.actors.shim import history, job_spans, task_spans
 from raykorn.actors.shim.budgets.counter import Budgets
 from raykorn.actors.store.records import (
     FIRST_PLACEHOLDER,
@@ -29,11 +29,10 @@ from raykorn.protocol.kubernetes.contract import is_placeholder
 from raykorn.protocol.kubernetes.objects import Pod
 from raykorn.protocol.kubernetes.size import pod_size
 from raykorn.protocol.messages import AddApp, PastUse, SpentBudgets
-from raykorn.tracing.spans import START, WAIT, SpanRecord
+from raykorn.tracing.spans import START, SpanRecord
 
 # In the order in which a pod passes through them. Only jobs' tasks have the other two.
 _STAGES: list[Stage] = [stage for stage in Stage if stage not in (Stage.HELD, Stage.QUEUED)]
-_SPAN_OF_STAGE = {Stage.WAITING: WAIT, Stage.STARTING: START}
 GANG_TIMED_OUT = "ResourceReservationTimeout"  # the reason of the pods of a hard gang that failed
 
 
@@ -127,6 +126,7 @@ class Recorder:
             uid=pod.metadata.uid,
             resources=pod_size(pod),
             created=self.now,
+            began=self.now,
         )
         self._save(job, task)
         return task
@@ -161,6 +161,7 @@ class Recorder:
             job.queue, job.accepted = queue, self.now
             self.budgets.watch(queue)
             self._save(job)
+            self._spans.append(job_spans.submission(job))
             for task in tasks:
                 self._spans.append(task_spans.submission(job, task))
                 if task in self._running:
@@ -184,11 +185,9 @@ class Recorder:
         if (task.stage, task.node, task.reason) == (stage, node, reason):
             return
         if task.stage is not stage:
-            if node and (name := _SPAN_OF_STAGE.get(task.stage)):
-                about = {"waited_for": waited_for}
-                self._spans.append(
-                    task_spans.span(job, task, name, task.since, self.now, more=about)
-                )
+            has_just_begun = task.since < task.began == self.now  # `next_attempt` has traced it
+            if not (stage is Stage.DELAYED and has_just_begun):
+                self._trace_phase(job, task, waited_for)
             self._catch_up(task, stage)
         task.node, task.reason = node, reason
         if stage in (Stage.RUNNING, Stage.STOPPING) and task.started is None:
@@ -202,8 +201,18 @@ class Recorder:
 
     def next_attempt(self, job: Job, task: Task) -> None:
         """Each ask for a pod counts as an attempt, so that each has a key of its own."""
-        task.attempt += 1
+        self._trace_phase(job, task)
+        self._spans.append(task_spans.attempt(job, task, self.now))
+        task.attempt, task.began = task.attempt + 1, self.now
         self._save(job, task)
+
+    def _trace_phase(self, job: Job, task: Task, waited_for: str = "") -> None:
+        """Close the span of the stage that the pod leaves, or in which its attempt ends."""
+        start = task_spans.phase_start(task)
+        if task.stage is Stage.WAITING:
+            self._spans.append(task_spans.wait(job, task, self.now, waited_for=waited_for))
+        elif task.stage is Stage.STARTING and start == task.since:
+            self._spans.append(task_spans.span(job, task, START, start, self.now))
 
     def nominate(self, job: Job, task: Task, node: str) -> None:
         task.nominated_node = node
@@ -212,7 +221,13 @@ class Recorder:
     def end(self, job: Job, task: Task, pod: Pod | None, at: float | None = None) -> None:
         """The pod has finished or was deleted. `pod` is its last state, if that is known."""
         task.finished = min(max(at or self.now, task.started or 0), self.now)
+        self._trace_phase(job, task)
         self._mark_done(job, task, pod)
+        self._spans.append(task_spans.attempt(job, task, self.now))
+        if not job.queue:
+            self._spans.append(task_spans.submission(job, task))
+        if job_spans.shows(job, task):
+            self._spans.append(job_spans.task(job, task, self.now))
         if task.started is not None:
             job.running -= not task.is_placeholder
             del self._running[task]
@@ -234,6 +249,8 @@ class Recorder:
     def finish(self, job: Job, failure: str = "") -> None:
         _conclude(job, failure, self.now)
         self._changes.events.append(history.ending(job))
+        if job.queue:
+            self._spans.append(job_spans.whole(job, self.now))
         self._save(job)
 
     def end_unmatched(self, pods: Mapping[str, Pod]) -> Iterator[None]:

@@ -194,8 +194,9 @@ async def log(
 
 
 @router.get("/jobs/{id}/trace", **documented(list[Span]))
-async def job_trace(service: Anyone, jobs: CallersJobs, id: str) -> Response:
-    return reply(await traces.of_job(service, jobs, id))
+async def job_trace(service: Anyone, jobs: CallersJobs, id: str, own: bool = False) -> Response:
+    """A task's trace, or those of a job's first 100 tasks. With `own`, the job's own trace."""
+    return reply(await (traces.of_job if own else traces.of_tasks)(service, jobs, id))
 
 
 @router.get("/uploads/{digest}", **documented(dict[str, bool]))

@@ -1,5 +1,6 @@
 """Carries out a plan of kills on a cluster of its own."""
 
+import os
 import signal
 import time
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
+from typing import NamedTuple
 
 import psutil
 
@@ -20,22 +22,35 @@ from raykorn.cluster.launch.failpoints import set_failpoint
 from raykorn.cluster.node.runner.folder import FAILPOINT
 from raykorn.cluster.statedir import StateDir
 from raykorn.cluster.tools.chaos import plan, verdict
+from raykorn.cluster.tools.chaos.kill_trace import SERVICE, KillTrace
 from raykorn.cluster.tools.chaos.workload import CONFIG, FENCE_AFTER, QUEUES, Workload
 from raykorn.protocol.errors import RaykornError, Unavailable
 from raykorn.protocol.messages import ACTORS
+from raykorn.tracing.export import chosen_export
+from raykorn.tracing.spans import Span, Step, job_key
+from raykorn.tracing.tracer import Tracer
 
+NODES = ["a", "b"]
 WAIT_TIMEOUT = 120.0
 SHORT_PARTITION, LONG_PARTITION = 3.0, FENCE_AFTER + 3.0
 FREEZE_EVERY = 0.05  # well within the time that a heartbeat takes to import Ray
 SUCCESSORS_TIMEOUT = 3.0  # on a very slow machine no task is short, so a kill goes ahead anyway
+EXPORT_TIMEOUT = 10.0
+
+
+class Recovery(NamedTuple):
+    kill: plan.Kill
+    pause: float  # the seconds until work ran again
 
 
 @dataclass
 class Outcome:
     """`raykorn chaos --json` prints these fields under these names."""
 
-    # Each kill that was survived, with the seconds until work ran again.
-    kills: list[tuple[plan.Kill, float]] = field(default_factory=list)
+    kills: list[Recovery] = field(default_factory=list)  # each that was survived
+    # With a collector, the id of each kill's trace, also of a last one that was not survived.
+    kill_traces: list[str] = field(default_factory=list)
+    canary_trace: str = ""  # the id of that of a task which was there from beginning to end
     jobs: int = 0  # how many were submitted
     attempts: int = 0  # how many began
     kills_with_successors: int = 0  # how many came while successors were queued on a node
@@ -53,17 +68,21 @@ class Chaos:
         self._random = Random(seed)
         self._show = show
         self._losses: list[float] = []  # the time of each kill that lost tasks
+        self._exports = bool(chosen_export(os.environ).collectors)
+        self._trace: KillTrace  # of the kill that is under way
 
     def run(self, kills: list[plan.Kill], survived: Callable[[plan.Kill, float], None]) -> Outcome:
         outcome = Outcome()
         try:
             self._up()
             self._workload.begin()
-            for kill in kills:
+            with Api.at(self._state) as api:
+                outcome.canary_trace = api.job(self._workload.canary)["tasks"][0]["trace_id"]
+            for number, kill in enumerate(kills, 1):
                 time.sleep(self._random.uniform(0.1, 1.0))
                 node = self._choose_node(with_canary=kill.targets[0] in plan.PARTITIONS)
                 outcome.kills_with_successors += self._wait_for_successors()
-                outcome.kills.append((kill, self._kill_and_recover(kill, node)))
+                outcome.kills.append(Recovery(kill, self._traced_kill(number, kill, node, outcome)))
                 survived(*outcome.kills[-1])
             self._check(outcome)
         except RecoveryTimeout as timeout:
@@ -92,13 +111,37 @@ class Chaos:
         outcome.jobs, outcome.attempts = len(self._workload.jobs), len(runs)
         outcome.faults += verdict.faults(self._workload.jobs, jobs, runs, self._losses)
         outcome.faults += [f"audit: {difference}" for difference in audit]
+        outcome.faults += verdict.broken_traces(self._state, self._workload.jobs)
+
+    def _traced_kill(self, number: int, kill: plan.Kill, node: str, outcome: Outcome) -> float:
+        """As `_kill_and_recover`. With a collector, even a kill that is not survived is traced."""
+        trace = self._trace = KillTrace(self._state, number, kill)
+        if not self._exports:
+            return self._kill_and_recover(kill, node)
+        outcome.kill_traces.append(trace.id)
+        try:
+            pause = self._kill_and_recover(kill, node)
+            self._wait_for_actors()
+        except RecoveryTimeout as timeout:
+            trace.add_stops_and_starts()
+            self._export(trace.finish(str(timeout)))
+            raise
+        trace.add_stops_and_starts()
+        self._wait_for("a grant", lambda _: trace.add_first_grant())
+        self._export(trace.finish())
+        return pause
+
+    def _export(self, spans: list[Span]) -> None:
+        tracer = Tracer(self._trace.cluster, SERVICE, self._state.spans)
+        tracer.record_whole(spans)
+        tracer.close(EXPORT_TIMEOUT)
 
     def _choose_node(self, with_canary: bool) -> str:
         """Returns once that node is ready to be killed.
 
         A partition needs a canary, since other tasks end by themselves before it does.
         """
-        nodes = self._nodes_with_canaries() if with_canary else ["a", "b"]
+        nodes = self._nodes_with_canaries() if with_canary else NODES
         node = self._random.choice(nodes)
         self._wait_for(
             "the nodes", lambda api: len(api.call("GET", "/nodes")) == 2 and self._node_is_up(node)
@@ -138,12 +181,17 @@ class Chaos:
                 plan.NODE: self._owned(f"{processes.RAY}node/{node}/"),
             }[target]
             died = self._kill(victims, target)
-        probe = self._workload.probe()
+        since, probe = time.time(), self._workload.probe()
         self._wait_for(
             f"work to run after the kill of {kill}",
             lambda api: bool(api.job(probe, wait=0.2)["finished"]),
         )
-        return time.monotonic() - died
+        pause = time.monotonic() - died
+        self._trace.add(Step("probe gang", since, time.time()), {"job": probe}, [job_key(probe)])
+        if self._exports and target in (plan.AGENT, plan.RUNNER, plan.NODE, plan.LONG_PARTITION):
+            self._wait_for("the nodes", lambda _: all(map(self._node_is_up, NODES)))
+            self._trace.add_start(plan.NODE if target in plan.PARTITIONS else target, since)
+        return pause
 
     def _kill_actors(self, kill: plan.Kill) -> float:
         before = self._wait_for_actors()
@@ -172,7 +220,9 @@ class Chaos:
             draft.rename(path)
         if target == plan.RUNNER:
             self._losses.append(time.time())
+        since = time.time()
         self._wait_for("a task to start", lambda _: not all(path.exists() for path in failpoints))
+        self._trace.add(Step("SIGKILL at a failpoint", since, time.time()))
         for path in failpoints:
             path.unlink(missing_ok=True)
         return self._kill([], target)
@@ -183,6 +233,7 @@ class Chaos:
         To both sides that is a partition, and unlike one in the network it needs no root.
         """
         frozen = set(self._owned(f"{processes.RAY}node/{node}/"))
+        since = time.time()
         heals_at = time.monotonic() + (LONG_PARTITION if is_long else SHORT_PARTITION)
         try:
             # The runner replaces a silent heartbeat, and the new one must not get through either.
@@ -198,14 +249,19 @@ class Chaos:
                     )
         finally:
             processes.send(frozen, signal.SIGCONT)
+            self._trace.add(Step("SIGSTOP", since, time.time()), {"node": node})
         return time.monotonic()
 
     def _kill(self, victims: list[psutil.Process], target: str) -> float:
         """Returns the monotonic time at which they were all gone."""
         if target in plan.LOSES_TASKS:
             self._losses.append(time.time())
+        since = time.time()
         processes.send(victims, signal.SIGKILL)
         processes.wait_gone(victims, 10)
+        if victims:
+            pids = ",".join(str(victim.pid) for victim in victims)
+            self._trace.add(Step("SIGKILL", since, time.time()), {"pids": pids})
         return time.monotonic()
 
     def _wait_for_actors(

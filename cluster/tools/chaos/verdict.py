@@ -1,15 +1,22 @@
-"""Checks a chaos run against the log that its tasks wrote."""
+"""Checks a chaos run against the log that its tasks wrote, and checks their traces."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+from raykorn.actors.store.journal import Journal
 from raykorn.cluster.client.api import Json
+from raykorn.cluster.statedir import StateDir
 from raykorn.cluster.tools.chaos.workload import MAX_RUNNING, TIME_LIMIT, Submitted
+from raykorn.protocol.jobs import task_id
+from raykorn.tracing.spans import orphans
+from raykorn.tracing.store import read_traces
 
 # How long after a node's death its tasks, and the rest of their gangs, may still be ended for it.
 LOSS_WINDOW = 30.0
+TRACES_CHECKED = 150  # those of the latest jobs, which the local store is sure to have kept whole
 
 
 @dataclass
@@ -64,6 +71,17 @@ def faults(
         *_check_quotas(runs, kinds),
         *_check_order([run for run in runs if kinds.get(run.job) == "serial"], losses),
     ]
+
+
+def broken_traces(state: StateDir, submitted: list[Submitted]) -> Iterator[str]:
+    """Once the jobs have ended, every span must have its parent."""
+    with closing(Journal.open(state.journal, writable=False)) as journal:
+        cluster = journal.cluster()
+    for job in submitted[-TRACES_CHECKED:]:
+        subjects = [job.id, *(task_id(job.id, index) for index in range(job.tasks))]
+        traces = read_traces(state.spans, cluster, subjects)
+        for subject, trace in zip(subjects, traces, strict=True):
+            yield from (f"{subject}: the span {span.name} has no parent" for span in orphans(trace))
 
 
 def _check_result(

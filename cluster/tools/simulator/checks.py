@@ -16,6 +16,7 @@ from raykorn.cluster.backends.simulated.cluster import SimulatedCluster
 from raykorn.cluster.tools.audit import differences
 from raykorn.cluster.tools.simulator.invariants import Invariant, Violation, require_none
 from raykorn.protocol.resources import GPU, MILLI, Resources
+from raykorn.tracing.spans import SpanRecord, orphans, span_of
 
 
 def granted_keys(core: Core) -> set[str]:
@@ -121,6 +122,7 @@ def check_nothing_is_left(
         or state.requests
         or core.partition.policies[Backfill].reservations,
         "the core's queues": [q for q in state.tree.by_path.values() if q.dynamic or q.draining],
+        "the core's traced asks": core.tracing.asks,
         "the core's timers": core.partition.deadline() is not None,
         "the placeholder manager's timers": len(manager.groups.deadlines),
         "placement groups": backend.placement_groups,
@@ -128,3 +130,17 @@ def check_nothing_is_left(
     }
     left = (f"{what} are left: {rest}" for what, rest in leftovers.items() if rest)
     require_none(Invariant.NOTHING_LEFT, left)
+
+
+def check_traces(records: dict[str, list[SpanRecord]], jobs: set[str]) -> None:
+    """`records` has each actor's, and `jobs` the ids of those that were accepted."""
+    spans = [
+        span_of("simulated", actor, record, now=0.0)
+        for actor, own in records.items()
+        for record in own
+        if record.key.partition(".")[0] in jobs
+    ]
+    lost = (
+        f"{one.name} of {one.attributes['raykorn.task']} has no parent" for one in orphans(spans)
+    )
+    require_none(Invariant.TRACES_ARE_WHOLE, lost)

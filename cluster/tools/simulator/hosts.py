@@ -50,6 +50,7 @@ class System:
         # Receives the shim's replies to users.
         self.answer: Callable[[str, object], None] = lambda ticket, answer: None
         self.job_of_request: dict[str, str] = {}  # the id that was committed for each submission
+        self.spans: dict[str, list[SpanRecord]] = {name: [] for name in ACTORS}
         self.faults: Counter[str] = Counter()  # how many of each kind have been injected
         self.loss = clock.random.choice([0, 0.02, 0.1, 0.25])  # the chance of a drop or a repeat
         self._hosts: dict[Client, Host] = {}  # every incarnation so far
@@ -171,14 +172,17 @@ class DispatcherHost(Host):
 
     def post(self, batches: list[Batch]) -> None:
         for batch in batches:
-            self.machine.post(batch, self.clock.now)
+            self.machine.post(batch)
         for name, host in self.peers.items():
-            if self.linked and isinstance(host, MachineHost) and (taken := self.machine.take(name)):
-                self.system.transmit(partial(host.loop.on_batches, taken))
-                self.clock.after(self.clock.lag(), partial(self._finish, name))
+            if self.linked and isinstance(host, MachineHost):
+                taken, spans = self.machine.take(name, self.clock.now)
+                self.system.spans[self.name] += spans
+                if taken:
+                    self.system.transmit(partial(host.loop.on_batches, taken))
+                    self.clock.after(self.clock.lag(), partial(self._finish, name))
 
     def _finish(self, name: str) -> None:
-        self.machine.finish(name, True, self.clock.now)
+        self.machine.finish(name)
         self.post([])
 
 
@@ -255,6 +259,11 @@ class MachineHost(Host, TurnHost):
             self._alarm = when
             self.clock.at(when, partial(self._on_alarm, when))
 
+    def record(self, spans: list[SpanRecord]) -> None:
+        # One that has been replaced goes on only here. The supervisor would have killed it.
+        if self.system.journal.epoch(self.name) == self.epoch or self.name != SHIM:
+            self.system.spans[self.name] += spans
+
     def commit(self, changes: Changes) -> None:
         system = self.system
         assert isinstance(self.machine, Shim)
@@ -293,8 +302,8 @@ class MachineHost(Host, TurnHost):
         if isinstance(dispatcher := self.peers.get(DISPATCHER), DispatcherHost):
             self.system.transmit(partial(dispatcher.post, batches))
 
-    def finish_turn(self, spans: list[SpanRecord]) -> None:
-        """The simulator keeps no traces."""
+    def finish_turn(self) -> None:
+        """Nothing waits for a turn here."""
 
     def fail(self, error: Exception) -> None:
         """An injected error replaces the actor. Any other is a bug, and fails the run."""

@@ -37,6 +37,7 @@ class Invariant(Enum):
     RIGHT_RESULTS = "a job ends as its command, its dependencies and its user's cancels decide"
     RETRIES_ONLY_FOR_FAILURES = "a task gets all its retries, and only its own failures use them"
     ACTORS_AGREE = "the shim, the core, the placeholder manager and the backend agree"
+    TRACES_ARE_WHOLE = "every span of a job that was accepted has its parent"
     NOTHING_LEFT = "whatever has ended leaves no record, timer, placement group or process behind"
 
 

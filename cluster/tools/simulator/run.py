@@ -13,7 +13,7 @@ from raykorn.actors.shim.jobs.machine import Shim
 from raykorn.actors.store.journal import Journal
 from raykorn.actors.store.records import Changes, Settings
 from raykorn.cluster.tools.simulator.changes import Changer
-from raykorn.cluster.tools.simulator.checks import check_nothing_is_left
+from raykorn.cluster.tools.simulator.checks import check_nothing_is_left, check_traces
 from raykorn.cluster.tools.simulator.clock import Clock
 from raykorn.cluster.tools.simulator.hosts import System
 from raykorn.cluster.tools.simulator.invariants import Invariant, Violation, require_none
@@ -120,6 +120,7 @@ class Run:
         clock.run(clock.now + RECONCILE_EVERY + 15)
         self._users.check_results()
         check_nothing_is_left(shim, core, manager, system.backend)
+        check_traces(system.spans, set(system.job_of_request.values()))
 
     def _keep_undoing_changes(self) -> None:
         """A held job may yet be accepted, and a node may yet be found to have been bad."""

@@ -10,7 +10,7 @@ from raykorn.protocol.messages import Batch, Release
 
 def take(end, batch, now=0.0):
     end.open_session_if_new(batch)
-    return end.receive(batch, now)
+    return [message for ready in end.receive(batch, now) for message in ready.messages]
 
 
 def joined(a_epoch=1, b_epoch=1):
@@ -57,14 +57,28 @@ def test_back_pressure_holds_what_does_not_fit_the_window():
     assert a.congested
 
 
+def traced(seq):
+    return Batch("a", "b", 2, 1, seq, 0, False, b"", [(f"k{seq}", "ask", "wait")])
+
+
 def test_the_dispatcher_is_bounded_ordered_and_delivers_one_at_a_time():
     dispatcher = Dispatcher()
     for seq in [3, 1, 2, 2, *range(4, 100)]:
-        dispatcher.post(Batch("a", "b", 2, 1, seq, 0, False, b"", [(f"k{seq}", "ask")]), 0)
-    dispatcher.post(Batch("a", "b", 1, 1, 200, 0, False), 0)
-    assert [batch.seq for batch in dispatcher.take("b")] == list(range(1, CAPACITY + 1))
-    dispatcher.post(Batch("a", "b", 2, 1, 1, 0, False, b"", [("k1", "ask")]), 0)
-    assert dispatcher.take("b") == []
-    assert len(dispatcher.finish("b", True, 1)) == CAPACITY
-    assert len(dispatcher.take("b")) == 1
-    assert dispatcher.finish("b", True, 2) == [], "a repeat gets no second span"
+        dispatcher.post(traced(seq))
+    dispatcher.post(Batch("a", "b", 1, 1, 200, 0, False))
+    batches, spans = dispatcher.take("b", 1)
+    assert [batch.seq for batch in batches] == list(range(1, CAPACITY + 1))
+    assert len(spans) == CAPACITY
+    dispatcher.post(traced(1))
+    assert dispatcher.take("b", 1) == ([], [])
+    dispatcher.finish("b")
+    assert dispatcher.take("b", 2) == ([traced(1)], []), "a repeat gets no second span"
+
+
+def test_a_batch_that_was_overtaken_still_gets_its_span_once():
+    dispatcher, keys = Dispatcher(), []
+    for seq in (2, 1, 2, 1, 3):
+        dispatcher.post(traced(seq))
+        keys += [span.key for span in dispatcher.take("b", 0)[1]]
+        dispatcher.finish("b")
+    assert keys == ["k2", "k1", "k3"]

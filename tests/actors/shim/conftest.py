@@ -10,3 +10,4 @@ def pod_rig():
     rig = PodRig()
     with closing(rig.journal):
         yield rig
+        rig.assert_traces_end_whole()

@@ -4,6 +4,7 @@ from collections import defaultdict
 from contextlib import nullcontext
 
 from raykorn.actors.core.machine import Core
+from raykorn.actors.dispatcher.machine import hop_spans
 from raykorn.actors.placeholders.pods import PlaceholderPods
 from raykorn.actors.runtime.timers import earliest
 from raykorn.actors.shim.pods.machine import PodShim
@@ -12,6 +13,7 @@ from raykorn.actors.store.records import Changes, Settings
 from raykorn.protocol import messages as m
 from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes import objects as o
+from raykorn.tracing.spans import orphans, span_of
 from tests.actors.core.harness import partition_config
 
 QUEUES = """[{name: q}, {name: owner, properties: {preemption.delay: 1s},
@@ -26,11 +28,13 @@ class PodRig:
         self.now = 1000.0
         self.journal = Journal.in_memory()
         self.journal.commit(0, Changes(settings=Settings(partition_config(QUEUES), "")))
+        self.shim = None
         self.restart_core()
         self.restart_manager()
         self.meter = nullcontext  # goes around each turn of the shim or the manager
         self._to_shim = []
         self.commands = []
+        self.spans = defaultdict(list)  # by actor
         self.moves = defaultdict(list)  # by pod: the stages that its task has been moved to
 
     def start_shim(self, *objects):
@@ -66,6 +70,7 @@ class PodRig:
             effects = self.shim.turn(self.now)
             self.journal.commit(self.epoch, effects.changes)
         self.commands += effects.commands
+        self._keep_spans(m.SHIM, effects)
         self._to_shim = []
         for name, peer in ((m.CORE, self.core), (m.PLACEHOLDERS, self.manager)):
             with self.meter() if peer is self.manager else nullcontext():
@@ -75,8 +80,22 @@ class PodRig:
                 answer = peer.turn(self.now)
             self._to_shim += answer.batches
             self.commands += answer.commands
+            self._keep_spans(name, answer)
         due = earliest(*(one.next_timer() for one in (self.shim, self.core, self.manager)))
         return bool(effects.batches or self._to_shim) or (due is not None and due <= self.now)
+
+    def _keep_spans(self, actor, effects):
+        self.spans[actor] += effects.spans
+        for batch in effects.batches:
+            self.spans[m.DISPATCHER] += hop_spans(batch, self.now)
+
+    def assert_traces_end_whole(self):
+        """Once the pods that are left have been deleted, every span has its parent."""
+        if self.shim:
+            self.send(*(k.Deleted(pod) for pod in list(self.shim.state.pods.values())))
+        spans = [span_of("c", actor, one, 0) for actor, own in self.spans.items() for one in own]
+        assert orphans(spans) == []
+        assert self.core.tracing.asks == {}
 
     def wait(self, seconds):
         for _ in range(round(seconds)):

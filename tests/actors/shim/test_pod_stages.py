@@ -47,6 +47,7 @@ def rig(monkeypatch):
 
     monkeypatch.setattr(Task, "move_to", record_move)
     yield rig
+    rig.assert_traces_end_whole()
     rig.journal.close()
 
 

@@ -218,7 +218,8 @@ def test_a_successors_trace_has_each_span_once_and_in_order():
     for key in successors:
         spans = {span.name: span for span in rig.spans if span.key == key}
         names = sorted(span.name for span in rig.spans if span.key == key)
-        assert names == ["allocate", "release", "run", "start", "submit", "wait"]
+        hops = ["dispatch ask", "dispatch release"]
+        assert names == ["allocate", "attempt", *hops, "release", "run", "start", "submit", "wait"]
         assert spans["allocate"].attributes["successor"]
         assert spans["allocate"].start <= spans["wait"].end == spans["start"].start
         assert spans["start"].end == spans["run"].start <= spans["release"].start

@@ -1,25 +1,14 @@
 """Headless Chromium walks the console of a real cluster."""
 
-import shutil
-
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.cluster.live import QUEUES
-from tests.support import HANG_TIMEOUT, eventually, need
+from tests.support import HANG_TIMEOUT, eventually
 
 pytestmark = pytest.mark.ray
 
 MARKUP = "<script>window.pwned = 1</script><img src=x onerror='window.pwned = 1'>"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    need("chromium")
-    expect.set_options(timeout=HANG_TIMEOUT * 1000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
 
 
 @pytest.fixture
