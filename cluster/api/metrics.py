@@ -16,15 +16,18 @@ from prometheus_client.core import (
 )
 
 from raykorn.actors.runtime.lifecycle import in_thread
-from raykorn.actors.store.journal import Filter
+from raykorn.actors.shim.budgets.queues import has_budgets
+from raykorn.actors.store.journal import Filter, JournalError
 from raykorn.cluster.api.service import Service, core_timeout
 from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.jobs import FINAL, PENDING, RUNNING
 from raykorn.protocol.metrics import Count, Histogram, PartitionMetrics, QueueResources
-from raykorn.protocol.views import ActorView
+from raykorn.protocol.queues.config import parent_path, path_and_ancestors
+from raykorn.protocol.views import BudgetView, StatusView
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 RANGES = ["[0,10%]", *(f"({n}%,{n + 10}%]" for n in range(10, 100, 10))]
+ALLOCATION_STATES = ("allocated", "released", "preempted")
 
 Samples = Iterable[tuple[Iterable[str], float]]
 
@@ -37,22 +40,68 @@ class Scrape(NamedTuple):
 
 
 async def exposition(service: Service) -> bytes:
-    jobs = await service.read(lambda journal: journal.count(Filter(finished=True)))
-    metrics = list(_of_the_supervisor((await service.supervisor.status()).actors, jobs))
-    with suppress(Unavailable):  # the supervisor's own metrics are still of use
+    status = await service.supervisor.status()
+    # A database that is known to be down is not asked, as the scrape could time out meanwhile.
+    jobs = None if status.journal_error else await _jobs_by_state(service)
+    metrics = [*_of_the_supervisor(status), *_of_the_journal(jobs)]
+    with suppress(Unavailable):  # what has been gathered by then is still of use
         async with core_timeout():
             found = await service.reports.metrics(service.partition.name)
         metrics += await in_thread(lambda: [*_of_the_scheduler(found), *_of_the_queues(found)])
+        if has_budgets(service.partition):
+            paths = [queue.path for queue in found.queues]
+            async with core_timeout():
+                budgets = await service.actors.shim().budgets(paths)
+            metrics += await in_thread(lambda: list(_of_the_budgets(paths, budgets)))
     return await in_thread(lambda: generate_latest(Scrape(metrics)))
 
 
-def _of_the_supervisor(actors: list[ActorView], by_state: dict[str, int]) -> Iterator[Metric]:
-    up = (([actor.name], actor.state == "running") for actor in actors)
+async def _jobs_by_state(service: Service) -> dict[str, int] | None:
+    """None if the journal cannot be read."""
+    try:
+        return await service.read(lambda journal: journal.count(Filter(finished=True)))
+    except JournalError:
+        return None
+
+
+def _of_the_supervisor(status: StatusView) -> Iterator[Metric]:
+    up = (([actor.name], actor.state == "running") for actor in status.actors)
     yield _gauge("raykorn_actor_up", "Whether each actor runs.", "actor", up)
-    restarts = (([actor.name], actor.restarts) for actor in actors)
+    restarts = (([actor.name], actor.restarts) for actor in status.actors)
     yield _counter("raykorn_actor_restarts", "Replacements since `up`.", "actor", restarts)
-    jobs = dict.fromkeys([PENDING, RUNNING, *FINAL], 0) | by_state
-    yield _gauge("raykorn_jobs", "The jobs that the journal keeps.", "state", _one_label(jobs))
+    is_applied = not status.config_error
+    yield _flag("raykorn_config_applied", "Whether the latest queues are in force.", is_applied)
+
+
+def _of_the_journal(by_state: dict[str, int] | None) -> Iterator[Metric]:
+    yield _flag("raykorn_journal_up", "Whether the journal answers.", by_state is not None)
+    if by_state is not None:
+        jobs = dict.fromkeys([PENDING, RUNNING, *FINAL], 0) | by_state
+        yield _gauge("raykorn_jobs", "The jobs that the journal keeps.", "state", _one_label(jobs))
+
+
+def _of_the_budgets(paths: list[str], budgets: dict[str, list[BudgetView]]) -> Iterator[Metric]:
+    hours = (
+        ([queue, state, budget.resource], amount)
+        for queue, own in budgets.items()
+        for budget in own
+        for state, amount in (("max", budget.hours), ("used", budget.used))
+    )
+    yield _gauge(
+        "raykorn_queue_budget_hours", "Each queue's own budgets.", "queue state resource", hours
+    )
+    # PromQL cannot walk up the tree of queues, so what a parent's budget binds is worked out here.
+    spent = {}
+    for path in paths:
+        binding = [one for queue in path_and_ancestors(path) for one in budgets.get(queue, [])]
+        if binding:
+            spent[path] = any(budget.left == 0 for budget in binding)
+    yield _gauge(
+        "raykorn_queue_budget_spent",
+        "Whether a budget of each queue, or of one above it, is spent.",
+        "queue",
+        _one_label(spent),
+    )
 
 
 def _of_the_scheduler(found: PartitionMetrics) -> Iterator[Metric]:
@@ -98,7 +147,7 @@ def _of_the_queues(found: PartitionMetrics) -> Iterator[Metric]:
         return _by_queue(count for count in found.totals if count.queue and count.state in states)
 
     resources, apps = list(_queue_resources(found.queues)), list(_by_queue(found.applications))
-    ended, allocations = totals("completed", "failed"), totals("allocated", "released", "preempted")
+    ended = totals("completed", "failed")
     yield _gauge(
         "yunikorn_queue_resource", "Each queue's resources.", "queue state resource", resources
     )
@@ -108,11 +157,22 @@ def _of_the_queues(found: PartitionMetrics) -> Iterator[Metric]:
         "raykorn_queue_allocations",
         "Allocations made, released and preempted.",
         "queue state",
-        allocations,
+        _allocations(found),
     )
     paths = [queue.path for queue in found.queues]
     states = [*apps, *totals("completed", "failed")]
     yield from _named_for_each_queue(paths, resources, states, totals("allocated", "released"))
+
+
+def _allocations(found: PartitionMetrics) -> Samples:
+    # A leaf's counters start at zero, as Prometheus sees no increase in a series' first sample.
+    parents = {parent_path(queue.path) for queue in found.queues}
+    leaves = (queue.path for queue in found.queues if queue.path not in parents)
+    counts = {(leaf, state): 0 for leaf in leaves for state in ALLOCATION_STATES}
+    for count in found.totals:
+        if count.queue and count.state in ALLOCATION_STATES:
+            counts[count.queue, count.state] = count.value
+    return counts.items()
 
 
 def _named_for_each_queue(
@@ -175,6 +235,10 @@ def _one_label(values: Mapping[str, float]) -> Samples:
 
 def _gauge(name: str, help: str, labels: str, samples: Samples) -> Metric:
     return _filled(GaugeMetricFamily(name, help, labels=labels.split()), samples)
+
+
+def _flag(name: str, help: str, is_set: bool) -> Metric:
+    return GaugeMetricFamily(name, help, value=is_set)
 
 
 def _counter(name: str, help: str, labels: str, samples: Samples) -> Metric:
