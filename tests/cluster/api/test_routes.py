@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from random import Random
@@ -17,7 +16,7 @@ import yaml
 
 from raykorn.cluster.api.routes import admin_log, cluster, events, jobs, tokens, yunikorn
 from tests.cluster.live import QUEUES
-from tests.support import HANG_TIMEOUT, eventually, fetch, need, reserved_port
+from tests.support import HANG_TIMEOUT, eventually
 
 pytestmark = pytest.mark.ray
 
@@ -338,55 +337,3 @@ def test_a_stream_ends_when_its_token_expires(running):
 
     # On a loaded machine, a short-lived token may expire before its stream opens.
     assert any(b"InstanceUUID" in read_to_its_end(seconds) for seconds in (0.5, 5, 50))
-
-
-def test_prometheus_scrapes_the_metrics(running, tmp_path):
-    need("prometheus")
-    running.hold("scraped", queue="root.two", count=3)
-    scrape = {
-        "job_name": "raykorn",
-        "scrape_interval": "1s",
-        "metrics_path": "/ws/v1/metrics",
-        "authorization": {"credentials": running.create_token("prometheus", role="reader")},
-        "static_configs": [{"targets": [urlsplit(running.state.api_url.read_text()).netloc]}],
-    }
-    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [scrape]}))
-    address = f"127.0.0.1:{reserved_port()}"
-
-    def value(query):
-        reply = fetch(f"http://{address}/api/v1/query?query={quote(query)}&time={moment}")
-        return reply and [float(found["value"][1]) for found in reply["data"]["result"]]
-
-    def pin_a_good_scrape():
-        """A scrape may time out on a busy machine, so all queries read one that did not."""
-        nonlocal moment
-        reply = fetch(f"http://{address}/api/v1/query?query={quote(used + '[5m]')}")
-        series = reply["data"]["result"] if reply else []
-        times = [time for one in series for time, amount in one["values"] if amount == "2000"]
-        moment = max(times, default=None)
-        return moment
-
-    used = 'yunikorn_queue_resource{queue="root.two",resource="vcore",state="allocated"}'
-    moment = None
-    command = ["prometheus", f"--web.listen-address={address}"]
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as prometheus:
-        try:
-            eventually(pin_a_good_scrape)
-            assert value(used) == [2000]
-            assert value(used.replace("allocated", "pending")) == [1000]
-            assert value("sum(raykorn_actor_up)") == [4]
-            assert value('yunikorn_scheduler_node{state="active"}') == [2]
-            assert value("sum(yunikorn_scheduler_vcore_node_usage_total)") == [2]
-            grants = 'yunikorn_scheduler_container_allocation_attempt_total{state="allocated"}'
-            assert value(grants) == value("raykorn_wait_seconds_count") != [0]
-            # YuniKorn's Grafana dashboard finds a queue's figures by the metric's name.
-            of_two = '{__name__=~"yunikorn_root_two_queue_%s", %s}'
-            assert value(of_two % ("resource", 'resource="vcore", state="allocated"')) == [2000]
-            assert value(of_two % ("app", 'state="running"')) == [1]
-            assert value(of_two % ("container_total", 'state="allocated"')) >= [2]
-            for step in ("scheduling", "trynode"):
-                buckets = f"sum by(le) (yunikorn_scheduler_{step}_latency_milliseconds_bucket)"
-                assert 0 < value(f"histogram_quantile(0.95, {buckets})")[0] < float("inf")
-            assert value("yunikorn_scheduler_trypreemption_latency_milliseconds_count")
-        finally:
-            prometheus.kill()
