@@ -26,6 +26,7 @@ class StateDir:
         self.nodes = self.path / "nodes"  # the runners' folders, on a local cluster
         self.output = self.path / "output"  # tasks' logs
         self.uploads = self.path / "uploads"
+        self.api_port = self.path / "api-port"  # the last free one that the API took
         self.failpoints = self.path / "traps"
 
         # These exist only while something runs.

@@ -206,7 +206,7 @@ class Supervisor(SupervisorCalls):
             )
         # The API of a supervisor that was killed may not have let go of the port yet.
         await in_thread(partial(processes.kill_all, self._state, processes.API))
-        self._listener, notes = listen(self._config.api)
+        self._listener, notes = listen(self._config.api, self._state.api_port)
         self._lifecycle.own("API port", self._listener.close)
         self._url = url_of(self._config.api, self._listener.getsockname()[1])
         # A Jaeger of our own replaces the collector that the variables name.

@@ -20,8 +20,10 @@ from raykorn.protocol.views import (
     AuditSnapshot,
     BudgetView,
     Estimate,
+    NodeDetails,
     NodeView,
     Obstacle,
+    QueueDetails,
     QueueView,
     Sample,
 )
@@ -255,6 +257,10 @@ class CoreCalls(ReportCalls, ResourceManagerCalls, AuditCalls, Protocol):
 
     async def nodes(self, offset: int, limit: int) -> tuple[list[NodeView], int]:
         """One page, and how many there are in all."""
+
+    async def queue(self, path: str) -> QueueDetails: ...
+
+    async def node(self, name: str) -> NodeDetails: ...
 
     async def sample(self) -> Sample: ...
 

@@ -91,6 +91,27 @@ class JobView(Struct):
     history: list[HistoryEntry] = []  # oldest first; a listing of jobs leaves it empty
 
 
+class JobSummary(Struct):
+    """What anyone may know of a job, and what the caller may do with it."""
+
+    job: JobView  # as in a listing
+    task: str | None  # the task that the caller named, if any
+    may_open: bool  # its tasks, history, logs and traces
+    may_change: bool
+    may_release: bool  # false if an admin has held it, and the caller is only its owner
+
+
+class LogMatch(Struct):
+    offset: int  # of its line
+    text: str  # the line, or the part of a long one that is near the match
+
+
+class LogMatches(Struct):
+    matches: list[LogMatch]
+    next: int  # the offset at which to go on; a line that is not finished is searched again
+    more: bool  # whether it stopped before the end, as it had found enough
+
+
 class ControlView(Struct):
     """What a hold, a release, a requeue or a cancel did to one job or task."""
 
@@ -208,6 +229,44 @@ class QueueView(Struct):
     budgets: list[BudgetView] = []  # its own; those of the queues above it bind it too
 
 
+class QueueProperty(Struct):
+    name: str
+    value: str
+    set_in: str  # the queue itself, or the one above it from which it inherits this
+
+
+class QueueLimit(Struct):
+    """What one user or group may hold in a queue."""
+
+    queue: str
+    kind: str  # "user" or "group"
+    name: str  # `*` stands for all others
+    max: Amounts
+    max_jobs: int | None
+
+
+class QueueAcl(Struct):
+    queue: str
+    kind: str  # "submit" or "admin"
+    everyone: bool
+    users: list[str]
+    groups: list[str]
+
+
+class QueueDetails(Struct):
+    """A queue, with all that binds it from above."""
+
+    queue: QueueView
+    above: list[QueueView]  # from the root down
+    children: list[QueueView]  # the first 1,000 by name
+    child_count: int
+    policies: dict[str, Any]  # in force; times are in seconds
+    properties: list[QueueProperty]  # the settings behind those that are not defaults
+    limits: list[QueueLimit]
+    acls: list[QueueAcl]
+    users: dict[str, Amounts]  # what each holds in it and below it
+
+
 class NodeView(Struct):
     name: str
     drained: bool
@@ -222,6 +281,23 @@ class NodeView(Struct):
     drain_at: float | None = None  # when it was drained, or is to be
     drain_reason: str = ""
     drained_by: str = ""
+    gpu_jobs: list[list[str]] = []  # for each device, the jobs that have a share of it
+
+
+class Allocation(Struct):
+    task: str
+    job: str
+    user: str
+    queue: str
+    resources: Amounts
+    gpus: Devices
+    since: float
+    state: str  # "granted", "placeholder" or "stopping"
+
+
+class NodeDetails(Struct):
+    node: NodeView
+    allocations: list[Allocation]  # up to 1,000, those with GPUs first
 
 
 class UsageView(Struct):

@@ -9,7 +9,7 @@ from typing import Literal
 from raykorn.actors.core.history.recorded_partition import RecordedPartition
 from raykorn.actors.core.machine import Core
 from raykorn.actors.core.partition import Partition
-from raykorn.actors.core.queries import estimates, views
+from raykorn.actors.core.queries import details, estimates, views
 from raykorn.actors.core.queries.competitors import WaitingOrder
 from raykorn.actors.core.queries.demand import wanted
 from raykorn.actors.core.queries.invariants import violations
@@ -26,7 +26,16 @@ from raykorn.protocol.errors import BadInput, NotFound, Unavailable, quote
 from raykorn.protocol.messages import CORE, Accepted, AddApp, Demand, Message, Rejected
 from raykorn.protocol.metrics import PartitionMetrics
 from raykorn.protocol.queues.config import PartitionConfig
-from raykorn.protocol.views import AuditSnapshot, Estimate, NodeView, Obstacle, QueueView, Sample
+from raykorn.protocol.views import (
+    AuditSnapshot,
+    Estimate,
+    NodeDetails,
+    NodeView,
+    Obstacle,
+    QueueDetails,
+    QueueView,
+    Sample,
+)
 
 ESTIMATE_TIMEOUT = 0.5
 LONG_QUERY = 0.05  # seconds
@@ -53,6 +62,12 @@ class CoreActor(StateMachineActor[Core], CoreCalls):
     async def nodes(self, offset: int, limit: int) -> tuple[list[NodeView], int]:
         state = self._partition().state
         return views.node_views(state, offset, limit), len(state.nodes.by_name)
+
+    async def queue(self, path: str) -> QueueDetails:
+        return details.of_queue(self._partition().state, path)
+
+    async def node(self, name: str) -> NodeDetails:
+        return details.of_node(self._partition().state, name)
 
     async def sample(self) -> Sample:
         return views.sample(self._partition().state, time.time())

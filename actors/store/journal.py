@@ -3,7 +3,7 @@
 import math
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 from typing_extensions import Self
@@ -11,7 +11,7 @@ from typing_extensions import Self
 from raykorn.actors.store.address import JournalAddress, connect
 from raykorn.actors.store.database import Database, JournalError
 from raykorn.actors.store.event_tables import EventTables
-from raykorn.actors.store.job_filter import Filter
+from raykorn.actors.store.job_filter import Filter, JobSort
 from raykorn.actors.store.records import (
     AdminEntry,
     Block,
@@ -19,25 +19,24 @@ from raykorn.actors.store.records import (
     Counters,
     Job,
     Settings,
-    Stage,
     Task,
 )
 from raykorn.actors.store.sqlite import migrations
 from raykorn.actors.store.tables import BLOCKS, EPOCHS, META, encode, json_list
+from raykorn.actors.store.task_table import TaskTable
 from raykorn.actors.store.usage_tables import UsageTables
 from raykorn.protocol.jobs import RUNNING, SUCCEEDED, job_id
 from raykorn.protocol.messages import SHIM, PastUse
 
 __all__ = ["Filter", "Journal", "JournalAddress", "JournalError"]
 
-PAGE_ROWS = 2000  # a long read is made in pages, so that it holds little at a time
 FIRST_PAGE_JOBS = 16  # a job may have megabytes, so their pages grow only while they are small
 PAGE_BYTES = 2**20
 
 T = TypeVar("T")
 
 
-class Journal(UsageTables):
+class Journal(TaskTable, UsageTables):
     """For one thread at a time."""
 
     def __init__(self, db: Database) -> None:
@@ -216,6 +215,16 @@ class Journal(UsageTables):
             is_small = 4 * sum(len(body) for _, body in rows) <= PAGE_BYTES
             size = 4 * size if is_small else size
 
+    def sorted_numbers(
+        self, filter: Filter, sort: JobSort, descending: bool, offset: int, limit: int
+    ) -> list[int]:
+        """Those that are equal in that column are in the order of their numbers."""
+        (where, values), (key, more) = filter.where(self._sql), filter.sort_key(self._sql, sort)
+        way = "DESC" if descending else "ASC"
+        query = f"SELECT number FROM jobs WHERE {where} ORDER BY {key} {way}, number {way}"
+        rows = self._db.rows(f"{query} LIMIT ? OFFSET ?", *values, *more, limit, offset)
+        return [number for (number,) in rows]
+
     def states(self, jobs: Iterable[int]) -> dict[int, str]:
         """The state that users are shown, for each of these jobs that is kept."""
         query = f"SELECT number, state FROM jobs WHERE number IN ({self._sql.integers})"
@@ -268,58 +277,16 @@ class Journal(UsageTables):
         query = f"SELECT state, count(*) FROM jobs WHERE {where} GROUP BY state"
         return dict(self._db.rows(query, *values))
 
-    # Reading tasks
-
-    def tasks(self, job: int, indexes: range) -> list[Task]:
-        where = "job = ? AND idx >= ? AND idx < ?"
-        return self._all(
-            Task, f"tasks WHERE {where} ORDER BY idx", job, indexes.start, indexes.stop
-        )
-
-    def succeeded_indexes(self, job: int) -> Iterator[int]:
-        """In order."""
-        where = f"job = ? AND idx > ? AND NOT live AND {self._sql.task_outcome} = ?"
-        query, after = f"SELECT idx FROM tasks WHERE {where} ORDER BY idx LIMIT ?", -1
-        while rows := self._db.rows(query, job, after, SUCCEEDED, 10 * PAGE_ROWS):
-            yield from (index for (index,) in rows)
-            after = rows[-1][0]
-
-    def tasks_by_index(self, job: int, indexes: Sequence[int]) -> dict[int, Task]:
-        """The indexes are in order, and the job has no others between them."""
-        found = self.tasks(job, range(indexes[0], indexes[-1] + 1)) if indexes else []
-        return {task.index: task for task in found}
-
-    def live_tasks(self) -> list[Task]:
-        return list(self.scan_live_tasks())
-
-    def scan_live_tasks(self) -> Iterator[Task]:
-        """By job and index."""
-        source = f"{self._sql.live_tasks} WHERE live AND (job, idx) > (?, ?) ORDER BY job, idx"
-        after = (0, 0)
-        while tasks := self._all(Task, f"{source} LIMIT ?", *after, PAGE_ROWS):
-            after = (tasks[-1].job, tasks[-1].index)
-            yield from tasks
-
-    def live_tasks_of(self, job: int) -> list[Task]:
-        return self._all(Task, f"{self._sql.live_tasks} WHERE live AND job = ? ORDER BY idx", job)
-
-    def last_done_tasks(self, job: int, limit: int) -> list[Task]:
-        """The highest index first."""
-        return self._all(
-            Task, "tasks WHERE job = ? AND NOT live ORDER BY idx DESC LIMIT ?", job, limit
-        )
-
-    def pending_tasks(self, job: int, limit: int, include_waiting: bool = True) -> list[Task]:
-        """A job's first tasks that have not started.
-
-        Unless `include_waiting` is set, those that wait for a grant from the core are left out.
-        """
-        where = f"NOT ({self._sql.task_has_started}) AND {self._sql.task_stage} NOT IN (?, ?)"
-        left_out = (Stage.ENDED, "" if include_waiting else Stage.WAITING)
-        return self._first_live_tasks(job, limit, where, *left_out)
-
-    def first_running_task(self, job: int) -> Task | None:
-        return next(iter(self._running_tasks(job, 1)), None)
+    def count_by(
+        self, filter: Filter, column: Literal["queue", "user"]
+    ) -> dict[str, dict[str, int]]:
+        """As `count`, for each leaf queue or each user."""
+        where, values = filter.where(self._sql)
+        query = f'SELECT "{column}", state, count(*) FROM jobs WHERE {where} GROUP BY 1, 2'
+        found: dict[str, dict[str, int]] = {}
+        for name, state, count in self._db.rows(query, *values):
+            found.setdefault(name, {})[state] = count
+        return found
 
     def running_tasks(self) -> Iterator[tuple[Job, Task]]:
         """Those that have started and not ended, each with its job."""
@@ -327,24 +294,8 @@ class Journal(UsageTables):
             for task in self._running_tasks(job.number, job.running):
                 yield job, task
 
-    def _running_tasks(self, job: int, limit: int) -> list[Task]:
-        """Tasks start in order, so with the limit this seldom reads any that wait."""
-        where = f"{self._sql.task_has_started} AND {self._sql.task_stage} != ?"
-        return self._first_live_tasks(job, limit, where, Stage.ENDED)
-
-    def _first_live_tasks(self, job: int, limit: int, where: str, *values: object) -> list[Task]:
-        source = f"{self._sql.live_tasks} WHERE live AND job = ? AND {where} ORDER BY idx LIMIT ?"
-        return self._all(Task, source, job, *values, limit)
-
     def check_live_records(self) -> None:
         """Decode each unfinished job and task, and keep none."""
         for records in (self.scan(Filter(finished=False), 0, -1, False), self.scan_live_tasks()):
             for _ in records:
                 pass
-
-    def _all(self, kind: type[T], source: str, *values: object) -> list[T]:
-        rows = self._db.rows(f"SELECT body FROM {source}", *values)
-        return [msgspec.json.decode(body, type=kind) for (body,) in rows]
-
-    def _one(self, kind: type[T], source: str, *values: object) -> T | None:
-        return next(iter(self._all(kind, source, *values)), None)

@@ -41,6 +41,8 @@ USAGE_TOTALS = Table("usage_totals", ("length", *USAGE.key), USAGE.others, adds=
 EVENTS = Table("events", ("id",), ("at", "kind", "text", "job", "task", "attempt", "queue", "node"))
 ADMIN_LOG = Table("admin_log", ("id",), ("at", USER, "action", "subject", "text"))
 
+SEARCHED_LENGTH = 1000  # the column `name` has so much of the command of a job with no name
+
 TOKENS = "tokens"  # the row of `meta` that has, in PostgreSQL, what tokens.json would
 
 ALL = (META, EPOCHS, JOBS, TASKS, BLOCKS, USAGE, USAGE_TOTALS, EVENTS, ADMIN_LOG)
@@ -52,7 +54,8 @@ def json_list(items: Iterable[object]) -> str:
 
 
 def job_row(job: Job) -> Row:
-    searchable = (job.shown_state, job.queue, job.user, job.spec.name or job.spec.command[0][:256])
+    name = job.spec.name or " ".join(job.spec.command[:SEARCHED_LENGTH])[:SEARCHED_LENGTH]
+    searchable = (job.shown_state, job.queue, job.user, name)
     return (job.number, job.request, job.finished, *searchable, encode(job))
 
 

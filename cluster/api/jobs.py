@@ -13,19 +13,27 @@ from raykorn.actors.shim.jobs import dependencies, translate
 from raykorn.actors.shim.views import job_view, own_obstacles, task_view
 from raykorn.actors.store.journal import Filter, Journal, JournalError
 from raykorn.actors.store.records import FIRST_PLACEHOLDER, Drain, Job, Stage, Task
-from raykorn.cluster.api import history, isolation, log_text
+from raykorn.cluster.api import history, isolation
 from raykorn.cluster.api.service import Service, core_timeout
-from raykorn.cluster.api.tokens import ADMIN, Caller, os_groups
-from raykorn.cluster.node.runner.logs import Log
+from raykorn.cluster.api.task_pages import TaskPages, TaskQuery
+from raykorn.cluster.api.tokens import ADMIN, READER, Caller, os_groups
 from raykorn.protocol.actor_calls import Receipt
 from raykorn.protocol.errors import BadInput, Forbidden, NotFound, Unavailable
-from raykorn.protocol.jobs import FINAL, Requester, Spec, attempt_key, job_id, parse_id, task_id
+from raykorn.protocol.jobs import FINAL, Requester, Spec, job_id, parse_id, task_id
 from raykorn.protocol.queues.config import ROOT, path_and_ancestors
 from raykorn.protocol.uploads import MAX_ENVIRONMENT
-from raykorn.protocol.views import DryRun, Estimate, JobView, Obstacle, WhyView, never_first
+from raykorn.protocol.views import (
+    DryRun,
+    Estimate,
+    JobSummary,
+    JobView,
+    Obstacle,
+    TaskView,
+    WhyView,
+    never_first,
+)
 from raykorn.tracing.spans import trace_id
 
-LOG_CHUNK = 2**20
 TASKS_EXPLAINED = 20
 NO_CORE = "the core cannot be asked"
 FEW_TASKS = 32  # so many are read sooner than a thread could be asked
@@ -156,7 +164,47 @@ class Jobs:
         if (queue := queue.lower()) and queue.partition(".")[0] != ROOT:
             queue = f"{ROOT}.{queue}"
         searcher = "" if self._caller.role == ADMIN else self._caller.user
-        return Filter(finished, state, queue, user, search, searcher, name=name, node=node)
+        administered = sorted(self._administered) if searcher else []
+        return Filter(
+            finished, state, queue, user, search, searcher, administered, name=name, node=node
+        )
+
+    async def listed(self, numbers: list[int], tasks: int) -> list[JobView]:
+        """Those of these jobs that are still kept, as a listing shows them."""
+
+        def read(journal: Journal) -> list[Job]:
+            return list(filter(None, map(journal.job, numbers)))
+
+        reasons = await self.reasons(await self._service.read(read))
+        # The jobs are read again, so that each agrees with its tasks.
+        return await self._service.read(
+            lambda journal: [self._listed(journal, job, tasks, reasons) for job in read(journal)]
+        )
+
+    async def summary(self, name: str) -> JobSummary:
+        number, index = await self.parse(name)
+        job = _existing(self._journal, number)
+        if may_open := self.may_access(job):
+            await self.find(name)  # it checks the task
+        if not (views := await self.listed([number], 0)):
+            raise NotFound(f"no job {job.id}")
+        may_change = may_open and self._caller.role != READER
+        may_release = self.administers(job) or job.held_by in (job.user, self._caller.user)
+        task = None if index is None else task_id(job.id, index)
+        return JobSummary(views[0], task, may_open, may_change, may_change and may_release)
+
+    async def tasks(self, id: str, query: TaskQuery) -> tuple[list[TaskView], int]:
+        """One page of a job's tasks, and how many match in all."""
+        job, _ = await self.find(id)
+        reason = (await self.reasons([job])).get(job.app or job.id, "")
+
+        def read(journal: Journal) -> tuple[list[TaskView], int]:
+            current = _existing(journal, job.number)
+            return TaskPages(journal, self._service.cluster, current, reason).page(
+                query, time.time()
+            )
+
+        return await self._service.read(read)
 
     async def one(
         self, id: str, offset: int, limit: int, wait: float, with_history: bool = False
@@ -236,31 +284,8 @@ class Jobs:
             states = self._journal.states(numbers.values())
         return {id: states.get(number) for id, number in numbers.items()}
 
-    async def log(
-        self, id: str, attempt: int | None, stream: str, offset: int, tail: int
-    ) -> tuple[int, bytes]:
-        """An offset, and the log's bytes from there. The offset skips what has been dropped."""
-        job, index = await self.find(id)
-        index = job.spec.first_index if index is None else index
-        task = self.task(job, index)
-        if task and task.pod:
-            namespace, pod = task.pod.split("/")
-            raise NotFound(f"a pod's log is with its kubelet: kubectl logs -n {namespace} {pod}")
-        latest = task.runs[-1][0] if task and task.runs else 0
-        if attempt and attempt > latest:
-            raise NotFound(f"attempt {attempt} of {task_id(job.id, index)} has no log")
-        log = Log(self._service.output, attempt_key(job.id, index, attempt or latest), stream)
-        start = max(offset, log.end() - tail) if tail else offset
-        if stream == "result":
-            return log.read(start, LOG_CHUNK)
-        is_live = task is not None and task.attempt == (attempt or latest) and not task.finished
-        return log_text.read(log, start, LOG_CHUNK, is_cut=start > offset, has_ended=not is_live)
-
-    async def log_loss(self, id: str) -> str:
-        return log_text.loss(self._service.output, job_id((await self._parse(id))[0]))
-
     async def find(self, id: str) -> tuple[Job, int | None]:
-        number, index = await self._parse(id)
+        number, index = await self.parse(id)
         job = _existing(self._journal, number)
         if not self.may_access(job):
             raise Forbidden(f"{job.id} belongs to {job.user}")
@@ -273,7 +298,7 @@ class Jobs:
             raise NotFound(f"no task {task_id(job.id, index)}; {why}")
         return job, index
 
-    async def _parse(self, id: str) -> tuple[int, int | None]:
+    async def parse(self, id: str) -> tuple[int, int | None]:
         """On Kubernetes, an application's id and a pod's `namespace/name` will do too."""
         try:
             return parse_id(id)

@@ -79,6 +79,7 @@ class Service:
         self.last_hour: deque[Sample] = deque(maxlen=round(3600 / SAMPLE_EVERY))
         self.last_day: deque[Sample] = deque(maxlen=24 * 60)
         self._readers = ThreadPoolExecutor(READERS, "journal-reader")
+        self.searching = asyncio.Lock()  # a search may read a whole log, so one at a time
         self._auditing = asyncio.Lock()
         self._reading_queues = asyncio.Lock()
 

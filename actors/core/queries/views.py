@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from raykorn.actors.core.model.nodes import Node
 from raykorn.actors.core.model.queues import Queue
 from raykorn.actors.core.model.records import Request
 from raykorn.actors.core.model.state import PartitionState
@@ -34,26 +35,38 @@ def queue_views(state: PartitionState) -> list[QueueView]:
 
 
 def node_views(state: PartitionState, offset: int, limit: int) -> list[NodeView]:
-    views = []
-    for name in sorted(state.nodes.by_name)[offset : offset + limit]:
-        node = state.nodes.by_name[name]
-        granted = [request for request in state.ledger.requests_on(node) if request.granted]
-        holder = state.nodes.reserved_for(node)
-        views.append(
-            NodeView(
-                name=name,
-                drained=not node.schedulable,
-                labels=node.labels,
-                capacity=in_units(node.capacity),
-                used=in_units(held(granted)),
-                foreign=in_units(total(one.shape.resources for one in node.foreign.values())),
-                gpus=[min(node.gpu_use[device] / MILLI, 1.0) for device in node.gpus],
-                tasks=len(granted),
-                reserved_for=holder.app.id if holder else None,
-                queues={q.path: in_units(n) for q, n in by_queue(granted).items() if q.leaf},
-            )
-        )
-    return views
+    by_name = state.nodes.by_name
+    return [node_view(state, by_name[name]) for name in sorted(by_name)[offset : offset + limit]]
+
+
+def node_view(state: PartitionState, node: Node) -> NodeView:
+    granted, holder = granted_on(state, node), state.nodes.reserved_for(node)
+    on_device: dict[int, dict[str, None]] = defaultdict(dict)  # each is an ordered set of job ids
+    for request in granted:
+        for device in request.devices:
+            on_device[device][job_of(request)] = None
+    return NodeView(
+        name=node.name,
+        drained=not node.schedulable,
+        labels=node.labels,
+        capacity=in_units(node.capacity),
+        used=in_units(held(granted)),
+        foreign=in_units(total(one.shape.resources for one in node.foreign.values())),
+        gpus=[min(node.gpu_use[device] / MILLI, 1.0) for device in node.gpus],
+        tasks=len(granted),
+        reserved_for=holder.app.id if holder else None,
+        queues={q.path: in_units(n) for q, n in by_queue(granted).items() if q.leaf},
+        gpu_jobs=[list(on_device[device]) for device in node.gpus],
+    )
+
+
+def granted_on(state: PartitionState, node: Node) -> list[Request]:
+    return [request for request in state.ledger.requests_on(node) if request.granted]
+
+
+def job_of(request: Request) -> str:
+    """On Kubernetes this differs from its application's id."""
+    return request.key.partition(".")[0]
 
 
 def sample(state: PartitionState, now: float) -> Sample:

@@ -24,6 +24,7 @@ from typing import NamedTuple
 from raykorn.actors.store.database import JournalError
 from raykorn.actors.store.sqlite.database import SqliteDatabase
 from raykorn.actors.store.sqlite.files import as_journal_error, connect, written_atomically
+from raykorn.actors.store.tables import SEARCHED_LENGTH
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.messages import SHIM
 
@@ -66,6 +67,11 @@ MIGRATIONS = (
         (
             # The console and /metrics count jobs by state, which read every job's whole row.
             "CREATE INDEX jobs_by_state ON jobs (state)",
+            # A job with no name is searched by its command, and not just by its program.
+            f"""UPDATE jobs SET name = (
+                SELECT substr(group_concat(value, ' '), 1, {SEARCHED_LENGTH})
+                FROM json_each(CAST(body AS TEXT), '$.spec.command')
+            ) WHERE coalesce(length(json_extract(CAST(body AS TEXT), '$.spec.name')), 0) = 0""",
             # The shim holds capacity in blocks, which outlive the tasks that use them.
             "CREATE TABLE blocks (id INTEGER PRIMARY KEY, body BLOB NOT NULL)",
             # Usage by the hour and by the day. Only the API reads it, and so only after `up`.

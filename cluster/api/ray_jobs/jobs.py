@@ -10,6 +10,7 @@ from raykorn.actors.store.records import Job
 from raykorn.cluster.api.controls import Controls
 from raykorn.cluster.api.jobs import SLICE_JOBS, Jobs
 from raykorn.cluster.api.service import Service
+from raykorn.cluster.api.task_logs import TaskLogs
 from raykorn.protocol.errors import BadInput, NotFound, quote
 from raykorn.protocol.jobs import (
     CANCELLED,
@@ -43,6 +44,7 @@ class RayJobs:
     def __init__(self, service: Service, jobs: Jobs) -> None:
         self._service = service
         self._jobs = jobs
+        self._logs = TaskLogs(service, jobs)
 
     async def submit(self, spec: Spec) -> str:
         """Returns its submission id. As on Ray, no two jobs have the same, whoever owns them."""
@@ -105,12 +107,14 @@ class RayJobs:
         """The end of the latest attempt's log, as far as it has been written."""
         pieces, offset, size = [], 0, 0
         while size < limit:
-            start, data = await self._jobs.log(job.id, None, "stdout", offset, 0 if size else limit)
+            start, data = await self._logs.read(
+                job.id, None, "stdout", offset, 0 if size else limit
+            )
             if not data:
                 break
             pieces.append(_text(data, dropped=start - offset))
             offset, size = start + len(data), size + len(data)
-        if loss := await self._jobs.log_loss(job.id):
+        if loss := await self._logs.loss(job.id):
             pieces.insert(0, f"raykorn: {loss}\n")
         return "".join(pieces)
 
@@ -122,7 +126,7 @@ class RayJobs:
             task = self._jobs.task(job, 0)
             attempts = [number for number, _ in task.runs] if task else []
             attempt = attempt or max(attempts, default=0)
-            start, data = await self._jobs.log(job.id, attempt, "stdout", offset, 0)
+            start, data = await self._logs.read(job.id, attempt, "stdout", offset, 0)
             if data:
                 yield _text(data, dropped=start - offset)
                 offset, pause = start + len(data), SHORTEST_PAUSE

@@ -14,6 +14,7 @@ from raykorn.cluster.api.routes import (
     controls,
     events,
     jobs,
+    logs,
     nodes,
     ray_jobs,
     sessions,
@@ -41,7 +42,7 @@ def create_app(service: Service) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     app.state.service = service
-    for own in (jobs, controls, sessions, cluster, nodes, tokens, admin_log):
+    for own in (jobs, logs, controls, sessions, cluster, nodes, tokens, admin_log):
         app.include_router(own.router)
     for other in (yunikorn, events, ray_jobs, web):
         app.include_router(other.router, include_in_schema=False)

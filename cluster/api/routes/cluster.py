@@ -15,12 +15,12 @@ from raykorn.cluster.api import traces
 from raykorn.cluster.api.openapi import describe, documented
 from raykorn.cluster.api.replies import offset_page, read, reply, while_connected
 from raykorn.cluster.api.routes.context import PAGE, Admin, Anyone, Count, PageSize
-from raykorn.cluster.api.service import core_timeout
+from raykorn.cluster.api.service import Service, core_timeout
 from raykorn.cluster.api.spool import spooled_reply
 from raykorn.cluster.api.usage import usage
 from raykorn.protocol.errors import BadInput, Unavailable
 from raykorn.protocol.schema import Model, Text
-from raykorn.protocol.views import QueueView, Sample, StatusView, UsageView
+from raykorn.protocol.views import QueueDetails, QueueView, Sample, StatusView, UsageView
 from raykorn.tracing.spans import Span
 
 router = APIRouter()
@@ -73,14 +73,25 @@ async def list_queues(
     request: Request, service: Anyone, offset: Count = 0, limit: PageSize = PAGE
 ) -> Response:
     found = await service.actors.core().queues()
-    shown = found[offset : offset + limit]
+    await _add_budgets(service, shown := found[offset : offset + limit])
+    return offset_page(request, shown, offset, len(found))
+
+
+@router.get("/v1/queues/{name:path}", **documented(QueueDetails))
+async def get_queue(service: Anyone, name: str) -> Response:
+    """With its policies, limits and users, and the queues above and below it."""
+    found = await service.actors.core().queue(name.lower())
+    await _add_budgets(service, [*found.above, found.queue])
+    return reply(found)
+
+
+async def _add_budgets(service: Service, queues: list[QueueView]) -> None:
     if has_budgets(service.partition):
         with suppress(Unavailable):  # the rest is worth having while the shim restarts
             async with core_timeout():
-                budgets = await service.actors.shim().budgets([queue.name for queue in shown])
-            for queue in shown:
+                budgets = await service.actors.shim().budgets([queue.name for queue in queues])
+            for queue in queues:
                 queue.budgets = budgets.get(queue.name, [])
-    return offset_page(request, shown, offset, len(found))
 
 
 @router.get("/v1/history", **documented(list[Sample]))

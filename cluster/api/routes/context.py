@@ -8,6 +8,7 @@ from starlette.requests import HTTPConnection
 from raykorn.cluster.api.controls import Controls
 from raykorn.cluster.api.jobs import Jobs
 from raykorn.cluster.api.service import Service
+from raykorn.cluster.api.task_logs import TaskLogs
 from raykorn.cluster.api.tokens import require_admin
 
 PAGE = 1000
@@ -31,10 +32,15 @@ async def _controls(request: HTTPConnection) -> Controls:
     return Controls(await _service(request), await _jobs(request))
 
 
+async def _logs(request: HTTPConnection) -> TaskLogs:
+    return TaskLogs(await _service(request), await _jobs(request))
+
+
 Anyone = Annotated[Service, Depends(_service)]
 Admin = Annotated[Service, Depends(_as_admin)]
 CallersJobs = Annotated[Jobs, Depends(_jobs)]
 CallersControls = Annotated[Controls, Depends(_controls)]
+CallersLogs = Annotated[TaskLogs, Depends(_logs)]
 
 Count = Annotated[int, Query(ge=0, le=2**60)]
 PageSize = Annotated[int, Query(ge=0, le=PAGE)]

@@ -1,4 +1,4 @@
-"""Routes that submit and show jobs, and that carry their logs and uploads."""
+"""Routes that submit and show jobs, and that carry their uploads."""
 
 import uuid
 from collections.abc import AsyncIterator
@@ -9,21 +9,26 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 from pydantic import Field
 
+from raykorn.actors.store.job_filter import Filter, JobSort
 from raykorn.cluster.api import traces
-from raykorn.cluster.api.jobs import Slice
+from raykorn.cluster.api.jobs import Jobs, Slice
 from raykorn.cluster.api.openapi import documented
-from raykorn.cluster.api.replies import page, read, reply, while_connected, with_paging
+from raykorn.cluster.api.replies import offset_page, page, read, reply, while_connected, with_paging
 from raykorn.cluster.api.routes.context import PAGE, Anyone, CallersJobs, Count, PageSize, QueryText
 from raykorn.cluster.api.routes.sessions import Window
+from raykorn.cluster.api.service import Service
 from raykorn.cluster.api.spool import spooled_reply
+from raykorn.cluster.api.task_pages import TaskQuery, TaskSort
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.jobfile import JobFile
 from raykorn.protocol.jobs import FINAL, Spec, task_id
 from raykorn.protocol.schema import Model, Text
-from raykorn.protocol.views import DefaultsView, DryRun, JobView, WhyView
+from raykorn.protocol.views import DefaultsView, DryRun, JobSummary, JobView, TaskView, WhyView
 from raykorn.tracing.spans import Span, parse_traceparent
 
 router = APIRouter(prefix="/v1")
+
+SORTED_SLICE = 25  # jobs, each of which may have megabytes
 
 State = Literal["", "pending", "running", "succeeded", "failed", "cancelled"]
 
@@ -102,12 +107,21 @@ async def list_jobs(
     limit: PageSize = PAGE,
     tasks: PageSize = 0,
     short: bool = False,
+    sort: JobSort | None = None,
+    descending: bool = False,
+    offset: Count = 0,
 ) -> Response:
     """One page. `Link` names the next, and `Total-Count` counts all that match.
 
     A `short` page may end before `limit`, at about 4 MiB or 10,000 tasks, and is not counted.
+    With `sort`, the pages go by `descending` and `offset`, and not by `order` and `after`.
     """
     filter = jobs.filter(all or state in FINAL, state, queue, user, search, name, node)
+    if sort:
+        numbers = await service.read(
+            lambda journal: journal.sorted_numbers(filter, sort, descending, offset, limit)
+        )
+        return await _listing_of(request, service, jobs, filter, numbers, offset, tasks)
     if short:
         found = await jobs.slice(filter, after, limit, order == "newest", tasks)
         following = {"after": found.last} if found.more else {}
@@ -130,6 +144,25 @@ async def list_jobs(
     return with_paging(request, response, total, **following)
 
 
+async def _listing_of(
+    request: Request,
+    service: Service,
+    jobs: Jobs,
+    filter: Filter,
+    numbers: list[int],
+    offset: int,
+    tasks: int,
+) -> Response:
+    async def slices() -> AsyncIterator[list[JobView]]:
+        for first in range(0, len(numbers), SORTED_SLICE):
+            yield await jobs.listed(numbers[first : first + SORTED_SLICE], tasks)
+
+    response = await spooled_reply(request, service.state.path, slices())
+    total = sum((await service.read(lambda journal: journal.count(filter))).values())
+    following = {"offset": offset + len(numbers)} if 0 < len(numbers) < total - offset else {}
+    return with_paging(request, response, total, **following)
+
+
 @router.get("/counts", **documented(dict[str, int]))
 async def count_jobs(
     service: Anyone,
@@ -141,6 +174,21 @@ async def count_jobs(
     """The jobs that are kept, by state."""
     filter = jobs.filter(True, "", queue, user, search)
     return reply(await service.read(lambda journal: journal.count(filter)))
+
+
+@router.get("/counts/{by}", **documented(dict[str, dict[str, int]]))
+async def count_unfinished_jobs(
+    service: Anyone, jobs: CallersJobs, by: Literal["queue", "user"], queue: QueryText = ""
+) -> Response:
+    """The jobs that are pending or running, for each leaf queue or each user."""
+    filter = jobs.filter(False, "", queue, "", "")
+    return reply(await service.read(lambda journal: journal.count_by(filter, by)))
+
+
+@router.get("/summary", **documented(JobSummary))
+async def summarize(jobs: CallersJobs, name: QueryText = "") -> Response:
+    """Of anyone's job, by any name that `/ids` takes."""
+    return reply(await jobs.summary(name))
 
 
 @router.get("/ids", **documented(dict[str, str]))
@@ -171,26 +219,25 @@ async def get_job(
     return page(request, job, job.count, **({"offset": offset + limit} if more else {}))
 
 
+@router.get("/jobs/{id}/tasks", **documented(list[TaskView]))
+async def list_tasks(
+    request: Request,
+    jobs: CallersJobs,
+    id: str,
+    state: State = "",
+    sort: TaskSort = "id",
+    descending: bool = False,
+    offset: Count = 0,
+    limit: PageSize = PAGE,
+) -> Response:
+    """One page. If more than 10,000 match, they can be sorted only by id."""
+    found, total = await jobs.tasks(id, TaskQuery(state, sort, descending, offset, limit))
+    return offset_page(request, found, offset, total)
+
+
 @router.get("/jobs/{id}/why", **documented(WhyView))
 async def why(jobs: CallersJobs, id: str) -> Response:
     return reply(await jobs.why(id))
-
-
-@router.get("/jobs/{id}/log", **documented(bytes))
-async def log(
-    jobs: CallersJobs,
-    id: str,
-    stream: Literal["stdout", "stderr", "result"] = "stdout",
-    attempt: Annotated[int | None, Query(ge=1)] = None,
-    offset: Count = 0,
-    tail: Count = 0,
-) -> Response:
-    """Up to 1 MiB from `offset`, or from the last `tail` bytes. `Log-Offset` says from where."""
-    start, chunk = await jobs.log(id, attempt, stream, offset, tail)
-    headers = {"Log-Offset": str(start), "X-Content-Type-Options": "nosniff"}
-    if loss := await jobs.log_loss(id):
-        headers["Log-Loss"] = loss
-    return Response(chunk, 200, headers, "application/octet-stream")
 
 
 @router.get("/jobs/{id}/trace", **documented(list[Span]))

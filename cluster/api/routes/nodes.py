@@ -10,12 +10,13 @@ from pydantic import Field
 from raykorn.cluster.api.openapi import documented
 from raykorn.cluster.api.replies import offset_page, read, reply
 from raykorn.cluster.api.routes.context import PAGE, Admin, Anyone, Count, PageSize
+from raykorn.cluster.api.service import Service
 from raykorn.cluster.api.usage import idle_gpus
 from raykorn.protocol.controls import DrainRequest
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.schema import Model, Text
 from raykorn.protocol.units import LONGEST, show_time
-from raykorn.protocol.views import IdleGpus, NodeView
+from raykorn.protocol.views import IdleGpus, NodeDetails, NodeView
 
 router = APIRouter(prefix="/v1")
 
@@ -38,11 +39,23 @@ async def list_nodes(
     request: Request, service: Anyone, offset: Count = 0, limit: PageSize = PAGE
 ) -> Response:
     found, total = await service.actors.core().nodes(offset, limit)
+    _add_drains(service, found)
+    return offset_page(request, found, offset, total)
+
+
+@router.get("/nodes/{name}", **documented(NodeDetails))
+async def get_node(service: Anyone, name: str) -> Response:
+    """With the tasks that hold it."""
+    found = await service.actors.core().node(name)
+    _add_drains(service, [found.node])
+    return reply(found)
+
+
+def _add_drains(service: Service, nodes: list[NodeView]) -> None:
     drains = service.settings().drains
-    for node in found:
+    for node in nodes:
         if drain := drains.get(node.name):
             node.drain_at, node.drain_reason, node.drained_by = drain.at, drain.reason, drain.user
-    return offset_page(request, found, offset, total)
 
 
 @router.post("/nodes/{name}/{action}", **documented(Drained, DrainTerms, needs_body=False))

@@ -2,24 +2,27 @@
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { card, jaegerLink, pill, table, waterfall } from "./widgets.js";
+import { paging, wholeTable } from "./table.js";
+import { jaegerLink, waterfall } from "./trace.js";
+import { card, note, pill } from "./widgets.js";
 
-export default async function actors(route, status) {
+export default async function actors(route, { status }) {
   const selected = route.query.actor ?? status.actors[0].name;
   const traces = Map.groupBy(await get(`actors/${encodeURIComponent(selected)}/trace`), (span) => span.trace_id);
-  const row = (actor) => [
-    h("a.id", { href: route.with({ actor: actor.name }), "aria-current": actor.name === selected && "true" }, actor.name),
-    [pill(actor.state), actor.step && ` at ${actor.step}`],
-    actor.pid,
-    actor.epoch,
-    actor.restarts,
-    h("span.reason", {}, actor.last_error),
+  const link = ({ name }) => h("a.id", { href: route.with({ actor: name }), "aria-current": name === selected && "true" }, name);
+  const columns = [
+    { title: "Actor", cell: link, sort: (actor) => actor.name },
+    { title: "State", cell: (actor) => [pill(actor.state), actor.step && ` at ${actor.step}`], sort: (actor) => actor.state },
+    { title: "Pid", cell: (actor) => actor.pid },
+    { title: "Epoch", cell: (actor) => actor.epoch, sort: (actor) => actor.epoch },
+    { title: "Restarts", cell: (actor) => actor.restarts, sort: (actor) => actor.restarts },
+    { title: "Last failure", cell: (actor) => note(actor.last_error) },
   ];
   const traceCard = ([id, spans]) =>
-    card(`${spans[0].name}, epoch ${spans[0].attributes["raykorn.epoch"]}`, jaegerLink(status, id), waterfall(spans));
+    card(`${spans[0].name}, epoch ${spans[0].attributes["raykorn.epoch"]}`, jaegerLink(status, id), waterfall(spans, status));
   return [
     card("Actors", h("span.muted", {}, `${status.backend} backend · Ray at ${status.ray_address}`),
-      table(["Actor", "State", "Pid", "Epoch", "Restarts", "Last failure"], status.actors.map(row))),
+      wholeTable(paging(route, "", status.actors.length), columns, status.actors)),
     [...traces].reverse().map(traceCard),
   ];
 }

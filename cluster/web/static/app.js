@@ -1,107 +1,129 @@
-// Routing, signing in, and redrawing the current page at intervals.
+// Draws the page that the URL names, and draws it again at intervals.
 
 import actors from "./actors.js";
 import { ApiError, get, hasToken, signIn, signOut } from "./api.js";
 import { h, patch } from "./dom.js";
+import { headerOf, signInForm } from "./header.js";
 import job from "./job.js";
 import jobs from "./jobs.js";
+import { scrollNewLog } from "./log.js";
+import node from "./node.js";
 import nodes from "./nodes.js";
 import overview from "./overview.js";
+import { leave, redraw } from "./position.js";
+import queue from "./queue.js";
+import { currentRoute } from "./route.js";
+import usage from "./usage.js";
+import { notFound } from "./widgets.js";
 
-const PAGES = { "": ["Overview", overview], jobs: ["Jobs", jobs], nodes: ["Nodes", nodes], actors: ["Actors", actors] };
+// Each page is an async function of the route and the session. `one` is for a route with an id.
+const PAGES = {
+  "": { title: "Overview", all: overview },
+  queues: { title: "Queues", all: queue, one: queue, noun: "queue" },
+  jobs: { title: "Jobs", all: jobs, one: job, noun: "job" },
+  nodes: { title: "Nodes", all: nodes, one: node, noun: "node" },
+  usage: { title: "Usage", all: usage },
+  actors: { title: "Actors", all: actors },
+};
 const REFRESH_MS = 1500;
+const REST = 3; // after a slow draw, the next waits so many times as long as that took
 
 const [header, main] = ["header", "main"].map((name) => document.querySelector(name));
 let timer; // for the next redraw
 let latestRoute; // of the newest call of draw(); older calls discard what they fetched
 let shownPath; // of the page that is on screen
-
-// The URL's fragment, such as #/jobs/job-7?task=2, as a page, an id and a query.
-function currentRoute() {
-  const [path, search] = location.hash.slice(1).split("?");
-  const [, page = "", id] = path.split("/");
-  const query = Object.fromEntries(new URLSearchParams(search));
-  const route = {
-    path, id, query,
-    page: Object.hasOwn(PAGES, page) ? page : "",
-    // The link to this page with some parameters changed. An empty value removes one.
-    with(changes) {
-      const kept = Object.entries({ ...currentRoute().query, ...changes }).filter(([, value]) => value !== "");
-      return `#${path || "/"}?${new URLSearchParams(kept)}`;
-    },
-    replace: (changes) => location.replace(route.with(changes)),
-    redrawAfter: (promise) => promise.catch((error) => alert(error.message)).then(draw),
-  };
-  return route;
-}
+let outcome; // of the last thing that the user did on this page: a text, and whether it failed
 
 async function draw() {
   clearTimeout(timer);
   if (location.hash.startsWith("#token=")) {
     signIn(location.hash.slice("#token=".length));
-    history.replaceState(null, "", "#/");
+    history.replaceState(history.state, "", "#/");
   }
   if (!hasToken()) return askForToken("");
-  const route = (latestRoute = currentRoute());
-  let status, content, problem;
+  const began = performance.now(), route = (latestRoute = { ...currentRoute(), replace, act });
+  const page = Object.hasOwn(PAGES, route.page) ? PAGES[route.page] : {};
+  let session, content, problem;
   try {
-    status = await get("status");
-    if (route === latestRoute) drawHeader(route, status);
-    content = await (route.id ? job : PAGES[route.page][1])(route, status);
+    const [status, me] = await Promise.all([get("status"), get("whoami")]);
+    session = { status, me };
+    if (route === latestRoute) drawHeader(route, session);
+    const show = route.id ? page.one : page.all;
+    content = show ? await show(route, session) : notFound("page", location.hash);
   } catch (error) {
-    if (error.status === 401) return askForToken("That token is not valid.");
-    const timedOut = ["TimeoutError", "AbortError"].includes(error.name);
-    if (!(error instanceof ApiError || timedOut || error.message.match(/fetch|load/i))) console.error(error);
-    problem = error instanceof ApiError ? error.message : `The scheduler ${timedOut ? "did not answer in time" : "cannot be reached"}.`;
+    if (route !== latestRoute) return;
+    if (error.status === 401) return askForToken(`That token is not valid: ${error.message}.`);
+    if (!(error instanceof ApiError)) console.error(error);
+    if (error.status === 404 && route.id) content = notFound(page.noun, error.message);
+    else problem = error instanceof ApiError ? error.message : `The console has a fault: ${error.message}`;
   }
   if (route !== latestRoute) return; // a newer draw has started
-  if (!status) drawHeader(route, null);
-  if (route.path !== shownPath) main.replaceChildren(h("div"), h("div.page"));
-  shownPath = route.path;
-  const webhook = status?.admission_error && `The admission webhook: ${status.admission_error}`;
-  const config = status?.config_error && `The configuration: ${status.config_error}`;
-  // After a failure the last content stays on screen, below the error.
-  patch(main.firstChild, [problem, config, webhook].filter(Boolean).map((text) => h("p.problem", { role: "alert" }, text)));
-  if (content) patch(main.lastChild, [content]);
-  timer = setTimeout(drawIfVisible, REFRESH_MS);
+  if (!session) drawHeader(route, null);
+  redraw(() => {
+    if (route.path !== shownPath) main.replaceChildren(h("div"), h("div.page"), h("div.outcome"));
+    shownPath = route.path;
+    patch(main.children[0], problems(problem, session?.status));
+    if (content) patch(main.children[1], [content]); // after a failure the last content stays, below the error
+    patch(main.children[2], [outcome && outcomeBox(outcome)]);
+  });
+  scrollNewLog();
+  timer = setTimeout(drawIfVisible, problem ? REFRESH_MS : Math.max(REFRESH_MS, REST * (performance.now() - began)));
 }
 
 function drawIfVisible() {
   if (!document.hidden) draw();
 }
 
-function drawHeader(route, status) {
-  const link = ([page, [title]]) => h("a", { href: `#/${page}`, "aria-current": page === route.page && "page" }, title);
-  const dot = (actor) => h("span", { "data-state": actor.state, title: actor.state }, h("i.dot"), actor.name);
-  patch(header, [
-    h("a.brand", { href: "#/" }, h("img", { src: "console/logo.svg", alt: "" }), "Raykorn"),
-    h("nav", {}, Object.entries(PAGES).map(link)),
-    h("a.health", { href: "#/actors" }, status ? status.actors.map(dot) : dot({ name: "offline", state: "failed" })),
-    h("button", { onclick: () => askForToken("") }, "Sign out"),
-  ]);
-  document.title = `${route.id ?? PAGES[route.page][0]} · Raykorn`;
+function drawHeader(route, session) {
+  patch(header, headerOf(PAGES, route, session, () => askForToken("")));
+  document.title = `${route.id || (PAGES[route.page]?.title ?? "No such page")} · Raykorn`;
+}
+
+function problems(problem, status) {
+  const webhook = status?.admission_error && `The admission webhook: ${status.admission_error}`;
+  const config = status?.config_error && `The configuration: ${status.config_error}`;
+  return [problem, config, webhook].filter(Boolean).map((text) => h("p.problem", { role: "alert" }, text));
+}
+
+function outcomeBox({ text, failed }) {
+  const onclick = (event) => {
+    outcome = null;
+    event.target.parentNode.remove();
+  };
+  return h("p", { role: failed ? "alert" : "status" }, h("span", {}, text), h("button", { onclick }, "Dismiss"));
+}
+
+// Changes the query with no new entry in the history, as while someone types.
+function replace(changes) {
+  history.replaceState(history.state, "", currentRoute().with(changes));
+  draw();
+}
+
+// Runs a change to the cluster, which resolves to what to tell the user.
+async function act(change) {
+  outcome = await change().then((text) => ({ text }), (error) => ({ text: error.message, failed: true }));
+  draw();
 }
 
 function askForToken(problem) {
   clearTimeout(timer);
   signOut();
-  latestRoute = shownPath = null;
-  const onsubmit = (event) => {
-    event.preventDefault();
-    signIn(event.target.token.value);
-    draw();
-  };
+  latestRoute = shownPath = outcome = null;
   header.replaceChildren();
-  main.replaceChildren(
-    h("form.card.sign-in", { onsubmit },
-      h("h1.brand", {}, h("img", { src: "console/logo.svg", alt: "" }), "Raykorn"),
-      h("p.muted", {}, "Paste what ", h("code", {}, "raykorn token"), " prints, or open the link from ", h("code", {}, "raykorn console"), "."),
-      h("input", { type: "password", name: "token", "aria-label": "Token", placeholder: "Token", autocomplete: "current-password", required: true, autofocus: true }),
-      problem && h("p.problem", { role: "alert" }, problem),
-      h("button.primary", {}, "Sign in")));
+  main.replaceChildren(signInForm(problem, (token) => {
+    signIn(token);
+    draw();
+  }));
+  main.querySelector("input").focus();
 }
 
-addEventListener("hashchange", draw);
+addEventListener("hashchange", () => {
+  const isNewPage = currentRoute().path !== shownPath;
+  if (isNewPage) outcome = null;
+  leave(isNewPage);
+  draw();
+});
+addEventListener("storage", draw); // another tab has signed in or out
 document.addEventListener("visibilitychange", () => {
   if (hasToken()) drawIfVisible();
 });

@@ -1,7 +1,7 @@
 // Builds and updates elements. A string only ever becomes a text node, never markup.
 
 const SVG = new Set(["svg", "g", "path", "line", "text"]);
-const HANDLERS = ["onclick", "oninput", "onsubmit"];
+const HANDLERS = ["onclick", "onchange", "oninput", "onsubmit"];
 
 // h("a.id", { href }, "text") makes <a class="id" href=...>text</a>. Empty children are left out.
 export function h(name, properties = {}, ...children) {
@@ -33,7 +33,7 @@ export function patch(parent, children) {
 }
 
 function update(old, fresh) {
-  const scrolledToEnd = old.matches("pre") && old.scrollTop + old.clientHeight >= old.scrollHeight - 4;
+  const scrolledToEnd = old.matches("[data-follows]") && old.scrollTop + old.clientHeight >= old.scrollHeight - 4;
   for (const { name } of [...old.attributes]) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of fresh.attributes) {
     if (name === "style") old.style.cssText = value;
@@ -43,5 +43,5 @@ function update(old, fresh) {
   const value = fresh.value;
   patch(old, [...fresh.childNodes]);
   if (old.matches("input, select") && old !== document.activeElement) old.value = value;
-  if (scrolledToEnd) old.scrollTop = old.scrollHeight;
+  if (scrolledToEnd && old.matches("[data-follows]")) old.scrollTop = old.scrollHeight;
 }

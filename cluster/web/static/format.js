@@ -2,6 +2,8 @@
 
 export const CPU = "vcore", GPU = "nvidia.com/gpu", MEMORY = "memory";
 
+export const STATES = ["pending", "running", "succeeded", "failed", "cancelled"];
+
 const NAMES = { [CPU]: "CPU", [GPU]: "GPU" };
 const COLOURS = 8;
 
@@ -32,6 +34,17 @@ export function duration(seconds) {
   const minutes = Math.floor(seconds / 60), hours = Math.floor(minutes / 60);
   if (!hours) return `${minutes} min ${Math.floor(seconds % 60)} s`;
   return hours < 24 ? `${hours} h ${minutes % 60} min` : `${Math.floor(hours / 24)} d ${hours % 24} h`;
+}
+
+export const dateTime = (time) => new Date(time * 1000).toLocaleString("en-GB");
+export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const sum = (values) => values.reduce((total, value) => total + (value ?? 0), 0);
+export const isWithin = (queue, above) => `${queue}.`.startsWith(`${above}.`);
+export const hours = (value) => (value < 1 ? String(Number(value.toPrecision(2))) : value.toLocaleString("en", { maximumFractionDigits: 1 }));
+
+export function needs(job) {
+  if (job.groups.length) return job.groups.map((group) => `${group.count} ${group.name}`).join(" + ");
+  return `${number(job.count * (job.bundles || 1))} × ${amounts(job.resources)}`;
 }
 
 export const elapsed = (start, end) => (start ? duration((end ?? Date.now() / 1000) - start) : "");

@@ -222,6 +222,7 @@ def test_a_followed_log_piped_input_and_a_terminal_ride_out_a_restart_on_another
         user.type("", until="the scheduler does not answer")
         assert termios.tcgetattr(user.slave) == user.settings  # so Ctrl-C would end the wait
         (cluster.folder / "over").touch()
+        cluster.state.api_port.unlink()
         cluster.up()
         user.type("", until="the scheduler is back")
         user.type("echo re$kept; exit\r", until="re4")
