@@ -7,7 +7,7 @@ from raykorn.actors.store.database import Dialect
 from raykorn.actors.store.tables import json_list
 from raykorn.protocol.jobs import RAY_REQUEST
 
-JobSort = Literal["id", "name", "state", "queue", "user"]
+JobSort = Literal["id", "name", "state", "queue", "user", "age"]
 
 
 class Filter(NamedTuple):
@@ -53,7 +53,7 @@ class Filter(NamedTuple):
         if sort == "name":
             shown, values = self._shown_name(sql)
             return f"lower({shown})", values
-        return "number" if sort == "id" else f'"{sort}"', []
+        return {"id": "number", "age": "-number"}.get(sort, f'"{sort}"'), []
 
     def _shown_name(self, sql: Dialect) -> tuple[str, list[str]]:
         """A job's name as the searcher sees it, so that nothing depends on a hidden command."""

@@ -71,7 +71,8 @@ MIGRATIONS = (
             f"""UPDATE jobs SET name = (
                 SELECT substr(group_concat(value, ' '), 1, {SEARCHED_LENGTH})
                 FROM json_each(CAST(body AS TEXT), '$.spec.command')
-            ) WHERE coalesce(length(json_extract(CAST(body AS TEXT), '$.spec.name')), 0) = 0""",
+            ) WHERE json_valid(CAST(body AS TEXT))
+                AND coalesce(length(json_extract(CAST(body AS TEXT), '$.spec.name')), 0) = 0""",
             # The shim holds capacity in blocks, which outlive the tasks that use them.
             "CREATE TABLE blocks (id INTEGER PRIMARY KEY, body BLOB NOT NULL)",
             # Usage by the hour and by the day. Only the API reads it, and so only after `up`.

@@ -43,7 +43,7 @@ async def list_nodes(
     return offset_page(request, found, offset, total)
 
 
-@router.get("/nodes/{name}", **documented(NodeDetails))
+@router.get("/nodes/{name:path}", **documented(NodeDetails))
 async def get_node(service: Anyone, name: str) -> Response:
     """With the tasks that hold it."""
     found = await service.actors.core().node(name)

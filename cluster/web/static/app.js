@@ -75,7 +75,10 @@ function drawIfVisible() {
 }
 
 function drawHeader(route, session) {
-  patch(header, headerOf(PAGES, route, session, () => askForToken("")));
+  patch(header, headerOf(PAGES, route, session, () => {
+    signOut();
+    draw();
+  }));
   document.title = `${route.id || (PAGES[route.page]?.title ?? "No such page")} · Raykorn`;
 }
 
@@ -107,13 +110,13 @@ async function act(change) {
 
 function askForToken(problem) {
   clearTimeout(timer);
-  signOut();
   latestRoute = shownPath = outcome = null;
   header.replaceChildren();
-  main.replaceChildren(signInForm(problem, (token) => {
+  const form = signInForm(problem, (token) => {
     signIn(token);
     draw();
-  }));
+  });
+  patch(main, [form]); // another tab may cause this while someone types here
   main.querySelector("input").focus();
 }
 

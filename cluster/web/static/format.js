@@ -30,17 +30,20 @@ export function resourceNames(resources) {
 
 export function duration(seconds) {
   if (seconds < 1) return `${Number((Math.max(seconds, 0) * 1000).toPrecision(2))} ms`;
-  if (seconds < 60) return `${Number(seconds.toPrecision(2))} s`;
+  if (seconds < 60) return `${Math.min(Number(seconds.toPrecision(2)), 59)} s`;
   const minutes = Math.floor(seconds / 60), hours = Math.floor(minutes / 60);
   if (!hours) return `${minutes} min ${Math.floor(seconds % 60)} s`;
   return hours < 24 ? `${hours} h ${minutes % 60} min` : `${Math.floor(hours / 24)} d ${hours % 24} h`;
 }
 
-export const dateTime = (time) => new Date(time * 1000).toLocaleString("en-GB");
+export const dateTime = (time) => new Date(time * 1000).toLocaleString("sv"); // as in 2027-01-31 09:30:00
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const sum = (values) => values.reduce((total, value) => total + (value ?? 0), 0);
 export const isWithin = (queue, above) => `${queue}.`.startsWith(`${above}.`);
-export const hours = (value) => (value < 1 ? String(Number(value.toPrecision(2))) : value.toLocaleString("en", { maximumFractionDigits: 1 }));
+
+export function hours(value) {
+  return value > 0 && value < 0.001 ? "<0.001" : value.toLocaleString("en", { maximumFractionDigits: value < 1 ? 3 : 1 });
+}
 
 export function needs(job) {
   if (job.groups.length) return job.groups.map((group) => `${group.count} ${group.name}`).join(" + ");

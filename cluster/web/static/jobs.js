@@ -17,7 +17,7 @@ const COLUMNS = [
   { title: "User", cell: (job) => job.user, sort: "user" },
   { title: "Needs", cell: needs },
   { title: "Done", cell: (job) => `${number(job.count - job.counts.pending - job.counts.running)} of ${number(job.count)}` },
-  { title: "Age", cell: (job) => elapsed(job.submitted) },
+  { title: "Age", cell: (job) => elapsed(job.submitted), sort: "age" },
   { title: "Reason", cell: (job) => note(job.reason) },
 ];
 

@@ -58,7 +58,7 @@ function limits(route, chain) {
 }
 
 function userLimits(route, limits) {
-  const who = ({ kind, name }) => (name === "*" ? `any other ${kind}` : `${kind} ${name}`);
+  const who = ({ kind, name }) => (name === "*" ? `each ${kind} with no limit by name` : `${kind} ${name}`);
   const most = ({ max, max_jobs }) => [amounts(max), max_jobs && plural(max_jobs, "job")].filter(Boolean).join(", ");
   return wholeTable(paging(route, "each.", PAGE), [
     { title: "For", cell: who, sort: who },
@@ -112,7 +112,7 @@ function inWords(policies, isLeaf) {
     "May be preempted": policies.preemption === "disabled" ? "never" : policies.min_runtime ? `after ${duration(policies.min_runtime)}` : "at any time",
     "Packs GPUs": policies.packs_gpus ? "yes" : "no",
     "Highest priority": policies.max_priority ?? "any",
-    "Default time limit": orNone(policies.default_time_limit),
+    "Default time limit": orNone(policies.default_time_limit ?? policies.max_time_limit),
     "Longest time limit": orNone(policies.max_time_limit),
   };
 }

@@ -61,6 +61,6 @@ function merge(rows) {
 function usedOfGranted(row, name) {
   const granted = row.hours[name], used = row.used[name];
   if (!granted) return null;
-  const measured = used === undefined ? "use not measured" : `${hours(used)} ${name === MEMORY ? "at peak" : "used"} · ${Math.round((100 * used) / granted)}%`;
+  const measured = used === undefined ? "no use measured" : `${hours(used)} ${name === MEMORY ? "at peak" : "used"} · ${Math.round((100 * used) / granted)}%`;
   return meter(`${hours(granted)} granted`, measured, used ?? 0, granted);
 }

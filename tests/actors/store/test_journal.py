@@ -11,6 +11,7 @@ from raykorn.actors.store.address import connect
 from raykorn.actors.store.copying import copy_journal
 from raykorn.actors.store.journal import Filter, Journal, JournalError
 from raykorn.actors.store.records import (
+    FIRST_PLACEHOLDER,
     AdminEntry,
     Block,
     Bundle,
@@ -115,6 +116,40 @@ def test_jobs_are_found_by_each_filter(journal):
     assert [(filters, numbers(journal, **filters)) for filters, _ in expected] == expected
     assert journal.count(Filter(finished=True)) == {"pending": 1, "running": 1, "failed": 1}
     assert journal.states([2, 13, 99]) == {2: "running", 13: "failed"}
+
+
+def test_a_command_is_searched_and_sorted_by_only_where_it_may_be_seen(journal):
+    jobs = [job(1, user="omar", queue="root.ml.a"), job(2, name="m", queue="root.b"), job(3)]
+    for one, word in zip(jobs, ("zebra", "hidden", "ant"), strict=True):
+        one.spec = msgspec.structs.replace(one.spec, command=["run", word, "--fast"])
+    journal.commit(0, Changes(jobs))
+
+    def by_name(**filters):
+        return journal.sorted_numbers(Filter(True, **filters), "name", False, 0, 9)
+
+    assert numbers(journal, search="--FAST") == [1, 3]
+    assert numbers(journal, search="zebra --fast", searcher="ines") == []
+    assert numbers(journal, search="zebra", searcher="mei", administered=["root.m"]) == []
+    assert numbers(journal, search="zebra", searcher="mei", administered=["root.ml"]) == [1]
+    assert (by_name(), by_name(searcher="mei")) == ([2, 3, 1], [1, 3, 2])
+    assert journal.sorted_numbers(Filter(True), "user", True, 1, 1) == [3]
+    assert journal.sorted_numbers(Filter(True), "age", False, 0, 2) == [3, 2]
+    assert journal.count_by(Filter(False), "user") == {
+        "ines": {"pending": 2},
+        "omar": {"pending": 1},
+    }
+
+
+def test_tasks_are_counted_and_paged_by_the_state_that_users_see(journal):
+    done = {"stage": Stage.DONE, "outcome": Outcome.FAILED}
+    kinds = [{}, {"started": 1.0}, {"stage": Stage.ENDED}, done, {}, done]
+    common = {"job": 1, "attempt": 1, "stage": Stage.WAITING, "since": 0.0}
+    tasks = [Task(index=index, **common | kind) for index, kind in enumerate(kinds)]
+    journal.commit(0, Changes([job(1)], [*tasks, Task(index=FIRST_PLACEHOLDER, **common)]))
+    for state, indexes in {"pending": [0, 4], "running": [1, 2], "failed": [3, 5]}.items():
+        assert [task.index for task in journal.tasks_in(1, state, range(9))] == indexes
+        assert [task.index for task in journal.tasks_in(1, state, range(1, 2))] == indexes[1:]
+    assert journal.count_tasks(job(1), "pending") == 2
 
 
 def test_wildcards_match_alike_in_both(path, database):

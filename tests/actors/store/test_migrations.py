@@ -87,6 +87,15 @@ def test_a_journal_of_format_1_opens_whole(old):
     assert (live.settings.drained, live.counters.job) == (["b"], 3)
 
 
+def test_a_migrated_job_is_searched_as_a_new_one_is(old):
+    prepare_journal(old)
+    with closing(Journal.open(old, writable=False)) as journal:
+        jobs = journal.jobs(finished=True)
+    assert any(not job.spec.name and len(job.spec.command) > 1 for job in jobs)
+    names = query(old, "SELECT name FROM jobs ORDER BY number")
+    assert names == [(job.spec.name or " ".join(job.spec.command),) for job in jobs]
+
+
 def test_a_migrated_journal_has_the_schema_of_a_new_one(old, tmp_path):
     new = tmp_path / "new.db"
     prepare_journal(old)
