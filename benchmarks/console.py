@@ -1,4 +1,4 @@
-"""How long the requests behind the console's pages take, with 10,000 jobs waiting."""
+"""How long the requests behind the console's pages take, with very many jobs and tasks."""
 
 import statistics
 import time
@@ -9,21 +9,41 @@ from scratch import scratch_cluster
 from raykorn.cluster import Client
 from raykorn.cluster.client.api import Api
 
-PATHS = ["/queues", "/counts", "/jobs?all=1&order=newest&limit=51", "/jobs/9000/why", "/nodes"]
+PATHS = [
+    *("/queues", "/queues/root", "/counts", "/counts/queue", "/nodes"),
+    "/jobs?all=1&sort=id&descending=1&limit=50",
+    "/jobs?all=1&sort=name&search=sleep&offset=9000&limit=50",
+    "/jobs/9000/why",
+]
+TASKS = 100_000
+TASK_PATHS = [
+    "tasks?state=failed&limit=20",
+    f"tasks?offset={TASKS - 20}",
+    "trace?own=1",
+    "?limit=0",
+]
 
 
 def main() -> None:
     with scratch_cluster("backend: simulated") as raykorn, ThreadPoolExecutor(32) as threads:
         url, token = raykorn.up()["api_url"], raykorn("token")["token"]
         client, api = Client(url, token), Api(url, token)
+        groups = [
+            {"name": "good", "command": ["true"], "count": TASKS - 1},
+            {"name": "bad", "command": ["false"]},
+        ]
+        large = api.call("POST", "/jobs", {"job": {"groups": groups, "cpu": 0.01, "memory": "1Mi"}})
+        while not api.job(large["id"], wait=10)["finished"]:
+            pass
         list(threads.map(client.submit, [["sleep", "900"]] * 10_000))
-        for path in PATHS:
+        of_tasks = (f"/jobs/{large['id']}/{path}".replace("/?", "?") for path in TASK_PATHS)
+        for path in (*PATHS, *of_tasks):
             times = []
             for _ in range(5):
                 start = time.perf_counter()
                 api.call("GET", path)
                 times.append(time.perf_counter() - start)
-            print(f"{path:36} {statistics.median(times) * 1000:4.0f} ms")
+            print(f"{path:58} {statistics.median(times) * 1000:4.0f} ms")
 
 
 if __name__ == "__main__":

@@ -41,6 +41,11 @@ def submission(job: Job) -> SpanRecord:
     return root
 
 
+def missing_root(job: Job) -> list[SpanRecord]:
+    """A job that an earlier release accepted has none yet."""
+    return [] if job.has_trace else [submission(job)]
+
+
 def whole(job: Job, now: float) -> SpanRecord:
     """From its acceptance to its end."""
     outcome = job.state if job.finished is not None else ""

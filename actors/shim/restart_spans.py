@@ -45,15 +45,16 @@ def spans_of(journal: Journal, restart: Restart) -> list[SpanRecord]:
         lifecycle_key(actor, restart.stopped_epoch, STOP),
         lifecycle_key(actor, restart.started_epoch, START),
     )
-    spans = []
+    roots, spans = [], []
     for job, task in islice(_candidates(journal, start), MAX_RECORDS):
         if task is None and job.submitted <= end:
+            roots += job_spans.missing_root(job)
             spans.append(job_spans.span(job, name, start, end, "", about, tag))
-        elif task and task_spans.began(task) <= end and not _ended_before(task, start):
+        elif task and _lived_through(task, restart):
             spans.append(task_spans.span(job, task, name, start, end, "", about, tag))
     for span in spans:
         span.links = links
-    return spans
+    return roots + spans
 
 
 def of_unanswered(journal: Journal, store: Path, restart: Restart) -> Iterator[SpanRecord]:
@@ -88,5 +89,10 @@ def _candidates(journal: Journal, since: float) -> Iterator[tuple[Job, Task | No
             yield from ((job, task) for task in chain(journal.live_tasks_of(job.number), done))
 
 
-def _ended_before(task: Task, time: float) -> bool:
-    return task.stage in (Stage.ENDED, Stage.DONE) and task.since < time
+def _lived_through(task: Task, restart: Restart) -> bool:
+    began = task_spans.began(task)
+    if task.stage in (Stage.ENDED, Stage.DONE):
+        has_no_trace = task.pod and began == task.since  # it had ended when it was first seen
+        if has_no_trace or task.since < restart.stopped_at:
+            return False
+    return began <= restart.started_at

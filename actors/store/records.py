@@ -221,6 +221,7 @@ class Job(Struct, omit_defaults=True, eq=False):
     avoided: str = ""  # for a while, it keeps off this node, where its tasks fail at once
     first_spec: str = ""  # once `spec` has been changed, the digest of it as it was submitted
     has_new_time_limit: bool = False  # an update has changed it, so a node may have an older one
+    has_trace: bool = False  # the root of its own trace was recorded, as a release may not have
     last_requeue: list[str] = []  # the idempotency keys of the latest, each with its index
 
     @property

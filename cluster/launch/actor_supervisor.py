@@ -184,6 +184,7 @@ class ActorSupervisor:
             if actor.running_since is None and not has_stopped_itself and actor.epoch:
                 actor.tracer.cut_short(actor.epoch, actor.launched, ended, actor.error + where)
             if self._is_failure_final:
+                actor.state = LifecycleState.FAILED
                 raise RaykornError(f"the {name} failed to start{where}: {actor.error}")
             log.warning("the %s of epoch %d ended%s: %s", name, actor.epoch, where, actor.error)
             backoff = self._count_failure(actor, died)
@@ -276,8 +277,8 @@ class ActorSupervisor:
         """The shim knows which tasks lived through it, and may be restarting too."""
         try:
             await ActorProxies(self.call).shim(RESTART_TRACE_TIMEOUT).trace_restart(restart)
-        except RaykornError as error:
-            log.warning("the %s's restart is not in tasks' traces: %s", restart.actor, error)
+        except Exception as error:  # no fault of tracing may stop the scheduler
+            log.warning("the %s's restart is not traced: %s", restart.actor, describe(error))
 
     async def _health(self, actor: ManagedActor, after: float, timeout: float) -> Health:
         share = ProcessShare(actor.process) if actor.process else machine_share

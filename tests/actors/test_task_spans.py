@@ -4,9 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from raykorn.actors.shim import job_spans, restart_spans
-from raykorn.actors.shim.jobs.state import State
-from raykorn.cluster.tools.simulator.invariants import Invariant
-from raykorn.cluster.tools.simulator.run import simulate
+from raykorn.actors.store.records import Changes
 from raykorn.protocol import backend as b
 from raykorn.protocol.actor_calls import Restart
 from raykorn.tracing.spans import SUBMIT, depth_first, orphans, span_id, span_of, trace_id
@@ -193,10 +191,17 @@ def test_a_submission_that_died_with_the_shim_gets_the_parents_of_its_ask(tmp_pa
     assert paths(rig, "job-3.0") == [f"{ASKED} > allocate > dispatch allocation"]
 
 
-def test_a_simulated_run_fails_if_a_span_lacks_its_parent(monkeypatch):
-    assert simulate(1).failure == ""
-    monkeypatch.setattr(State, "trace_wait", lambda *_, **__: None)
-    assert simulate(1).violated is Invariant.TRACES_ARE_WHOLE
+def test_a_job_of_an_earlier_release_gets_the_root_that_it_lacks():
+    rig = Rig()
+    rig.submit("sleep 5")
+    rig.wait(1)
+    job = rig.job(1)
+    job.has_trace = False
+    rig.journal.commit(rig.epochs["shim"], Changes([job]))
+    rig.spans_by_actor.clear()
+    rig.restart("shim")
+    rig.wait(10)
+    assert paths(rig, "job-1") == ["submit job > job", "submit job > task"]
 
 
 def test_a_victim_and_its_preemptor_name_and_link_each_other():

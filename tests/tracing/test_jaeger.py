@@ -316,7 +316,8 @@ def test_a_newer_jaeger_is_sent_otlp_and_a_missing_one_is_explained(tmp_path, mo
 def test_a_collector_that_is_down_holds_up_neither_work_nor_down(cluster):
     cluster.configure(extra="backend: simulated")
     cluster.env["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://127.0.0.1:{reserved_port()}"
-    cluster.up()
+    cluster.env |= {"OTEL_TRACES_EXPORTER": "otlp,console", "OTEL_EXPORTER_OTLP_PROTOCOL": "GRPC"}
+    assert "warning: OTEL_TRACES_EXPORTER: 'console' is not" in cluster.up().stderr
     cluster.wait(cluster.submit("true", count=500, cpu="10m", memory="1Mi"))
     cluster.run("down")
     log = read(cluster.state.logs / "supervisor.log")

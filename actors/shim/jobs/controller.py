@@ -105,7 +105,7 @@ class JobController:
         if job is None or job.queue:
             return
         by = job.submitted_by.user if job.submitted_by else job.user
-        job.accepted, job.submitted_by = state.now, None
+        job.accepted, job.submitted_by, job.has_trace = state.now, None, True
         self.set_queue(job, message.queue)
         del self._admitting[job.request]
         if message.time_limit and not job.spec.time_limit:
@@ -383,7 +383,7 @@ class JobController:
         job.finished, job.held_by = state.now, ""
         if job.queue:
             state.events.append(history.ending(job))
-            state.spans.append(job_spans.whole(job, state.now))
+            state.spans += [*job_spans.missing_root(job), job_spans.whole(job, state.now)]
         state.save(job)
         state.core.send(m.RemoveApp(job.id, job.state == FAILED))
         self._forget(job)

@@ -158,7 +158,7 @@ class Recorder:
     def accept(self, job: Job, queue: str, tasks: Iterable[Task]) -> Iterator[None]:
         """Yields after each task."""
         if not job.queue:
-            job.queue, job.accepted = queue, self.now
+            job.queue, job.accepted, job.has_trace = queue, self.now, True
             self.budgets.watch(queue)
             self._save(job)
             self._spans.append(job_spans.submission(job))
@@ -250,7 +250,7 @@ class Recorder:
         _conclude(job, failure, self.now)
         self._changes.events.append(history.ending(job))
         if job.queue:
-            self._spans.append(job_spans.whole(job, self.now))
+            self._spans += [*job_spans.missing_root(job), job_spans.whole(job, self.now)]
         self._save(job)
 
     def end_unmatched(self, pods: Mapping[str, Pod]) -> Iterator[None]:

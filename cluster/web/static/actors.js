@@ -18,8 +18,10 @@ export default async function actors(route, { status }) {
     { title: "Restarts", cell: (actor) => actor.restarts, sort: (actor) => actor.restarts },
     { title: "Last failure", cell: (actor) => note(actor.last_error) },
   ];
-  const traceCard = ([id, spans]) =>
-    card(`${spans[0].name}, epoch ${spans[0].attributes["raykorn.epoch"]}`, jaegerLink(status, id), waterfall(spans, status));
+  const traceCard = ([id, spans]) => {
+    const title = `${spans[0].name}, epoch ${spans[0].attributes["raykorn.epoch"]}`;
+    return Object.assign(card(title, jaegerLink(status, id), waterfall(spans, status)), { id });
+  };
   return [
     card("Actors", h("span.muted", {}, `${status.backend} backend · Ray at ${status.ray_address}`),
       wholeTable(paging(route, "", status.actors.length), columns, status.actors)),

@@ -17,8 +17,9 @@ history.scrollRestoration = "manual";
 enter();
 
 document.addEventListener("click", (event) => {
-  const link = event.target.closest("a[data-show]");
+  const link = event.target.closest("a[href][data-show]");
   clickedCard = link && (link.dataset.show || link.closest(".card").id);
+  if (link?.href === location.href) show(document.getElementById(clickedCard) ?? main); // no navigation follows
 }, { capture: true });
 
 // Call this when the URL has changed, while the old page is still on screen.

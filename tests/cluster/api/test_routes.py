@@ -47,7 +47,8 @@ def test_only_its_owner_its_queues_admins_and_the_clusters_admins_may_touch_a_jo
     assert submit(running, omar, "same key") != job
     for method, tail in [
         ("POST", "/cancel"),
-        *(("GET", t) for t in ("", ".0/log", "/why", "/trace")),
+        *(("GET", t) for t in ("", ".0/log", "/why", "/trace", "/trace?own=1", "/tasks")),
+        ("GET", "/log/matches?text=a"),
     ]:
         status, _, body = running.http(method, f"/v1/jobs/{job}{tail}", token=omar)
         assert (status, json.loads(body)) == (403, {"error": f"{job} belongs to ines"})
@@ -196,7 +197,9 @@ def test_replies_are_as_the_openapi_document_says(running):
     for path, operations in document["paths"].items():
         content = operations.get("get", {}).get("responses", {}).get("200", {}).get("content", {})
         if schema := content.get("application/json", {}).get("schema"):
-            body = get(running, path.format(id=job, name="shim", digest="0" * 64) + f"?name={job}")
+            name = {"queues": "root.two", "nodes": "a"}.get(path.split("/")[-2], "shim")
+            url = path.format(id=job, name=name, by="user", digest="0" * 64)
+            body = get(running, f"{url}?name={job}&text=a")
             jsonschema.validate(body, schema | {"components": document["components"]})
             checked += 1
     assert checked >= 15

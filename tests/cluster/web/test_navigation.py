@@ -86,6 +86,7 @@ def test_jobs_are_searched_sorted_and_paged_and_back_returns_to_the_place(page, 
     expect(position).to_have_text("1 to 50 of 61")
 
 
+@pytest.mark.long
 def test_a_tab_recovers_after_down_and_up_with_a_free_port(browser, cluster):
     cluster.configure(extra="backend: simulated", port=0)
     cluster.up()

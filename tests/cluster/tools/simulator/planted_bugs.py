@@ -378,8 +378,8 @@ def leave_the_asks_of_a_held_job_with_the_core(patch):
 def forget_how_many_tasks_ran_before_a_restart(patch):
     slices = Recovery.slices
 
-    def recover_and_forget(self):
-        yield from slices(self)
+    def recover_and_forget(self, spans_were_lost):
+        yield from slices(self, spans_were_lost)
         self._attempts.asks._active.clear()
 
     patch(Recovery, "slices", recover_and_forget)
@@ -445,3 +445,11 @@ def leave_fence_after_out_of_an_attempts_record(patch):
         note_end(self, task)
 
     patch(Fencing, "note_end", with_no_time)
+
+
+# Traces
+
+
+@caught_by(Invariant.TRACES_ARE_WHOLE, seed=0)
+def end_no_wait_span(patch):
+    patch(State, "trace_wait", lambda *_, **__: None)
