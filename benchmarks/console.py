@@ -16,27 +16,19 @@ PATHS = [
     "/jobs/9000/why",
 ]
 TASKS = 100_000
-TASK_PATHS = [
-    "tasks?state=failed&limit=20",
-    f"tasks?offset={TASKS - 20}",
-    "trace?own=1",
-    "?limit=0",
-]
+# A filter reads the tasks up to its last match, so the last page of a state is the slowest.
+TASK_PATHS = [f"/tasks?state=succeeded&offset={TASKS - 20}", "/trace?own=1", "?limit=0"]
 
 
 def main() -> None:
     with scratch_cluster("backend: simulated") as raykorn, ThreadPoolExecutor(32) as threads:
         url, token = raykorn.up()["api_url"], raykorn("token")["token"]
         client, api = Client(url, token), Api(url, token)
-        groups = [
-            {"name": "good", "command": ["true"], "count": TASKS - 1},
-            {"name": "bad", "command": ["false"]},
-        ]
-        large = api.call("POST", "/jobs", {"job": {"groups": groups, "cpu": 0.01, "memory": "1Mi"}})
-        while not api.job(large["id"], wait=10)["finished"]:
+        large = client.submit(["true"], count=TASKS, cpu=0.01, memory="1Mi")
+        while not api.job(large, wait=10)["finished"]:
             pass
         list(threads.map(client.submit, [["sleep", "900"]] * 10_000))
-        of_tasks = (f"/jobs/{large['id']}/{path}".replace("/?", "?") for path in TASK_PATHS)
+        of_tasks = (f"/jobs/{large}{path}" for path in TASK_PATHS)
         for path in (*PATHS, *of_tasks):
             times = []
             for _ in range(5):

@@ -28,6 +28,8 @@ from raykorn.tracing.spans import (
 )
 
 MAX_UNCREATED_TRACED = 100
+# More would slow a recovery, and overflow the dispatcher's export. A later ask's grant has no hop.
+MAX_SNAPSHOT_HOPS = 20_000
 WAITING_STAGES = (Stage.WAITING, Stage.QUEUED)  # the span `wait` covers these
 
 
@@ -142,6 +144,18 @@ def run(job: Job, task: Task, now: float) -> SpanRecord:
 def ask_hop(task: Task) -> Hop:
     is_waiting = task.stage in WAITING_STAGES
     return task.key, ASK, tagged(WAIT, str(phase_start(task))) if is_waiting else ATTEMPT
+
+
+class SnapshotHops:
+    """Those of the asks in one snapshot for the core."""
+
+    def __init__(self) -> None:
+        self._left = MAX_SNAPSHOT_HOPS
+
+    def of(self, tasks: Iterable[Task]) -> list[Hop]:
+        hops = [ask_hop(task) for task in tasks] if self._left > 0 else []
+        self._left -= len(hops)
+        return hops
 
 
 def placeholder_hops(gang: Iterable[Task]) -> list[Hop]:

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from raykorn.actors.shim import job_spans, restart_spans
+from raykorn.actors.shim import job_spans, restart_spans, task_spans
 from raykorn.actors.store.records import Changes
 from raykorn.protocol import backend as b
 from raykorn.protocol.actor_calls import Restart
@@ -85,6 +85,17 @@ def test_a_grant_after_a_restart_is_under_the_ask_that_the_snapshot_brought(acto
     rig.restart(actor)
     rig.wait(10)
     assert paths(rig, "job-2.0") == sorted([ASKED, GRANTED, STARTED, RELEASED])
+
+
+def test_beyond_a_snapshots_bound_a_grant_is_under_its_attempt(monkeypatch):
+    monkeypatch.setattr(task_spans, "MAX_SNAPSHOT_HOPS", 1)
+    rig = Rig()
+    rig.submit("sleep 5", cpu=2, count=3)
+    rig.wait(1)
+    rig.restart("core")
+    rig.wait(20)
+    assert GRANTED in paths(rig, "job-1.1")
+    assert GRANTED.replace(ASKED, "submit > attempt") in paths(rig, "job-1.2")
 
 
 def test_a_new_placeholder_manager_continues_a_gangs_trace():

@@ -31,6 +31,7 @@ class Snapshots:
         self._jobs = jobs
         self._configuration = configuration
         self._updates = updates
+        self._hops = task_spans.SnapshotHops()  # of the core's latest snapshot
 
     @property
     def can_go_on(self) -> bool:
@@ -38,6 +39,7 @@ class Snapshots:
 
     def begin_for_core(self, past_usage: list[m.PastUse]) -> None:
         state, send = self._state, self._state.core.send
+        self._hops = task_spans.SnapshotHops()
         self._slots.close_all()
         for number in self._asks.core_restarted():
             self._jobs.look_again(number)
@@ -91,11 +93,11 @@ class Snapshots:
             if slot := self._slots.of(tasks[0]):
                 slots[slot] = None
                 continue
-            hops = [task_spans.ask_hop(task) for task in tasks if task.stage is Stage.WAITING]
+            hops = self._hops.of(tasks) if tasks[0].stage is Stage.WAITING else []
             for message in translate.asks(job, tasks, outlasts):
                 send(message, hops)  # those that wait have only one message
         for slot in slots:
             *asks, closed = translate.closed_slot(job, slot.name, list(slot.members), outlasts)
             for ask, task in zip(asks, slot.members, strict=True):
-                send(ask, [task_spans.ask_hop(task)])
+                send(ask, self._hops.of([task]))
             send(closed)

@@ -248,12 +248,13 @@ class PodShim(StateMachine):
                     send(app.request)
                 yield
         # Allocations go first, so that a gang's placeholders arrive before its real pods' asks.
+        hops = task_spans.SnapshotHops()
         for has_node in (True, False):
             for managed in state.by_key.values():
                 assert managed.ask
                 assert managed.task
                 if bool(managed.node) == has_node:
-                    send(managed.ask, [] if has_node else [task_spans.ask_hop(managed.task)])
+                    send(managed.ask, [] if has_node else hops.of([managed.task]))
                 yield
         send(m.SnapshotEnd())
         for reload in self.configuration.unanswered():

@@ -28,7 +28,7 @@ from raykorn.tracing.spans import Span, parse_traceparent
 
 router = APIRouter(prefix="/v1")
 
-SORTED_SLICE = 25  # jobs, each of which may have megabytes
+SORTED_SLICE = 50  # jobs, each of which may have megabytes
 
 State = Literal["", "pending", "running", "succeeded", "failed", "cancelled"]
 
