@@ -75,9 +75,9 @@ class Spool:
             yield segment
 
 
-def spooled(folder: Path, cluster: str) -> list[Segment]:
-    """Every actor's, for a reader."""
-    return [_read(path) for path in _files(folder, cluster, "*")]
+def spooled(folder: Path, cluster: str, actor: str = "*") -> list[Segment]:
+    """For a reader, which should read the store next, so as to miss nothing that moves there."""
+    return [_read(path) for path in _files(folder, cluster, actor)]
 
 
 def _files(folder: Path, cluster: str, actor: str) -> list[Path]:

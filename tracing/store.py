@@ -119,7 +119,7 @@ def read_lifecycle_traces(folder: Path, cluster: str, subjects: Sequence[str]) -
 
 def records_since(folder: Path, cluster: str, actor: str, since: float) -> list[SpanRecord]:
     """Those of one actor that ended at this time or later, in the order of their ends."""
-    found: list[SpanRecord] = []
+    found = [record for segment in spooled(folder, cluster, actor) for record in segment.records]
     query = "SELECT records FROM batches WHERE cluster = ? ORDER BY last DESC"
     with _reading(folder / f"{actor}.db") as db:
         for (batch,) in db.execute(query, [cluster]):
@@ -127,7 +127,8 @@ def records_since(folder: Path, cluster: str, actor: str, since: float) -> list[
             if not (late := [record for record in records if (record.end or 0) >= since]):
                 break
             found += late
-    return sorted(found, key=lambda record: record.end or 0)
+    unique = {(one.key, one.name, one.tag): one for one in found if (one.end or 0) >= since}
+    return sorted(unique.values(), key=lambda record: record.end or 0)
 
 
 @contextmanager

@@ -50,6 +50,8 @@ def spans_of(journal: Journal, restart: Restart) -> list[SpanRecord]:
         if task is None and job.submitted <= end:
             roots += job_spans.missing_root(job)
             spans.append(job_spans.span(job, name, start, end, "", about, tag))
+        elif task and job.waiting_for:  # it has no attempt yet
+            spans.append(task_spans.span(job, task, name, start, end, "", about, tag, SUBMIT))
         elif task and _lived_through(task, restart):
             spans.append(task_spans.span(job, task, name, start, end, "", about, tag))
     for span in spans:
@@ -61,7 +63,13 @@ def of_unanswered(journal: Journal, store: Path, restart: Restart) -> Iterator[S
     """The parents of the asks of the submissions that ended with the previous shim."""
     cluster, end = journal.cluster(), restart.stopped_at
     hops = records_since(store, cluster, DISPATCHER, end - UNANSWERED_FOR)
-    asks = {hop.key: hop for hop in hops if hop.name == f"{DISPATCH} {ASK}" and hop.start <= end}
+    asks = {
+        hop.key: hop
+        for hop in hops
+        # The tag begins with the sender's epoch. When that shim died may be only an estimate.
+        if hop.name == f"{DISPATCH} {ASK}"
+        and int(hop.tag.partition(".")[0]) < restart.started_epoch
+    }
     jobs = {key: parse_id(key.partition(".")[0])[0] for key in asks}
     accepted = journal.states(set(jobs.values()))
     if not (unknown := [key for key, job in jobs.items() if job not in accepted]):
@@ -85,6 +93,8 @@ def _candidates(journal: Journal, since: float) -> Iterator[tuple[Job, Task | No
     for job in chain(takewhile(lambda job: (job.finished or 0) >= since, ended), live):
         if job.queue:
             yield job, None
+            if job.waiting_for and job.has_trace:
+                yield from ((job, task) for task in task_spans.uncreated_tasks(job))
             done = journal.last_done_tasks(job.number, LATEST_ENDED) if job.results else []
             yield from ((job, task) for task in chain(journal.live_tasks_of(job.number), done))
 

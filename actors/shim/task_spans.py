@@ -6,7 +6,7 @@ start, and with that its id, comes from the journal's record.
 
 from collections.abc import Iterable, Mapping
 
-from raykorn.actors.store.records import Job, Outcome, Stage, Task
+from raykorn.actors.store.records import NOT_ASKING, Job, Outcome, Stage, Task
 from raykorn.protocol.messages import Batch, Hop
 from raykorn.tracing.spans import (
     ASK,
@@ -27,7 +27,7 @@ from raykorn.tracing.spans import (
     tagged,
 )
 
-MAX_UNCREATED_TRACED = 100
+MAX_UNCREATED_TRACED = 100  # so many of a job's tasks have a trace from its acceptance on
 # More would slow a recovery, and overflow the dispatcher's export. A later ask's grant has no hop.
 MAX_SNAPSHOT_HOPS = 20_000
 WAITING_STAGES = (Stage.WAITING, Stage.QUEUED)  # the span `wait` covers these
@@ -69,8 +69,13 @@ def submission(job: Job, task: Task, error: str = "") -> SpanRecord:
 
 
 def uncreated_tasks(job: Job) -> list[Task]:
-    """Stand-ins for the first of the tasks that a dependency keeps from being created."""
+    """Stand-ins for its first tasks, which a dependency may keep from being created."""
     return [uncreated_task(job, index) for index in job.spec.indexes(range(MAX_UNCREATED_TRACED))]
+
+
+def has_early_root(job: Job, task: Task) -> bool:
+    """Whether it is among those, so that its `submit` was recorded with its job's."""
+    return job.has_trace and (job.spec.position(task.index) or 0) < MAX_UNCREATED_TRACED
 
 
 def uncreated_task(job: Job, index: int) -> Task:
@@ -110,7 +115,7 @@ def back_off(job: Job, task: Task, now: float) -> SpanRecord:
 
 
 def held(job: Job, task: Task, now: float, error: str = "") -> SpanRecord:
-    limit = job.spec.max_running
+    limit = 0 if job.held_by else job.spec.max_running
     reason = f"at most {limit} of its job's tasks may run at once" if limit else "its job was held"
     return span(job, task, HELD, task.since, now, error, {"waited_for": reason}, str(task.since))
 
@@ -147,13 +152,14 @@ def ask_hop(task: Task) -> Hop:
 
 
 class SnapshotHops:
-    """Those of the asks in one snapshot for the core."""
+    """Those of one snapshot for the core, whose grants and evictions go under them."""
 
     def __init__(self) -> None:
         self._left = MAX_SNAPSHOT_HOPS
 
     def of(self, tasks: Iterable[Task]) -> list[Hop]:
-        hops = [ask_hop(task) for task in tasks] if self._left > 0 else []
+        asking = (task for task in tasks if task.stage not in (*NOT_ASKING, Stage.ENDED))
+        hops = list(map(ask_hop, asking)) if self._left > 0 else []
         self._left -= len(hops)
         return hops
 

@@ -1,5 +1,6 @@
-"""Finds the lines of a log that have a text in them, in any case."""
+"""Finds the lines of a log that have a text in them, ignoring case and colours."""
 
+import re
 from collections.abc import Iterator
 
 from raykorn.cluster.node.runner.logs import Log
@@ -9,14 +10,16 @@ MAX_MATCHES = 500
 CHUNK = 2**20  # a longer line is searched in pieces of about this size
 CONTEXT = 300  # characters on each side of a match, in a long line
 
+_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+
 
 def search(log: Log, text: str, offset: int) -> LogMatches:
     """From this offset on. It blocks, for as long as it takes to read the log."""
     wanted, found = text.lower(), LogMatches([], offset, False)
     for start, block, is_whole in _blocks(log, offset):
-        if wanted in block.decode(errors="replace").lower():
+        if wanted in _shown(block).lower():
             for raw in block.splitlines(keepends=True):
-                line = raw.decode(errors="replace")
+                line = _shown(raw)
                 if (at := line.lower().find(wanted)) >= 0:
                     if len(found.matches) == MAX_MATCHES:
                         return LogMatches(found.matches, start, True)
@@ -28,6 +31,10 @@ def search(log: Log, text: str, offset: int) -> LogMatches:
         if is_whole:
             found.next = start
     return found
+
+
+def _shown(data: bytes) -> str:
+    return _ESCAPES.sub("", data.decode(errors="replace"))
 
 
 def _blocks(log: Log, offset: int) -> Iterator[tuple[int, bytes, bool]]:

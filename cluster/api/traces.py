@@ -30,9 +30,10 @@ async def of_tasks(service: Service, jobs: Jobs, id: str) -> list[Span]:
     tasks, now = service.journal.tasks_by_index(job.number, indexes), time.time()
     found = await _read(service, [task_id(job.id, index) for index in indexes])
     for index, view, spans in zip(indexes, views, found, strict=True):
-        if job.waiting_for and not job.finished:  # it has no tasks yet, so only changes are stored
+        if job.waiting_for and not job.finished:  # it has no tasks yet
             root = task_spans.submission(job, task := task_spans.uncreated_task(job, index))
-            spans.insert(0, span_of(service.cluster, SHIM, root, now))
+            if not spans or spans[0].parent_id:
+                spans.insert(0, span_of(service.cluster, SHIM, root, now))
             _add_open(service, spans, [task_spans.dependency(job, task, now)])
         elif spans and index in tasks:
             _add_open(service, spans, _open_spans(job, tasks[index], view.reason, now))

@@ -84,7 +84,7 @@ def _run(seed: int, planned: list[Kill], as_json: bool) -> int:
     from raykorn.cluster.tools.chaos.run import Chaos
 
     folder = Path(tempfile.mkdtemp(prefix="raykorn-chaos-"))
-    note(f"Seed {seed}: {len(planned)} kills on a cluster in {folder}")
+    note(f"Seed {seed}: {_kills(planned)} on a cluster in {folder}")
     with Live(console=Console(stderr=True), transient=True) as live:
 
         def show_progress(step: str, status: Json | None) -> None:
@@ -94,7 +94,11 @@ def _run(seed: int, planned: list[Kill], as_json: bool) -> int:
         def show_recovery(kill: Kill, pause: float) -> None:
             live.console.out(f"{kill.done}; work ran again after {pause:.1f}s", highlight=False)
 
-        outcome = Chaos(folder, seed, show_progress).run(planned, show_recovery)
+        try:
+            outcome = Chaos(folder, seed, show_progress).run(planned, show_recovery)
+        except KeyboardInterrupt:
+            note(f"Interrupted. The journal and the logs are kept in {folder}")
+            raise
 
     jaeger_url = os.environ.get(UI_VARIABLE, "").rstrip("/")
     if as_json:
@@ -110,11 +114,15 @@ def _run(seed: int, planned: list[Kill], as_json: bool) -> int:
     return 0
 
 
+def _kills(planned: list[Kill]) -> str:
+    return "1 kill" if len(planned) == 1 else f"{len(planned)} kills"
+
+
 def _print_verdict(outcome: Outcome, planned: list[Kill], jaeger_url: str) -> None:
     if outcome.faults:
         print("FAILED", *map(plain, outcome.faults), sep="\n  ")
     else:
-        print(f"PASSED: {len(planned)} kills, {outcome.jobs} jobs, {outcome.attempts} attempts.")
+        print(f"PASSED: {_kills(planned)}, {outcome.jobs} jobs, {outcome.attempts} attempts.")
         print("Every job finished, no attempt started twice; quotas, order and time limits held.")
         print("The audit is clean, no span lacks its parent, and no process is left.")
     if outcome.kill_traces:

@@ -88,7 +88,7 @@ def test_a_grant_after_a_restart_is_under_the_ask_that_the_snapshot_brought(acto
 
 
 def test_beyond_a_snapshots_bound_a_grant_is_under_its_attempt(monkeypatch):
-    monkeypatch.setattr(task_spans, "MAX_SNAPSHOT_HOPS", 1)
+    monkeypatch.setattr(task_spans, "MAX_SNAPSHOT_HOPS", 2)
     rig = Rig()
     rig.submit("sleep 5", cpu=2, count=3)
     rig.wait(1)
@@ -172,13 +172,42 @@ def test_a_restart_is_in_the_traces_of_what_lived_through_it_and_no_others():
     rig.record("shim", restart_spans.spans_of(rig.journal, restart))
     shown = spans(rig, "restart core")
     subjects = [one.attributes.get("raykorn.task", one.attributes["raykorn.job"]) for one in shown]
-    assert sorted(subjects) == ["job-2", "job-2.0", "job-3", "job-3.0", "job-4", "job-4.0", "job-5"]
+    assert sorted(subjects) == [f"job-{n}{task}" for n in (2, 3, 4, 5) for task in ("", ".0")]
     stop, start = (
         (trace_id("c", f"core/{what}"), span_id("c", f"core/{what}.1", SUBMIT))
         for what in ("1/stop", "3/start")
     )
     assert {(*one.links, one.end - one.start) for one in shown} == {(stop, start, 2)}
     assert "submit > attempt > restart core" in paths(rig, "job-2.0")
+    assert paths(rig, "job-5.0") == ["submit > restart core"]
+
+
+def test_a_hold_and_a_limit_on_running_tasks_each_have_a_span_with_their_own_reason():
+    rig = Rig()
+    rig.submit("sleep 3", count=2, hold=True, max_running=1)
+    rig.wait(2)
+    rig.control("release", 1)
+    rig.wait(10)
+    held = [span for span in trace(rig, "job-1.1") if span.name == "held"]
+    assert [(span.end - span.start, span.attributes["raykorn.waited_for"]) for span in held] == [
+        (2, "its job was held"),
+        (3, "at most 1 of its job's tasks may run at once"),
+    ]
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_an_eviction_is_under_the_hop_that_told_this_core_of_its_victim(restarts):
+    rig = Rig(QUEUES)
+    rig.submit(cpu=2)
+    rig.wait(1)
+    if restarts:
+        rig.restart("core")
+    rig.submit(queue="owner")
+    rig.wait(35)
+    rig.cancel(1)
+    rig.settle()
+    hop = "submit > attempt > dispatch ask" if restarts else ASKED
+    assert f"{hop} > preempted" in paths(rig, "job-1.0")
 
 
 def test_a_submission_that_died_with_the_shim_gets_the_parents_of_its_ask(tmp_path, monkeypatch):
@@ -189,7 +218,7 @@ def test_a_submission_that_died_with_the_shim_gets_the_parents_of_its_ask(tmp_pa
     rig.held.add(("core", "shim"))
     rig.submit()
     rig.wait(1)
-    restart = Restart("shim", 1, rig.now, "its process died")
+    restart = Restart("shim", 1, rig.now - 2, "its supervisor died", 2)  # the time is too early
     assert orphans(trace(rig, "job-3.0"))
     for actor, records in rig.spans_by_actor.items():
         store = SpanStore(tmp_path, "c", actor)

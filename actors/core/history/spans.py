@@ -53,7 +53,7 @@ class CoreSpans:
         tag = str(now)  # a new core may decide the same again
 
         def record(key: str, name: str, about: Attributes, *links: str) -> SpanRecord:
-            parent = ATTEMPT if name == PREEMPTED else self.asks.get(attempt_of(key), ATTEMPT)
+            parent = self.asks.get(attempt_of(key), ATTEMPT)
             return SpanRecord(key, name, now, None, about, "", links, tag, parent)
 
         for message in decisions:

@@ -101,6 +101,15 @@ class Asks:
             state.held -= len(tasks)
             self.opened(job, tasks)
 
+    def trace_end_of_hold(self, job: Job) -> None:
+        """Its tasks may stay held, but from now on for its `max_running`."""
+        state = self._state
+        for task in state.tasks[job.number].values():
+            if task.stage is Stage.HELD:
+                state.spans.append(task_spans.held(job, task, state.now))
+                task.since = state.now
+                state.save(task)
+
     def _note_held(self, tasks: list[Task]) -> None:
         self._state.held += len(tasks)
         heappush(self._held.setdefault(tasks[0].job, []), tasks[0].index)

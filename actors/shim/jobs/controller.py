@@ -114,6 +114,7 @@ class JobController:
             self.drains.plan(job)
         state.events.append(history.submission(job, by))
         state.spans.append(job_spans.submission(job))
+        state.spans += (task_spans.submission(job, one) for one in task_spans.uncreated_tasks(job))
         if job.held_by:
             state.record_change(job, EventKind.HELD, f"held by {job.user}", job.user)
         if by != job.user:
@@ -194,7 +195,8 @@ class JobController:
         return bool(self._dependencies.unsettled or (self.needs_expansion and may_ask))
 
     def _trace_submission(self, task: Task) -> None:
-        self._state.spans.append(task_spans.submission(self._state.jobs[task.job], task))
+        if not task_spans.has_early_root(job := self._state.jobs[task.job], task):
+            self._state.spans.append(task_spans.submission(job, task))
 
     def _expand(self, job: Job) -> None:
         """Create the job's next tasks: a whole gang, or as many as the window allows."""

@@ -46,6 +46,8 @@ class Controls:
         if job.held_by not in (job.user, control.user) and not target.as_admin:
             refusal = f"{job.id} was held by {job.held_by}, so only an admin can release it"
             return ControlResult(False, refusal)
+        if job.spec.max_running:
+            self._jobs.attempts.asks.trace_end_of_hold(job)
         job.held_by = ""
         self._record(control, job, EventKind.RELEASED, "released")
         self._jobs.look_again(job.number)

@@ -15,7 +15,7 @@ from raykorn.actors.shim.jobs.controller import JobController
 from raykorn.actors.shim.jobs.slots import Slot
 from raykorn.actors.shim.jobs.state import State
 from raykorn.actors.shim.jobs.updates import Updates
-from raykorn.actors.store.records import Job, Stage
+from raykorn.actors.store.records import Job
 from raykorn.protocol import messages as m
 
 
@@ -84,7 +84,6 @@ class Snapshots:
         return {block.id: block.node for block in blocks if block.was_placeholder} | of_older_gangs
 
     def _send(self, job: Job) -> None:
-        """The asks that the core may yet grant are traced, so that a grant has its cause."""
         send = self._state.core.send
         send(translate.application(job))
         slots: dict[Slot, None] = {}
@@ -93,9 +92,10 @@ class Snapshots:
             if slot := self._slots.of(tasks[0]):
                 slots[slot] = None
                 continue
-            hops = self._hops.of(tasks) if tasks[0].stage is Stage.WAITING else []
+            hops = self._hops.of(tasks)
             for message in translate.asks(job, tasks, outlasts):
-                send(message, hops)  # those that wait have only one message
+                send(message, hops)
+                hops = []  # a gang's go with its first message
         for slot in slots:
             *asks, closed = translate.closed_slot(job, slot.name, list(slot.members), outlasts)
             for ask, task in zip(asks, slot.members, strict=True):

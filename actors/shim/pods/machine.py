@@ -254,7 +254,7 @@ class PodShim(StateMachine):
                 assert managed.ask
                 assert managed.task
                 if bool(managed.node) == has_node:
-                    send(managed.ask, [] if has_node else hops.of([managed.task]))
+                    send(managed.ask, hops.of([managed.task]))
                 yield
         send(m.SnapshotEnd())
         for reload in self.configuration.unanswered():

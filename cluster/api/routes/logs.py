@@ -43,5 +43,5 @@ async def search_log(
     attempt: Attempt = None,
     offset: Count = 0,
 ) -> Response:
-    """The first 500 lines from `offset` that have this text, in any case."""
+    """The first 500 lines from `offset` that have this text, ignoring case and colours."""
     return reply(await logs.search(id, attempt, stream, text, offset))

@@ -97,7 +97,12 @@ class KillTrace:
         return (record for record in records if record.name == name)
 
     def _copy(self, trace: list[Span], key: str) -> None:
-        root, *steps = (Step(span.name, span.start, span.end, span.error) for span in trace)
+        # If the supervisor died too, a stop's time is that of the actor's last heartbeat.
+        signal = self._spans[0].start if self._spans else self._began
+        root, *steps = (
+            Step(span.name, max(span.start, signal), max(span.end, signal), span.error)
+            for span in trace
+        )
         parent = self.add(root, {"epoch": trace[0].attributes["raykorn.epoch"]}, [key])
         for step in steps:
             self._add(step, parent, {}, ())

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 from raykorn.actors.store.journal import Journal
+from raykorn.actors.store.records import Counters
 from raykorn.cluster.client.api import Json
 from raykorn.cluster.statedir import StateDir
-from raykorn.cluster.tools.chaos.workload import MAX_RUNNING, TIME_LIMIT, Submitted
-from raykorn.protocol.jobs import task_id
+from raykorn.cluster.tools.chaos.workload import MAX_RUNNING, SHORT_TASKS, TIME_LIMIT, Submitted
+from raykorn.protocol.jobs import job_id, task_id
 from raykorn.tracing.spans import orphans
 from raykorn.tracing.store import read_traces
 
@@ -77,8 +78,11 @@ def broken_traces(state: StateDir, submitted: list[Submitted]) -> Iterator[str]:
     """Once the jobs have ended, every span must have its parent."""
     with closing(Journal.open(state.journal, writable=False)) as journal:
         cluster = journal.cluster()
-    for job in submitted[-TRACES_CHECKED:]:
-        subjects = [job.id, *(task_id(job.id, index) for index in range(job.tasks))]
+        counters = journal.value("counters", Counters) or Counters()
+    sizes = {job.id: job.tasks for job in submitted}
+    # A number that no job has was that of a submission which a kill left unanswered.
+    for id in map(job_id, range(max(counters.job - TRACES_CHECKED, 0) + 1, counters.job + 1)):
+        subjects = [id, *(task_id(id, index) for index in range(sizes.get(id, SHORT_TASKS)))]
         traces = read_traces(state.spans, cluster, subjects)
         for subject, trace in zip(subjects, traces, strict=True):
             yield from (f"{subject}: the span {span.name} has no parent" for span in orphans(trace))

@@ -11,12 +11,20 @@ export class ApiError extends Error {
   }
 }
 
-export const signIn = (token) => localStorage.setItem("token", token.replace(/[^!-~]/g, ""));
+// A wrong token is refused, so that it cannot replace the one that other tabs use.
+export async function signIn(text) {
+  const token = text.replace(/[^!-~]/g, "");
+  await request("whoami", {}, undefined, token).catch((error) => {
+    if (error.status === 401) throw error;
+  });
+  localStorage.setItem("token", token);
+}
+
 export const signOut = () => localStorage.removeItem("token");
 export const hasToken = () => Boolean(localStorage.getItem("token"));
 
 // Resolves to the reply's headers and its body, as bytes. A request with a body is a POST.
-export async function request(path, query = {}, body = undefined) {
+export async function request(path, query = {}, body = undefined, token = localStorage.getItem("token")) {
   const parameters = Object.entries(query).filter(([, value]) => value || value === 0);
   let response, bytes;
   try {
@@ -24,7 +32,7 @@ export async function request(path, query = {}, body = undefined) {
       method: body ? "POST" : "GET",
       body: JSON.stringify(body),
       signal: AbortSignal.timeout(TIMEOUT_MS),
-      headers: { Authorization: `Bearer ${localStorage.getItem("token")}` },
+      headers: { Authorization: `Bearer ${token}` },
     });
     bytes = await response.arrayBuffer();
   } catch (error) {

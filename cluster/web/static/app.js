@@ -37,8 +37,9 @@ let outcome; // of the last thing that the user did on this page: a text, and wh
 async function draw() {
   clearTimeout(timer);
   if (location.hash.startsWith("#token=")) {
-    signIn(location.hash.slice("#token=".length));
+    const token = location.hash.slice("#token=".length);
     history.replaceState(history.state, "", "#/");
+    return tryToken(token);
   }
   if (!hasToken()) return askForToken("");
   const began = performance.now(), route = (latestRoute = { ...currentRoute(), replace, act });
@@ -52,7 +53,7 @@ async function draw() {
     content = show ? await show(route, session) : notFound("page", location.hash);
   } catch (error) {
     if (route !== latestRoute) return;
-    if (error.status === 401) return askForToken(`That token is not valid: ${error.message}.`);
+    if (error.status === 401) return askForToken(notValid(error));
     if (!(error instanceof ApiError)) console.error(error);
     if (error.status === 404 && route.id) content = notFound(page.noun, error.message);
     else problem = error instanceof ApiError ? error.message : `The console has a fault: ${error.message}`;
@@ -66,6 +67,7 @@ async function draw() {
     if (content) patch(main.children[1], [content]); // after a failure the last content stays, below the error
     patch(main.children[2], [outcome && outcomeBox(outcome)]);
   });
+  main.ariaBusy = null;
   scrollNewLog();
   timer = setTimeout(drawIfVisible, problem ? REFRESH_MS : Math.max(REFRESH_MS, REST * (performance.now() - began)));
 }
@@ -108,15 +110,24 @@ async function act(change) {
   draw();
 }
 
+const notValid = (error) => `That token is not valid: ${error.message}.`;
+
+async function tryToken(token) {
+  try {
+    await signIn(token);
+  } catch (error) {
+    if (!hasToken() || main.querySelector(".sign-in")) return askForToken(notValid(error));
+    outcome = { text: notValid(error), failed: true };
+  }
+  draw();
+}
+
 function askForToken(problem) {
   clearTimeout(timer);
   latestRoute = shownPath = outcome = null;
   header.replaceChildren();
-  const form = signInForm(problem, (token) => {
-    signIn(token);
-    draw();
-  });
-  patch(main, [form]); // another tab may cause this while someone types here
+  main.ariaBusy = null;
+  patch(main, [signInForm(problem, tryToken)]); // another tab may cause this while someone types here
   main.querySelector("input").focus();
 }
 
@@ -124,6 +135,7 @@ addEventListener("hashchange", () => {
   const isNewPage = currentRoute().path !== shownPath;
   if (isNewPage) outcome = null;
   leave(isNewPage);
+  main.ariaBusy = "true";
   draw();
 });
 addEventListener("storage", draw); // another tab has signed in or out

@@ -39,6 +39,7 @@ export function duration(seconds) {
 export const dateTime = (time) => new Date(time * 1000).toLocaleString("sv"); // as in 2027-01-31 09:30:00
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const sum = (values) => values.reduce((total, value) => total + (value ?? 0), 0);
+export const shellQuote = (word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`);
 export const isWithin = (queue, above) => `${queue}.`.startsWith(`${above}.`);
 
 export function hours(value) {

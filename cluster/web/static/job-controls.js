@@ -37,9 +37,10 @@ export function taskControls(route, { job, may_change }, task, status) {
   ];
 }
 
+// Release takes the place of Hold, and so also its focus.
 function button(route, label, change, question) {
   const onclick = () => (!question || confirm(question)) && route.act(change);
-  return h(label.startsWith("Cancel") ? "button.danger" : "button", { onclick }, label);
+  return h(label.startsWith("Cancel") ? "button.danger" : "button", { onclick, "data-focus": label.replace("Release", "Hold") }, label);
 }
 
 async function apply(id, action, done) {

@@ -3,7 +3,7 @@
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
-import { STATES, amounts, dateTime, duration, elapsed, needs, number } from "./format.js";
+import { STATES, amounts, dateTime, duration, elapsed, needs, number, shellQuote } from "./format.js";
 import { jobControls, taskControls } from "./job-controls.js";
 import { logCard } from "./log.js";
 import { paging, wholeTable } from "./table.js";
@@ -35,7 +35,7 @@ export default async function job(route, { status }) {
     maybe(why.obstacles.length > 0 && card("Why it waits", estimate, h("ul.obstacles", {}, why.obstacles.map(obstacle)))),
     history,
     tasksCard(route, job, tasks),
-    maybe(log),
+    maybe(log || (tasks.missing && card("Log", null, empty(`There is no task ${tasks.missing}.`)))),
     trace,
   ];
 }
@@ -50,7 +50,7 @@ function top(route, summary, status) {
     h("nav.counts", { "aria-label": "Tasks by state" }, STATES.map(count)),
     h("div.bar.progress", {}, ["succeeded", "failed", "cancelled", "running"].map(segment)),
     maybe(job.reason && (job.finished || job.counts.failed > 0 || !may_open) && h("p.reason", {}, job.reason)),
-    maybe(may_open && h("code", {}, job.command.join(" "))),
+    maybe(may_open && h("code", {}, job.command.map(shellQuote).join(" "))),
     facts({
       Queue: queueLink(job.queue),
       User: job.user,
@@ -61,7 +61,7 @@ function top(route, summary, status) {
       "Rerun of": job.rerun_of && jobLink(job.rerun_of),
       Submitted: dateTime(job.submitted),
       Waited: elapsed(job.submitted, job.started ?? job.finished),
-      Ran: elapsed(job.started, job.finished) || "not yet",
+      Ran: elapsed(job.started, job.finished) || (job.finished ? "never" : "not yet"),
     }));
 }
 

@@ -3,6 +3,7 @@
 import { get, getPage } from "./api.js";
 import { h } from "./dom.js";
 import { STATES, elapsed, needs, number, sum } from "./format.js";
+import { oneOf } from "./route.js";
 import { paging, queryOf, table } from "./table.js";
 import { card, choices, empty, field, jobLink, leafLink, note, pill } from "./widgets.js";
 
@@ -22,8 +23,10 @@ const COLUMNS = [
 ];
 
 export default async function jobs(route) {
-  const { state = "", queue = "", user = "", search = "" } = route.query;
-  const view = paging(route, "", PAGE, "-id");
+  const [queue, user, text] = ["queue", "user", "search"].map((key) => (route.query[key] ?? "").trim());
+  const search = text.replace(/^(job-\d+)\.\d+$/, "$1"); // a task's id finds its job
+  const state = oneOf(["", ...STATES], route.query.state), view = paging(route, "", PAGE, "-id");
+  view.sort = oneOf(COLUMNS.map((column) => column.sort).filter(Boolean), view.sort);
   const [{ items, total }, counts] = await Promise.all([
     getPage("jobs", { all: true, state, queue, user, search, ...queryOf(view) }),
     get("counts", { queue, user, search }),

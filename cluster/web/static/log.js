@@ -4,7 +4,7 @@
 import { get, request } from "./api.js";
 import { h } from "./dom.js";
 import { number, withoutEscapes } from "./format.js";
-import { count } from "./route.js";
+import { count, oneOf } from "./route.js";
 import { card, choices, empty, field } from "./widgets.js";
 
 const WINDOW = 200_000, BEFORE = 20_000; // bytes: how many are shown, and how many of them precede `at`
@@ -56,11 +56,11 @@ function attemptsOf({ runs }) {
   return [...Array.from({ length: earlier }, (_, index) => index + 1), ...listed];
 }
 
-// Unless one is asked for, a failure opens its stderr, and an empty stream gives way to the other.
+// Unless one is asked for, a failure or an earlier attempt opens its stderr, and an empty stream gives way to the other.
 async function chooseSource(task, attempt, asked) {
   const source = (stream) => ({ path: `jobs/${task.id}/log`, query: { stream, attempt }, key: `${task.id} ${attempt} ${stream}` });
-  if (asked) return source(asked);
-  const both = (task.state === "failed" ? ["stderr", "stdout"] : ["stdout", "stderr"]).map(source);
+  if (asked) return source(oneOf(["stdout", "stderr"], asked));
+  const both = (task.state === "failed" || attempt < task.attempt ? ["stderr", "stdout"] : ["stdout", "stderr"]).map(source);
   for (const one of both) if ((await request(one.path, { ...one.query, tail: SHORTEST_READ })).bytes.byteLength) return one;
   return source("stdout");
 }

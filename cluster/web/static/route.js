@@ -20,6 +20,9 @@ export function currentRoute() {
 // A whole number from the query. Anything else counts as zero.
 export const count = (text) => (/^\d{1,15}$/.test(text) ? Number(text) : 0);
 
+// A word from the query, or else the first of those that it may be.
+export const oneOf = (words, word) => (words.includes(word) ? word : words[0]);
+
 function decode(text) {
   try {
     return decodeURIComponent(text);

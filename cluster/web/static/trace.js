@@ -1,8 +1,11 @@
 // A trace as a tree of spans, each with a bar that shows when it ran.
 
 import { h } from "./dom.js";
-import { duration } from "./format.js";
+import { duration, number } from "./format.js";
 import { empty, jobLink, nodeLink } from "./widgets.js";
+
+// After a job's first tasks, only those that failed are shown.
+const FIRST_SHOWN = 100, MAX_SHOWN = 500;
 
 export function waterfall(spans, status) {
   if (!spans.length) return empty("No spans: not begun, not sampled, or older than the store.");
@@ -18,7 +21,12 @@ export function waterfall(spans, status) {
       h("span.time", {}, duration(span.end - span.start)),
       h("span.note", {}, notes(span, status)));
   };
-  return h("div.scroll", {}, h("div.waterfall", {}, depthFirst(spans).map(row)));
+  const rows = depthFirst(spans), isNotable = ([, span]) => span.error || span.name !== "task";
+  const shown = [...rows.slice(0, FIRST_SHOWN), ...rows.slice(FIRST_SHOWN).filter(isNotable)].slice(0, MAX_SHOWN);
+  return [
+    h("div.scroll", {}, h("div.waterfall", {}, shown.map(row))),
+    shown.length < rows.length && h("p.muted", {}, `${number(rows.length - shown.length)} more spans are not shown here.`),
+  ];
 }
 
 export function jaegerLink(status, trace, text = "Open in Jaeger", kind = "button") {

@@ -54,7 +54,7 @@ export function field(route, key, label, reset = {}, type = "search") {
     clearTimeout(typing);
     typing = setTimeout(() => route.replace({}), TYPING_PAUSE_MS);
   };
-  return h("input", { type, name: key, placeholder: label, "aria-label": label, value: route.query[key] ?? "", oninput });
+  return h("input", { type, name: key, maxlength: 1000, placeholder: label, "aria-label": label, value: route.query[key] ?? "", oninput });
 }
 
 // A bar whose full width is `whole`, with a segment in each queue's colour for what it holds.

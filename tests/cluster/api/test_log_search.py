@@ -31,6 +31,14 @@ def test_searches_that_go_on_from_each_other_find_each_line_once(log, monkeypatc
     assert all(data[match.offset :].startswith(match.text.encode()) for match in matches)
 
 
+def test_colours_are_not_part_of_the_text(log):
+    log.write(0, b"\x1b[1;31mERROR\x1b[0m: bad row\n", cap=2**14)
+    assert [one.text for one in log_search.search(log, "error: bad", 0).matches] == [
+        "ERROR: bad row"
+    ]
+    assert log_search.search(log, "31m", 0).matches == []
+
+
 def test_offsets_count_what_was_dropped_and_a_long_line_is_cut_around_its_match(log):
     data = b"first hit\n" + b"filler\n" * 9000 + b"a" * 999 + b"hit" + b"b" * 999 + b"\rhit \xff"
     log.write(0, data, cap=2**14)

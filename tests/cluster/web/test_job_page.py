@@ -36,6 +36,8 @@ def test_the_one_failure_of_a_running_job_is_one_click_away_and_is_rerun(page, r
         expect(tasks.get_by_role("link", name="Exit")).not_to_have_attribute("href", before)
     expect(column(tasks, "Task").first).to_have_text(f"{job}.41")
 
+    page.get_by_label("Search this log").fill("absent")  # it is not to hide the failure's log
+    expect(page.get_by_text("No line matches")).to_be_visible()
     page.get_by_role("link", name="1 failed").click()
     expect(column(tasks, "Task")).to_have_text([f"{job}.41"])
     expect(page.locator("pre")).to_have_text("bad row")
@@ -55,6 +57,7 @@ def test_a_job_is_held_given_a_priority_released_and_requeued(page, running):
     go(page, f"/jobs/{job}")
     press(page, "Hold")
     expect_buttons(page, "Release", "Priority", "Requeue", "Rerun", "Cancel job")
+    expect(page.get_by_role("button", name="Release")).to_be_focused()
     press(page, "Priority", "high")
     expect(page.get_by_role("alert")).to_contain_text("A priority is a whole number")
     press(page, "Priority", " -7 ")

@@ -1,5 +1,7 @@
 """Signing in, paging, going back, wrong addresses and restarts, in headless Chromium."""
 
+import shlex
+
 import pytest
 from playwright.sync_api import expect
 
@@ -17,6 +19,9 @@ def test_a_new_tab_is_signed_in_and_signing_out_holds_for_every_tab(page, runnin
     tab = opened.value
     expect(tab.locator("h1")).to_contain_text(job)
     expect(tab.locator(".me span").first).to_have_text(f"{running.job(job)['user']} admin")
+    go(tab, "token=stale")
+    expect(tab.get_by_role("alert")).to_contain_text("not valid")
+    expect(tab.get_by_text("Use over time")).to_be_visible()
     sign_in(tab, "wrong")
     expect(tab.get_by_role("alert")).to_contain_text("not valid")
     expect(page.get_by_label("Token")).to_be_visible()
@@ -39,6 +44,17 @@ def test_a_wrong_address_says_what_does_not_exist(page, paths, heading):
         expect(page.get_by_role("alert")).to_have_count(0)
         go(page, "/nodes")
         expect(page.locator(".nodes")).to_be_visible()
+
+
+def test_a_wrong_parameter_still_gives_the_page(page, running):
+    running.wait(job := running.submit("echo 'a b'"))
+    go(page, f"/jobs?sort=x&state=x&from=x&search=+{job}.0+")
+    expect(column(page, "Job")).to_have_text([job])
+    go(page, f"/jobs/{job}?sort=x&state=x&stream=x")
+    expect(page.locator("pre")).to_have_text("a b")
+    assert shlex.split(page.locator(".heading code").text_content()) == running.job(job)["command"]
+    go(page, f"/jobs/{job}?task=9")
+    expect(page.locator("#log")).to_contain_text(f"There is no task {job}.9.")
 
 
 def test_jobs_are_searched_sorted_and_paged_and_back_returns_to_the_place(page, running):
