@@ -15,6 +15,7 @@ class Effects(NamedTuple):
 
     spans: list[SpanRecord]  # for the tracer
     changes: Changes | None  # for the journal
+    late_spans: list[SpanRecord]  # of attempts that exist only if those changes are committed
     replies: list[tuple[str, object]]  # for callers that wait, each under its ticket
     commands: list[Any]  # for the backend, whose kind decides their type
     batches: list[Batch]  # for the other actors
@@ -46,7 +47,8 @@ class StateMachine(ABC):
         commands, spans = self.commands.copy(), self.spans.copy()
         self.commands.clear()
         self.spans.clear()
-        return Effects(spans, self.take_changes(), self.take_replies(), commands, batches)
+        changes, late_spans = self.take_changes(), self.take_late_spans()
+        return Effects(spans, changes, late_spans, self.take_replies(), commands, batches)
 
     def deadline(self) -> float | None:
         """When to take a turn if nothing happens before."""
@@ -63,6 +65,9 @@ class StateMachine(ABC):
     def take_changes(self) -> Changes | None:
         """What has changed since the last turn, for the machines that keep a journal."""
         return None
+
+    def take_late_spans(self) -> list[SpanRecord]:
+        return []
 
     def take_replies(self) -> list[tuple[str, object]]:
         """The answers that are ready, for the machines that take requests."""

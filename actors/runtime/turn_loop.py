@@ -3,8 +3,8 @@
 Input changes the machine at once, and asks for a turn. All the input that arrives before that turn
 shares it, and so shares one journal commit. A turn's effects are carried out in a fixed order, with
 the commit before all that others can act on. So no reply, command or acknowledgement is ever ahead
-of the journal, and a crash between any two steps loses only what will be sent again. Spans go even
-before the commit, as a new shim repeats what was not committed and nothing else.
+of the journal, and a crash between any two steps loses only what will be sent again. Most spans go
+even before the commit, as a new shim repeats what was not committed and nothing else.
 
 The loop does no I/O and reads no clock. Its host does both.
 """
@@ -111,6 +111,8 @@ class TurnLoop:
             host.record(effects.spans)
         if effects.changes:
             host.commit(effects.changes)
+        if effects.late_spans:
+            host.record(effects.late_spans)
         for ticket, answer in effects.replies:
             host.reply(ticket, answer)
         if effects.commands:

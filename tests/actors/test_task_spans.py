@@ -7,6 +7,7 @@ from raykorn.actors.shim import job_spans, restart_spans, task_spans
 from raykorn.actors.store.records import Changes
 from raykorn.protocol import backend as b
 from raykorn.protocol.actor_calls import Restart
+from raykorn.protocol.controls import Control, Target
 from raykorn.tracing.spans import SUBMIT, depth_first, orphans, span_id, span_of, trace_id
 from raykorn.tracing.store import SpanStore
 from tests.actors.rig import Rig
@@ -229,6 +230,18 @@ def test_a_submission_that_died_with_the_shim_gets_the_parents_of_its_ask(tmp_pa
     assert {record.key for record in mended} == {"job-3.0.1"}
     rig.record("shim", mended)
     assert paths(rig, "job-3.0") == [f"{ASKED} > allocate > dispatch allocation"]
+
+
+def test_an_attempt_whose_commit_fails_leaves_no_span_without_a_parent():
+    rig = Rig()
+    rig.submit()
+    rig.wait(1)
+    rig.shim.attempts.lose(rig.shim.state.attempts["job-1.0.1"], "it was lost")
+    rig.shim.control(Control("request", "hold", "ines", [Target(1, None)]), rig.now)
+    effects = rig.shim.turn(rig.now)
+    assert [(span.key, span.name) for span in effects.late_spans] == [("job-1.0.2", "wait")]
+    rig.record("shim", effects.spans)  # and then the commit fails
+    assert orphans(trace(rig, "job-1.0")) == []
 
 
 def test_a_job_of_an_earlier_release_gets_the_root_that_it_lacks():

@@ -96,7 +96,7 @@ class Asks:
                 return
             tasks = state.scheduling_unit(first)
             for task in tasks:
-                state.spans.append(task_spans.held(job, task, state.now))
+                state.end_phase(task, task_spans.held(job, task, state.now))
                 state.move(task, Stage.WAITING)
             state.held -= len(tasks)
             self.opened(job, tasks)
@@ -106,7 +106,7 @@ class Asks:
         state = self._state
         for task in state.tasks[job.number].values():
             if task.stage is Stage.HELD:
-                state.spans.append(task_spans.held(job, task, state.now))
+                state.end_phase(task, task_spans.held(job, task, state.now))
                 task.since = state.now
                 state.save(task)
 

@@ -237,6 +237,7 @@ class JobController:
             if is_held:
                 task.move_to(Stage.HELD, task.since)
             self._state.save(task)
+            self._state.new_attempts.add(task)
         self.track(tasks)
 
     def track(self, tasks: list[Task]) -> None:

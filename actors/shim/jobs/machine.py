@@ -36,7 +36,7 @@ from raykorn.protocol.controls import Control, ControlResult, DrainRequest, Upda
 from raykorn.protocol.errors import RaykornError
 from raykorn.protocol.jobs import Requester, Spec, attempt_of
 from raykorn.protocol.views import AuditSnapshot
-from raykorn.tracing.spans import task_of
+from raykorn.tracing.spans import SpanRecord, task_of
 
 
 class Shim(StateMachine):
@@ -277,6 +277,10 @@ class Shim(StateMachine):
         changes = self.state.take_changes()
         changes.past, self._unsaved_usage = self._unsaved_usage, []
         return changes
+
+    def take_late_spans(self) -> list[SpanRecord]:
+        spans, self.state.late_spans = self.state.late_spans, []
+        return spans
 
     def take_replies(self) -> list[tuple[str, object]]:
         replies, self.state.replies = self.state.replies, []

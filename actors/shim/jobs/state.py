@@ -62,10 +62,12 @@ class State:
         self.commands = commands  # for the backend
         self.replies: list[tuple[str, object]] = []  # a caller's ticket, and a result or an error
         self.spans = spans  # for the tracer
+        self.late_spans: list[SpanRecord] = []  # likewise, but only after the commit
 
         # What the next turn commits.
         self.changed_jobs: dict[int, Job] = {}  # by number
         self.changed_tasks: dict[tuple[int, int], Task] = {}  # by job and index
+        self.new_attempts: set[Task] = set()  # of those tasks, the ones that began since the last
         self.changed_blocks: dict[int, Block | None] = {}  # by id; None for one that has gone
         self.settings_changed = False
         self.counters_changed = False
@@ -138,7 +140,11 @@ class State:
     def trace_wait(
         self, task: Task, end: float | None = None, error: str = "", **attributes: str
     ) -> None:
-        self.spans.append(wait(self.jobs[task.job], task, end or self.now, error, **attributes))
+        self.end_phase(task, wait(self.jobs[task.job], task, end or self.now, error, **attributes))
+
+    def end_phase(self, task: Task, phase: SpanRecord) -> None:
+        """If the commit of a new attempt fails, nothing will ever record this span's parent."""
+        (self.late_spans if task in self.new_attempts else self.spans).append(phase)
 
     def record_change(
         self, job: Job, kind: str, text: str, user: str, tasks: list[Task] | None = None
@@ -186,5 +192,6 @@ class State:
         )
         self.changed_jobs, self.changed_tasks, self.uses = {}, {}, []
         self.changed_blocks, self.events, self.admin_log = {}, [], []
+        self.new_attempts.clear()
         self.settings_changed = self.counters_changed = False
         return changes

@@ -1,25 +1,14 @@
-"""The dashboard and the alert rules in deploy/monitoring, as a real Prometheus answers them.
-
-One Prometheus scrapes a real cluster. Alerts need hours of history, so another is sent made-up
-histories, whose series must all be in the real scrape.
-"""
+"""A real Prometheus scrapes a real cluster, and answers the dashboard and the alert rules."""
 
 import asyncio
-import json
 import math
 import re
-import struct
-import subprocess
 import time
-import urllib.request
-from collections import defaultdict
-from contextlib import closing, contextmanager
+from contextlib import closing
 from itertools import combinations, product
-from pathlib import Path
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlsplit
 
 import pytest
-import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from raykorn.actors.store.journal import Journal
@@ -31,84 +20,13 @@ from raykorn.cluster.statedir import StateDir
 from raykorn.protocol.errors import Unavailable
 from raykorn.protocol.launch import LaunchConfig
 from raykorn.protocol.messages import PLACEHOLDERS
-from raykorn.protocol.resources import GPU, MEMORY
+from raykorn.protocol.resources import GPU
 from raykorn.protocol.views import ActorView, StatusView
 from tests.actors.core.harness import partition_config
+from tests.cluster.api.alert_histories import CASES
+from tests.cluster.api.prometheus import DASHBOARD, GI, PANELS, ROOT, RULES, started_prometheus
 from tests.cluster.live import QUEUES
-from tests.support import HANG_TIMEOUT, eventually, fetch, need, reserved_port
-
-ROOT = Path(__file__).parents[3]
-ALERTS = ROOT / "deploy" / "monitoring" / "alerts.yaml"
-DASHBOARD = json.loads(ALERTS.with_name("dashboard.json").read_text())
-PANELS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
-RULES = {
-    rule["alert"]: rule
-    for group in yaml.safe_load(ALERTS.read_text())["groups"]
-    for rule in group["rules"]
-}
-GI = 2**30
-
-
-class Prometheus:
-    def __init__(self):
-        self.address = f"127.0.0.1:{reserved_port()}"
-
-    def get(self, path, **parameters):
-        reply = fetch(f"http://{self.address}/api/v1/{path}?{urlencode(parameters)}")
-        assert reply, f"Prometheus refused {path} with {parameters}"
-        return reply["data"]
-
-    def query(self, query, **when):
-        """The labels and the value of each series."""
-        found = self.get("query", query=query, **when)["result"]
-        return [(one["metric"], float(one["value"][1])) for one in found]
-
-    def rules(self):
-        return [rule for group in self.get("rules")["groups"] for rule in group["rules"]]
-
-    def rules_after(self, moment):
-        """Each rule, once it has been evaluated after that time."""
-        pattern = r"(?m)^prometheus_rule_group_last_evaluation_timestamp_seconds\{.* (\S+)$"
-
-        def evaluated():
-            times = re.findall(pattern, self.send("/metrics").decode())
-            return times and min(map(float, times)) > moment
-
-        eventually(evaluated)
-        return self.rules()
-
-    def send(self, path, body=None, headers=()):
-        request = urllib.request.Request(f"http://{self.address}{path}", body, dict(headers))
-        without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with without_proxy.open(request, timeout=HANG_TIMEOUT) as reply:
-            return reply.read()
-
-
-@contextmanager
-def started_prometheus(folder, *flags, scrapes=()):
-    need("prometheus")
-    config = {
-        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-        "rule_files": [str(ALERTS)],
-        "scrape_configs": scrapes,
-    }
-    (folder / "prometheus.yml").write_text(json.dumps(config))
-    prometheus, log = Prometheus(), folder / "prometheus.log"
-    # Debian's build defaults to the system's own config and data.
-    paths = ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]
-    command = ["prometheus", f"--web.listen-address={prometheus.address}", *paths, *flags]
-
-    def is_ready():
-        assert process.poll() is None, log.read_text()
-        return fetch(f"http://{prometheus.address}/api/v1/query?query=1")
-
-    with log.open("w") as errors, subprocess.Popen(command, cwd=folder, stderr=errors) as process:
-        try:
-            eventually(is_ready)
-            yield prometheus
-        finally:
-            process.kill()
-
+from tests.support import eventually, reserved_port
 
 # The files themselves
 
@@ -347,237 +265,6 @@ def check_the_made_up_series_exist(prometheus, moment):
     for name in made_up:
         wanted = dict(name) | {"job": "raykorn"}
         assert any(wanted | {"instance": one["instance"]} == one for one in real), wanted
-
-
-# Made-up histories. A value is a number, None for no sample, or a function of the minute.
-
-MINUTES = 180
-ONSET = 100  # the minute at which a fault begins
-
-
-def series(name, **labels):
-    return tuple(sorted({"__name__": name, **labels}.items()))
-
-
-def amount(queue, state, resource=GPU):
-    return series("yunikorn_queue_resource", queue=queue, state=state, resource=resource)
-
-
-def of_the_team(state, value, resource=GPU):
-    """A parent includes its child."""
-    return {amount(queue, state, resource): value for queue in ("root.ml", "root.ml.train")}
-
-
-def budget(state):
-    return series("raykorn_queue_budget_hours", queue="root.ml", state=state, resource=GPU)
-
-
-def allocations(state):
-    return series("raykorn_queue_allocations_total", queue="root.ml.train", state=state)
-
-
-def waits(bound):
-    return series("raykorn_wait_seconds_bucket", le=bound)
-
-
-def nodes(state):
-    return series("yunikorn_scheduler_node", state=state)
-
-
-def turns(before, after, at=ONSET, until=math.inf):
-    return lambda minute: after if at <= minute < until else before
-
-
-def rises(per_minute):
-    return lambda minute: per_minute * minute
-
-
-def at_minute(value, minute):
-    return value(minute) if callable(value) else value
-
-
-UP, JOURNAL, CONFIG = map(series, ("up", "raykorn_journal_up", "raykorn_config_applied"))
-CORE = series("raykorn_actor_up", actor="core")
-SPENT = [series("raykorn_queue_budget_spent", queue=path) for path in ("root.ml", "root.ml.train")]
-RESTARTS = series("raykorn_actor_restarts_total", actor="core")
-OF_THE_CORE = {
-    nodes("active"): 120,
-    nodes("draining"): 5,
-    nodes("decommissioned"): 40,
-    amount("root.ml", "guaranteed"): 400,
-    amount("root.ml", "guaranteed", MEMORY): 4000 * GI,
-    **of_the_team("allocated", 400),
-    **of_the_team("pending", 64),
-    **of_the_team("allocated", 1000 * GI, MEMORY),  # far below its guarantee, but it has its GPUs
-    **of_the_team("pending", 100 * GI, MEMORY),
-    allocations("allocated"): rises(20),
-    allocations("preempted"): rises(1),
-    waits("21600.0"): rises(19),
-    waits("+Inf"): rises(20),
-    budget("max"): 1000,
-    budget("used"): 890,
-    **dict.fromkeys(SPENT, 0),
-}
-HEALTHY = {UP: 1, JOURNAL: 1, CONFIG: 1, CORE: 1, RESTARTS: 7, **OF_THE_CORE}
-IDLE = {name: 0 for name in HEALTHY if name not in (UP, JOURNAL, CONFIG, CORE)}
-HOLDS_NOTHING = of_the_team("allocated", turns(400, 0)) | of_the_team("allocated", 0, MEMORY)
-STARVED = HOLDS_NOTHING | {allocations("allocated"): 5}
-OUT_OF_BUDGET = STARVED | dict.fromkeys(SPENT, 1)
-
-
-def missing(names, at=ONSET, until=math.inf):
-    def of(name):
-        return lambda minute: None if at <= minute < until else at_minute(HEALTHY[name], minute)
-
-    return {name: of(name) for name in names}
-
-
-def unscraped(at=ONSET, until=math.inf):
-    return missing(HEALTHY, at, until) | {UP: turns(1, 0, at, until)}
-
-
-def restarted_core():
-    def of(counter):
-        return lambda minute: None if minute == ONSET else counter(minute % ONSET)
-
-    counters = {name: of(value) for name, value in OF_THE_CORE.items() if callable(value)}
-    actor = {CORE: turns(1, 0, until=ONSET + 1), RESTARTS: turns(7, 8)}
-    return missing(OF_THE_CORE, until=ONSET + 1) | counters | actor
-
-
-class Case:
-    """The alerts that must fire, and how each instance differs from a healthy one."""
-
-    def __init__(self, alerts, *changes):
-        self.alerts = {f"Raykorn{name}" for name in alerts.split()}
-        self.instances = [HEALTHY | change for change in changes]
-
-
-CASES = {
-    "a busy cluster": Case("", {}),
-    "an idle cluster": Case("", IDLE),
-    "a standby that refuses scrapes": Case("", {}, unscraped(at=0)),
-    "an idle standby that answers them": Case("", {}, IDLE | {budget("max"): 1000}),
-    "a takeover": Case("", unscraped(), unscraped(at=0, until=ONSET + 1)),
-    "no scheduler answers": Case("NotScraped", unscraped(), unscraped(at=0)),
-    "the database is down": Case(
-        "JournalUnreachable", {JOURNAL: turns(1, 0), CORE: turns(1, 0)} | missing(OF_THE_CORE)
-    ),
-    "the database fails over": Case("", {JOURNAL: turns(1, 0, until=ONSET + 1)}),
-    "the core stays down": Case("ActorDown", {CORE: turns(1, 0)} | missing(OF_THE_CORE)),
-    "the core restarts, and its counters with it": Case("", restarted_core()),
-    "an actor restarts twice": Case("", {RESTARTS: turns(7, 9)}),
-    "an actor keeps restarting": Case("ActorRestarting", {RESTARTS: lambda minute: minute // 4}),
-    "the core does not answer": Case("CoreNotAnswering", missing(OF_THE_CORE)),
-    "the leader's core does not answer": Case("CoreNotAnswering", missing(OF_THE_CORE), IDLE),
-    "the core is briefly busy": Case("", missing(OF_THE_CORE, until=ONSET + 3)),
-    "the ConfigMap is invalid": Case("ConfigNotApplied", {CONFIG: turns(1, 0)}),
-    "a rack is lost": Case("NodesLost", {nodes("active"): turns(120, 112, at=MINUTES - 30)}),
-    "one node is lost": Case("", {nodes("active"): turns(120, 119)}),
-    "a rack is drained": Case(
-        "", {nodes("active"): turns(120, 100), nodes("draining"): turns(5, 25)}
-    ),
-    "a queue is kept below its guarantee": Case(
-        "QueueBelowGuarantee", of_the_team("allocated", turns(400, 300))
-    ),
-    "a queue soon gets its guarantee back": Case(
-        "", of_the_team("allocated", turns(400, 300, until=ONSET + 20))
-    ),
-    "a queue wants no more": Case(
-        "", STARVED | of_the_team("pending", 0) | of_the_team("pending", 0, MEMORY)
-    ),
-    "a queue gets nothing": Case("QueueBelowGuarantee QueueStarved", STARVED),
-    "a queue's tasks all end between scrapes": Case("QueueBelowGuarantee", HOLDS_NOTHING),
-    "a queue starts nothing while its tasks run on": Case("", {allocations("allocated"): 5}),
-    "many waits are long": Case("LongWaits", {waits("21600.0"): rises(17)}),
-    "many tasks are preempted": Case("ManyPreemptions", {allocations("preempted"): rises(2)}),
-    "a budget is nearly spent": Case("BudgetNearlySpent", {budget("used"): turns(890, 910)}),
-    "a budget is spent": Case("BudgetNearlySpent", OUT_OF_BUDGET | {budget("used"): 1001}),
-    "a budget is zero": Case("", OUT_OF_BUDGET | {budget("max"): 0}),
-}
-
-
-def remote_write(samples_by_labels):
-    """Prometheus's WriteRequest, in one uncompressed Snappy literal, which needs no library."""
-
-    def varint(number):
-        rest = number >> 7
-        return bytes([number & 127 | 128]) + varint(rest) if rest else bytes([number])
-
-    def field(number, content):
-        return varint(number << 3 | 2) + varint(len(content)) + content
-
-    def sample(moment, value):
-        stale = struct.pack("<Q", 0x7FF0000000000002)  # the NaN with which a series ends
-        double = stale if value is None else struct.pack("<d", value)
-        return b"\x09" + double + b"\x10" + varint(moment * 1000)
-
-    def one_series(labels, samples):
-        names = (
-            field(1, field(1, name.encode()) + field(2, text.encode())) for name, text in labels
-        )
-        return field(1, b"".join([*names, *(field(2, sample(*one)) for one in samples)]))
-
-    message = b"".join(one_series(*one) for one in samples_by_labels.items())
-    return varint(len(message)) + b"\xfc" + struct.pack("<I", len(message) - 1) + message
-
-
-@pytest.fixture(scope="module")
-def with_histories(tmp_path_factory):
-    """A Prometheus that has each case as a job, up to the present, and the time of minute zero."""
-    start = (int(time.time()) // 60 - MINUTES) * 60
-    histories = {
-        tuple(sorted([*name, ("job", f"raykorn: {title}"), ("instance", f"head-{number}")])): [
-            (start + 60 * minute, at_minute(value, minute)) for minute in range(MINUTES + 1)
-        ]
-        for title, case in CASES.items()
-        for number, instance in enumerate(case.instances)
-        for name, value in instance.items()
-    }
-    # It takes no sample that is more than half a block older than its newest.
-    flags = ("--web.enable-remote-write-receiver", "--storage.tsdb.min-block-duration=1d")
-    headers = {"Content-Type": "application/x-protobuf", "Content-Encoding": "snappy"}
-    with started_prometheus(tmp_path_factory.mktemp("histories"), *flags) as prometheus:
-        prometheus.send("/api/v1/write", remote_write(histories), headers)
-        yield prometheus, start
-
-
-@pytest.fixture(scope="module")
-def fired(with_histories):
-    """By job, the alerts whose condition has at some time held for as long as their `for`."""
-    prometheus, start = with_histories
-    period = {"start": start, "end": start + 60 * MINUTES, "step": 60}
-    alerts = defaultdict(list)
-    for rule in eventually(prometheus.rules):
-        for found in prometheus.get("query_range", query=rule["query"], **period)["result"]:
-            times = {moment for moment, _ in found["values"]}
-            spans = (range(first, first + rule["duration"] + 1, 60) for first in times)
-            if any(map(times.issuperset, spans)):
-                alerts[found["metric"].get("job")].append(rule["name"])
-    return alerts
-
-
-@pytest.mark.parametrize("title", CASES)
-def test_an_alert_fires_once_for_its_fault_and_for_nothing_else(fired, title):
-    assert sorted(fired[f"raykorn: {title}"]) == sorted(CASES[title].alerts)
-
-
-def test_a_missing_scrape_job_raises_an_alert(with_histories, fired):
-    prometheus, start = with_histories
-    assert prometheus.query(RULES["RaykornNotScraped"]["expr"], time=start - 60) == [({}, 1)]
-    assert fired[None] == []
-
-
-def test_prometheus_raises_every_alert_and_fills_in_its_text(with_histories):
-    prometheus, _ = with_histories
-    rules = prometheus.rules_after(time.time())
-    assert {rule["name"] for rule in rules if rule["alerts"]} == RULES.keys()
-    for rule in rules:
-        named = re.findall(r"\$labels\.(\w+)", str(rule["annotations"]))
-        for alert in rule["alerts"]:
-            assert alert["labels"].keys() >= set(named)
-            for key in ("summary", "description"):
-                assert not re.search("{{|<error|<no value>", alert["annotations"][key])
 
 
 # What a scrape says of faults that the shared cluster cannot have
