@@ -193,9 +193,9 @@ def test_a_start_that_does_not_finish_is_a_trace_of_its_steps(traced, action, er
     traced.kill("shim")
     service = "shim" if action == "fail" else "supervisor"  # a killed actor cannot report it
     (start,) = eventually(lambda: search(traced.jaeger, service, "start shim", epoch=epoch))
-    spans = {span["operationName"]: span for span in start}
-    assert spans.keys() >= {"start shim", "tracing", "journal", "backend"}
-    assert error in str(spans["start shim"]["tags"])
+    # A killed actor's steps are exported by its successor.
+    spans = whole_trace(traced.jaeger, start[0]["traceID"], "tracing", "journal", "backend")
+    assert error in str(named(spans, "start shim")["tags"])
     if action == "fail":
         (stop,) = eventually(lambda: search(traced.jaeger, "shim", "stop shim", epoch=epoch))
         assert {"release backend", "release journal"} <= {span["operationName"] for span in stop}
