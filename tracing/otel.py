@@ -73,7 +73,7 @@ class Exporter:
 
 
 def _create_exporter(kind: str) -> SpanExporter:
-    # Each exporter is slow to import, and at most one is needed.
+    # Each exporter is slow to import, so only those that are used are imported.
     if kind == ZIPKIN:
         from opentelemetry.exporter.zipkin.json import ZipkinExporter
 

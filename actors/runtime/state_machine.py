@@ -67,6 +67,7 @@ class StateMachine(ABC):
         return None
 
     def take_late_spans(self) -> list[SpanRecord]:
+        """The spans that may be recorded only once this turn's changes are committed."""
         return []
 
     def take_replies(self) -> list[tuple[str, object]]:

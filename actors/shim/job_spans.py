@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from raykorn.actors.shim import task_spans
 from raykorn.actors.store.records import Job, Outcome, Stage, Task
-from raykorn.protocol.jobs import FAILED, SUCCEEDED, attempt_key
+from raykorn.protocol.jobs import FAILED, SUCCEEDED
 from raykorn.tracing.spans import (
     CHANGE,
     JOB,
@@ -16,7 +16,6 @@ from raykorn.tracing.spans import (
     job_key,
 )
 
-LINKED_AT_ONCE = 100  # the root links to so many tasks, as their own spans come only at their ends
 MAX_TASKS = 1000  # it shows the first so many tasks, and as many of the others that fail
 
 
@@ -35,8 +34,9 @@ def span(
 
 
 def submission(job: Job) -> SpanRecord:
+    """It links to the tasks whose traces begin with it, as a `task` span comes only at the end."""
     root = span(job, SUBMIT_JOB, job.submitted, job.accepted)
-    tasks = (attempt_key(job.id, index, 1) for index in job.spec.indexes(range(LINKED_AT_ONCE)))
+    tasks = (one.key for one in task_spans.uncreated_tasks(job))
     root.links = (*filter(None, [job.spec.caller]), *tasks)
     return root
 

@@ -18,8 +18,8 @@ class Filter(NamedTuple):
     queue: str = ""  # this queue, or any below it
     user: str = ""  # the submitter
     search: str = ""  # part of the id or the name; a job with no name is matched by its command
-    searcher: str = ""  # if set, commands count only for this user's jobs, and in the next queues
-    administered: Sequence[str] = ()
+    searcher: str = ""  # if set, only the commands that this user may see are matched
+    administered: Sequence[str] = ()  # the queues in which the searcher may see everyone's
     from_ray: bool = False  # only those that Ray's Jobs API lists
     name: str = ""  # the job's name, in which * ? and [] are wildcards
     node: str = ""  # it has a task there or, with finished jobs, had one at its end

@@ -137,7 +137,7 @@ class Task(Struct, omit_defaults=True, eq=False):
     finished: float | None = None  # when the attempt ended
     exit_code: int | None = None  # 128 plus the signal for a process that was killed
     signal: int | None = None  # the signal that killed its process
-    began: float = 0.0  # when the attempt did; zero if a release without this field began it
+    began: float = 0.0  # when the attempt began; zero in an earlier release's record
     delayed: float = 0.0  # when its back-off began
     failed_on: list[str] = []  # the node of each of those `failures` that came at once
     avoided: str = ""  # for a while, it keeps off this node, where its last attempt failed at once
@@ -221,7 +221,7 @@ class Job(Struct, omit_defaults=True, eq=False):
     avoided: str = ""  # for a while, it keeps off this node, where its tasks fail at once
     first_spec: str = ""  # once `spec` has been changed, the digest of it as it was submitted
     has_new_time_limit: bool = False  # an update has changed it, so a node may have an older one
-    has_trace: bool = False  # the root of its own trace was recorded, as a release may not have
+    has_trace: bool = False  # its own trace has a root; earlier releases recorded none
     last_requeue: list[str] = []  # the idempotency keys of the latest, each with its index
 
     @property

@@ -38,7 +38,7 @@ def _shown(data: bytes) -> str:
 
 
 def _blocks(log: Log, offset: int) -> Iterator[tuple[int, bytes, bool]]:
-    """Runs of lines, each with its offset. Only the last may be a line that is not finished."""
+    """Runs of lines, each with its offset and whether it is finished. Only the last is not."""
     start, rest = offset, b""
     while (chunk := log.read(start + len(rest), CHUNK))[1]:
         at, data = chunk

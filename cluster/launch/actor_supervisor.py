@@ -63,7 +63,7 @@ class ManagedActor:
     tracer: RestartTracer
     handle: ActorHandle | None = None  # of the present incarnation, if there is one
     epoch: int = 0
-    launched: float = 0.0  # when that incarnation was
+    launched: float = 0.0  # when Ray was asked for that incarnation
     process: psutil.Process | None = None  # known once it has answered a health check
     state: str = LifecycleState.NEW  # or RESTARTING or CRASH_LOOP, between incarnations
     step: str = ""  # the start step that it last reported

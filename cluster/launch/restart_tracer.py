@@ -1,4 +1,4 @@
-"""What the supervisor adds to traces: the ends of one actor that it could not report itself."""
+"""Follows one actor's restarts, and traces the starts and stops that a kill cut short."""
 
 import time
 from pathlib import Path

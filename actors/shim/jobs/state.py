@@ -67,7 +67,7 @@ class State:
         # What the next turn commits.
         self.changed_jobs: dict[int, Job] = {}  # by number
         self.changed_tasks: dict[tuple[int, int], Task] = {}  # by job and index
-        self.new_attempts: set[Task] = set()  # of those tasks, the ones that began since the last
+        self.new_attempts: set[Task] = set()  # the attempts that the journal does not have yet
         self.changed_blocks: dict[int, Block | None] = {}  # by id; None for one that has gone
         self.settings_changed = False
         self.counters_changed = False

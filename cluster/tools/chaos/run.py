@@ -8,7 +8,6 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
-from typing import NamedTuple
 
 import psutil
 
@@ -38,19 +37,15 @@ SUCCESSORS_TIMEOUT = 3.0  # on a very slow machine no task is short, so a kill g
 EXPORT_TIMEOUT = 10.0
 
 
-class Recovery(NamedTuple):
-    kill: plan.Kill
-    pause: float  # the seconds until work ran again
-
-
 @dataclass
 class Outcome:
     """`raykorn chaos --json` prints these fields under these names."""
 
-    kills: list[Recovery] = field(default_factory=list)  # each that was survived
+    # Each kill that was survived, with the seconds until work ran again.
+    kills: list[tuple[plan.Kill, float]] = field(default_factory=list)
     # With a collector, the id of each kill's trace, also of a last one that was not survived.
     kill_traces: list[str] = field(default_factory=list)
-    canary_trace: str = ""  # the id of that of a task which was there from beginning to end
+    canary_trace: str = ""  # the trace id of a task that lived through every kill
     jobs: int = 0  # how many were submitted
     attempts: int = 0  # how many began
     kills_with_successors: int = 0  # how many came while successors were queued on a node
@@ -82,7 +77,7 @@ class Chaos:
                 time.sleep(self._random.uniform(0.1, 1.0))
                 node = self._choose_node(with_canary=kill.targets[0] in plan.PARTITIONS)
                 outcome.kills_with_successors += self._wait_for_successors()
-                outcome.kills.append(Recovery(kill, self._traced_kill(number, kill, node, outcome)))
+                outcome.kills.append((kill, self._traced_kill(number, kill, node, outcome)))
                 survived(*outcome.kills[-1])
             self._check(outcome)
         except RecoveryTimeout as timeout:
