@@ -151,6 +151,7 @@ class AddApp(Message):
     # Its past, for the reports of a core that has not seen it.
     peak: Resources = {}  # the most that it has held
     placeholders: list[PlaceholderCounts] = []
+    programs: list[str] = []  # what it runs, the most exact first; see `program_digests`
 
 
 class CheckUpdate(Message):
@@ -252,6 +253,14 @@ class UsageCheckpoint(Message):
     past: list[PastUse]
 
 
+class RuntimeCheckpoint(Message):
+    """The run times that the core has learnt of one user. It travels like a `UsageCheckpoint`."""
+
+    user: str
+    at: float  # when it last changed
+    averages: dict[str, float]  # seconds, by trait; empty if the user is to be forgotten
+
+
 class MoveDevices(Message):
     """The backend chose other GPUs than the core did."""
 
@@ -277,6 +286,7 @@ class Release(Message):
     """End this ask or, if it has been granted meanwhile, its allocation."""
 
     key: str
+    succeeded_after: float | None = None  # its task's run time, if the task succeeded
 
 
 class ShortTasks(Message):
@@ -514,6 +524,7 @@ ToCore = (
     | SetTags
     | Explain
     | UsageCheckpoint
+    | RuntimeCheckpoint
     | Release
     | ShortTasks
     | GiveBack
@@ -537,6 +548,7 @@ FromCore = (
     | Dropped
     | Explained
     | UsageCheckpoint
+    | RuntimeCheckpoint
 )
 ToPlaceholders = (
     PlaceholderSnapshot

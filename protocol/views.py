@@ -152,11 +152,12 @@ def never_first(obstacles: Iterable[Obstacle]) -> list[Obstacle]:
 
 
 class Estimate(Struct):
-    """When a waiting job will start, if every task runs to its time limit."""
+    """When a waiting job will start, if every task runs to its time limit or its prediction."""
 
     start: float | None
     note: str = ""  # why there is none
     booked: bool = False  # it has a backfill reservation, so later jobs cannot delay it
+    guess: bool = False  # it rests on predicted run times, so the start may also be later
 
 
 class DryRun(Struct):

@@ -54,6 +54,8 @@ class Core(StateMachine):
             return
         if isinstance(message, m.Withdraw):
             self.tracing.on_withdrawal(message)
+        if isinstance(message, m.Pause):  # the policies' last chance to save their state
+            self._next_save = now
         if self.synced and not recorded.partition.synced:
             self.history.record_repeat(message, now)
             recorded.partition.handle(message, now)

@@ -59,7 +59,7 @@ class Partition:
                     self._no_review_before = -inf
             case m.Release():
                 if request := state.requests.get(message.key):
-                    applications.end(request)
+                    applications.release(request, message.succeeded_after)
             case m.AskGang():
                 applications.ask_gang(message)
             case m.AddApp():

@@ -26,7 +26,7 @@ from raykorn.actors.store.tables import BLOCKS, EPOCHS, META, encode, json_list
 from raykorn.actors.store.task_table import TaskTable
 from raykorn.actors.store.usage_tables import UsageTables
 from raykorn.protocol.jobs import RUNNING, SUCCEEDED, job_id
-from raykorn.protocol.messages import SHIM, PastUse
+from raykorn.protocol.messages import SHIM, PastUse, RuntimeCheckpoint
 
 __all__ = ["Filter", "Journal", "JournalAddress", "JournalError"]
 
@@ -73,6 +73,8 @@ class Journal(TaskTable, UsageTables):
                 raise JournalError(f"the shim of epoch {epoch} has been replaced")
             records = ((name, getattr(changes, name)) for name in ("settings", "counters", "past"))
             db.put(META, [(name, encode(record)) for name, record in records if record])
+            if changes.runtimes:
+                self._put_runtimes(changes.runtimes)
             db.put_jobs(changes.jobs)
             db.put_tasks(changes.tasks)
             if changes.uses:
@@ -81,6 +83,13 @@ class Journal(TaskTable, UsageTables):
             db.put(BLOCKS, [(id, encode(block)) for id, block in changes.blocks.items() if block])
             if gone := [id for id, block in changes.blocks.items() if block is None]:
                 db.run(f"DELETE FROM blocks WHERE id IN ({self._sql.integers})", json_list(gone))
+
+    def _put_runtimes(self, checkpoints: list[RuntimeCheckpoint]) -> None:
+        latest = {f"runtimes {one.user}": one for one in checkpoints}
+        self._db.put(META, [(name, encode(one)) for name, one in latest.items() if one.averages])
+        for name, one in latest.items():
+            if not one.averages:
+                self._db.run("DELETE FROM meta WHERE name = ?", name)
 
     def add_to_admin_log(self, entry: AdminEntry) -> None:
         """For a change that does not pass through the shim, such as that of a token."""
@@ -136,12 +145,14 @@ class Journal(TaskTable, UsageTables):
     def load(self, with_tasks: bool = True, with_jobs: bool = True) -> Changes:
         """What a new shim recovers. One that reads jobs or tasks in pages leaves those out."""
         with self.snapshot():
+            runtimes = self._all(RuntimeCheckpoint, "meta WHERE name LIKE 'runtimes %'")
             return Changes(
                 self.jobs(finished=False) if with_jobs else [],
                 self.live_tasks() if with_tasks else [],
                 self.settings(),
                 self.value("counters", Counters),
                 past=self.value("past", list[PastUse]) or [],
+                runtimes=sorted(runtimes, key=lambda one: one.at),
             )
 
     def value(self, name: str, kind: type[T]) -> T | None:

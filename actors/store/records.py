@@ -24,7 +24,7 @@ from raykorn.protocol.jobs import (
     job_id,
     task_id,
 )
-from raykorn.protocol.messages import Devices, PastUse
+from raykorn.protocol.messages import Devices, PastUse, RuntimeCheckpoint
 from raykorn.protocol.queues.config import PartitionConfig
 from raykorn.protocol.resources import CPU, GPU, MEMORY, MILLI, Resources, times
 
@@ -177,6 +177,13 @@ class Task(Struct, omit_defaults=True, eq=False):
         """Of an attempt that has failed: whether it did so by itself, before it could get far."""
         at_once = self.started is None or (self.finished or 0) - self.started <= AT_ONCE
         return at_once and not self.passed_limit
+
+    @property
+    def succeeded_after(self) -> float | None:
+        """Of an attempt that has ended: how long it ran, if it succeeded."""
+        if self.outcome is not Outcome.SUCCEEDED or self.started is None or self.finished is None:
+            return None
+        return self.finished - self.started
 
     @property
     def nodes(self) -> list[str]:
@@ -394,6 +401,7 @@ class Changes:
     counters: Counters | None = None  # None if unchanged
     uses: list[Use] = field(default_factory=list)  # of attempts that ended; added to the usage
     past: list[PastUse] = field(default_factory=list)  # the core's checkpoint, for fair sharing
+    runtimes: list[RuntimeCheckpoint] = field(default_factory=list)  # each replaces its user's
     blocks: dict[int, Block | None] = field(default_factory=dict)  # by id; None deletes one
     events: list[Event] = field(default_factory=list)
     admin_log: list[AdminEntry] = field(default_factory=list)

@@ -203,13 +203,16 @@ def _obstacle_lines(obstacle: Obstacle) -> list[str]:
 def estimate(estimate: Estimate) -> str:
     if estimate.start is None:
         return plain(f"Its start cannot be estimated: {estimate.note}.")
-    seconds_left = estimate.start - time.time()
-    if seconds_left < 1:
+    seconds_left = max(estimate.start - time.time(), 0)
+    if seconds_left < 1 and not estimate.guess:
         return "Estimated start: now."
     time_format = "%H:%M:%S" if seconds_left < 12 * 3600 else "%Y-%m-%d %H:%M"
     start = time.strftime(time_format, time.localtime(estimate.start))
+    when = f"{start}, in {show_duration(round(seconds_left))}"
+    if estimate.guess:
+        return f"Estimated start: about {when}; this is a guess from the run times of earlier jobs."
     condition = "capacity is reserved for it" if estimate.booked else "if no later job goes ahead"
-    return f"Estimated start: by {start}, in {show_duration(round(seconds_left))}; {condition}."
+    return f"Estimated start: by {when}; {condition}."
 
 
 def queues(listed: list[QueueView]) -> str:

@@ -34,7 +34,9 @@ def simulate(
     ],
     policy: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="fifo, easy or smallest-first. Repeat it to compare."),
+        typer.Option(
+            metavar="NAME", help="fifo, easy, smallest-first or learned. Repeat it to compare."
+        ),
     ] = None,
     queues: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="A queues.yaml. Repeat it to compare.")

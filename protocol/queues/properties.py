@@ -32,6 +32,7 @@ class QueueProperties(Struct, frozen=True):
     reservation: str = "node"  # or "backfill" or "strict"
     smallest_first: bool = False
     max_age: float = 86400.0  # under smallest-first, an application older than this goes first
+    learns_runtimes: bool = False  # run times are predicted, and not taken to be the time limit
     half_life: float = 0.0  # of past usage in fair sharing; at zero the past does not count
     preempts_by_priority: bool = False  # an ask may evict lower priorities in its own leaf
     preempts_gangs: bool = False  # its gangs may preempt, and its task groups are evicted whole
@@ -145,6 +146,7 @@ PROPERTIES = {
         "smallest_first", _one_of({"default": False, "smallest-first": True})
     ),
     "raykorn.order.age": Property("max_age", parse_duration),
+    "raykorn.runtime": Property("learns_runtimes", _one_of({"limit": False, "learned": True})),
     "raykorn.fairshare.halflife": Property("half_life", parse_duration),
     "raykorn.preemption.priority": Property("preempts_by_priority", _switch),
     "raykorn.preemption.gangs": Property("preempts_gangs", _switch),

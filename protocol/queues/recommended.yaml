@@ -9,6 +9,7 @@ partitions:
         submitacl: "*"
         properties:
           raykorn.reservation: backfill # reserve capacity for the first blocked job
+          raykorn.runtime: learned # predict run times from each user's finished jobs
           raykorn.fairshare.halflife: 24h # whoever has used less lately goes first
           raykorn.preemption.priority: enabled # within a queue too
           raykorn.preemption.gangs: enabled

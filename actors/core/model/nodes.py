@@ -1,6 +1,7 @@
 """A node, its GPUs, and whether a shape fits on it."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from raykorn.actors.core.model import filters
@@ -97,15 +98,18 @@ class Node(filters.NodeMetadata):
                 most = count
         return most
 
-    def could_hold(self, shape: Shape) -> bool:
+    def could_hold(self, shape: Shape, beside: Iterable[Allocation] = ()) -> bool:
         """Whether the shape would fit once all that can leave has left.
 
-        Foreign work stays, and so do permanent allocations, such as a DaemonSet's pod.
+        Foreign work stays, and so do permanent allocations, such as a DaemonSet's pod, and
+        the others that are given.
         """
         if not self.suits(shape):
             return False
         staying = [(one.shape, one.devices) for one in self.foreign.values()]
         staying += [(one.shape, one.devices) for one in self.required_by if one.is_permanent]
+        if beside:
+            staying += [(one.shape, one.devices) for one in beside if not one.is_permanent]
         for name, amount in shape.items:
             held = sum(other.resources.get(name, 0) for other, _ in staying)
             if self.capacity.get(name, 0) - held < amount:

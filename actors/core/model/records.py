@@ -126,7 +126,7 @@ class App:
     __slots__ = (
         "id", "user", "groups", "queue", "serial", "submitted_at", "keep", "state", "requests",
         "running_gangs", "used", "quotas", "limits", "has_max_apps", "counts_as_running",
-        "meters", "usage_sums", "priority", "demands",
+        "meters", "usage_sums", "priority", "demands", "programs",
     )  # fmt: skip
 
     def __init__(
@@ -141,6 +141,7 @@ class App:
         self.keep = message.keep  # it lives until it is removed, even with no asks
         self.priority: int | None = None  # once it has been updated, that of all its asks
         self.demands = message.demands  # what a job needs, even while it has no asks
+        self.programs = message.programs  # digests of what it runs
         self.state = AppState.NEW
         self.requests: dict[str, Request] = {}  # its asks and allocations, by key
         self.running_gangs: dict[str, RunningGang] = {}  # by gang id

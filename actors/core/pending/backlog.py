@@ -5,7 +5,7 @@ Theory of operation
 The cost of a grant must not grow with the backlog, whether the asks are alike or all differ.
 
 Like asks are bundled, so that one check decides for many. An application's equal asks form an
-AskGroup. The groups that have the same shape and time limit form an EquivalenceClass, and the
+AskGroup. The groups that have the same shape and run times form an EquivalenceClass, and the
 classes of a leaf that have the same quotas and fair share form an Association. Groups within a
 class, classes within an association, associations within a leaf and queues within a parent are all
 kept sorted (`service_order.py`). So the first ask is found by following first members down from
@@ -238,13 +238,7 @@ class Backlog(UsageListener):
 
     def running_changed(self, app: App) -> None:
         """`maxapplications` blocks only applications that do not run yet, so it changes class."""
-        owner = self._apps[app]
-        for group in owner.groups.values():
-            old = group.ask_class
-            if (new := self._class_for(owner, old.shape, old.max_runtime)) is not old:
-                self._join_class(group, new)
-                self._rank_group(group)
-                self._leave_class(group, old)
+        self._reclassify(self._apps[app])
         self.search_again(app.limits)
 
     def node_freed(self, node: Node) -> None:
@@ -267,6 +261,12 @@ class Backlog(UsageListener):
         """Something that the application's key depends on has changed."""
         self.usage_changed(app)
         self._stale_apps[self._apps[app]] = None
+
+    def planned_runtime_changed(self, app: App) -> None:
+        if (owner := self._apps[app]).groups:
+            self._reclassify(owner)
+            self.rank_again(app)
+            self.search_again(app.limits)
 
     def rank_key_again(self, policy_key: Hashable) -> None:
         """Something has changed about the associations that have this `Policy.class_key`."""
@@ -356,16 +356,27 @@ class Backlog(UsageListener):
 
     def _class_for(self, owner: PendingApp, shape: Shape, max_runtime: float) -> EquivalenceClass:
         app, association = owner.app, self._order.association_of(owner)
-        key = (shape, app.has_max_apps and not app.counts_as_running, max_runtime)
+        planned = max_runtime
+        for planned_runtime in self._hooks.planned_runtime:
+            planned = planned_runtime(app, planned)
+        key = (shape, app.has_max_apps and not app.counts_as_running, planned, max_runtime)
         if (ask_class := association.classes.get(key)) is None:
             self._search.round += 1
             ask_class = EquivalenceClass(association, key, self._search.round)
-            ask_class.minima = self._needs.of(shape, max_runtime, key[1], is_exempt=False)
+            ask_class.minima = self._needs.of(*key, is_exempt=False)
             association.classes[key] = ask_class
             self._classes[ask_class] = None
             for on_class_added in self._hooks.on_class_added:
                 on_class_added(ask_class)
         return ask_class
+
+    def _reclassify(self, owner: PendingApp) -> None:
+        for group in owner.groups.values():
+            old = group.ask_class
+            if (new := self._class_for(owner, old.shape, old.max_runtime)) is not old:
+                self._join_class(group, new)
+                self._rank_group(group)
+                self._leave_class(group, old)
 
     def _join_class(self, group: AskGroup, ask_class: EquivalenceClass) -> None:
         group.ask_class = ask_class
@@ -381,8 +392,7 @@ class Backlog(UsageListener):
                 self._count_exemptions(ask_class, -group.exemptions)
             self._rank_class(ask_class)
             return
-        key = (ask_class.shape, ask_class.starts_app, ask_class.max_runtime)
-        del ask_class.association.classes[key], self._classes[ask_class]
+        del ask_class.association.classes[ask_class.class_key], self._classes[ask_class]
         ask_class.first_entry = ()  # it would keep a cycle, for the garbage collector to find
         self._order.remove(ask_class)
         self._search.forget(ask_class)
@@ -391,9 +401,7 @@ class Backlog(UsageListener):
 
     def _count_exemptions(self, ask_class: EquivalenceClass, change: int) -> None:
         ask_class.exemptions += change
-        ask_class.minima = self._needs.of(
-            ask_class.shape, ask_class.max_runtime, ask_class.starts_app, ask_class.exemptions > 0
-        )
+        ask_class.minima = self._needs.of(*ask_class.class_key, is_exempt=ask_class.exemptions > 0)
         if ask_class.above:
             ask_class.above.is_loose = True
             self._search.reopen(ask_class)

@@ -24,6 +24,7 @@ class LeastAsk(NamedTuple):
     limits: tuple[Quota, ...]  # those that all of them count against
     precedence: Key
     starts_app: bool
+    planned_runtime: float
     max_runtime: float
     amounts: Amounts  # of one ask, or of a whole gang
     member: Amounts  # what it needs of one node
@@ -45,6 +46,7 @@ class Screen(Protocol):
 class BacklogHooks(NamedTuple):
     rank: Sequence[Callable[[Queue, Order], Order]] = ()
     class_key: Sequence[Callable[[App], Hashable]] = ()
+    planned_runtime: Sequence[Callable[[App, float], float]] = ()
     blocks: Sequence[Callable[[EquivalenceClass], Obstacle | None]] = ()
     screen: Sequence[Callable[[], Screen | None]] = ()
     on_ask_dequeued: Sequence[Callable[[Request], None]] = ()

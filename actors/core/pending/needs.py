@@ -17,7 +17,8 @@ from raykorn.actors.core.model.shapes import Shape
 
 MAX_NEEDS = 8  # of one kind, in one set of minima
 
-# How many members, what each needs of every resource that its kind names, and the time limit.
+# How many members, what each needs of every resource that its kind names, the planned run time,
+# and the time limit.
 Need = tuple[Any, ...]
 
 
@@ -43,7 +44,9 @@ class Needs:
     def __init__(self) -> None:
         self._kinds: WeakValueDictionary[Hashable, Kind] = WeakValueDictionary()
 
-    def of(self, shape: Shape, max_runtime: float, starts_app: bool, is_exempt: bool) -> Minima:
+    def of(
+        self, shape: Shape, starts_app: bool, planned: float, max_runtime: float, is_exempt: bool
+    ) -> Minima:
         """A gang of unlike members needs at least what its commonest members do."""
         member, count = Counter(shape.members).most_common(1)[0] if shape.members else (shape, 1)
         flags = (bool(shape.members), starts_app, is_exempt or bool(member.required_node))
@@ -52,7 +55,7 @@ class Needs:
             key = (key, tuple(member.selector.items()), member.required_node, member.filter)
         if (kind := self._kinds.get(key)) is None:
             kind = self._kinds[key] = Kind(member, *flags)
-        return {kind: [(count, *member.resources.values(), max_runtime)]}
+        return {kind: [(count, *member.resources.values(), planned, max_runtime)]}
 
 
 def lower(minima: Minima, others: Minima) -> None:

@@ -96,7 +96,7 @@ class AskGroup:
         return not peers
 
 
-ClassKey = tuple[Shape, bool, float]
+ClassKey = tuple[Shape, bool, float, float]
 
 
 class EquivalenceClass(Part):
@@ -104,8 +104,8 @@ class EquivalenceClass(Part):
 
     __slots__ = (
         "association", "pending_queue", "leaf", "limits", "shape", "amounts", "starts_app",
-        "max_runtime", "groups", "first_entry", "priority", "exemptions", "created_in",
-        "blocker", "waited_for", "is_explained", "_bounds",
+        "planned_runtime", "max_runtime", "groups", "first_entry", "priority", "exemptions",
+        "created_in", "blocker", "waited_for", "is_explained", "_bounds",
     )  # fmt: skip
 
     def __init__(self, association: Association, key: ClassKey, created_in: int) -> None:
@@ -119,7 +119,8 @@ class EquivalenceClass(Part):
         self.shape = key[0]  # of one ask, or of a whole gang
         self.amounts: Amounts = self.shape.items
         self.starts_app = key[1]  # a grant would count one more against a `maxapplications`
-        self.max_runtime = key[2]
+        self.planned_runtime = key[2]  # the time limit, or less if a policy predicts that
+        self.max_runtime = key[3]
         # The most that each quota may have in use for one more ask to fit. Every grant checks them.
         self._bounds = [
             (quota.used, name, quota.max[name] - amount)
@@ -138,6 +139,10 @@ class EquivalenceClass(Part):
         self.waited_for = ""
         self.is_explained = False  # a review has written that sentence
         self.blocker: object = None  # the quota, shape or reservation that those words are about
+
+    @property
+    def class_key(self) -> ClassKey:
+        return (self.shape, self.starts_app, self.planned_runtime, self.max_runtime)
 
     def first(self) -> Request:
         group: AskGroup = self.groups.entries[0][-1]

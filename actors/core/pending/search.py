@@ -154,7 +154,7 @@ class Search:
 
     def _could_start(self, kind: Kind, need: Need, precedence: Key, scope: Scope) -> bool:
         self._state.work += WORK_PER_TEST
-        member = tuple(zip(kind.names, need[1:-1], strict=True))
+        member = tuple(zip(kind.names, need[1:-2], strict=True))
         if scope.limits and _blocking(scope.limits, kind, _times(member, need[0])):
             return False
         lacking, ask = need[0], None
@@ -242,10 +242,10 @@ def _times(member: Amounts, count: int) -> Amounts:
 def _least_ask(
     kind: Kind, need: Need, precedence: Key, leaf: Queue | None, limits: tuple[Quota, ...]
 ) -> LeastAsk:
-    count, *amounts, max_runtime = need
+    count, *amounts, planned, max_runtime = need
     member = tuple(zip(kind.names, amounts, strict=True))
     whole = _times(member, count)
-    return LeastAsk(leaf, limits, precedence, kind.starts_app, max_runtime, whole, member)
+    return LeastAsk(leaf, limits, precedence, kind.starts_app, planned, max_runtime, whole, member)
 
 
 def _leaf_of(scope: Scope) -> Queue | None:

@@ -5,7 +5,7 @@ one of each policy in `table.py`, so a policy reads a queue's properties to see 
 
     what it admits            refuses
     what it blocks            blocks, class_key, approve, screen
-    what it ranks             rank, goes_first
+    what it ranks             rank, goes_first, planned_runtime
     when it acts              next_wake, advance, before_grants, review
     what it saves             save, restore, copy_from
     what it tells a query     explain_ask, explain_app, violations
@@ -53,8 +53,17 @@ class Listener:
     def on_app_closed(self, app: App) -> None:
         """An application has been removed, or a reload is about to open it again."""
 
+    def on_app_removed(self, app: App) -> None:
+        """An application has been closed for good."""
+
     def on_request_added(self, request: Request) -> None:
         """An ask has arrived, or an allocation that already runs."""
+
+    def on_time_limit_changed(self, request: Request) -> None:
+        """An ask or an allocation has a new `max_runtime`."""
+
+    def on_task_succeeded(self, request: Request, runtime: float) -> None:
+        """A request has been released, and its task succeeded after so many seconds."""
 
     def on_ask_dequeued(self, request: Request) -> None:
         """An ask has left the backlog, to be granted, nominated or released."""
@@ -131,6 +140,13 @@ class Policy(Listener):
         """A waiting ask to serve before the class whose turn it is. It must be schedulable."""
         return None
 
+    def planned_runtime(self, app: App, max_runtime: float) -> float:
+        """How long ordering and backfill take an ask with this time limit to run. Never longer.
+
+        If its answer changes, a policy must call the backlog's `planned_runtime_changed`.
+        """
+        return max_runtime
+
     # When it acts
 
     def next_wake(self) -> float | None:
@@ -196,7 +212,9 @@ class Policies:
         self.state = state
         self.backlog = backlog
         self.nominations = nominations
-        self._by_type = {kind: kind(self) for kind in table}
+        self._by_type: dict[type[Policy], Policy] = {}
+        for kind in table:  # one by one, so that each can look up those before it
+            self._by_type[kind] = kind(self)
 
         # The methods that run for each pass or ask are called only where they are overridden.
         self.with_advance = self._overriding("advance")
@@ -205,10 +223,12 @@ class Policies:
         self.with_goes_first = self._overriding("goes_first")
         self.with_approve = self._overriding("approve")
         self.with_on_request_added = self._overriding("on_request_added")
+        self.with_on_task_succeeded = self._overriding("on_task_succeeded")
         backlog.connect(
             BacklogHooks(
                 rank=[p.rank for p in self._overriding("rank")],
                 class_key=[p.class_key for p in self._overriding("class_key")],
+                planned_runtime=[p.planned_runtime for p in self._overriding("planned_runtime")],
                 blocks=[p.blocks for p in self._overriding("blocks")],
                 screen=[p.screen for p in self._overriding("screen")],
                 on_ask_dequeued=[p.on_ask_dequeued for p in self._overriding("on_ask_dequeued")],

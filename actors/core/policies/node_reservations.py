@@ -2,10 +2,15 @@
 
 The ask may still start on any other node. Atomic gangs reserve no nodes, and neither do the asks
 that get a backfill reservation instead.
+
+A reservation is looked at again each hour, and ends if it needs a task that may never end
+(`unlimited.py`). That look walks the node's tasks. So it is made before reserving only for a node
+where one has ended like that, or for an ask that has waited as long.
 """
 
 from collections.abc import Iterator
 from functools import partial
+from math import inf
 
 from raykorn.actors.core.model.node_index import NodeReservation
 from raykorn.actors.core.model.nodes import Node
@@ -16,8 +21,11 @@ from raykorn.actors.core.pending.sweep import Sweep
 from raykorn.actors.core.policies.backfill.policy import Backfill
 from raykorn.actors.core.policies.backfill.reservations import uses_backfill
 from raykorn.actors.core.policies.interface import Policies, Policy, Review
+from raykorn.actors.core.policies.unlimited import counted_on_until
+from raykorn.actors.runtime.timers import Timers, earliest
 
 RESERVATION_DELAY = 2.0
+HELD_FOR = 3600.0  # between two looks; also the least time that a task is counted on
 
 
 class NodeReservations(Policy):
@@ -25,6 +33,8 @@ class NodeReservations(Policy):
         super().__init__(policies)
         # The node that each ask has reserved, by the ask's key. The node index has the reverse.
         self.nodes: dict[str, Node] = {}
+        self._held_until: Timers[Request] = Timers()  # for each of those
+        self._held_in_vain: set[Node] = set()
         self._sweep = Sweep(self.state, self.backlog)
         self._classes = 0  # how many waiting classes may reserve nodes
         self._with_required_node = 0  # how many of those name their node
@@ -44,15 +54,17 @@ class NodeReservations(Policy):
             self._cancel(request)
 
     def on_node_removed(self, node: Node) -> None:
+        self._held_in_vain.discard(node)
         if holder := self.state.nodes.reserved_for(node):
             self._cancel(holder)
 
     def review(self) -> Review:
         before, again_at = dict(self.nodes), None
         self._cancel_useless()
+        self._renew_or_cancel()
         if self._classes:
             self._reserve_in_order()
-            again_at = self._sweep.again_at
+            again_at = earliest(self._sweep.again_at, self._held_until.deadline())
         return Review(changed=self.nodes != before, again_at=again_at)
 
     def violations(self) -> Iterator[str]:
@@ -69,6 +81,27 @@ class NodeReservations(Policy):
             is_blocked = self.backlog.is_blocked(self.backlog.class_of(request))
             if is_blocked or not _is_worth_waiting_for(node, request.shape):
                 self._cancel(request)
+
+    def _renew_or_cancel(self) -> None:
+        for request in self._held_until.due(self.state.now):
+            if self._can_count_on(node := self.nodes[request.key], request):
+                self._held_until.set(request, self.state.now + HELD_FOR)
+            else:
+                self._held_in_vain.add(node)
+                self._cancel(request)
+
+    def _may_wait_for(self, node: Node, request: Request) -> bool:
+        if node in self._held_in_vain or request.since + HELD_FOR <= self.state.now:
+            return self._can_count_on(node, request)
+        return True
+
+    def _can_count_on(self, node: Node, request: Request) -> bool:
+        running = self.state.ledger.requests_on(node)
+        self.state.work += len(running)
+        unlimited = (task for task in running if task.granted and task.ends_by == inf)
+        now = self.state.now
+        given_up_on = [t for t in unlimited if counted_on_until(t, request, HELD_FOR) <= now]
+        return node.could_hold(request.shape, beside=given_up_on)
 
     def _reserve_in_order(self) -> None:
         nodes, backfill_reservations = self.state.nodes, self.policies[Backfill].reservations
@@ -92,7 +125,8 @@ class NodeReservations(Policy):
                 self.state.work += 1
                 is_due = self._sweep.has_come(request.since + RESERVATION_DELAY)
                 if is_due and request.key not in self.nodes:
-                    if (node := next(searches[shape], None)) is None:
+                    found = (n for n in searches[shape] if self._may_wait_for(n, request))
+                    if (node := next(found, None)) is None:
                         break
                     self._reserve(request, node)
 
@@ -116,12 +150,15 @@ class NodeReservations(Policy):
 
     def _reserve(self, request: Request, node: Node) -> None:
         self.nodes[request.key] = node
+        if not request.shape.required_node:  # that one evicts whatever is in its way
+            self._held_until.set(request, self.state.now + HELD_FOR)
         excludes = partial(_excludes, request.shape)
         self.state.nodes.reservations[node] = NodeReservation(request, excludes)
         self.state.nodes.changed(node)
 
     def _cancel(self, request: Request) -> None:
         node = self.nodes.pop(request.key)
+        self._held_until.cancel(request)
         del self.state.nodes.reservations[node]
         self.state.ledger.capacity_freed(node)
         # An ask can have both kinds of reservation after a reload has turned backfill on.

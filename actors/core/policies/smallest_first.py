@@ -61,12 +61,12 @@ class SmallestFirst(Policy):
 
 
 def _waiting_work(pending: PendingApp) -> tuple[float, float]:
-    """Its share of the queue times its time limit. With no time limit, infinity and the share."""
+    """Its share of the queue times its planned run time. With none, infinity and the share."""
     work = total_share = 0.0
     for group in pending.groups.values():
         ask_class = group.ask_class
         each = dominant_share(ask_class.shape.resources, pending.pending_queue.entitlement)
         if share := group.count() * each:
-            work += share * ask_class.max_runtime
+            work += share * ask_class.planned_runtime
             total_share += share
     return (inf, total_share) if work == inf else (round(work, 6), 0.0)

@@ -10,6 +10,7 @@ from raykorn.actors.core.policies.ordering import Ordering
 from raykorn.actors.core.policies.packing import GpuPacking
 from raykorn.actors.core.policies.preemption.policy import Preemption
 from raykorn.actors.core.policies.queue_limits import QueueLimits
+from raykorn.actors.core.policies.runtimes.policy import LearnedRuntimes
 from raykorn.actors.core.policies.smallest_first import SmallestFirst
 
 # They are asked in this order. So a later policy's ranking replaces an earlier one's, and in a
@@ -18,6 +19,7 @@ POLICIES: list[type[Policy]] = [
     Ordering,  # YuniKorn's sort policies for queues, applications and nodes
     QueueLimits,  # raykorn.priority.max and raykorn.timelimit.max
     Budgets,  # raykorn.budget
+    LearnedRuntimes,  # raykorn.runtime
     SmallestFirst,  # raykorn.order
     FairShareOverTime,  # raykorn.fairshare.halflife
     GpuPacking,  # raykorn.packing

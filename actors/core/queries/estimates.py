@@ -1,7 +1,7 @@
 """When a job will start, found by running a copy of the partition ahead on a virtual clock.
 
-In the copy every task runs to its time limit, and nothing new arrives. The copy runs the same
-policies as the original, so an estimate allows for every one of them.
+In the copy every task runs to its time limit, or as long as is predicted, and nothing new arrives.
+The copy runs the same policies as the original, so an estimate allows for every one of them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,6 +13,7 @@ from raykorn.actors.core.model.state import PartitionState
 from raykorn.actors.core.partition import Partition
 from raykorn.actors.core.pending.obstacles.never_fits import could_ever_fit
 from raykorn.actors.core.policies.backfill.policy import Backfill
+from raykorn.actors.core.policies.runtimes.policy import LearnedRuntimes
 from raykorn.protocol import messages as m
 from raykorn.protocol.views import Estimate
 
@@ -26,10 +27,15 @@ def look_ahead(
 
     `arrivals` are the messages of a job that has not been submitted.
     """
-    state, promised = partition.state, partition.policies[Backfill].reservations.promised
+    state, reservations = partition.state, partition.policies[Backfill].reservations
+    planned = reservations.planned
+    if planned and planned.holder.app.id != app:
+        planned = None
     size = len(state.nodes.by_name) + len(state.apps) + len(state.requests) + len(arrivals)
-    if promised and promised.holder.app.id == app:
-        yield Estimate(max(promised.plan.start, now), booked=True)
+    if planned and (size > MAX_SIZE or not planned.forecast.is_guess):
+        # A guessed plan has a margin in it, so looking ahead is better where that is possible.
+        is_guess = planned.forecast.is_guess
+        yield Estimate(max(planned.plan.start, now), booked=not is_guess, guess=is_guess)
     elif size > MAX_SIZE:
         yield Estimate(None, "the cluster is too large or busy to look ahead")
     else:
@@ -63,16 +69,17 @@ def _run_until_granted(copy: Partition, app: str, now: float) -> Iterator[Estima
         yield Estimate(None, "the present nodes could never hold it")
         return
     # A heap of when each allocation ends.
-    ends = sorted((max(r.ends_by, now), key) for key, r in requests.items() if r.granted)
+    expected_end, is_guess = copy.policies[LearnedRuntimes].expected_end, False
+    ends = sorted((max(expected_end(r, now), now), key) for key, r in requests.items() if r.granted)
     while True:
         yield None
         for decision in copy.schedule(now):
             for grant in decision.members if isinstance(decision, m.GangGranted) else [decision]:
                 if isinstance(grant, m.Granted) and grant.key in requests:
                     if requests[grant.key].app.id == app:
-                        yield Estimate(now)
+                        yield Estimate(now, guess=is_guess)
                         return
-                    heappush(ends, (requests[grant.key].ends_by, grant.key))
+                    heappush(ends, (expected_end(requests[grant.key], now), grant.key))
             if isinstance(decision, m.Evict):
                 heappush(ends, (now, decision.key))
         now = max(now, copy.next_event_time(ends[0][0] if ends else inf))
@@ -84,6 +91,7 @@ def _run_until_granted(copy: Partition, app: str, now: float) -> Iterator[Estima
             return
         while ends and ends[0][0] <= now:
             _, key = heappop(ends)
+            is_guess |= key in requests and now < requests[key].ends_by
             copy.handle(m.Release(key), now)
 
 
@@ -110,6 +118,7 @@ def _snapshot(state: PartitionState) -> Iterator[m.Message]:
             placed=True,
             keep=True,
             since=app.submitted_at,
+            programs=app.programs,
         )
         for request in app.requests.values():
             if (gang := request.pending_gang) is None:

@@ -81,6 +81,8 @@ class Applications:
             self.end(request)
         state.ledger.set_running(app, False)
         self.close_account(app)
+        for policy in self._policies:
+            policy.on_app_removed(app)
         state.changed_apps.pop(app, None)
         self._successors.forget_app(app)
         self._has_run.discard(app)
@@ -133,6 +135,12 @@ class Applications:
             self._nominations.nominate(members[0], [nodes[ask.nominated_node] for ask in asks])
         else:
             self._backlog.add(members[0])
+
+    def release(self, request: Request, succeeded_after: float | None) -> None:
+        self.end(request)
+        if succeeded_after is not None:
+            for policy in self._policies.with_on_task_succeeded:
+                policy.on_task_succeeded(request, succeeded_after)
 
     def end(self, request: Request, node_is_gone: bool = False) -> None:
         """Every request ends here, exactly once, whether it waits or runs by then."""

@@ -89,7 +89,10 @@ class Updates:
         self._set_shapes(first, asks)
         for ask in asks:
             request = requests[ask.key]
-            request.max_runtime = ask.max_runtime
+            if request.max_runtime != ask.max_runtime:
+                request.max_runtime = ask.max_runtime
+                for policy in self._policies:
+                    policy.on_time_limit_changed(request)
             if request.node:  # it will end at another time
                 self._state.ledger.note_change(request)
                 self._state.ledger.capacity_freed(request.node)

@@ -56,7 +56,7 @@ class Asks:
             self._active[job.number] -= 1
             first, *other_bundles = job.keys(task)
             hop = task_spans.release_hop(first, has_run=task.started is not None)
-            self._state.core.send(m.Release(first), [hop])
+            self._state.core.send(m.Release(first, task.succeeded_after), [hop])
             for key in other_bundles:
                 self._state.core.send(m.Release(key))
 

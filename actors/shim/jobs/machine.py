@@ -20,6 +20,7 @@ from itertools import zip_longest
 from raykorn.actors.runtime.state_machine import StateMachine
 from raykorn.actors.runtime.timers import earliest
 from raykorn.actors.shim import task_spans
+from raykorn.actors.shim.checkpoints import Checkpoints
 from raykorn.actors.shim.history import PREEMPTED_BY
 from raykorn.actors.shim.jobs.configuration import Configuration, ReloadRequest
 from raykorn.actors.shim.jobs.controller import JobController
@@ -76,8 +77,7 @@ class Shim(StateMachine):
         self.updates = Updates(state, self.jobs)
         self._snapshots = Snapshots(state, self.jobs, self._configuration, self.updates)
         self._recovery = Recovery(state, self.jobs, journal)
-        self._past_usage = journalled.past  # the core's last usage checkpoint
-        self._unsaved_usage: list[m.PastUse] = []  # that checkpoint, until it is committed
+        self._checkpoints = Checkpoints(journalled)
 
     def recover(self, spans_were_lost: bool = False) -> Iterator[None]:
         """Read the journal's jobs, tasks and blocks. It yields after each slice of that work."""
@@ -141,7 +141,7 @@ class Shim(StateMachine):
     def on_session(self, peer: str, now: float) -> None:
         self.state.now = now
         if peer == m.CORE:
-            self._snapshots.begin_for_core(self._past_usage)
+            self._snapshots.begin_for_core(self._checkpoints.for_snapshot())
         else:
             self._snapshots.send_to_placeholder_manager()
 
@@ -187,8 +187,8 @@ class Shim(StateMachine):
             case m.Reloaded():
                 self._configuration.reloaded(message, self.jobs.jobs_per_queue)
                 self._count_budgets()  # before the grants that follow from the new queues
-            case m.UsageCheckpoint():
-                self._past_usage = self._unsaved_usage = message.past
+            case m.UsageCheckpoint() | m.RuntimeCheckpoint():
+                self._checkpoints.add(message)
             case m.Synced():
                 self.synced = True
 
@@ -275,7 +275,7 @@ class Shim(StateMachine):
 
     def take_changes(self) -> Changes:
         changes = self.state.take_changes()
-        changes.past, self._unsaved_usage = self._unsaved_usage, []
+        self._checkpoints.move_unsaved_to(changes)
         return changes
 
     def take_late_spans(self) -> list[SpanRecord]:

@@ -37,15 +37,15 @@ class Snapshots:
     def can_go_on(self) -> bool:
         return self._state.unsent_jobs is not None and not self._state.core.congested
 
-    def begin_for_core(self, past_usage: list[m.PastUse]) -> None:
+    def begin_for_core(self, checkpoints: list[m.Message]) -> None:
         state, send = self._state, self._state.core.send
         self._hops = task_spans.SnapshotHops()
         self._slots.close_all()
         for number in self._asks.core_restarted():
             self._jobs.look_again(number)
         send(m.SnapshotBegin(state.settings.config))
-        send(m.UsageCheckpoint(past_usage))
-        send(state.budgets.message())
+        for message in (*checkpoints, state.budgets.message()):
+            send(message)
         if state.closing:
             send(m.Pause())
         for name in state.nodes:

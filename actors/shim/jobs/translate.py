@@ -11,6 +11,7 @@ from raykorn.protocol import messages as m
 from raykorn.protocol.backend import CreatePlacementGroup, Exited, Start
 from raykorn.protocol.filters import NodeFilter
 from raykorn.protocol.jobs import Requester, Spec
+from raykorn.protocol.programs import program_digests
 from raykorn.protocol.resources import CPU, GPU, MEMORY, Resources, show_amount
 from raykorn.protocol.units import show_duration
 
@@ -25,6 +26,8 @@ def application(job: Job) -> m.AddApp:
     spec = job.spec
     app = m.AddApp(job.id, job.user, job.groups, job.queue or spec.queue, spec.tags, keep=True)
     app.since, app.demands = job.submitted, demands(spec)
+    together = spec.count if spec.gang else spec.bundles
+    app.programs = program_digests(spec.name, spec.command, together)
     if job.queue:
         app.placed = True
         return app

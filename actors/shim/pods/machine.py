@@ -233,8 +233,8 @@ class PodShim(StateMachine):
         state, send = self.state, self.state.core.send
         state.core.needs_snapshot = False
         send(m.SnapshotBegin(self.recorder.settings.config))
-        send(m.UsageCheckpoint(self.recorder.past_usage))
-        send(self.recorder.budgets.message())
+        for message in (*self.recorder.checkpoints.for_snapshot(), self.recorder.budgets.message()):
+            send(message)
         if state.paused:
             send(m.Pause())
         limits, budgets = self.reconciler.limits.snapshot(), self._cache.budgets.snapshot()
@@ -286,8 +286,8 @@ class PodShim(StateMachine):
                 yield from applications.gangs.placeholder_failed(message.key, message.reason)
             case m.Reloaded():
                 yield from self.configuration.answered(message)
-            case m.UsageCheckpoint():
-                self.recorder.checkpoint_usage(message.past)
+            case m.UsageCheckpoint() | m.RuntimeCheckpoint():
+                self.recorder.checkpoints.add(message)
             case m.Synced():
                 self.synced = True
 

@@ -63,10 +63,11 @@ class PodReconciler:
 
     def remove(self, managed: ManagedPod, last_seen: Pod) -> None:
         self.binder.forget(managed)
-        self._release(managed)
-        managed.app.note_holding(managed)
         if managed.task:
             self._state.recorder.end(*_records(managed), last_seen)
+        task = None if managed.is_placeholder else managed.task
+        self._release(managed, task.succeeded_after if task else None)
+        managed.app.note_holding(managed)
 
     def count_as_foreign(self, pod: Pod) -> None:
         """Tell the core what a bound pod takes from its node, without charging any queue."""
@@ -220,13 +221,13 @@ class PodReconciler:
         else:
             self.timers.set(managed, math.ceil(state.now + EXPLAIN_AFTER))
 
-    def _release(self, managed: ManagedPod) -> None:
+    def _release(self, managed: ManagedPod, succeeded_after: float | None = None) -> None:
         state = self._state
         self.timers.cancel(managed)
         if ask := managed.ask:
             managed.ask = None
             del state.by_key[ask.key]
-            state.core.send(m.Release(ask.key), [task_spans.release_hop(ask.key)])
+            state.core.send(m.Release(ask.key, succeeded_after), [task_spans.release_hop(ask.key)])
             if managed.pod.metadata.uid in state.managed:  # it still exists, so it will ask again
                 state.recorder.next_attempt(*_records(managed))
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from raykorn.actors.shim import history, job_spans, task_spans
 from raykorn.actors.shim.budgets.counter import Budgets
+from raykorn.actors.shim.checkpoints import Checkpoints
 from raykorn.actors.store.records import (
     FIRST_PLACEHOLDER,
     AdminEntry,
@@ -28,7 +29,7 @@ from raykorn.protocol.kubernetes.app_record import AppRecord
 from raykorn.protocol.kubernetes.contract import is_placeholder
 from raykorn.protocol.kubernetes.objects import Pod
 from raykorn.protocol.kubernetes.size import pod_size
-from raykorn.protocol.messages import AddApp, PastUse, SpentBudgets
+from raykorn.protocol.messages import AddApp, SpentBudgets
 from raykorn.tracing.spans import START, SpanRecord
 
 # In the order in which a pod passes through them. Only jobs' tasks have the other two.
@@ -47,7 +48,7 @@ class Recorder:
         assert journalled.settings, "the launcher stores a configuration before the first start"
         self.now = now  # the time of the input that is being handled
         self.settings = journalled.settings
-        self.past_usage = journalled.past  # the core's last usage checkpoint
+        self.checkpoints = Checkpoints(journalled)
         self._counters = journalled.counters or Counters()
         # The journal knows every pod up to this time. One of an earlier release does not say.
         self._seen_until = self._counters.newest_pod or (now if self._counters.job else -1.0)
@@ -285,11 +286,9 @@ class Recorder:
     def _running_uses(self) -> Iterator[Use]:
         return (job.use(task, self.now) for task, job in self._running.items())
 
-    def checkpoint_usage(self, past: list[PastUse]) -> None:
-        self.past_usage = self._changes.past = past
-
     def take_changes(self) -> Changes:
         changes, self._changes = self._changes, Changes()
+        self.checkpoints.move_unsaved_to(changes)
         changes.jobs = list(self._changed_jobs.values())
         changes.tasks = list(self._changed_tasks.values())
         changes.settings = self.settings if self.settings_changed else None

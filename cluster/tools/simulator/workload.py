@@ -20,6 +20,7 @@ RAYKORN_PROPERTIES = {
     "raykorn.reservation": ["backfill", "backfill", "strict"],
     "raykorn.order": ["default", "smallest-first"],
     "raykorn.order.age": ["5s"],
+    "raykorn.runtime": ["learned"],
     "raykorn.fairshare.halflife": ["20s"],
     "raykorn.preemption.priority": ["enabled"],
     "raykorn.preemption.gangs": ["enabled"],

@@ -10,14 +10,21 @@ from raykorn.protocol.queues.load import RECOMMENDED, load_queues
 from raykorn.protocol.yamlfile import read_text
 
 # Each policy is a set of properties for the root queue, which every queue inherits.
-_DEFAULT_ORDER = {"raykorn.order": "default"}
+_DEFAULTS = {"raykorn.order": "default", "raykorn.runtime": "limit"}
 POLICIES = {
-    "fifo": _DEFAULT_ORDER | {"raykorn.reservation": "strict"},
-    "easy": _DEFAULT_ORDER | {"raykorn.reservation": "backfill"},
+    "fifo": _DEFAULTS | {"raykorn.reservation": "strict"},
+    "easy": _DEFAULTS | {"raykorn.reservation": "backfill"},
     "smallest-first": {
         "raykorn.reservation": "backfill",
         "raykorn.order": "smallest-first",
         "raykorn.order.age": "280000s",
+        "raykorn.runtime": "limit",
+    },
+    "learned": {
+        "raykorn.reservation": "backfill",
+        "raykorn.order": "smallest-first",
+        "raykorn.order.age": "36h",
+        "raykorn.runtime": "learned",
     },
 }
 

@@ -9,6 +9,7 @@ import msgspec
 from raykorn.cluster.tools.whatif.workload import MAX_SECONDS, Job, Line, Task, Workload
 from raykorn.protocol.errors import BadInput
 from raykorn.protocol.messages import SetNode
+from raykorn.protocol.programs import program_digests
 from raykorn.protocol.resources import GPU, from_units, in_units, nonzero
 from raykorn.protocol.views import JobView, NodeView
 
@@ -50,6 +51,7 @@ class JobEntry(msgspec.Struct, omit_defaults=True):
     same: str = ""
     prefer_same: str = ""
     user_groups: list[str] = []
+    programs: Annotated[list[str], msgspec.Meta(max_length=8)] = []  # see `program_digests`
 
 
 def write(nodes: list[NodeView], jobs: Iterator[JobView]) -> Iterator[str]:
@@ -75,6 +77,7 @@ def _job_entry(job: JobView) -> JobEntry:
         same=job.same,
         prefer_same=job.prefer_same,
         user_groups=job.user_groups,
+        programs=program_digests(job.name, job.command, job.count if job.gang else job.bundles),
     )
 
 
@@ -133,6 +136,7 @@ def _job(id: str, entry: JobEntry) -> Job:
         gang=entry.gang,
         same=entry.same or entry.prefer_same,
         same_required=bool(entry.same),
+        programs=entry.programs,
     )
 
 

@@ -103,7 +103,9 @@ class Simulation:
 
     def _submit(self, job: Job) -> None:
         self._live[job.id] = outcome = Outcome(job)
-        self._send(m.AddApp(job.id, job.user, job.groups, job.queue, keep=True))
+        self._send(
+            m.AddApp(job.id, job.user, job.groups, job.queue, keep=True, programs=job.programs)
+        )
         self._receive(self._core.schedule(self._now, may_grant=False))
         if outcome.queue:  # it was accepted
             self._ask(outcome, list(range(len(job.tasks))))
@@ -153,17 +155,17 @@ class Simulation:
         heappush(self._ends, (self._now + attempt.outcome.job.tasks[attempt.task].runtime, key))
 
     def _finish(self, key: str) -> None:
-        outcome, task, started = self._release(key)
+        outcome, task, started = self._release(key, succeeded=True)
         outcome.starts[task] = started
         if len(outcome.starts) == len(outcome.job.tasks):
             self._result.finished.append(self._live.pop(outcome.job.id))
             self._send(m.RemoveApp(outcome.job.id))
 
-    def _release(self, key: str) -> Attempt:
+    def _release(self, key: str, succeeded: bool = False) -> Attempt:
         attempt = self._attempts.pop(key)
         resources = attempt.outcome.job.tasks[attempt.task].resources
         attempt.outcome.allocations.append(Allocation(attempt.started, self._now, resources))
-        self._send(m.Release(key))
+        self._send(m.Release(key, self._now - attempt.started if succeeded else None))
         return attempt
 
     def _send(self, *messages: m.Message) -> None:

@@ -108,6 +108,7 @@ def _job(id: str, record: Record, use_queues: bool) -> Job:
         max_runtime=max_runtime,
         groups=[_name("g", record.group)],
         queue=f"root.q{record.queue:.0f}" if use_queues and record.queue >= 0 else "",
+        programs=[_name("e", record.executable)] if record.executable >= 0 else [],
     )
 
 

@@ -1,6 +1,7 @@
 """A workload to simulate, and the reading of the lines of its file."""
 
 import gzip
+import io
 import math
 import zlib
 from collections import Counter
@@ -26,7 +27,7 @@ class Line(NamedTuple):
 
 class Task(NamedTuple):
     resources: Resources
-    runtime: float  # how many seconds it really runs; the core is never told
+    runtime: float  # how many seconds it really runs; the core is told only when it has ended
     selector: dict[str, str] = {}
 
 
@@ -36,13 +37,14 @@ class Job:
     submitted: float  # in seconds
     user: str
     tasks: list[Task]
-    max_runtime: float = math.inf  # its time limit, which is all that the core knows
+    max_runtime: float = math.inf  # its time limit
     groups: list[str] = field(default_factory=list)  # the user's
     queue: str = ""  # the queue that it asks for
     priority: int = 0
     gang: bool = False
     same: str = ""  # a node label whose value should be the same on all of a gang's nodes
     same_required: bool = False  # otherwise `same` is only a preference
+    programs: list[str] = field(default_factory=list)  # as in `AddApp`
 
 
 @dataclass
@@ -64,13 +66,14 @@ def read_lines(path: Path) -> Iterator[Line]:
     number = size = 0
     try:
         with path.open("rb") as raw:
-            file = gzip.open(raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw  # noqa: SIM115
+            data = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            file = io.TextIOWrapper(data, encoding="utf-8-sig", errors="replace")
             while line := file.readline(MAX_LINE + 1):
                 number += 1
                 size += max(len(line), 64)  # so that the limit also bounds the number of lines
                 if len(line) > MAX_LINE or size > MAX_BYTES:
                     raise BadInput(f"{path}:{number}: a line has at most 16 MiB, and a file 1 GiB")
-                if text := line.decode(errors="replace").strip().removeprefix("\ufeff").strip():
+                if text := line.strip():
                     yield Line(f"{path}:{number}", text)
     except (OSError, EOFError, zlib.error) as error:
         place = f"{path}:{number + 1}" if number else path

@@ -29,7 +29,8 @@ export default async function job(route, { status }) {
     task && logCard(route, task, taskControls(route, summary, task, status)),
     traceCard(route, job, task, status),
   ]);
-  const estimate = why.estimate?.start && `estimated start by ${dateTime(why.estimate.start)}`;
+  const start = why.estimate?.start && dateTime(why.estimate.start);
+  const estimate = start && (why.estimate.guess ? `may start about ${start}, a guess from earlier jobs' run times` : `estimated start by ${start}`);
   return [
     top(route, summary, status),
     maybe(why.obstacles.length > 0 && card("Why it waits", estimate, h("ul.obstacles", {}, why.obstacles.map(obstacle)))),

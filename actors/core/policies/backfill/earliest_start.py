@@ -1,4 +1,4 @@
-"""When and where a waiting ask will fit, if every allocation keeps to its time limit."""
+"""When and where a waiting ask will fit, if every allocation ends when it is forecast to."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator

@@ -1,39 +1,55 @@
 """The allocations in the order in which they will end, so that a plan reads only the first few."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from heapq import merge
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
+from math import inf
 
 from raykorn.actors.core.model.quota import Quota
-from raykorn.actors.core.model.ranking import Key, Ranking
+from raykorn.actors.core.model.ranking import Entry, Key, Ranking
 from raykorn.actors.core.model.records import Request
 from raykorn.actors.core.model.state import PartitionState
+from raykorn.actors.core.policies.runtimes.policy import LearnedRuntimes
+from raykorn.actors.runtime.timers import Timers
 
 MIN_CHANGES_KEPT = 1000
 
 
-class EndTimes:
-    """It is built when a plan first needs it, and dropped if it then goes unused for long."""
+class End(IntEnum):
+    """What is known of an allocation's end. Each kind is a section of the order."""
 
-    def __init__(self, state: PartitionState) -> None:
+    PLANNED = 0  # a time, from its time limit or its prediction
+    BY_AGE = 1  # under `raykorn.runtime: learned`, it has no limit, and no prediction that holds
+    UNKNOWN = 2  # it has no limit
+
+
+class EndTimes:
+    """It is built when a plan first needs it, and dropped if it then goes unused for long.
+
+    An entry is the kind of end, the planned end, two tie-breaks, and the allocation. Those with no
+    planned end are in order of age, since the youngest are the likeliest to end soon.
+    """
+
+    def __init__(self, state: PartitionState, runtimes: LearnedRuntimes) -> None:
         self._state = state
+        self._runtimes = runtimes
         # Those under each quota that bounds anything, and under None all of them.
         self._under: dict[Quota | None, Ranking[Request]] = {}
+        self._outlived_at: Timers[Request] = Timers()  # for those whose end is a prediction
 
-    def in_order(
-        self, quota: Quota | None, evictions: Mapping[Request, float]
-    ) -> Iterator[tuple[float, Request]]:
-        """Each allocation with its end, which is sooner if it will be evicted before then."""
+    def sections(self, quota: Quota | None) -> list[Iterator[Entry]]:
+        """The entries of each kind of end, in order."""
         self._catch_up()
         entries = self._under[quota].entries if quota in self._under else []
-        if evictions:
-            evicted = sorted(
-                (*_key(victim, min(victim.ends_by, time)), victim)
-                for victim, time in evictions.items()
-                if victim.node and (quota is None or quota in victim.app.limits)
-            )
-            others = (entry for entry in entries if entry[-1] not in evictions)
-            return ((entry[0], entry[-1]) for entry in merge(evicted, others))
-        return ((entry[0], entry[-1]) for entry in entries)
+        bounds = [bisect_left(entries, (kind,)) for kind in range(len(End) + 1)]
+        return [map(entries.__getitem__, range(bounds[kind], bounds[kind + 1])) for kind in End]
+
+    def key_of(self, request: Request) -> Key:
+        """As in `sections`, though its application's prediction may have changed since."""
+        changed, every = self._state.ledger.changed, self._under.get(None)
+        if every and request in every.entry_of and not (changed and request in changed):
+            return every.entry_of[request][:-1]
+        return self._key(request)
 
     def drop_if_unused(self) -> None:
         """Building it again costs less than following more changes than it has entries."""
@@ -43,17 +59,23 @@ class EndTimes:
                 self.drop()
 
     def drop(self) -> None:
-        self._under, self._state.ledger.changed = {}, None
+        self._under, self._outlived_at, self._state.ledger.changed = {}, Timers(), None
 
     def _catch_up(self) -> None:
         state, ledger = self._state, self._state.ledger
-        changed: Iterable[Request] | None = ledger.changed
-        if changed is None:
+        changed: Iterable[Request]
+        if ledger.changed is None:
             running = (r for node in state.nodes for r in ledger.requests_on(node))
-            changed = sorted(running, key=lambda request: _key(request, request.ends_by))
+            changed = sorted(running, key=self._key)
+        else:
+            changed = ledger.changed | dict.fromkeys(self._outlived_at.due(state.now))
         for request in changed:
             state.work += 1
-            key = _key(request, request.ends_by) if request.node else None
+            key = self._key(request) if request.node else None
+            if key and key[1] < request.ends_by:
+                self._outlived_at.set(request, key[1])
+            else:
+                self._outlived_at.cancel(request)
             for quota in (None, *request.app.limits):
                 if (ranking := self._under.get(quota)) is None:
                     ranking = self._under[quota] = Ranking()
@@ -65,8 +87,11 @@ class EndTimes:
                     del self._under[quota]
         ledger.changed = {}
 
-
-def _key(request: Request, ends_by: float) -> Key:
-    """Of those with no time limit, the youngest are the likeliest to end soon."""
-    assert request.node
-    return (ends_by, -request.since, request.node.serial, request.serial)
+    def _key(self, request: Request) -> Key:
+        assert request.node
+        end, kind = self._runtimes.planned_end(request), End.PLANNED
+        if end == inf:
+            by_age = request.granted and request.app.queue.properties.learns_runtimes
+            kind = End.BY_AGE if by_age else End.UNKNOWN
+        started = request.since if request.granted else inf  # a nominated ask has yet to start
+        return (kind, end, -started, request.node.serial, request.serial)

@@ -1,14 +1,17 @@
 """What `why` says about backfill reservations."""
 
 from collections.abc import Iterator
+from itertools import islice
 from math import inf
 
 from raykorn.actors.core.model.records import App, Request
 from raykorn.actors.core.model.state import PartitionState
-from raykorn.actors.core.pending.obstacles.builder import name_jobs, obstacle
+from raykorn.actors.core.pending.backlog import Backlog
+from raykorn.actors.core.pending.obstacles.builder import holdings_of, name_jobs, obstacle
 from raykorn.actors.core.pending.records import EquivalenceClass
+from raykorn.actors.core.policies.backfill.holders import Holders
 from raykorn.actors.core.policies.backfill.reservation import BackfillReservation
-from raykorn.actors.core.policies.backfill.reservations import BackfillReservations
+from raykorn.actors.core.policies.backfill.reservations import BackfillReservations, uses_backfill
 from raykorn.protocol.resources import show
 from raykorn.protocol.views import Obstacle
 
@@ -27,7 +30,9 @@ def reserved_for_others(
         if holder is request.app or not (nodes or reservation.forbids(ask_class)):
             continue
         text = f"{_capacity(reservation)} is reserved for {holder.id}"
-        if ask_class.max_runtime == inf:
+        if not reservation.holds_capacity:
+            text = f"{holder.id} is ahead of it, and {ask_class.leaf.title} keeps a strict order"
+        elif ask_class.max_runtime == inf:
             text += ", and this has no time limit"
         if unlimited := _unlimited_tasks(state, reservation):
             text += f"; {holder.id} waits for {unlimited}"
@@ -38,19 +43,30 @@ def reserved_for(
     state: PartitionState, reservations: BackfillReservations, app: App
 ) -> Iterator[Obstacle]:
     for reservation in reservations:
-        if reservation.holder.app is app:
+        if reservation.holder.app is app and reservation.holds_capacity:
             text = f"{_capacity(reservation)} is reserved for it"
             if unlimited := _unlimited_tasks(state, reservation):
                 text += f"; it waits for {unlimited}"
             yield obstacle("booking", text, nodes=(n.name for n in reservation.plan.members_on))
 
 
+def not_reserved_for(backlog: Backlog, holders: Holders, app: App) -> Iterator[Obstacle]:
+    for group in islice(backlog.groups_of(app), 1):
+        ask_class = group.ask_class
+        if uses_backfill(ask_class) and (tasks := holders.given_up_on(ask_class, group.first())):
+            yield obstacle(
+                "no-booking",
+                "no capacity is reserved for it, since it needs tasks to end that have no time "
+                f"limit and may never do so, of {name_jobs(tasks)}",
+                holdings_of(tasks),
+            )
+
+
 def _unlimited_tasks(state: PartitionState, reservation: BackfillReservation) -> str:
-    """The tasks that leave the reservation with no known start, if there are any."""
-    if reservation.plan.start < inf:
-        return ""
+    """The tasks that leave the reservation with no certain start, if there are any."""
     running = (r for node in reservation.plan.members_on for r in state.ledger.requests_on(node))
-    jobs = name_jobs(request for request in running if request.ends_by == inf)
+    unlimited = (r for r in running if r.ends_by == inf and r not in reservation.forecast.evictions)
+    jobs = name_jobs(filter(reservation.ends_in_time, unlimited))
     return f"tasks with no time limit, of {jobs}" if jobs else ""
 
 

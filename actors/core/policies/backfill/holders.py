@@ -3,44 +3,55 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from itertools import count, islice, takewhile
+from math import inf
 
 from raykorn.actors.core.model.quota import Quota
 from raykorn.actors.core.model.records import Request
 from raykorn.actors.core.model.shapes import Shape
-from raykorn.actors.core.model.state import PartitionState
+from raykorn.actors.core.model.state import PartitionState, rest_after
 from raykorn.actors.core.pending.backlog import Backlog
 from raykorn.actors.core.pending.records import EquivalenceClass, Scope
 from raykorn.actors.core.pending.sweep import WORK_PER_SHARE, Sweep
 from raykorn.actors.core.policies import eligibility
 from raykorn.actors.core.policies.backfill.end_times import EndTimes
-from raykorn.actors.core.policies.backfill.reservation import BackfillReservation
+from raykorn.actors.core.policies.backfill.reservation import (
+    REPLAN_EVERY,
+    BackfillReservation,
+    rivalry,
+)
 from raykorn.actors.core.policies.backfill.reservations import BackfillReservations, uses_backfill
 
 MAX_ON_NODES = 16  # reservations
 MAX_AHEAD = 100  # the classes that are looked at when an ask is about to overtake them
 ALWAYS_REVIEWED = 8  # classes under quotas; after them, one of each family is enough
 
-Family = tuple[Hashable, tuple[Quota, ...]]  # a `Shape.kind`, and the limits on it
+Family = tuple[Hashable, tuple[Quota, ...]]  # a `rivalry`, and the limits on it
 
 
 class Holders:
     def __init__(
-        self, state: PartitionState, backlog: Backlog, reservations: BackfillReservations
+        self,
+        state: PartitionState,
+        backlog: Backlog,
+        reservations: BackfillReservations,
+        end_times: EndTimes,
     ) -> None:
         self._state = state
         self._backlog = backlog
         self._reservations = reservations
         self._serial = count()
-        self.end_times = EndTimes(state)
+        self.end_times = end_times
         self.sweep = Sweep(state, backlog)
         # How many classes that use backfill are in each family. The classes of a family compete
         # for the same reservations.
         self.families: Counter[Family] = Counter()
-        # The shapes and limits for which no plan was found. They are tried again at each review.
-        self._unplannable: set[tuple[Shape, tuple[Quota, ...]]] = set()
+        # The shapes and limits for which no plan was found, each with the time since which that ask
+        # had waited. A younger one counts on no more tasks, and so would find none either.
+        self._unplannable: dict[tuple[Shape, Family], float] = {}
+        self._retry_unplannable_at = -inf  # if no review comes first
 
     def count_class(self, ask_class: EquivalenceClass, change: int) -> None:
-        family = (ask_class.shape.kind, ask_class.limits)
+        family = _family_of(ask_class)
         self.families[family] += change
         if not self.families[family]:
             del self.families[family]
@@ -55,7 +66,7 @@ class Holders:
         for seen, ask_class in enumerate(self.sweep.classes(self._backlog.all_classes()), start=1):
             reservation = self._offer(ask_class)
             if reservation and reservation.is_never_outranked_by(best):
-                settled.add((ask_class.shape.kind, ask_class.limits))
+                settled.add(_family_of(ask_class))
             if len(settled) == len(self.families) and (
                 seen >= ALWAYS_REVIEWED or not any(limits for _, limits in settled)
             ):
@@ -85,6 +96,8 @@ class Holders:
         in_order = islice(self._backlog.all_classes(skip=waits_for_other_quotas), MAX_AHEAD)
         ahead = list(takewhile(lambda other: other is not ask_class, in_order))
         if may_lack_one or _any_blocked_by(unreserved, ahead):
+            if self._state.now >= self._retry_unplannable_at:
+                self._unplannable.clear()
             stop_at = self._state.work + WORK_PER_SHARE
             for other in takewhile(lambda _: self._state.work < stop_at, ahead):
                 self._offer(other)
@@ -94,16 +107,14 @@ class Holders:
 
         Returns that reservation, whoever holds it.
         """
-        reservations, shape, limits = self._reservations, ask_class.shape, ask_class.limits
+        state, reservations = self._state, self._reservations
         if not uses_backfill(ask_class) or self._backlog.policy_obstacle(ask_class):
             return None
-        full = ask_class.blocking_quotas()
-        if ask_class.starts_app and any(quota.is_at_max_apps() for quota in full):
+        if ask_class.starts_app and any(quota.is_at_max_apps() for quota in ask_class.limits):
             return None
 
-        # Of the quotas that block it, it reserves the one that the fewest applications share.
-        request, quota = ask_class.first(), min(full, key=lambda q: q.total_apps, default=None)
-        existing = reservations.get(shape, quota)
+        request, quota = ask_class.first(), _quota_to_reserve(ask_class)
+        existing = reservations.get(request, quota)
         if existing and not reservations.outranks(request, existing.holder):
             return existing
         if quota is None:
@@ -113,11 +124,32 @@ class Holders:
             for other in reservations.binding(request, ask_class):
                 if other.quota and other.forbids(ask_class):
                     return other
-        if (shape, limits) in self._unplannable:
+        alike, work_before = (ask_class.shape, _family_of(ask_class)), state.work
+        if request.since >= self._unplannable.get(alike, inf):
             return None
-        if (reservation := self.reserve(request, quota, self._state.now)) is None:
-            self._unplannable.add((shape, limits))
+        if (reservation := self.reserve(request, quota, state.now)) is None:
+            self._unplannable[alike] = request.since
+            rest = max(REPLAN_EVERY, rest_after(state.work - work_before))
+            self._retry_unplannable_at = max(self._retry_unplannable_at, state.now + rest)
         return reservation
+
+    def given_up_on(self, ask_class: EquivalenceClass, request: Request) -> list[Request]:
+        """For `why`: the tasks with no time limit that leave the ask without a plan, if any do."""
+        state, quota = self._state, _quota_to_reserve(ask_class)
+        trial = BackfillReservation(state, self.end_times, request, quota, -1, state.now)
+        if trial.replan({}) and trial.holds_capacity:
+            return []
+        if (plan := trial.plan_counting_on_all()) is None:
+            return []
+        nodes = state.nodes if quota else plan.members_on
+        running = (task for node in nodes for task in state.ledger.requests_on(node))
+        return [
+            task
+            for task in running
+            if (quota is None or quota in task.app.limits)
+            and not task.is_permanent
+            and trial.forecast.end_of(task) is None
+        ]
 
     def reserve(
         self, holder: Request, quota: Quota | None, created_at: float
@@ -128,7 +160,9 @@ class Holders:
         )
         if not self._plan(reservation):
             return None
+        reservation.take_new_start()
         self._reservations.add(reservation)
+        self._reservations.wake_at(reservation.expires_at)
         return reservation
 
     # Planning
@@ -147,11 +181,13 @@ class Holders:
         return True
 
     def replan(self, reservation: BackfillReservation) -> None:
-        old = (reservation.plan, dict(reservation.spare))
+        old = reservation.held
         if not self._plan(reservation):
             self._reservations.remove(reservation)
-        elif (reservation.plan, dict(reservation.spare)) != old:
+            return
+        if reservation.take_new_start() or reservation.held != old:
             self._backlog.search_again(reservation.quotas)
+        self._reservations.wake_at(reservation.expires_at)
 
     def _plan(self, reservation: BackfillReservation) -> bool:
         state, holder = self._state, reservation.holder
@@ -159,6 +195,15 @@ class Holders:
             return False
         evictions = eligibility.future_victims(state, holder) if state.config.preemption else {}
         return reservation.replan(evictions)
+
+
+def _family_of(ask_class: EquivalenceClass) -> Family:
+    return (rivalry(ask_class.shape, ask_class.leaf), ask_class.limits)
+
+
+def _quota_to_reserve(ask_class: EquivalenceClass) -> Quota | None:
+    """Of the quotas that block it, the one that the fewest applications share."""
+    return min(ask_class.blocking_quotas(), key=lambda quota: quota.total_apps, default=None)
 
 
 def _any_blocked_by(quotas: list[Quota], classes: Iterable[EquivalenceClass]) -> bool:

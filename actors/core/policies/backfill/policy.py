@@ -3,9 +3,13 @@
 Theory of operation
 -------------------
 The first ask that lacks capacity gets a reservation, and is called its holder. The reservation
-has a plan: the earliest time at which the holder will fit if every allocation keeps to its time
-limit, and the nodes that it will then use. Another ask may start before the holder only if it
-will have ended by that time, or fits beside the holder. Under `strict`, none of that leaf may.
+has a plan: the earliest time at which the holder will fit, and the nodes that it will then use.
+Another ask may start before the holder only if it will have ended by that time, or fits beside the
+holder. Under `strict`, none of that leaf may.
+
+A plan is made from a forecast of when each allocation ends: at its time limit, or when
+`raykorn.runtime: learned` predicts it. A task with no time limit is in the forecast only for a
+while (`unlimited.py`). An ask that needs more than the forecast frees has no reservation.
 
 Each kind of shape has one reservation on nodes, so that a wait for GPUs does not leave a wait for
 CPUs unprotected. An ask that a quota blocks reserves its part of that quota instead. A holder
@@ -37,10 +41,12 @@ from raykorn.actors.core.model.shapes import Shape
 from raykorn.actors.core.pending.hooks import Screen
 from raykorn.actors.core.pending.records import EquivalenceClass, Order
 from raykorn.actors.core.policies.backfill import explain
+from raykorn.actors.core.policies.backfill.end_times import EndTimes
 from raykorn.actors.core.policies.backfill.holders import Holders
 from raykorn.actors.core.policies.backfill.reservation import BackfillReservation, precedence
 from raykorn.actors.core.policies.backfill.reservations import BackfillReservations, uses_backfill
 from raykorn.actors.core.policies.interface import Policies, Policy, Review
+from raykorn.actors.core.policies.runtimes.policy import LearnedRuntimes
 from raykorn.protocol.views import Obstacle
 
 
@@ -48,7 +54,8 @@ class Backfill(Policy):
     def __init__(self, policies: Policies) -> None:
         super().__init__(policies)
         self.reservations = BackfillReservations(self.backlog)
-        self._holders = Holders(self.state, self.backlog, self.reservations)
+        end_times = EndTimes(self.state, policies[LearnedRuntimes])
+        self._holders = Holders(self.state, self.backlog, self.reservations, end_times)
 
     # Events
 
@@ -197,7 +204,9 @@ class Backfill(Policy):
         return explain.reserved_for_others(self.state, self.reservations, request, ask_class)
 
     def explain_app(self, app: App, now: float) -> Iterator[Obstacle]:
-        return explain.reserved_for(self.state, self.reservations, app)
+        if reserved := list(explain.reserved_for(self.state, self.reservations, app)):
+            return iter(reserved)
+        return explain.not_reserved_for(self.backlog, self._holders, app)
 
     def violations(self) -> Iterator[str]:
         for reservation in self.reservations:

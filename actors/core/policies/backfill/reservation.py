@@ -1,8 +1,10 @@
 """One backfill reservation: its plan, and whether another ask may start without delaying it."""
 
 from collections import Counter
+from collections.abc import Hashable
 from itertools import takewhile
 from math import inf
+from operator import itemgetter
 
 from raykorn.actors.core.model import node_search
 from raykorn.actors.core.model.node_search import Placement
@@ -15,11 +17,18 @@ from raykorn.actors.core.model.shapes import Amounts, Shape
 from raykorn.actors.core.model.state import PartitionState, rest_after
 from raykorn.actors.core.pending.hooks import LeastAsk
 from raykorn.actors.core.pending.records import EquivalenceClass
-from raykorn.actors.core.policies.backfill.earliest_start import Plan, earliest_start
+from raykorn.actors.core.policies.backfill.earliest_start import MembersByNode, Plan, earliest_start
 from raykorn.actors.core.policies.backfill.end_times import EndTimes
+from raykorn.actors.core.policies.backfill.forecast import Forecast
 from raykorn.protocol.resources import Resources, exceeding, total
 
-MIN_STAY = 60.0  # how long a plan with no known start keeps its nodes, at least
+MIN_STAY = 60.0  # how long a plan with no certain start keeps its nodes, at least
+# An ask that passes on a prediction is taken to last at least this share of the holder's wait. So
+# however wrong the predictions are, they delay a holder only for a bounded time.
+LEAST_SHARE_OF_WAIT = 0.25
+# A guessed start moves with the clock. What it holds back is searched again only once the time left
+# has grown by this share, or each review would cause another.
+NOTABLE_DELAY = 0.25
 REPLAN_EVERY = 0.5  # seconds; a plan that is this old is only more cautious than it need be
 
 Ask = EquivalenceClass | LeastAsk
@@ -33,6 +42,14 @@ def precedence(leaf: Queue, priority: int) -> Key:
             within_fences = (-priority, *within_fences)
         priority = queue.priority_seen_by_parent(priority)
     return (-priority, *within_fences)
+
+
+def rivalry(shape: Shape, leaf: Queue) -> Hashable:
+    """Asks with the same answer compete for one reservation on nodes.
+
+    A strict leaf has its own, since that also keeps its order while it holds no capacity.
+    """
+    return (shape.kind, leaf) if leaf.properties.reservation == "strict" else shape.kind
 
 
 class BackfillReservation:
@@ -54,16 +71,19 @@ class BackfillReservation:
         self.shape = holder.full_shape
         self.quota = quota  # the quota that blocks the holder; None for a reservation on nodes
         self.quotas = (quota,) if quota else holder.app.limits  # those in which it holds capacity
+        self.rivalry = rivalry(self.shape, holder.app.queue)
         self.serial = serial  # its place in the order of creation
         self.created_at = created_at
 
         self.plan = Plan(inf, {})
+        self.forecast = Forecast(end_times, holder, state.now, {})  # that the plan was made from
+        # If not, a strict holder counts on too few tasks to start, and only keeps its leaf's order.
+        self.holds_capacity = True
         self.planned_at = -inf  # when the plan was last checked; -inf if it may be invalid
         self.version = -1  # of the state at that time
         self._rests_until = -inf  # a plan that took much work is not made again before then
-        # The allocations that the plan expects the holder to preempt, and from when it may.
-        self.evictions: dict[Request, float] = {}
-        self._stays_until = -inf  # before then, a plan with no known start keeps its nodes
+        self._stays_until = -inf  # before then, a plan with no certain start keeps its nodes
+        self._searched_for = inf  # the planned start when what it holds back was last searched
         # What will be left of each quota's resources at the planned start, beside the holder.
         self.spare: Counter[tuple[Quota, str]] = Counter()
         # What each planned node will gain by then, less what the holder needs there. It is valid
@@ -81,47 +101,122 @@ class BackfillReservation:
         `evictions` says from when the holder may preempt each allocation.
         """
         state, now, work_before = self._state, self._state.now, self._state.work
-        if not self._waits_only_for_capacity():
-            return False
-        self.evictions = evictions
+        app = self.holder.app
+        if not app.counts_as_running and any(quota.is_at_max_apps() for quota in app.limits):
+            return False  # holding capacity would not let it start
         self._gains.clear()
-        new = self._plan_for(self.quotas, self.quota)
+        new = self._earliest(evictions)
         if new and evictions and new.start <= now:
-            # It could have preempted by now and has not, so it cannot. Go by time limits alone.
-            self.evictions = {}
-            new = self._plan_for(self.quotas, self.quota)
-        if new is None:
+            # It could have preempted by now and has not, so it cannot. Go by run times alone.
+            new = self._earliest({})
+        if new:
+            self._move_if_worthwhile(new)
+        elif self.is_strict_in(self.holder.app.queue) and self.plan_counting_on_all():
+            self.plan = Plan(inf, {})
+        else:
             return False
-
-        old, self.planned_at, self.version = self.plan, now, state.version
-        # With no known start it tries other nodes now and then, and stays twice as long each time.
-        # So neither a task that never ends nor a stream of short ones keeps it waiting for ever.
-        may_stay = old.start < inf or now < self._stays_until
-        if not (may_stay and old.start <= new.start and self._check_plan()):
-            self.plan = new
-            self._stays_until = now + max(now - self.created_at, MIN_STAY)
-            self._check_plan()
+        self.holds_capacity = new is not None
+        self.planned_at, self.version = now, state.version
         self._rests_until = now + rest_after(state.work - work_before)
         return True
 
-    def _plan_for(self, quotas: tuple[Quota, ...], only: Quota | None) -> Plan | None:
+    @property
+    def expires_at(self) -> float:
+        """When the plan must be made again even if nothing happens. Infinity means never."""
+        if not self.holds_capacity:
+            return inf
+        times = [self.forecast.expires_at]
+        if self.forecast.is_guess or self.plan.start == inf:
+            times += [self._stays_until, self._searched_for]
+        return min((time for time in times if time > self._state.now), default=inf)
+
+    @property
+    def held(self) -> object:
+        """It differs after a replanning that has changed which capacity is held."""
+        return (self.holds_capacity, self.plan.members_on, dict(self.spare))
+
+    def take_new_start(self) -> bool:
+        """Whether the start has moved enough, since this was last true, to let other asks pass."""
+        start, now = self.plan.start, self._state.now
+        if self.forecast.is_guess and self._searched_for <= start < inf:
+            has_moved = start - self._searched_for > NOTABLE_DELAY * (start - now)
+        else:
+            has_moved = start != self._searched_for
+        if has_moved:
+            self._searched_for = start
+        return has_moved
+
+    def plan_counting_on_all(self) -> Plan | None:
+        """The plan that it would have if every task with no time limit were sure to end."""
+        return self._plan_from(self._forecast({}, counts_on_all=True))
+
+    def _forecast(self, evictions: dict[Request, float], counts_on_all: bool = False) -> Forecast:
+        return Forecast(self._end_times, self.holder, self._state.now, evictions, counts_on_all)
+
+    def _earliest(self, evictions: dict[Request, float]) -> Plan | None:
+        self.forecast = self._forecast(evictions)
+        return self._plan_from(self.forecast)
+
+    def _plan_from(self, forecast: Forecast) -> Plan | None:
+        if self.quota and not self._could_start_beyond_its_quota(forecast):
+            return None
+        return self._plan_for(self.quotas, self.quota, forecast)
+
+    def _plan_for(
+        self, quotas: tuple[Quota, ...], only: Quota | None, forecast: Forecast
+    ) -> Plan | None:
         """Within the one quota alone, or with none, also on nodes."""
-        ending = self._end_times.in_order(only, self.evictions)
+        ending = forecast.in_order(only)
         return earliest_start(self._state, self.shape, quotas, ending, on_nodes=only is None)
 
-    def _waits_only_for_capacity(self) -> bool:
-        """If it waits for anything else, holding other asks back might never let it start."""
-        state, app, shape = self._state, self.holder.app, self.shape
-        if not app.counts_as_running and any(quota.is_at_max_apps() for quota in app.limits):
-            return False
-        if self.quota is None:
-            return True  # its own plan covers the nodes and all the quotas
+    def _move_if_worthwhile(self, earliest: Plan) -> None:
+        """With no certain start, it may move only now and then, and stays twice as long each time.
+
+        If it followed each forecast, it could leave every node just before that was empty.
+        """
+        old, now = self.plan, self._state.now
+        must_stay = now < self._stays_until
+        if self.forecast.is_guess and must_stay and old.members_on:
+            self.plan = Plan(max(earliest.start, self._start_on(old.members_on)), old.members_on)
+            may_stay = True
+        else:
+            may_stay = (old.start < inf or must_stay) and old.start <= earliest.start
+        if not (may_stay and self.holds_capacity and self._check_plan()):
+            self.plan = earliest
+            self._stays_until = now + max(now - self.created_at, MIN_STAY)
+            self._check_plan()
+
+    def _start_on(self, members_on: MembersByNode) -> float:
+        """When enough will have ended on each of these nodes, if it ever will."""
+        start = -inf
+        for node, members in members_on.items():
+            requests = self._state.ledger.requests_on(node)
+            self._state.work += len(requests)
+            ends = ((self.forecast.end_of(request), request) for request in requests)
+            needed = Counter(total(member.resources for member in members))
+            needed.subtract(node.free)
+            for end, request in sorted((p for p in ends if p[0] is not None), key=itemgetter(0)):
+                if max(needed.values()) <= 0:
+                    break
+                assert end is not None
+                start = max(start, end)
+                needed.subtract(request.shape.resources)
+        return start
+
+    def _could_start_beyond_its_quota(self, forecast: Forecast) -> bool:
+        """If its other quotas or the nodes would never admit it, the quota is held for nothing."""
+        state, limits, shape = self._state, self.holder.app.limits, self.shape
         if shape.members:
-            return self._plan_for(app.limits, None) is not None
-        if any(exceeding(shape.resources, quota.max) for quota in app.limits):
+            return self._plan_for(limits, None, forecast) is not None
+        if any(exceeding(shape.resources, quota.max) for quota in limits):
             return False
-        nodes = state.nodes
-        return any(n.could_hold(shape) and not nodes.is_reserved_against(n, shape) for n in nodes)
+        for node in state.nodes:
+            if node.could_hold(shape) and not state.nodes.is_reserved_against(node, shape):
+                running = () if node.has_capacity_for(shape) else state.ledger.requests_on(node)
+                state.work += len(running)
+                if node.could_hold(shape, beside=forecast.given_up_on(running)):
+                    return True
+        return False
 
     def _check_plan(self) -> bool:
         """Count what the plan leaves spare in each quota. Returns whether the plan still works."""
@@ -157,9 +252,13 @@ class BackfillReservation:
 
         With no known start, the holder risks a delay as long as it has waited already.
         """
+        now, runtime = self._state.now, ask_class.planned_runtime
         if self.plan.start == inf:
-            return self.created_at + ask_class.max_runtime <= self._state.now
-        return self._state.now + ask_class.max_runtime <= self.plan.start
+            return self.created_at + runtime <= now
+        if runtime < ask_class.max_runtime:
+            at_least = LEAST_SHARE_OF_WAIT * (now - self.created_at)
+            runtime = min(max(runtime, at_least), ask_class.max_runtime)
+        return now + runtime <= self.plan.start
 
     def is_strict_in(self, leaf: Queue | None) -> bool:
         own = self.holder.app.queue
@@ -169,6 +268,8 @@ class BackfillReservation:
         """Whether an ask of the class must wait, on whatever node it were placed."""
         if self.is_strict_in(ask_class.leaf):
             return True
+        if not self.holds_capacity:
+            return False
         both_start_apps = ask_class.starts_app and not self.holder.app.counts_as_running
         for quota in self.quotas:
             if quota not in ask_class.limits:
@@ -227,7 +328,7 @@ class BackfillReservation:
     # What runs, and when it ends
 
     def _freed_in(self, quota: Quota) -> Resources:
-        ending = self._end_times.in_order(quota, self.evictions)
+        ending = self.forecast.in_order(quota)
         in_time = list(takewhile(lambda pair: pair[0] <= self.plan.start, ending))
         self._state.work += len(in_time)
         return total(request.shape.resources for _, request in in_time)
@@ -235,10 +336,8 @@ class BackfillReservation:
     def _ending_on(self, node: Node) -> list[Request]:
         requests = self._state.ledger.requests_on(node)
         self._state.work += len(requests)
-        return list(filter(self._ends_in_time, requests))
+        return list(filter(self.ends_in_time, requests))
 
-    def _ends_in_time(self, request: Request) -> bool:
-        return self._ends_by(request) <= self.plan.start and not request.is_permanent
-
-    def _ends_by(self, request: Request) -> float:
-        return min(request.ends_by, self.evictions.get(request, inf))
+    def ends_in_time(self, request: Request) -> bool:
+        end = self.forecast.end_of(request)
+        return end is not None and end <= self.plan.start

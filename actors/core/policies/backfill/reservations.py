@@ -11,7 +11,7 @@ from raykorn.actors.core.model.shapes import Shape
 from raykorn.actors.core.pending.backlog import Backlog
 from raykorn.actors.core.pending.hooks import LeastAsk
 from raykorn.actors.core.pending.records import EquivalenceClass
-from raykorn.actors.core.policies.backfill.reservation import Ask, BackfillReservation
+from raykorn.actors.core.policies.backfill.reservation import Ask, BackfillReservation, rivalry
 from raykorn.actors.runtime.timers import earliest
 
 
@@ -27,9 +27,9 @@ class BackfillReservations:
 
     def __init__(self, backlog: Backlog) -> None:
         self._backlog = backlog
-        self.on_nodes: dict[Hashable, BackfillReservation] = {}  # by `Shape.kind`, oldest first
+        self.on_nodes: dict[Hashable, BackfillReservation] = {}  # by `rivalry`, oldest first
         self.on_quotas: dict[Quota, BackfillReservation] = {}
-        # When a holder with no known start will have waited so long that another ask may pass it.
+        # When a plan expires, or its holder will have waited so long that another ask may pass it.
         self.next_pass_at: float | None = None
 
     def __bool__(self) -> bool:
@@ -43,31 +43,34 @@ class BackfillReservations:
         return next(iter(self.on_nodes.values()), None)
 
     @property
-    def promised(self) -> BackfillReservation | None:
-        """The first, if its plan is up to date and rests on time limits alone."""
+    def planned(self) -> BackfillReservation | None:
+        """The first, if its plan is up to date, has a start, and needs no eviction."""
         first = self.first
-        if first and first.planned_at > -inf and first.plan.start < inf and not first.evictions:
-            return first
+        if first and first.planned_at > -inf and first.plan.start < inf:
+            return None if first.forecast.evictions else first
         return None
 
-    def get(self, shape: Shape, quota: Quota | None) -> BackfillReservation | None:
-        return self.on_quotas.get(quota) if quota else self.on_nodes.get(shape.kind)
+    def get(self, request: Request, quota: Quota | None) -> BackfillReservation | None:
+        """The one that the ask would compete for."""
+        if quota:
+            return self.on_quotas.get(quota)
+        return self.on_nodes.get(rivalry(request.full_shape, request.app.queue))
 
     def add(self, reservation: BackfillReservation) -> None:
         """It replaces the one that `get` would have returned."""
-        if replaced := self.get(reservation.shape, reservation.quota):
+        if replaced := self.get(reservation.holder, reservation.quota):
             self._end(replaced)
         self._backlog.exempt(reservation.holder, reservation)
         if reservation.quota:
             self.on_quotas[reservation.quota] = reservation
         else:
-            self.on_nodes[reservation.shape.kind] = reservation
+            self.on_nodes[reservation.rivalry] = reservation
 
     def remove(self, reservation: BackfillReservation) -> None:
         if reservation.quota:
             del self.on_quotas[reservation.quota]
         else:
-            del self.on_nodes[reservation.shape.kind]
+            del self.on_nodes[reservation.rivalry]
         self._end(reservation)
         if not self:
             self.next_pass_at = None
@@ -129,13 +132,17 @@ class BackfillReservations:
 
     def note_refusal(self, reservation: BackfillReservation, ask: Ask) -> None:
         """The ask is held back for it. If time alone will change that, remember when."""
-        may_pass_at = reservation.created_at + ask.max_runtime
+        may_pass_at = reservation.created_at + ask.planned_runtime
         if (
             reservation.plan.start == inf
             and may_pass_at < inf
             and not reservation.has_time_for(ask)
         ):
-            self.next_pass_at = earliest(self.next_pass_at, may_pass_at)
+            self.wake_at(may_pass_at)
+
+    def wake_at(self, time: float) -> None:
+        if time < inf:
+            self.next_pass_at = earliest(self.next_pass_at, time)
 
     def forbids(self, ask: LeastAsk) -> bool:
         for reservation in self.relevant_to(ask.limits):
