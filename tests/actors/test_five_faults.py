@@ -233,7 +233,7 @@ def test_an_end_that_is_reported_twice_is_released_once():
 
     for rig in every_order(prepare):
         with checking(Invariant.ENDS_ONCE):
-            assert rig.messages(m.Release) == [m.Release("job-1.1.1")]
+            assert [release.key for release in rig.messages(m.Release)] == ["job-1.1.1"]
         rig.machines["core"].on_message(m.Release("job-1.1.1"), rig.now)
         assert (
             rig.core.tree.root.used["vcore"] == rig.core.nodes.by_name["n1"].free["vcore"] == 1000

@@ -66,3 +66,20 @@ def test_an_estimate_is_the_end_of_the_time_limit_and_grace_of_what_runs():
     assert promised - granted_at == pytest.approx(3630, abs=2)
     rig.wait(3600)
     assert granted_at + 3600 <= rig.journal.job(waiting).started <= promised
+
+
+@pytest.mark.parametrize("killed", [["core"], ["shim"], ["shim", "core"]])
+def test_learnt_run_times_survive_a_restart(killed):
+    rig = Rig("[{name: q, properties: {raykorn.runtime: learned}}]")
+    rig.submit("sleep 100")
+    rig.submit("sleep 30 false")
+    rig.wait(110)
+    for actor in killed:
+        rig.restart(actor)
+    rig.settle()
+    began = rig.now
+    rig.submit("sleep 100", cpu=2)
+    rig.submit("sleep 1", cpu=2)
+    rig.wait(1)
+    guess = estimate(rig, 4)
+    assert (guess.start - began, guess.guess) == (pytest.approx(100, abs=1), True)

@@ -101,6 +101,19 @@ def test_a_team_that_has_run_goes_second_even_after_a_restart(running):
     assert running.job(idle)["started"] < running.job(busy)["started"]
 
 
+def test_why_says_when_its_estimate_is_a_guess(running):
+    def submit():
+        return running.hold("daily", name="daily", gang=True, count=4)[0]
+
+    running.finish("daily", submit())
+    for file in ("daily", "daily.over"):
+        (running.folder / file).unlink()
+    submit()
+    waiting = running.submit("true")
+    assert eventually(lambda: running.get(f"/jobs/{waiting}/why")["estimate"])["guess"]
+    assert "this is a guess" in running.run("why", waiting).stdout
+
+
 def test_the_clusters_own_history_can_be_simulated(running):
     running.wait(running.submit("sleep 0.2 # secret", count=3, queue="root.mine"))
     history = running.run("export").stdout

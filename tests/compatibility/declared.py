@@ -35,6 +35,7 @@ QUEUE_PROPERTIES = {
     "raykorn.reservation": ["node", "backfill", "strict"],
     "raykorn.order": ["default", "smallest-first"],
     "raykorn.order.age": ["90", "7d"],
+    "raykorn.runtime": ["limit", "learned"],
     "raykorn.fairshare.halflife": ["0", "24h", "7d"],
     "raykorn.preemption.priority": SWITCH,
     "raykorn.preemption.gangs": SWITCH,

@@ -141,7 +141,7 @@ class Policy(Listener):
         return None
 
     def planned_runtime(self, app: App, max_runtime: float) -> float:
-        """How long ordering and backfill take an ask with this time limit to run. Never longer.
+        """How long backfill takes an ask with this time limit to run. Never longer.
 
         If its answer changes, a policy must call the backlog's `planned_runtime_changed`.
         """

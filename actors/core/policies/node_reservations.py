@@ -21,7 +21,7 @@ from raykorn.actors.core.pending.sweep import Sweep
 from raykorn.actors.core.policies.backfill.policy import Backfill
 from raykorn.actors.core.policies.backfill.reservations import uses_backfill
 from raykorn.actors.core.policies.interface import Policies, Policy, Review
-from raykorn.actors.core.policies.unlimited import counted_on_until
+from raykorn.actors.core.policies.unlimited import UnlimitedTasks, counted_on_until
 from raykorn.actors.runtime.timers import Timers, earliest
 
 RESERVATION_DELAY = 2.0
@@ -99,8 +99,8 @@ class NodeReservations(Policy):
         running = self.state.ledger.requests_on(node)
         self.state.work += len(running)
         unlimited = (task for task in running if task.granted and task.ends_by == inf)
-        now = self.state.now
-        given_up_on = [t for t in unlimited if counted_on_until(t, request, HELD_FOR) <= now]
+        now, least = self.state.now, max(HELD_FOR, self.policies[UnlimitedTasks].plausible_runtime)
+        given_up_on = [task for task in unlimited if counted_on_until(task, request, least) <= now]
         return node.could_hold(request.shape, beside=given_up_on)
 
     def _reserve_in_order(self) -> None:

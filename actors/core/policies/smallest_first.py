@@ -12,6 +12,7 @@ from raykorn.actors.core.model.records import App
 from raykorn.actors.core.pending.records import Order, PendingApp
 from raykorn.actors.core.policies.interface import Policies, Policy
 from raykorn.actors.core.policies.ordering import app_key, dominant_share
+from raykorn.actors.core.policies.runtimes.policy import LearnedRuntimes
 from raykorn.actors.runtime.timers import Timers
 
 
@@ -57,16 +58,16 @@ class SmallestFirst(Policy):
     def _rank_app(self, pending: PendingApp) -> Key:
         if pending.app in self._overdue:
             return app_key(pending, (0.0, 0.0), overdue=True)
-        return app_key(pending, _waiting_work(pending))
+        return app_key(pending, _waiting_work(pending, self.policies[LearnedRuntimes]))
 
 
-def _waiting_work(pending: PendingApp) -> tuple[float, float]:
-    """Its share of the queue times its planned run time. With none, infinity and the share."""
+def _waiting_work(pending: PendingApp, runtimes: LearnedRuntimes) -> tuple[float, float]:
+    """Its share of the queue times its run time. If that is unknown, infinity and the share."""
     work = total_share = 0.0
     for group in pending.groups.values():
         ask_class = group.ask_class
         each = dominant_share(ask_class.shape.resources, pending.pending_queue.entitlement)
         if share := group.count() * each:
-            work += share * ask_class.planned_runtime
+            work += share * runtimes.likely_runtime(pending.app, ask_class.max_runtime)
             total_share += share
     return (inf, total_share) if work == inf else (round(work, 6), 0.0)

@@ -12,6 +12,7 @@ from raykorn.actors.core.policies.preemption.policy import Preemption
 from raykorn.actors.core.policies.queue_limits import QueueLimits
 from raykorn.actors.core.policies.runtimes.policy import LearnedRuntimes
 from raykorn.actors.core.policies.smallest_first import SmallestFirst
+from raykorn.actors.core.policies.unlimited import UnlimitedTasks
 
 # They are asked in this order. So a later policy's ranking replaces an earlier one's, and in a
 # review, capacity is reserved only for the asks that preemption could not help.
@@ -24,6 +25,7 @@ POLICIES: list[type[Policy]] = [
     FairShareOverTime,  # raykorn.fairshare.halflife
     GpuPacking,  # raykorn.packing
     NodePreferences,  # a pod's preferred node affinity, and PreferNoSchedule
+    UnlimitedTasks,  # how long the reservations below count on a task with no time limit
     Preemption,  # for a guarantee, a priority, a required node, and a lowered maximum
     Backfill,  # raykorn.reservation: backfill or strict
     NodeReservations,  # raykorn.reservation: node

@@ -23,7 +23,7 @@ POLICIES = {
     "learned": {
         "raykorn.reservation": "backfill",
         "raykorn.order": "smallest-first",
-        "raykorn.order.age": "36h",
+        "raykorn.order.age": "34h",
         "raykorn.runtime": "learned",
     },
 }

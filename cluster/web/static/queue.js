@@ -107,6 +107,7 @@ function inWords(policies, isLeaf) {
   return {
     Order: policies.by_priority ? `priority, then ${order}` : order,
     Reservation: policies.reservation,
+    "Run times": policies.learns_runtimes ? "predicted from earlier jobs" : "by time limit",
     "Half-life of past usage": orNone(policies.half_life),
     Preempts: preempts,
     "May be preempted": policies.preemption === "disabled" ? "never" : policies.min_runtime ? `after ${duration(policies.min_runtime)}` : "at any time",

@@ -3,6 +3,7 @@
 import pytest
 
 from raykorn.actors.core.model.node_index import NodeIndex
+from raykorn.actors.core.policies.node_reservations import HELD_FOR, RESERVATION_DELAY
 from raykorn.protocol import messages as m
 from tests.actors.core.harness import Harness, amounts
 
@@ -109,7 +110,7 @@ def test_a_blocked_backlog_costs_nothing_until_its_obstacle_changes(core, monkey
             *(m.Ask(f"x{app}-{n}", f"x{app}", amounts(1)) for n in range(5)),
         )
     core.wait(10)
-    assert core.partition.deadline() is None
+    assert core.partition.deadline() == RESERVATION_DELAY + HELD_FOR
 
     checks, accepts = [], NodeIndex.accepts
     monkeypatch.setattr(NodeIndex, "accepts", lambda *a: checks.append(1) or accepts(*a))

@@ -10,7 +10,7 @@ import pytest
 import raykorn.actors
 from raykorn.actors.shim.pods.binder import BIND_BACK_OFF
 from raykorn.actors.shim.pods.recorder import Recorder
-from raykorn.actors.store.records import IllegalTransition, Stage, Task
+from raykorn.actors.store.records import Changes, IllegalTransition, Settings, Stage, Task
 from raykorn.protocol import messages as m
 from raykorn.protocol.kubernetes import backend as k
 from raykorn.protocol.kubernetes import contract
@@ -59,6 +59,18 @@ def test_a_pod_passes_through_the_same_stages_as_a_jobs_task(rig):
     rig.send(k.Changed(pod(node="n1", phase="Succeeded")))
     assert rig.take_moves() == ["running", "ended", "done"]
     assert (rig.task().outcome, rig.task().attempt) == ("succeeded", 1)
+
+
+@pytest.mark.parametrize(("phase", "learnt"), [("Succeeded", [("any inf", 500)]), ("Failed", [])])
+def test_the_run_time_of_a_pod_that_succeeds_is_learnt_and_journalled(rig, phase, learnt):
+    queues = partition_config("[{name: default, properties: {raykorn.runtime: learned}}]")
+    rig.journal.commit(0, Changes(settings=Settings(queues, "")))
+    rig.start_shim(NODE, pod(node="n1"))
+    rig.wait(500)
+    rig.send(k.Changed(pod(node="n1", phase=phase)))
+    rig.wait(40)
+    saved = [list(one.averages.items())[-1] for one in rig.journal.load().runtimes]
+    assert saved == [(trait, pytest.approx(seconds)) for trait, seconds in learnt]
 
 
 @pytest.mark.parametrize("deleted", [False, True])

@@ -29,6 +29,7 @@ from raykorn.cluster.tools.simulator.clock import Clock
 from raykorn.cluster.tools.simulator.hosts import System
 from raykorn.cluster.tools.simulator.run import Run
 from raykorn.protocol.jobs import RayJob, Spec
+from raykorn.protocol.messages import RuntimeCheckpoint
 
 AWKWARD = "a\\b\"c'd,{e} NULL %s ? $1 é\n"
 
@@ -61,6 +62,16 @@ def test_a_commit_that_fails_midway_changes_nothing(journal):
     assert (numbers(journal), journal.load().counters) == ([1], None)
     journal.commit(0, Changes([job(2)]))
     assert numbers(journal) == [1, 2]
+
+
+def test_learnt_run_times_are_replaced_by_user_and_read_oldest_first(journal):
+    def commit(*checkpoints):
+        journal.commit(0, Changes(runtimes=[RuntimeCheckpoint(*one) for one in checkpoints]))
+
+    commit(("a", 1, {"x": 1}), (AWKWARD, 2, {"x": 2}), ("gone", 3, {"x": 3}))
+    commit(("a", 4, {"x": 4}), ("a", 5, {"y": 5}), ("gone", 6, {}))
+    kept = [(one.user, one.averages) for one in journal.load().runtimes]
+    assert kept == [(AWKWARD, {"x": 2}), ("a", {"y": 5})]
 
 
 def test_a_snapshot_sees_one_commit_and_the_version_shows_the_next(journal, address):

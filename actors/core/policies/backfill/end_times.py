@@ -8,11 +8,13 @@ from math import inf
 from raykorn.actors.core.model.quota import Quota
 from raykorn.actors.core.model.ranking import Entry, Key, Ranking
 from raykorn.actors.core.model.records import Request
-from raykorn.actors.core.model.state import PartitionState
+from raykorn.actors.core.policies.interface import Policies
 from raykorn.actors.core.policies.runtimes.policy import LearnedRuntimes
+from raykorn.actors.core.policies.unlimited import UnlimitedTasks
 from raykorn.actors.runtime.timers import Timers
 
 MIN_CHANGES_KEPT = 1000
+COUNTED_ON_AT_LEAST = 60.0  # seconds from the start of a task with no time limit
 
 
 class End(IntEnum):
@@ -30,9 +32,10 @@ class EndTimes:
     planned end are in order of age, since the youngest are the likeliest to end soon.
     """
 
-    def __init__(self, state: PartitionState, runtimes: LearnedRuntimes) -> None:
-        self._state = state
-        self._runtimes = runtimes
+    def __init__(self, policies: Policies) -> None:
+        self._state = policies.state
+        self._runtimes = policies[LearnedRuntimes]
+        self._unlimited = policies[UnlimitedTasks]
         # Those under each quota that bounds anything, and under None all of them.
         self._under: dict[Quota | None, Ranking[Request]] = {}
         self._outlived_at: Timers[Request] = Timers()  # for those whose end is a prediction
@@ -50,6 +53,11 @@ class EndTimes:
         if every and request in every.entry_of and not (changed and request in changed):
             return every.entry_of[request][:-1]
         return self._key(request)
+
+    def least_time_counted_on(self) -> dict[End, float]:
+        """Where run times are learnt, what is plausible for a task was in its own prediction."""
+        plausible = max(COUNTED_ON_AT_LEAST, self._unlimited.plausible_runtime)
+        return {End.BY_AGE: COUNTED_ON_AT_LEAST, End.UNKNOWN: plausible}
 
     def drop_if_unused(self) -> None:
         """Building it again costs less than following more changes than it has entries."""

@@ -1,17 +1,17 @@
 """What `why` says about backfill reservations."""
 
 from collections.abc import Iterator
-from itertools import islice
 from math import inf
 
 from raykorn.actors.core.model.records import App, Request
 from raykorn.actors.core.model.state import PartitionState
-from raykorn.actors.core.pending.backlog import Backlog
 from raykorn.actors.core.pending.obstacles.builder import holdings_of, name_jobs, obstacle
-from raykorn.actors.core.pending.records import EquivalenceClass
-from raykorn.actors.core.policies.backfill.holders import Holders
+from raykorn.actors.core.pending.records import AskGroup, EquivalenceClass
+from raykorn.actors.core.policies.backfill.end_times import EndTimes
+from raykorn.actors.core.policies.backfill.holders import quota_to_reserve
+from raykorn.actors.core.policies.backfill.planning import tasks_given_up_on
 from raykorn.actors.core.policies.backfill.reservation import BackfillReservation
-from raykorn.actors.core.policies.backfill.reservations import BackfillReservations, uses_backfill
+from raykorn.actors.core.policies.backfill.reservations import BackfillReservations
 from raykorn.protocol.resources import show
 from raykorn.protocol.views import Obstacle
 
@@ -50,16 +50,16 @@ def reserved_for(
             yield obstacle("booking", text, nodes=(n.name for n in reservation.plan.members_on))
 
 
-def not_reserved_for(backlog: Backlog, holders: Holders, app: App) -> Iterator[Obstacle]:
-    for group in islice(backlog.groups_of(app), 1):
-        ask_class = group.ask_class
-        if uses_backfill(ask_class) and (tasks := holders.given_up_on(ask_class, group.first())):
-            yield obstacle(
-                "no-booking",
-                "no capacity is reserved for it, since it needs tasks to end that have no time "
-                f"limit and may never do so, of {name_jobs(tasks)}",
-                holdings_of(tasks),
-            )
+def not_reserved_for(
+    state: PartitionState, end_times: EndTimes, group: AskGroup
+) -> Iterator[Obstacle]:
+    quota = quota_to_reserve(group.ask_class)
+    if tasks := tasks_given_up_on(state, end_times, group.first(), quota):
+        text = (
+            f"no capacity is reserved for it, because it waits for tasks of {name_jobs(tasks)} "
+            "that have no time limit and may never end"
+        )
+        yield obstacle("no-booking", text, holdings_of(tasks))
 
 
 def _unlimited_tasks(state: PartitionState, reservation: BackfillReservation) -> str:

@@ -11,8 +11,6 @@ from raykorn.actors.core.model.records import Request
 from raykorn.actors.core.policies.backfill.end_times import End, EndTimes
 from raykorn.actors.core.policies.unlimited import counted_on_until
 
-COUNTED_ON_AT_LEAST = 60.0  # seconds from the start of a task with no time limit
-
 
 class Forecast:
     """It is made at one moment. It leaves out the tasks that the holder no longer counts on."""
@@ -28,7 +26,9 @@ class Forecast:
         self._end_times = end_times
         self._holder = holder
         self._now = now
-        self._counted_on_at_least = inf if counts_on_all else COUNTED_ON_AT_LEAST
+        self._least = (
+            dict.fromkeys(End, inf) if counts_on_all else end_times.least_time_counted_on()
+        )
         # The allocations that the holder is expected to preempt, and from when it may.
         self.evictions = evictions
 
@@ -78,17 +78,17 @@ class Forecast:
         kind, planned_end = key[:2]
         if kind is End.PLANNED:
             return float(planned_end)
-        if self._given_up_at(request) <= self._now:
+        if self._given_up_at(request, kind) <= self._now:
             return None
         return 2 * self._now - request.since if kind is End.BY_AGE else inf  # at twice its age
 
-    def _given_up_at(self, request: Request) -> float:
+    def _given_up_at(self, request: Request, kind: End) -> float:
         if not request.granted:
             return inf
-        return counted_on_until(request, self._holder, self._counted_on_at_least)
+        return counted_on_until(request, self._holder, self._least[kind])
 
     def _note_expiry(self, request: Request) -> None:
         if request not in self.evictions and not request.is_permanent:
             kind, planned_end = self._end_times.key_of(request)[:2]
-            expires_at = planned_end if kind is End.PLANNED else self._given_up_at(request)
+            expires_at = planned_end if kind is End.PLANNED else self._given_up_at(request, kind)
             self.expires_at = min(self.expires_at, expires_at)

@@ -113,7 +113,7 @@ class Holders:
         if ask_class.starts_app and any(quota.is_at_max_apps() for quota in ask_class.limits):
             return None
 
-        request, quota = ask_class.first(), _quota_to_reserve(ask_class)
+        request, quota = ask_class.first(), quota_to_reserve(ask_class)
         existing = reservations.get(request, quota)
         if existing and not reservations.outranks(request, existing.holder):
             return existing
@@ -132,24 +132,6 @@ class Holders:
             rest = max(REPLAN_EVERY, rest_after(state.work - work_before))
             self._retry_unplannable_at = max(self._retry_unplannable_at, state.now + rest)
         return reservation
-
-    def given_up_on(self, ask_class: EquivalenceClass, request: Request) -> list[Request]:
-        """For `why`: the tasks with no time limit that leave the ask without a plan, if any do."""
-        state, quota = self._state, _quota_to_reserve(ask_class)
-        trial = BackfillReservation(state, self.end_times, request, quota, -1, state.now)
-        if trial.replan({}) and trial.holds_capacity:
-            return []
-        if (plan := trial.plan_counting_on_all()) is None:
-            return []
-        nodes = state.nodes if quota else plan.members_on
-        running = (task for node in nodes for task in state.ledger.requests_on(node))
-        return [
-            task
-            for task in running
-            if (quota is None or quota in task.app.limits)
-            and not task.is_permanent
-            and trial.forecast.end_of(task) is None
-        ]
 
     def reserve(
         self, holder: Request, quota: Quota | None, created_at: float
@@ -201,7 +183,7 @@ def _family_of(ask_class: EquivalenceClass) -> Family:
     return (rivalry(ask_class.shape, ask_class.leaf), ask_class.limits)
 
 
-def _quota_to_reserve(ask_class: EquivalenceClass) -> Quota | None:
+def quota_to_reserve(ask_class: EquivalenceClass) -> Quota | None:
     """Of the quotas that block it, the one that the fewest applications share."""
     return min(ask_class.blocking_quotas(), key=lambda quota: quota.total_apps, default=None)
 

@@ -46,7 +46,6 @@ from raykorn.actors.core.policies.backfill.holders import Holders
 from raykorn.actors.core.policies.backfill.reservation import BackfillReservation, precedence
 from raykorn.actors.core.policies.backfill.reservations import BackfillReservations, uses_backfill
 from raykorn.actors.core.policies.interface import Policies, Policy, Review
-from raykorn.actors.core.policies.runtimes.policy import LearnedRuntimes
 from raykorn.protocol.views import Obstacle
 
 
@@ -54,8 +53,7 @@ class Backfill(Policy):
     def __init__(self, policies: Policies) -> None:
         super().__init__(policies)
         self.reservations = BackfillReservations(self.backlog)
-        end_times = EndTimes(self.state, policies[LearnedRuntimes])
-        self._holders = Holders(self.state, self.backlog, self.reservations, end_times)
+        self._holders = Holders(self.state, self.backlog, self.reservations, EndTimes(policies))
 
     # Events
 
@@ -204,9 +202,10 @@ class Backfill(Policy):
         return explain.reserved_for_others(self.state, self.reservations, request, ask_class)
 
     def explain_app(self, app: App, now: float) -> Iterator[Obstacle]:
-        if reserved := list(explain.reserved_for(self.state, self.reservations, app)):
-            return iter(reserved)
-        return explain.not_reserved_for(self.backlog, self._holders, app)
+        yield from (reserved := list(explain.reserved_for(self.state, self.reservations, app)))
+        group = next(iter(self.backlog.groups_of(app)), None)
+        if not reserved and group and uses_backfill(group.ask_class):
+            yield from explain.not_reserved_for(self.state, self._holders.end_times, group)
 
     def violations(self) -> Iterator[str]:
         for reservation in self.reservations:

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Hashable
 from itertools import takewhile
 from math import inf
-from operator import itemgetter
 
 from raykorn.actors.core.model import node_search
 from raykorn.actors.core.model.node_search import Placement
@@ -17,10 +16,11 @@ from raykorn.actors.core.model.shapes import Amounts, Shape
 from raykorn.actors.core.model.state import PartitionState, rest_after
 from raykorn.actors.core.pending.hooks import LeastAsk
 from raykorn.actors.core.pending.records import EquivalenceClass
-from raykorn.actors.core.policies.backfill.earliest_start import MembersByNode, Plan, earliest_start
+from raykorn.actors.core.policies.backfill.earliest_start import Plan
 from raykorn.actors.core.policies.backfill.end_times import EndTimes
 from raykorn.actors.core.policies.backfill.forecast import Forecast
-from raykorn.protocol.resources import Resources, exceeding, total
+from raykorn.actors.core.policies.backfill.planning import plan_for, start_on
+from raykorn.protocol.resources import Resources, total
 
 MIN_STAY = 60.0  # how long a plan with no certain start keeps its nodes, at least
 # An ask that passes on a prediction is taken to last at least this share of the holder's wait. So
@@ -111,7 +111,7 @@ class BackfillReservation:
             new = self._earliest({})
         if new:
             self._move_if_worthwhile(new)
-        elif self.is_strict_in(self.holder.app.queue) and self.plan_counting_on_all():
+        elif self.is_strict_in(self.holder.app.queue) and self._could_start_if_all_ended():
             self.plan = Plan(inf, {})
         else:
             return False
@@ -146,28 +146,13 @@ class BackfillReservation:
             self._searched_for = start
         return has_moved
 
-    def plan_counting_on_all(self) -> Plan | None:
-        """The plan that it would have if every task with no time limit were sure to end."""
-        return self._plan_from(self._forecast({}, counts_on_all=True))
-
-    def _forecast(self, evictions: dict[Request, float], counts_on_all: bool = False) -> Forecast:
-        return Forecast(self._end_times, self.holder, self._state.now, evictions, counts_on_all)
-
     def _earliest(self, evictions: dict[Request, float]) -> Plan | None:
-        self.forecast = self._forecast(evictions)
-        return self._plan_from(self.forecast)
+        self.forecast = Forecast(self._end_times, self.holder, self._state.now, evictions)
+        return plan_for(self._state, self.holder, self.quota, self.forecast)
 
-    def _plan_from(self, forecast: Forecast) -> Plan | None:
-        if self.quota and not self._could_start_beyond_its_quota(forecast):
-            return None
-        return self._plan_for(self.quotas, self.quota, forecast)
-
-    def _plan_for(
-        self, quotas: tuple[Quota, ...], only: Quota | None, forecast: Forecast
-    ) -> Plan | None:
-        """Within the one quota alone, or with none, also on nodes."""
-        ending = forecast.in_order(only)
-        return earliest_start(self._state, self.shape, quotas, ending, on_nodes=only is None)
+    def _could_start_if_all_ended(self) -> bool:
+        forecast = Forecast(self._end_times, self.holder, self._state.now, {}, counts_on_all=True)
+        return plan_for(self._state, self.holder, self.quota, forecast) is not None
 
     def _move_if_worthwhile(self, earliest: Plan) -> None:
         """With no certain start, it may move only now and then, and stays twice as long each time.
@@ -177,7 +162,8 @@ class BackfillReservation:
         old, now = self.plan, self._state.now
         must_stay = now < self._stays_until
         if self.forecast.is_guess and must_stay and old.members_on:
-            self.plan = Plan(max(earliest.start, self._start_on(old.members_on)), old.members_on)
+            start = max(earliest.start, start_on(self._state, old.members_on, self.forecast))
+            self.plan = Plan(start, old.members_on)
             may_stay = True
         else:
             may_stay = (old.start < inf or must_stay) and old.start <= earliest.start
@@ -185,38 +171,6 @@ class BackfillReservation:
             self.plan = earliest
             self._stays_until = now + max(now - self.created_at, MIN_STAY)
             self._check_plan()
-
-    def _start_on(self, members_on: MembersByNode) -> float:
-        """When enough will have ended on each of these nodes, if it ever will."""
-        start = -inf
-        for node, members in members_on.items():
-            requests = self._state.ledger.requests_on(node)
-            self._state.work += len(requests)
-            ends = ((self.forecast.end_of(request), request) for request in requests)
-            needed = Counter(total(member.resources for member in members))
-            needed.subtract(node.free)
-            for end, request in sorted((p for p in ends if p[0] is not None), key=itemgetter(0)):
-                if max(needed.values()) <= 0:
-                    break
-                assert end is not None
-                start = max(start, end)
-                needed.subtract(request.shape.resources)
-        return start
-
-    def _could_start_beyond_its_quota(self, forecast: Forecast) -> bool:
-        """If its other quotas or the nodes would never admit it, the quota is held for nothing."""
-        state, limits, shape = self._state, self.holder.app.limits, self.shape
-        if shape.members:
-            return self._plan_for(limits, None, forecast) is not None
-        if any(exceeding(shape.resources, quota.max) for quota in limits):
-            return False
-        for node in state.nodes:
-            if node.could_hold(shape) and not state.nodes.is_reserved_against(node, shape):
-                running = () if node.has_capacity_for(shape) else state.ledger.requests_on(node)
-                state.work += len(running)
-                if node.could_hold(shape, beside=forecast.given_up_on(running)):
-                    return True
-        return False
 
     def _check_plan(self) -> bool:
         """Count what the plan leaves spare in each quota. Returns whether the plan still works."""

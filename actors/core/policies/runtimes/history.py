@@ -15,8 +15,8 @@ from raykorn.protocol.messages import RuntimeCheckpoint
 
 MAX_USERS = 1000  # beyond either bound, what was updated longest ago is forgotten
 MAX_TRAITS = 200  # of one user
-NEWEST_WEIGHT = 0.4  # of the latest job in an average
-SHORTEST = 1.0  # seconds; shorter runs count as this long, since starting one takes about as long
+NEWEST_WEIGHT = 0.5  # of the latest job in an average
+SHORTEST = 10.0  # seconds; a shorter run counts as this, or one instant exit would swamp an average
 
 
 def traits_of(programs: Sequence[str], shape: Shape, max_runtime: float) -> list[str]:

@@ -4,8 +4,8 @@ An application has one prediction for all its tasks. Until one of them has succe
 the user's earlier jobs, and from then on from its own tasks. The shim reports a run time only when
 the task has ended, and nothing here ever stops a task.
 
-Ordering and backfill use the *planned* run time, which is the prediction with a margin, and never
-more than the time limit. Estimates use the prediction itself.
+Ordering and estimates use the prediction. Backfill uses the *planned* run time, which is the
+prediction with a margin. Neither is ever more than the time limit.
 """
 
 from collections import OrderedDict
@@ -48,13 +48,20 @@ class LearnedRuntimes(Policy):
         self._predictions: dict[App, Prediction] = {}
         self._to_revise: dict[str, OrderedDict[App, None]] = {}  # the same by user, the next first
 
-    # What the backlog, backfill and estimates ask
+    # What ordering, backfill and estimates ask
 
     def planned_runtime(self, app: App, max_runtime: float) -> float:
         if (prediction := self._predictions.get(app)) is None:
             return max_runtime
         planned = min(prediction.planned, max_runtime)
         return UNKNOWN_RUNTIME if planned == inf else planned
+
+    def likely_runtime(self, app: App, max_runtime: float) -> float:
+        """Without the margin. It changes only when the planned run time does."""
+        prediction = self._predictions.get(app)
+        if prediction is None or prediction.runtime is None:
+            return self.planned_runtime(app, max_runtime)
+        return min(prediction.planned / MARGIN, max_runtime)
 
     def planned_end(self, allocation: Request) -> float:
         """Its time limit takes the place of a planned run time that it has outlived."""

@@ -65,7 +65,7 @@ def delays(seed):
                     heappush(events, (max(since + runs[grant.key], core.now), grant.key))
                     late += [since - promised[grant.key]] if grant.key in promised else []
         core.decisions.clear()
-        if reservation := core.backfill_reservations.promised:
+        if reservation := core.backfill_reservations.planned:
             promised.setdefault(reservation.holder.key, reservation.plan.start)
         core.now = when if not events else min(core.now, events[0][0])
     assert len(late) == len(promised)
@@ -240,9 +240,9 @@ def test_behind_a_task_with_no_limit_one_passes_that_is_no_longer_than_the_wait_
     core = backfilling()
     core.ask("c-1")
     core.ask("a-1", cpu=4)
-    core.ask("b-1", max_runtime=100)
+    core.ask("b-1", max_runtime=40)
     core.ask("d-1")
-    core.wait(99)
+    core.wait(39)
     assert "a waits for tasks with no time limit, of c" in core.reason("d")
     assert list(core.placed) == ["c-1"]
     core.wait(2)

@@ -35,6 +35,26 @@ def test_a_policy_sees_the_time_limit_and_not_the_run_time(cli):
     assert cli.json("simulate", "trace.swf", "--policy", "easy")["max_wait"] == 198
 
 
+def test_a_run_time_is_learnt_only_once_its_job_has_ended(cli):
+    def waits(first_ends_at):
+        """The last job is short enough to pass the wide one, if that is known of its user."""
+        first = line(0, first_ends_at, 1, -1, user=2)
+        rest = line(1, 900, 2, 900) + line(2, 10, 4, 10) + line(50, 20, 1, -1, user=2)
+        (cli.folder / "trace.swf").write_text(HEADER + first + rest)
+        return 4 * cli.json("simulate", "trace.swf", "--policy", "learned")["mean_wait"]
+
+    assert waits(20) == 899
+    assert waits(55) == 899 + 5
+
+
+@pytest.mark.parametrize("ending", ["\r", "\r\n", "\n"])
+def test_any_line_ending_works_and_lines_are_counted_by_it(cli, ending):
+    (cli.folder / "good").write_bytes(TRACE.replace("\n", ending).encode())
+    assert cli.json("simulate", "good")["mean_wait"] == 33
+    (cli.folder / "bad").write_bytes((TRACE + "1 2 3\n").replace("\n", ending).encode())
+    assert "bad:6: " in cli.refuses("simulate", "bad")
+
+
 def test_a_file_as_people_save_it_works_and_skipped_jobs_are_reported(cli):
     text = "\ufeff" + TRACE + "\n" + line(3, -1, 1, 9) * 2 + line(3, 5, 9, 9)
     (cli.folder / "odd").write_bytes(
