@@ -3,8 +3,8 @@
 The core's whole state machine runs on a virtual clock, with its history, spans and checkpoints.
 Four nodes of 16 CPUs are full, and so many jobs of one task wait. Two things are measured:
 
-steady  Each second one task ends, its job is removed, and a new job arrives. So there is a review
-        for every grant. All of that counts, and is divided by the number of grants.
+steady  Each second one task succeeds, its job is removed, and a new job arrives. So for every grant
+        a run time is learnt and there is a review. All of that is divided by the number of grants.
 burst   32 nodes of 8 CPUs join. All that follows counts, and is divided likewise.
 
 The longest turn also covers the arrival of the backlog, in turns of 250 jobs. With a wide job, that
@@ -132,7 +132,8 @@ class Cluster:
         for _ in range(seconds):
             self.now += 1
             key = self.running.popleft()
-            self.send([m.Release(key), m.RemoveApp(key.partition(".")[0]), *self.waiting_job()])
+            ended = m.Release(key, succeeded_after=self.random.uniform(30, 300))
+            self.send([ended, m.RemoveApp(key.partition(".")[0]), *self.waiting_job()])
         assert self.grants > seconds / 2, f"only {self.grants} grants"
         return self.spent / self.grants
 

@@ -32,7 +32,7 @@ class Forecast:
         # The allocations that the holder is expected to preempt, and from when it may.
         self.evictions = evictions
 
-        # About the allocations that have been looked at so far.
+        # About the allocations that the plan relies on.
         self.is_guess = False  # one of their ends is a prediction
         self.expires_at = inf  # when the first outlives its prediction, or is given up on
 
@@ -46,9 +46,15 @@ class Forecast:
         )
         for end, *_, request in chain(merge(evicted, planned, by_age), unknown):
             if request.ends_by == inf or end < request.ends_by:
-                self.is_guess |= end < inf and request not in self.evictions
-                self._note_expiry(request)
+                self.rely_on(request)
             yield end, request
+
+    def rely_on(self, request: Request) -> None:
+        """Note that the plan needs this allocation to end."""
+        if request not in self.evictions and not request.is_permanent:
+            kind, planned_end = self._end_times.key_of(request)[:2]
+            self.is_guess |= kind is End.BY_AGE or planned_end < request.ends_by
+            self._note_expiry(request)
 
     def end_of(self, request: Request) -> float | None:
         """None if the holder cannot count on its ending at all."""
@@ -63,7 +69,7 @@ class Forecast:
         for request in requests:
             if self.end_of(request) is None:
                 found.append(request)
-            elif request.ends_by == inf:
+            elif request not in self.evictions:
                 self._note_expiry(request)
         return found
 
@@ -88,7 +94,8 @@ class Forecast:
         return counted_on_until(request, self._holder, self._least[kind])
 
     def _note_expiry(self, request: Request) -> None:
-        if request not in self.evictions and not request.is_permanent:
-            kind, planned_end = self._end_times.key_of(request)[:2]
-            expires_at = planned_end if kind is End.PLANNED else self._given_up_at(request, kind)
-            self.expires_at = min(self.expires_at, expires_at)
+        kind, planned_end = self._end_times.key_of(request)[:2]
+        if kind is not End.PLANNED:
+            self.expires_at = min(self.expires_at, self._given_up_at(request, kind))
+        elif planned_end < request.ends_by:
+            self.expires_at = min(self.expires_at, planned_end)

@@ -188,8 +188,10 @@ class BackfillReservation:
     def _will_fit(self, node: Node, members: list[Shape]) -> bool:
         if node not in self._state.nodes:
             return False
+        for request in (ending := self._ending_on(node)):
+            self.forecast.rely_on(request)
         with self._state.ledger.trial() as trial:
-            trial.vacate(self._ending_on(node))
+            trial.vacate(ending)
             return node_search.fill(self._state, members, [node]) is not None
 
     # Judging other asks
