@@ -60,7 +60,8 @@ def test_a_dry_run_estimates_and_refuses_but_submits_nothing(running):
     # The core gives up on an estimate that takes it too long, so a busy machine may need two tries.
     eventually(lambda: "start: now" in running.run("submit", "--dry-run", "--", "true").stdout)
     before = time.time()
-    running.hold("full", "--gang", "--count", 4, "--time-limit", "1h", "--grace", 0)
+    # No earlier job has had this time limit, so nothing is predicted for it.
+    running.hold("full", "--gang", "--count", 4, "--time-limit", "3h", "--grace", 0)
     after = time.time()
 
     def with_estimate():
@@ -69,7 +70,7 @@ def test_a_dry_run_estimates_and_refuses_but_submits_nothing(running):
 
     answer = eventually(with_estimate)
     assert answer["queue"] == "root.new"
-    assert before + 3600 <= answer["estimate"]["start"] <= after + 3600 + 10
+    assert before + 3 * 3600 <= answer["estimate"]["start"] <= after + 3 * 3600 + 10
     assert "job-999" in running.refuses("submit", "--dry-run", "--after", 999, "--", "true")
     assert len(running.get("/jobs")) == 1
 
@@ -103,7 +104,7 @@ def test_a_team_that_has_run_goes_second_even_after_a_restart(running):
 
 def test_why_says_when_its_estimate_is_a_guess(running):
     def submit():
-        return running.hold("daily", name="daily", gang=True, count=4)[0]
+        return running.hold("daily", gang=True, count=4)[0]
 
     running.finish("daily", submit())
     for file in ("daily", "daily.over"):

@@ -63,7 +63,7 @@ def test_a_pod_passes_through_the_same_stages_as_a_jobs_task(rig):
 
 @pytest.mark.parametrize(("phase", "learnt"), [("Succeeded", [("any inf", 500)]), ("Failed", [])])
 def test_the_run_time_of_a_pod_that_succeeds_is_learnt_and_journalled(rig, phase, learnt):
-    queues = partition_config("[{name: default, properties: {raykorn.runtime: learned}}]")
+    queues = partition_config(f"[{queue(runtime='learned')}]")
     rig.journal.commit(0, Changes(settings=Settings(queues, "")))
     rig.start_shim(NODE, pod(node="n1"))
     rig.wait(500)
