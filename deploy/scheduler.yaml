@@ -61,7 +61,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: scheduler
-          image: raykorn:0.1.0  # built from deploy/Dockerfile; name your registry here
+          image: raykorn:0.2.0  # built from deploy/Dockerfile; name your registry here
           args: [up, --foreground, --config, /etc/raykorn/ray-config.yaml]
           env:
             - {name: RAYKORN_STATE_DIR, value: /tmp/state}
