@@ -1,7 +1,7 @@
 """The policies of `simulate` on a trace in the Standard Workload Format, with and without limits.
 
 Each half is the first or the last half of the file's job lines, run alone from an empty machine
-and with nothing learnt. Removing the limits sets field 9 to -1, so no run time is cut short.
+and with nothing learned. Removing the limits sets field 9 to -1, so no run time is cut short.
 """
 
 import argparse

@@ -4,7 +4,7 @@ The core's whole state machine runs on a virtual clock, with its history, spans 
 Four nodes of 16 CPUs are full, and so many jobs of one task wait. Two things are measured:
 
 steady  Each second one task succeeds, its job is removed, and a new job arrives. So for every grant
-        a run time is learnt and there is a review. All of that is divided by the number of grants.
+        a run time is learned and there is a review. All of that is divided by the number of grants.
 burst   32 nodes of 8 CPUs join. All that follows counts, and is divided likewise.
 
 The longest turn also covers the arrival of the backlog, in turns of 250 jobs. With a wide job, that

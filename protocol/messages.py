@@ -254,7 +254,7 @@ class UsageCheckpoint(Message):
 
 
 class RuntimeCheckpoint(Message):
-    """The run times that the core has learnt of one user. It travels like a `UsageCheckpoint`."""
+    """The run times that the core has learned of one user. It travels like a `UsageCheckpoint`."""
 
     user: str
     at: float  # when it last changed

@@ -156,7 +156,7 @@ class Estimate(Struct):
 
     start: float | None
     note: str = ""  # why there is none
-    booked: bool = False  # it has a backfill reservation, so later jobs cannot delay it
+    booked: bool = False  # it has a backfill reservation, which only a wrong prediction can delay
     guess: bool = False  # it rests on predicted run times, so the start may also be later
 
 

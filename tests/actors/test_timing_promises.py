@@ -69,7 +69,7 @@ def test_an_estimate_is_the_end_of_the_time_limit_and_grace_of_what_runs():
 
 
 @pytest.mark.parametrize("killed", [["core"], ["shim"], ["shim", "core"]])
-def test_learnt_run_times_survive_a_restart(killed):
+def test_learned_run_times_survive_a_restart(killed):
     rig = Rig("[{name: q, properties: {raykorn.runtime: learned}}]")
     rig.submit("sleep 100")
     rig.submit("sleep 30 false")

@@ -3,9 +3,9 @@
 The ask may still start on any other node. Atomic gangs reserve no nodes, and neither do the asks
 that get a backfill reservation instead.
 
-A reservation is looked at again each hour, and ends if it needs a task that may never end
-(`unlimited.py`). That look walks the node's tasks. So it is made before reserving only for a node
-where one has ended like that, or for an ask that has waited as long.
+Each reservation is checked once an hour, and is cancelled if it needs a task that may never end
+(`unlimited.py`). The check walks the node's tasks, so a new reservation is usually made without
+it. It comes first if the ask has waited an hour, or if the node has failed the check before.
 """
 
 from collections.abc import Iterator
@@ -21,11 +21,11 @@ from raykorn.actors.core.pending.sweep import Sweep
 from raykorn.actors.core.policies.backfill.policy import Backfill
 from raykorn.actors.core.policies.backfill.reservations import uses_backfill
 from raykorn.actors.core.policies.interface import Policies, Policy, Review
-from raykorn.actors.core.policies.unlimited import UnlimitedTasks, counted_on_until
+from raykorn.actors.core.policies.unlimited import RuledOut, UnlimitedTasks, counted_on_until
 from raykorn.actors.runtime.timers import Timers, earliest
 
 RESERVATION_DELAY = 2.0
-HELD_FOR = 3600.0  # between two looks; also the least time that a task is counted on
+HELD_FOR = 3600.0  # between two checks; also the least time that a task is counted on
 
 
 class NodeReservations(Policy):
@@ -34,7 +34,7 @@ class NodeReservations(Policy):
         # The node that each ask has reserved, by the ask's key. The node index has the reverse.
         self.nodes: dict[str, Node] = {}
         self._held_until: Timers[Request] = Timers()  # for each of those
-        self._held_in_vain: set[Node] = set()
+        self._failed_check: set[Node] = set()
         self._sweep = Sweep(self.state, self.backlog)
         self._classes = 0  # how many waiting classes may reserve nodes
         self._with_required_node = 0  # how many of those name their node
@@ -54,7 +54,7 @@ class NodeReservations(Policy):
             self._cancel(request)
 
     def on_node_removed(self, node: Node) -> None:
-        self._held_in_vain.discard(node)
+        self._failed_check.discard(node)
         if holder := self.state.nodes.reserved_for(node):
             self._cancel(holder)
 
@@ -64,7 +64,8 @@ class NodeReservations(Policy):
         self._renew_or_cancel()
         if self._classes:
             self._reserve_in_order()
-            again_at = earliest(self._sweep.again_at, self._held_until.deadline())
+            again_at = self._sweep.again_at
+        again_at = earliest(again_at, self._held_until.deadline())
         return Review(changed=self.nodes != before, again_at=again_at)
 
     def violations(self) -> Iterator[str]:
@@ -87,11 +88,11 @@ class NodeReservations(Policy):
             if self._can_count_on(node := self.nodes[request.key], request):
                 self._held_until.set(request, self.state.now + HELD_FOR)
             else:
-                self._held_in_vain.add(node)
+                self._failed_check.add(node)
                 self._cancel(request)
 
     def _may_wait_for(self, node: Node, request: Request) -> bool:
-        if node in self._held_in_vain or request.since + HELD_FOR <= self.state.now:
+        if node in self._failed_check or request.since + HELD_FOR <= self.state.now:
             return self._can_count_on(node, request)
         return True
 
@@ -108,6 +109,7 @@ class NodeReservations(Policy):
         taken = {node for other in backfill_reservations for node in other.plan.members_on}
         free = [node for node in nodes if node not in nodes.reservations and node not in taken]
         searches: dict[Shape, Iterator[Node]] = {}  # each goes on from where it last stopped
+        ruled_out = RuledOut()
         all_reserved = len(nodes.reservations) + len(free)
         for ask_class in self._sweep.classes(self.backlog.all_classes()):
             shape = ask_class.shape
@@ -119,6 +121,8 @@ class NodeReservations(Policy):
             if shape.required_node:
                 self._reserve_required_node(ask_class.first())
                 continue
+            if ruled_out.includes(shape.kind, ask_class.first()):
+                continue
             if shape not in searches:
                 searches[shape] = self._candidates(free, shape)
             for request in _first_within_quotas(ask_class, at_most=len(nodes.by_name)):
@@ -127,6 +131,7 @@ class NodeReservations(Policy):
                 if is_due and request.key not in self.nodes:
                     found = (n for n in searches[shape] if self._may_wait_for(n, request))
                     if (node := next(found, None)) is None:
+                        ruled_out.add(shape.kind, request)
                         break
                     self._reserve(request, node)
 

@@ -68,6 +68,6 @@ def _waiting_work(pending: PendingApp, runtimes: LearnedRuntimes) -> tuple[float
         ask_class = group.ask_class
         each = dominant_share(ask_class.shape.resources, pending.pending_queue.entitlement)
         if share := group.count() * each:
-            work += share * runtimes.likely_runtime(pending.app, ask_class.max_runtime)
+            work += share * runtimes.runtime_for_ordering(pending.app, ask_class.max_runtime)
             total_share += share
     return (inf, total_share) if work == inf else (round(work, 6), 0.0)

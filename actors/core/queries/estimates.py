@@ -69,8 +69,10 @@ def _run_until_granted(copy: Partition, app: str, now: float) -> Iterator[Estima
         yield Estimate(None, "the present nodes could never hold it")
         return
     # A heap of when each allocation ends.
-    expected_end, is_guess = copy.policies[LearnedRuntimes].expected_end, False
-    ends = sorted((max(expected_end(r, now), now), key) for key, r in requests.items() if r.granted)
+    predicted_end, is_guess = copy.policies[LearnedRuntimes].predicted_end, False
+    ends = sorted(
+        (max(predicted_end(r, now), now), key) for key, r in requests.items() if r.granted
+    )
     while True:
         yield None
         for decision in copy.schedule(now):
@@ -79,7 +81,7 @@ def _run_until_granted(copy: Partition, app: str, now: float) -> Iterator[Estima
                     if requests[grant.key].app.id == app:
                         yield Estimate(now, guess=is_guess)
                         return
-                    heappush(ends, (expected_end(requests[grant.key], now), grant.key))
+                    heappush(ends, (predicted_end(requests[grant.key], now), grant.key))
             if isinstance(decision, m.Evict):
                 heappush(ends, (now, decision.key))
         now = max(now, copy.next_event_time(ends[0][0] if ends else inf))

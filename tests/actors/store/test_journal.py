@@ -64,7 +64,7 @@ def test_a_commit_that_fails_midway_changes_nothing(journal):
     assert numbers(journal) == [1, 2]
 
 
-def test_learnt_run_times_are_replaced_by_user_and_read_oldest_first(journal):
+def test_learned_run_times_are_replaced_by_user_and_read_oldest_first(journal):
     def commit(*checkpoints):
         journal.commit(0, Changes(runtimes=[RuntimeCheckpoint(*one) for one in checkpoints]))
 

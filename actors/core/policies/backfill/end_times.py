@@ -21,8 +21,8 @@ class End(IntEnum):
     """What is known of an allocation's end. Each kind is a section of the order."""
 
     PLANNED = 0  # a time, from its time limit or its prediction
-    BY_AGE = 1  # under `raykorn.runtime: learned`, it has no limit, and no prediction that holds
-    UNKNOWN = 2  # it has no limit
+    BY_AGE = 1  # with `learned`: twice its age, as it has no limit and no prediction that holds
+    UNKNOWN = 2  # with `limit`: nothing, as it has no limit
 
 
 class EndTimes:
@@ -55,7 +55,7 @@ class EndTimes:
         return self._key(request)
 
     def least_time_counted_on(self) -> dict[End, float]:
-        """Where run times are learnt, what is plausible for a task was in its own prediction."""
+        """A task that goes by its age has had its own prediction, so others' runs say nothing."""
         plausible = max(COUNTED_ON_AT_LEAST, self._unlimited.plausible_runtime)
         return {End.BY_AGE: COUNTED_ON_AT_LEAST, End.UNKNOWN: plausible}
 

@@ -1,4 +1,8 @@
-"""When each allocation will end, as the plan for one holder takes it."""
+"""When each allocation will end, as the plan for one holder takes it.
+
+A holder *counts on* a task if the forecast has an end for it, and otherwise has *given up on* it;
+`unlimited.py` says when. A plan *relies on* those of the first kind that it needs to have ended.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from heapq import merge
@@ -34,9 +38,10 @@ class Forecast:
 
         # About the allocations that the plan relies on.
         self.is_guess = False  # one of their ends is a prediction
+        self.goes_by_age = False  # one of their ends is only twice its age
         self.expires_at = inf  # when the first outlives its prediction, or is given up on
 
-    def in_order(self, quota: Quota | None) -> Iterator[tuple[float, Request]]:
+    def in_order(self, quota: Quota | None, until: float = inf) -> Iterator[tuple[float, Request]]:
         """Each allocation with its end, which is infinite if it is unknown."""
         planned, by_age, unknown = map(self._counted_on, self._end_times.sections(quota))
         evicted = sorted(
@@ -45,6 +50,8 @@ class Forecast:
             if victim.node and (quota is None or quota in victim.app.limits)
         )
         for end, *_, request in chain(merge(evicted, planned, by_age), unknown):
+            if end > until:
+                return
             if request.ends_by == inf or end < request.ends_by:
                 self.rely_on(request)
             yield end, request
@@ -53,6 +60,7 @@ class Forecast:
         """Note that the plan needs this allocation to end."""
         if request not in self.evictions and not request.is_permanent:
             kind, planned_end = self._end_times.key_of(request)[:2]
+            self.goes_by_age |= kind is End.BY_AGE
             self.is_guess |= kind is End.BY_AGE or planned_end < request.ends_by
             self._note_expiry(request)
 

@@ -7,7 +7,6 @@ from math import inf
 
 from raykorn.actors.core.model.quota import Quota
 from raykorn.actors.core.model.records import Request
-from raykorn.actors.core.model.shapes import Shape
 from raykorn.actors.core.model.state import PartitionState, rest_after
 from raykorn.actors.core.pending.backlog import Backlog
 from raykorn.actors.core.pending.records import EquivalenceClass, Scope
@@ -20,6 +19,7 @@ from raykorn.actors.core.policies.backfill.reservation import (
     rivalry,
 )
 from raykorn.actors.core.policies.backfill.reservations import BackfillReservations, uses_backfill
+from raykorn.actors.core.policies.unlimited import RuledOut
 
 MAX_ON_NODES = 16  # reservations
 MAX_AHEAD = 100  # the classes that are looked at when an ask is about to overtake them
@@ -45,9 +45,9 @@ class Holders:
         # How many classes that use backfill are in each family. The classes of a family compete
         # for the same reservations.
         self.families: Counter[Family] = Counter()
-        # The shapes and limits for which no plan was found, each with the time since which that ask
-        # had waited. A younger one counts on no more tasks, and so would find none either.
-        self._unplannable: dict[tuple[Shape, Family], float] = {}
+        self._unplannable = RuledOut()  # by family; they are tried again at each review
+        # Since when each holder had had the reservation that a reload has just ended.
+        self.held_before_reload: dict[Request, float] = {}
         self._retry_unplannable_at = -inf  # if no review comes first
 
     def count_class(self, ask_class: EquivalenceClass, change: int) -> None:
@@ -124,11 +124,12 @@ class Holders:
             for other in reservations.binding(request, ask_class):
                 if other.quota and other.forbids(ask_class):
                     return other
-        alike, work_before = (ask_class.shape, _family_of(ask_class)), state.work
-        if request.since >= self._unplannable.get(alike, inf):
+        family, work_before = _family_of(ask_class), state.work
+        if self._unplannable.includes(family, request):
             return None
-        if (reservation := self.reserve(request, quota, state.now)) is None:
-            self._unplannable[alike] = request.since
+        created_at = self.held_before_reload.pop(request, state.now)
+        if (reservation := self.reserve(request, quota, created_at)) is None:
+            self._unplannable.add(family, request)
             rest = max(REPLAN_EVERY, rest_after(state.work - work_before))
             self._retry_unplannable_at = max(self._retry_unplannable_at, state.now + rest)
         return reservation
@@ -142,7 +143,7 @@ class Holders:
         )
         if not self._plan(reservation):
             return None
-        reservation.take_new_start()
+        reservation.announce_start()
         self._reservations.add(reservation)
         self._reservations.wake_at(reservation.expires_at)
         return reservation
@@ -163,11 +164,11 @@ class Holders:
         return True
 
     def replan(self, reservation: BackfillReservation) -> None:
-        old = reservation.held
+        old = reservation.held_capacity
         if not self._plan(reservation):
             self._reservations.remove(reservation)
             return
-        if reservation.take_new_start() or reservation.held != old:
+        if reservation.announce_start() or reservation.held_capacity != old:
             self._backlog.search_again(reservation.quotas)
         self._reservations.wake_at(reservation.expires_at)
 

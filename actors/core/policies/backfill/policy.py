@@ -66,6 +66,7 @@ class Backfill(Policy):
             self._holders.count_class(ask_class, -1)
 
     def on_ask_dequeued(self, request: Request) -> None:
+        self._holders.held_before_reload.pop(request, None)
         if self.reservations.on_nodes or self.reservations.on_quotas:
             self.cancel_reservations_of(request)
 
@@ -75,6 +76,7 @@ class Backfill(Policy):
             self._holders.end_times.drop()
             for reservation in self.reservations.relevant_to(app.limits):
                 if reservation.holder.app is app:
+                    self._holders.held_before_reload[reservation.holder] = reservation.created_at
                     self.reservations.remove(reservation)
 
     def cancel_reservations_of(self, request: Request) -> None:

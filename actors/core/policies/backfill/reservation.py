@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Hashable
-from itertools import takewhile
 from math import inf
 
 from raykorn.actors.core.model import node_search
@@ -23,9 +22,6 @@ from raykorn.actors.core.policies.backfill.planning import plan_for, start_on
 from raykorn.protocol.resources import Resources, total
 
 MIN_STAY = 60.0  # how long a plan with no certain start keeps its nodes, at least
-# An ask that passes on a prediction is taken to last at least this share of the holder's wait. So
-# however wrong the predictions are, they delay a holder only for a bounded time.
-LEAST_SHARE_OF_WAIT = 0.25
 # A guessed start moves with the clock. What it holds back is searched again only once the time left
 # has grown by this share, or each review would cause another.
 NOTABLE_DELAY = 0.25
@@ -77,13 +73,15 @@ class BackfillReservation:
 
         self.plan = Plan(inf, {})
         self.forecast = Forecast(end_times, holder, state.now, {})  # that the plan was made from
-        # If not, a strict holder counts on too few tasks to start, and only keeps its leaf's order.
+        # It is false while a strict holder waits for a task that it has given up on. The
+        # reservation then only keeps the order of its leaf.
         self.holds_capacity = True
         self.planned_at = -inf  # when the plan was last checked; -inf if it may be invalid
         self.version = -1  # of the state at that time
         self._rests_until = -inf  # a plan that took much work is not made again before then
         self._stays_until = -inf  # before then, a plan with no certain start keeps its nodes
-        self._searched_for = inf  # the planned start when what it holds back was last searched
+        self._announced_start = inf  # the start for which the backlog was last searched again
+        self._predictions_pass_until = -inf  # an ask may pass if it is predicted to end by then
         # What will be left of each quota's resources at the planned start, beside the holder.
         self.spare: Counter[tuple[Quota, str]] = Counter()
         # What each planned node will gain by then, less what the holder needs there. It is valid
@@ -127,23 +125,23 @@ class BackfillReservation:
             return inf
         times = [self.forecast.expires_at]
         if self.forecast.is_guess or self.plan.start == inf:
-            times += [self._stays_until, self._searched_for]
+            times += [self._stays_until, self._announced_start]
         return min((time for time in times if time > self._state.now), default=inf)
 
     @property
-    def held(self) -> object:
-        """It differs after a replanning that has changed which capacity is held."""
+    def held_capacity(self) -> object:
+        """Only for comparing, before and after a replanning."""
         return (self.holds_capacity, self.plan.members_on, dict(self.spare))
 
-    def take_new_start(self) -> bool:
-        """Whether the start has moved enough, since this was last true, to let other asks pass."""
+    def announce_start(self) -> bool:
+        """Returns whether the start has moved so far that the backlog should be searched again."""
         start, now = self.plan.start, self._state.now
-        if self.forecast.is_guess and self._searched_for <= start < inf:
-            has_moved = start - self._searched_for > NOTABLE_DELAY * (start - now)
+        if self.forecast.is_guess and self._announced_start <= start < inf:
+            has_moved = start - self._announced_start > NOTABLE_DELAY * max(start - now, 0)
         else:
-            has_moved = start != self._searched_for
+            has_moved = start != self._announced_start
         if has_moved:
-            self._searched_for = start
+            self._announced_start = start
         return has_moved
 
     def _earliest(self, evictions: dict[Request, float]) -> Plan | None:
@@ -175,24 +173,42 @@ class BackfillReservation:
     def _check_plan(self) -> bool:
         """Count what the plan leaves spare in each quota. Returns whether the plan still works."""
         self.spare.clear()
+        needed: list[Request] = []  # the allocations that must end before the holder can start
         for quota in self.quotas:
-            freed = quota.used if self.plan.start == inf else self._freed_in(quota)
+            ending = self._ending_in(quota) if self.plan.start < inf else None
+            freed = quota.used if ending is None else total(r.shape.resources for r in ending)
             for name, amount in self.shape.items:
                 if name in quota.max:
                     left = quota.max[name] - quota.used[name] - amount
                     self.spare[quota, name] = left + freed.get(name, 0)
-        if min(self.spare.values(), default=0) < 0:
-            return False
-        return all(self._will_fit(node, members) for node, members in self.plan.members_on.items())
+            if self.quota and ending:
+                needed += ending
+        works = min(self.spare.values(), default=0) >= 0
+        for node, members in self.plan.members_on.items():
+            needed += (ending := self._ending_on(node))
+            works = works and self._will_fit(node, members, ending)
+        self._rely_on(needed)
+        return works
 
-    def _will_fit(self, node: Node, members: list[Shape]) -> bool:
+    def _will_fit(self, node: Node, members: list[Shape], ending: list[Request]) -> bool:
         if node not in self._state.nodes:
             return False
-        for request in (ending := self._ending_on(node)):
-            self.forecast.rely_on(request)
         with self._state.ledger.trial() as trial:
             trial.vacate(ending)
             return node_search.fill(self._state, members, [node]) is not None
+
+    def _rely_on(self, needed: list[Request]) -> None:
+        """An ask that passes on a prediction may outlive it, and so delay the holder.
+
+        If the next ask could pass within that delay, and so on, the holder would never start. So
+        only the allocations that are older than the reservation make time for such asks.
+        """
+        for request in needed:
+            self.forecast.rely_on(request)
+        self._predictions_pass_until = -inf
+        if self.holder.app.queue.properties.learns_runtimes:
+            ends = (self.forecast.end_of(r) for r in needed if r.since <= self.created_at)
+            self._predictions_pass_until = max(filter(None, ends), default=-inf)
 
     # Judging other asks
 
@@ -208,13 +224,12 @@ class BackfillReservation:
 
         With no known start, the holder risks a delay as long as it has waited already.
         """
-        now, runtime = self._state.now, ask_class.planned_runtime
+        now = self._state.now
         if self.plan.start == inf:
-            return self.created_at + runtime <= now
-        if runtime < ask_class.max_runtime:
-            at_least = LEAST_SHARE_OF_WAIT * (now - self.created_at)
-            runtime = min(max(runtime, at_least), ask_class.max_runtime)
-        return now + runtime <= self.plan.start
+            return self.created_at + ask_class.max_runtime <= now
+        if now + ask_class.planned_runtime <= self._predictions_pass_until:
+            return True
+        return now + ask_class.max_runtime <= self.plan.start
 
     def is_strict_in(self, leaf: Queue | None) -> bool:
         own = self.holder.app.queue
@@ -283,11 +298,10 @@ class BackfillReservation:
 
     # What runs, and when it ends
 
-    def _freed_in(self, quota: Quota) -> Resources:
-        ending = self.forecast.in_order(quota)
-        in_time = list(takewhile(lambda pair: pair[0] <= self.plan.start, ending))
-        self._state.work += len(in_time)
-        return total(request.shape.resources for _, request in in_time)
+    def _ending_in(self, quota: Quota) -> list[Request]:
+        ending = [request for _, request in self.forecast.in_order(quota, until=self.plan.start)]
+        self._state.work += len(ending)
+        return ending
 
     def _ending_on(self, node: Node) -> list[Request]:
         requests = self._state.ledger.requests_on(node)

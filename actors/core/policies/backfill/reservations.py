@@ -44,10 +44,10 @@ class BackfillReservations:
 
     @property
     def planned(self) -> BackfillReservation | None:
-        """The first, if its plan is up to date, has a start, and needs no eviction."""
+        """The first, if its plan is up to date, and rests only on time limits and predictions."""
         first = self.first
         if first and first.planned_at > -inf and first.plan.start < inf:
-            return None if first.forecast.evictions else first
+            return None if first.forecast.evictions or first.forecast.goes_by_age else first
         return None
 
     def get(self, request: Request, quota: Quota | None) -> BackfillReservation | None:
@@ -132,7 +132,7 @@ class BackfillReservations:
 
     def note_refusal(self, reservation: BackfillReservation, ask: Ask) -> None:
         """The ask is held back for it. If time alone will change that, remember when."""
-        may_pass_at = reservation.created_at + ask.planned_runtime
+        may_pass_at = reservation.created_at + ask.max_runtime
         if (
             reservation.plan.start == inf
             and may_pass_at < inf

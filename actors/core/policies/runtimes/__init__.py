@@ -1,1 +1,1 @@
-"""`raykorn.runtime: learned`. `history.py` has what was learnt, and `policy.py` applies it."""
+"""`raykorn.runtime: learned`. `history.py` has what was learned, and `policy.py` applies it."""

@@ -41,7 +41,7 @@ class RuntimeHistory:
 
     def learn(self, user: str, traits: list[str], runtime: float, now: float) -> None:
         known = self._by_user.pop(user, None)
-        averages = dict(known.averages) if known else {}  # the old one may still be on the link
+        averages = dict(known.averages) if known else {}  # the old one may be waiting to be sent
         for trait in traits:
             older = averages.pop(trait, runtime)
             averages[trait] = older * (runtime / older) ** NEWEST_WEIGHT

@@ -21,13 +21,14 @@ from raykorn.actors.core.policies.runtimes.history import SHORTEST, RuntimeHisto
 from raykorn.protocol.messages import Message, RuntimeCheckpoint
 
 MARGIN = 2.0  # a job is planned to take this many times its prediction
-UNKNOWN_RUNTIME = 3600.0  # planned for a waiting job that has no time limit and no prediction
+ORDERED_AS = 3600.0  # seconds, for a job that has no time limit and no prediction
 # Planned run times are rounded up to this many values for each doubling. Like jobs then share an
 # equivalence class, and a small change in a prediction moves nothing.
 STEPS_PER_DOUBLING = 2
 # So many of a user's live applications are predicted again, in turn, when one of theirs finishes.
 # A sweep that was submitted all at once then learns from its first jobs, at a bounded cost.
 REVISED_PER_FINISH = 16
+FEW_REQUESTS = 64
 
 
 @dataclass(slots=True)
@@ -51,17 +52,15 @@ class LearnedRuntimes(Policy):
     # What ordering, backfill and estimates ask
 
     def planned_runtime(self, app: App, max_runtime: float) -> float:
+        prediction = self._predictions.get(app)
+        return min(prediction.planned, max_runtime) if prediction else max_runtime
+
+    def runtime_for_ordering(self, app: App, max_runtime: float) -> float:
+        """The rounded prediction, so that it changes only when the planned run time does."""
         if (prediction := self._predictions.get(app)) is None:
             return max_runtime
-        planned = min(prediction.planned, max_runtime)
-        return UNKNOWN_RUNTIME if planned == inf else planned
-
-    def likely_runtime(self, app: App, max_runtime: float) -> float:
-        """Without the margin. It changes only when the planned run time does."""
-        prediction = self._predictions.get(app)
-        if prediction is None or prediction.runtime is None:
-            return self.planned_runtime(app, max_runtime)
-        return min(prediction.planned / MARGIN, max_runtime)
+        runtime = min(prediction.planned / MARGIN, max_runtime)
+        return ORDERED_AS if runtime == inf else runtime
 
     def planned_end(self, allocation: Request) -> float:
         """Its time limit takes the place of a planned run time that it has outlived."""
@@ -71,8 +70,8 @@ class LearnedRuntimes(Policy):
                 return end
         return allocation.ends_by
 
-    def expected_end(self, allocation: Request, now: float) -> float:
-        """One that has outlived its prediction is expected to last twice its age."""
+    def predicted_end(self, allocation: Request, now: float) -> float:
+        """For estimates. One that has outlived its prediction is taken to last twice its age."""
         prediction = self._predictions.get(allocation.app)
         if prediction is None or prediction.runtime is None:
             return allocation.ends_by
@@ -134,9 +133,15 @@ class LearnedRuntimes(Policy):
         return prediction
 
     def _revise(self, app: App) -> None:
-        before = self._predictions[app].planned
-        if self._predict(app).planned != before:
-            self.backlog.planned_runtime_changed(app)
+        before, prediction = self._predictions[app].planned, self._predict(app)
+        if prediction.planned == before:
+            return
+        self.backlog.planned_runtime_changed(app)
+        # A walk of a large job's tasks is affordable only as rarely as its own successes cause one.
+        if prediction.succeeded or len(app.requests) <= FEW_REQUESTS:
+            for request in app.requests.values():
+                if request.granted:
+                    self.state.ledger.note_change(request)
 
     def _predict(self, app: App) -> Prediction:
         prediction = self._predictions[app]

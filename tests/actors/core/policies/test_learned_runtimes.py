@@ -36,7 +36,7 @@ def predicted(core, *args, **fields):
     """As an estimate has it: when a job like this would end, if it started now."""
     core.send(*job("probe", *args, node="n1", **fields))
     probe = core.state.requests["probe"]
-    end = core.partition.policies[LearnedRuntimes].expected_end(probe, core.now)
+    end = core.partition.policies[LearnedRuntimes].predicted_end(probe, core.now)
     core.send(m.RemoveApp("probe"))
     return pytest.approx(end - core.now)
 
@@ -53,7 +53,7 @@ def test_the_jobs_that_resemble_it_most_decide():
     assert predicted(core, "make", cpu=3) == (200 * 900) ** 0.5
 
 
-def test_nothing_is_learnt_from_another_user_another_time_limit_or_a_failure():
+def test_nothing_is_learned_from_another_user_another_time_limit_or_a_failure():
     core = learning()
     finished(core, 100, user="omar")
     finished(core, 100, max_runtime=500)
@@ -63,7 +63,7 @@ def test_nothing_is_learnt_from_another_user_another_time_limit_or_a_failure():
     assert predicted(core, max_runtime=500) == 100
 
 
-def test_without_the_property_nothing_is_learnt():
+def test_without_the_property_nothing_is_learned():
     core = learning(runtime="limit")
     finished(core, 100)
     assert predicted(core) == inf
@@ -78,6 +78,40 @@ def test_a_job_that_is_predicted_to_end_in_time_backfills_with_no_time_limit():
     core.wait(1)
     core.send(*job("b", "long"), *job("c", "short"))
     assert list(core.placed) == ["a", "c"]
+
+
+@pytest.mark.parametrize(("runtime", "passes"), [("learned", ["c"]), ("limit", [])])
+def test_only_a_prediction_passes_a_holder_and_only_one_whose_queue_learns(runtime, passes):
+    holders = queue("r", reservation="backfill", runtime=runtime)
+    core = Harness(f"[{queue(reservation='backfill', runtime='learned')}, {holders}]")
+    core.node("n1", cpu=4)
+    finished(core, 20)
+    core.send(*job("a", max_runtime=86400))
+    core.app("w", "r")
+    core.ask("w-1", cpu=4)
+    core.send(*job("b", user="new"), *job("c"))
+    assert list(core.placed) == ["a", *passes]
+
+
+def test_a_new_prediction_reaches_the_tasks_that_run():
+    core = learning()
+    finished(core, 100_000)
+    core.app("a")
+    core.ask("a-1", "a-2")
+    core.send(*job("wide", cpu=4))
+    core.wait(50)
+    core.send(m.Release("a-1", 64))
+    core.wait(1)
+    assert core.backfill_reservations.first.plan.start == 128
+
+
+def test_a_guessed_start_that_has_passed_causes_no_more_passes():
+    core = learning()
+    finished(core, 1000)
+    core.send(*job("a", max_runtime=10), *job("b"), *job("wide", cpu=3), *job("c", cpu=4))
+    core.send(*job("d", max_runtime=10**6, cpu=2))
+    core.wait(5000)
+    assert core.partition.deadline() is None
 
 
 def test_the_job_with_the_least_predicted_work_goes_first():
@@ -106,6 +140,10 @@ def test_on_a_large_cluster_the_holders_guess_is_its_plan(monkeypatch):
     finished(core, 1024)
     core.send(*job("a", cpu=4), *job("b", cpu=4))
     assert core.estimate("b") == estimates.Estimate(2048, guess=True)
+
+    knows_nothing = learning()
+    knows_nothing.send(*job("a", cpu=4), *job("b", cpu=4))
+    assert knows_nothing.estimate("b").start is None
 
 
 def test_with_time_limits_and_no_history_an_estimate_is_no_guess():

@@ -1,14 +1,15 @@
 """A task that never ends holds no capacity for ever, and tasks that do end starve no large job."""
 
 from itertools import count
+from math import inf
 from random import Random
 
 import pytest
 
 from raykorn.actors.core.policies import unlimited
-from raykorn.actors.core.policies.backfill import reservation
+from raykorn.actors.core.policies.backfill.reservation import BackfillReservation
 from raykorn.protocol import messages as m
-from tests.actors.core.harness import Harness, amounts, queue, seed_batches
+from tests.actors.core.harness import Harness, amounts, partition_config, queue, seed_batches
 
 HOUR, DAY = 3600, 86400
 POLICIES = {
@@ -16,6 +17,7 @@ POLICIES = {
     "learned": {"reservation": "backfill", "runtime": "learned"},
     "node": {"reservation": "node"},
 }
+LONGEST_WAIT = 8  # times the longest run of a small job
 CAPPED = "resources: {max: {vcore: 4}}"
 
 
@@ -137,6 +139,7 @@ def wait_under_a_stream(policy, seed):
     core = cluster(policy, (4,) * (nodes + has_service))
     if has_service:
         core.ask("s-1", node="n0")
+    limit = {"max_runtime": random.choice([inf, 12 * longest])}
     ends, step = {}, longest / 10
     wide_at = random.randrange(20) * step
     while core.now < wide_at + 40 * longest:
@@ -144,30 +147,66 @@ def wait_under_a_stream(policy, seed):
             id = f"j{next(serial)}"
             if random.random() < 0.7:
                 core.app("past", user=id)
-                core.send(m.Ask("past", "past", amounts(1)), m.Release("past", 1))
+                core.send(m.Ask("past", "past", amounts(1), **limit), m.Release("past", 1))
                 core.send(m.RemoveApp("past"))
-            core.send(m.AddApp(id, id, queue="q"), m.Ask(id, id, amounts(1)))
+            core.send(m.AddApp(id, id, queue="q"), m.Ask(id, id, amounts(1), **limit))
         if core.now >= wide_at and "w-1" not in core.state.requests:
             if policy == "node" or nodes == 1:
                 core.ask("w-1", cpu=4)
             else:
                 core.gang("w-1", "w-2", cpu=4)
+        if seed % 2 and random.random() < 0.05:
+            core.send(m.Reload(0, core.state.config))
         core.wait(step)
         if "w-1" in core.placed:
             break
         for id in core.placed.keys() - ends.keys() - {"s-1"}:
             ends[id] = core.state.requests[id].since + random.uniform(0.3, 0.9) * longest
         core.send(*(m.RemoveApp(id) for id in sorted(ends) if ends[id] <= core.now))
-    return (core.now - wide_at) / longest
+    on_the_wrong_node = HOUR if policy == "node" and has_service else 0
+    return (core.now - wide_at - on_the_wrong_node) / longest
 
 
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("seeds", seed_batches(60, 10))
 def test_a_wide_job_starts_under_an_endless_stream_of_small_ones(policy, seeds):
     waits = {seed: wait_under_a_stream(policy, seed) for seed in seeds}
-    assert {seed: wait for seed, wait in waits.items() if wait > 20} == {}
+    assert {seed: wait for seed, wait in waits.items() if wait > LONGEST_WAIT} == {}
 
 
-def test_wrong_predictions_starve_it_if_a_long_wait_makes_backfill_no_more_careful(monkeypatch):
-    monkeypatch.setattr(reservation, "LEAST_SHARE_OF_WAIT", 0)
-    assert any(wait_under_a_stream("learned", seed) > 20 for seed in range(10))
+def test_wrong_predictions_starve_it_if_each_job_that_passes_makes_time_for_the_next(monkeypatch):
+    rely_on = BackfillReservation._rely_on
+
+    def lax(self, needed):
+        rely_on(self, needed)
+        self._predictions_pass_until = self.plan.start
+
+    monkeypatch.setattr(BackfillReservation, "_rely_on", lax)
+    assert any(wait_under_a_stream("learned", seed) > LONGEST_WAIT for seed in range(10))
+
+
+def test_a_node_reservation_still_ends_after_a_reload_has_turned_backfill_on():
+    core = cluster("node")
+    core.ask("s-1")
+    core.ask("w-1", cpu=4)
+    core.wait(5)
+    core.send(m.Reload(0, partition_config(f"[{queue(reservation='backfill')}]")))
+    core.ask("x-1")
+    core.wait(HOUR)
+    assert "x-1" in core.placed
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_services_on_every_node_are_not_walked_for_each_different_job(policy):
+    def work_of_a_review(nodes):
+        core = cluster(policy, (4,) * nodes)
+        core.send(*(m.Ask(f"s-{n}", "s", amounts(1), node=f"n{n}") for n in range(nodes)))
+        core.wait(2 * HOUR)
+        core.send(*(m.Ask(f"w-{n}", "w", amounts(3.5 + n / 1000), since=0) for n in range(400)))
+        core.wait(60)
+        before = core.state.work
+        core.ask("x-1")
+        core.wait(60)
+        return core.state.work - before
+
+    assert work_of_a_review(200) < 1.5 * work_of_a_review(2)
