@@ -71,7 +71,7 @@ def drop_a_release(patch):
     never_send(patch, m.Release)
 
 
-@caught_by(Invariant.WORK_FINISHES, seed=6)
+@caught_by(Invariant.WORK_FINISHES, seed=3)
 def forget_a_placeholder(patch):
     never_send(patch, m.RemovePlaceholder)
 
@@ -86,7 +86,7 @@ def never_resend(patch):
     patch(link, "RESEND_AFTER", 1e9)
 
 
-@caught_by(Invariant.ENDS_ONCE, seed=51, may_raise="KeyError")
+@caught_by(Invariant.ENDS_ONCE, seed=41, may_raise="KeyError")
 def skip_the_epoch_check(patch):
     receive = Link.receive
 
@@ -112,7 +112,7 @@ def apply_a_repeated_batch(patch):
 # The core
 
 
-@caught_by(Invariant.WITHIN_LIMITS, seed=6)
+@caught_by(Invariant.WITHIN_LIMITS, seed=8)
 def ignore_quotas(patch):
     patch(Quota, "lacks", lambda self, shape: None)
 
@@ -154,7 +154,7 @@ def forget_earlier_submissions(patch):
     patch(Journal, "job_for", lambda self, request: None)
 
 
-@caught_by(Invariant.JOURNAL_IS_CURRENT, seed=13)
+@caught_by(Invariant.JOURNAL_IS_CURRENT, seed=1)
 def let_a_replaced_shim_commit(patch):
     commit = Journal.commit
     patch(Journal, "commit", lambda self, _, changes: commit(self, self.epoch(m.SHIM), changes))
@@ -277,7 +277,7 @@ def reconcile_with_last_id(patch, last_id):
     patch(PlacementGroups, "reconcile", reconcile_wrongly)
 
 
-@caught_by(Invariant.HELD_IN_RAY, seed=48)
+@caught_by(Invariant.HELD_IN_RAY, seed=81)
 def take_a_newer_shims_placement_groups_for_orphans(patch):
     reconcile_with_last_id(patch, 10**9)
 
@@ -287,7 +287,7 @@ def never_remove_orphans(patch):
     reconcile_with_last_id(patch, 0)
 
 
-@caught_by(Invariant.HELD_IN_RAY, seed=0)
+@caught_by(Invariant.HELD_IN_RAY, seed=9)
 def hand_over_half_a_gang(patch):
     on_event = PlaceholderManager.on_event
 
@@ -299,7 +299,7 @@ def hand_over_half_a_gang(patch):
     patch(PlaceholderManager, "on_event", take_one_placeholder_for_all)
 
 
-@caught_by(Invariant.GANG_STARTS_WHOLE, seed=0)
+@caught_by(Invariant.GANG_STARTS_WHOLE, seed=1)
 def start_only_a_gangs_first_member(patch):
     gang_placed = Reserving.gang_placed
 
@@ -309,7 +309,7 @@ def start_only_a_gangs_first_member(patch):
     patch(Reserving, "gang_placed", place_the_first)
 
 
-@caught_by(Invariant.NO_NEEDLESS_STOP, seed=0)
+@caught_by(Invariant.NO_NEEDLESS_STOP, seed=2)
 def take_every_placement_group_for_lost(patch):
     reconcile = PlacementGroups.reconcile
 
@@ -342,7 +342,7 @@ def keep_idle_gpus(patch):
 # Successors
 
 
-@caught_by(Invariant.WITHIN_LIMITS, seed=0)
+@caught_by(Invariant.WITHIN_LIMITS, seed=13)
 def start_a_successor_beside_its_predecessor(patch):
     on_node = SimulatedCluster._on_node
 
@@ -353,7 +353,7 @@ def start_a_successor_beside_its_predecessor(patch):
     patch(SimulatedCluster, "_on_node", ignore_the_slot)
 
 
-@caught_by(Invariant.COMMIT_BEFORE_COMMAND, seed=51)
+@caught_by(Invariant.COMMIT_BEFORE_COMMAND, seed=33)
 def give_a_successor_back_before_its_node_has_dropped_it(patch):
     def answer_and_do_nothing(self, node, recall):
         self._broadcast(b.Recalled(recall.slot, recall.node, recall.keys))
@@ -361,7 +361,7 @@ def give_a_successor_back_before_its_node_has_dropped_it(patch):
     patch(SimulatedCluster, "_recall", answer_and_do_nothing)
 
 
-@caught_by(Invariant.WORK_FINISHES, seed=17)
+@caught_by(Invariant.WORK_FINISHES, seed=7)
 def keep_a_recalled_successor_from_the_core(patch):
     never_send(patch, m.GiveBack)
 
@@ -369,7 +369,7 @@ def keep_a_recalled_successor_from_the_core(patch):
 # Controls
 
 
-@caught_by(Invariant.HOLDS_HOLD, seed=3)
+@caught_by(Invariant.HOLDS_HOLD, seed=17)
 def leave_the_asks_of_a_held_job_with_the_core(patch):
     patch(Attempts, "hold_excess", lambda self, job: None)
 
@@ -385,12 +385,12 @@ def forget_how_many_tasks_ran_before_a_restart(patch):
     patch(Recovery, "slices", recover_and_forget)
 
 
-@caught_by(Invariant.WORK_FINISHES, seed=79)
+@caught_by(Invariant.WORK_FINISHES, seed=194)
 def wait_for_a_dead_cores_answer_to_a_withdrawal(patch):
     patch(Asks, "core_restarted", lambda self: [])
 
 
-@caught_by(Invariant.WITHIN_QUEUE_LIMITS, seed=32)
+@caught_by(Invariant.WITHIN_QUEUE_LIMITS, seed=11)
 def check_only_submissions_against_a_queues_limits(patch):
     refuses = QueueLimits.refuses
 
@@ -400,12 +400,12 @@ def check_only_submissions_against_a_queues_limits(patch):
     patch(QueueLimits, "refuses", refuses_if_new)
 
 
-@caught_by(Invariant.WITHIN_BUDGET, seed=25)
+@caught_by(Invariant.WITHIN_BUDGET, seed=26)
 def forget_the_use_before_a_restart(patch):
     patch(Journal, "usage_from", lambda self, minute: [])
 
 
-@caught_by(Invariant.OFF_RULED_OUT_NODES, seed=12)
+@caught_by(Invariant.OFF_RULED_OUT_NODES, seed=3)
 def keep_a_drains_time_from_the_asks(patch):
     patch(Drains, "_list_times", lambda self: None)
 
@@ -423,7 +423,7 @@ def blame_a_node_for_any_failure(patch):
     patch(bad_nodes.BadNodes, "_suspect", suspect_and_convict)
 
 
-@caught_by(Invariant.CHANGE_NEVER_LOST, seed=3)
+@caught_by(Invariant.CHANGE_NEVER_LOST)
 def leave_an_update_out_of_the_history(patch):
     patch(State, "record_change", lambda self, *change: None)
 
@@ -436,7 +436,7 @@ def take_a_lost_node_for_dead(patch):
     patch(Fencing, "note_end", lambda self, task: None)
 
 
-@caught_by(Invariant.ONE_ATTEMPT_AT_A_TIME, seed=8)
+@caught_by(Invariant.ONE_ATTEMPT_AT_A_TIME, seed=3)
 def leave_fence_after_out_of_an_attempts_record(patch):
     note_end = Fencing.note_end
 
