@@ -38,6 +38,9 @@ class EndTimes:
         self._unlimited = policies[UnlimitedTasks]
         # Those under each quota that bounds anything, and under None all of them.
         self._under: dict[Quota | None, Ranking[Request]] = {}
+        # The quotas that each is listed under. Its application may have others by the time that
+        # its end is noticed here.
+        self._limits_of: dict[Request, tuple[Quota, ...]] = {}
         self._outlived_at: Timers[Request] = Timers()  # for those whose end is a prediction
 
     def sections(self, quota: Quota | None) -> list[Iterator[Entry]]:
@@ -67,7 +70,8 @@ class EndTimes:
                 self.drop()
 
     def drop(self) -> None:
-        self._under, self._outlived_at, self._state.ledger.changed = {}, Timers(), None
+        self._under, self._limits_of, self._outlived_at = {}, {}, Timers()
+        self._state.ledger.changed = None
 
     def _catch_up(self) -> None:
         state, ledger = self._state, self._state.ledger
@@ -84,16 +88,24 @@ class EndTimes:
                 self._outlived_at.set(request, key[1])
             else:
                 self._outlived_at.cancel(request)
-            for quota in (None, *request.app.limits):
-                if (ranking := self._under.get(quota)) is None:
-                    ranking = self._under[quota] = Ranking()
-                if key:
-                    ranking.put(request, key)
-                    continue
-                ranking.discard(request)
-                if not ranking.entries:
-                    del self._under[quota]
+            if key:
+                self._put(request, key)
+            elif request in self._limits_of:
+                self._discard(request)
         ledger.changed = {}
+
+    def _put(self, request: Request, key: Key) -> None:
+        self._limits_of[request] = request.app.limits
+        for quota in (None, *request.app.limits):
+            if (ranking := self._under.get(quota)) is None:
+                ranking = self._under[quota] = Ranking()
+            ranking.put(request, key)
+
+    def _discard(self, request: Request) -> None:
+        for quota in (None, *self._limits_of.pop(request)):
+            self._under[quota].discard(request)
+            if not self._under[quota].entries:
+                del self._under[quota]
 
     def _key(self, request: Request) -> Key:
         assert request.node

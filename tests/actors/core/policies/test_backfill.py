@@ -285,3 +285,20 @@ def test_a_dry_run_changes_nothing():
     assert core.estimate("z", arrivals).start == 50
     assert estimates.admission(core.partition, arrivals[0]) == m.Accepted("z", "root.q")
     assert ("z" in core.state.apps, list(core.placed)) == (False, ["a-1"])
+
+
+def test_an_allocation_that_has_ended_frees_nothing_more_after_its_job_has_moved():
+    capped = queue(reservation="backfill", more="resources: {max: {vcore: 4}}")
+    core = Harness(f"[{capped}, {queue('r')}]")
+    core.node("n1", cpu=16)
+    for app in "abcd":
+        core.app(app, keep=True)
+    core.ask("a-1", max_runtime=10)
+    core.ask("b-1", cpu=2, max_runtime=100)
+    core.ask("c-1", cpu=4)
+    core.wait(1)
+    core.send(m.Release("a-1"), m.CheckUpdate(m.AddApp("a", "ines", queue="r"), 0))
+    assert core.state.apps["a"].queue.path == "root.r"
+    core.wait(1)
+    core.ask("d-1")
+    assert list(core.placed) == ["b-1"]
