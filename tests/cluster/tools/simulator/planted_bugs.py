@@ -423,7 +423,7 @@ def blame_a_node_for_any_failure(patch):
     patch(bad_nodes.BadNodes, "_suspect", suspect_and_convict)
 
 
-@caught_by(Invariant.CHANGE_NEVER_LOST)
+@caught_by(Invariant.CHANGE_NEVER_LOST, seed=0)
 def leave_an_update_out_of_the_history(patch):
     patch(State, "record_change", lambda self, *change: None)
 
