@@ -156,7 +156,8 @@ class Estimate(Struct):
 
     start: float | None
     note: str = ""  # why there is none
-    booked: bool = False  # it has a backfill reservation, which only a wrong prediction can delay
+    # It has a backfill reservation. A priority, a guarantee or a wrong prediction may delay it.
+    booked: bool = False
     guess: bool = False  # it rests on predicted run times, so the start may also be later
 
 

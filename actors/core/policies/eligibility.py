@@ -1,4 +1,4 @@
-"""Which allocations an ask may evict. Preemption acts on this, and backfill plans with it.
+"""Which allocations an ask may evict. Preemption acts on this, and reservations plan with it.
 
 A preemptor must fit within a guarantee of its own, and a victim's queue must keep its whole
 guarantee in something that the victim holds. So a victim cannot preempt to regain it, and two
@@ -10,6 +10,7 @@ not protect it.
 
 from collections.abc import Collection, Iterable, Iterator
 from math import inf
+from typing import NamedTuple
 
 from raykorn.actors.core.model.nodes import Node
 from raykorn.actors.core.model.queues import Queue
@@ -19,6 +20,15 @@ from raykorn.actors.core.model.state import PartitionState
 
 # Allocations that may be evicted, each with the queues whose guarantees limit that.
 Candidates = dict[Request, tuple[Queue, ...]]
+
+
+class Grounds(NamedTuple):
+    """Why an ask may preempt. Asks with equal grounds may evict the same allocations."""
+
+    leaf: Queue
+    priority: int
+    guarantor: Queue | None  # the queue whose guarantee covers the ask
+    by_priority: bool  # it may evict the lower priorities that run in its leaf
 
 
 def covering_guarantee(leaf: Queue, shape: Shape) -> Queue | None:
@@ -55,18 +65,37 @@ def on_required_node(state: PartitionState, preemptor: Request, node: Node) -> C
     return {victim: () for victim in here if victim.priority <= preemptor.priority}
 
 
-def future_victims(state: PartitionState, preemptor: Request) -> dict[Request, float]:
-    """What a waiting ask may come to evict, each with the time from which it may."""
-    leaf = preemptor.app.queue
-    properties = leaf.properties
-    if not preemptor.may_preempt or (preemptor.pending_gang and not properties.preempts_gangs):
-        return {}
+def grounds_to_preempt(state: PartitionState, preemptor: Request) -> Grounds | None:
+    """It is cheap, since it looks at no allocation. So there may be grounds and yet no victim."""
+    leaf, priority = preemptor.app.queue, preemptor.priority
+    if not (state.config.preemption and preemptor.may_preempt):
+        return None
+    if preemptor.pending_gang and not leaf.properties.preempts_gangs:
+        return None
+    guarantor = covering_guarantee(leaf, preemptor.full_shape)
+    by_priority = (
+        leaf.properties.preempts_by_priority
+        and min(state.ledger.requests_in(leaf), default=inf) < priority
+    )
+    return Grounds(leaf, priority, guarantor, by_priority) if guarantor or by_priority else None
+
+
+def future_candidates(state: PartitionState, preemptor: Request, grounds: Grounds) -> Candidates:
+    """What a waiting ask may evict once every delay and minimum run time has passed."""
     found: Candidates = {}
-    if guarantor := covering_guarantee(leaf, preemptor.full_shape):
-        found |= borrowers(state, preemptor, guarantor, inf)
-    if properties.preempts_by_priority:
+    if grounds.guarantor:
+        found |= borrowers(state, preemptor, grounds.guarantor, inf)
+    if grounds.by_priority:
         found |= lower_priorities(state, preemptor, inf)
-    delay_ends = preemptor.since + properties.preemption_delay
+    return found
+
+
+def future_victims(state: PartitionState, preemptor: Request) -> dict[Request, float]:
+    """The same allocations, each with the time from which it may be evicted."""
+    if (grounds := grounds_to_preempt(state, preemptor)) is None:
+        return {}
+    delay_ends = preemptor.since + grounds.leaf.properties.preemption_delay
+    found = future_candidates(state, preemptor, grounds)
     return {victim: max(_protected_until(victim), delay_ends) for victim in found}
 
 

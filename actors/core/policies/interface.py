@@ -6,7 +6,7 @@ one of each policy in `table.py`, so a policy reads a queue's properties to see 
     what it admits            refuses
     what it blocks            blocks, class_key, approve, screen
     what it ranks             rank, goes_first, planned_runtime
-    when it acts              next_wake, advance, before_grants, review
+    when it acts              next_wake, advance, before_grants, review, can_make_room_for
     what it saves             save, restore, copy_from
     what it tells a query     explain_ask, explain_app, violations
 
@@ -168,6 +168,10 @@ class Policy(Listener):
         To look at the classes, use a `Sweep`, which bounds the work.
         """
         return Review()
+
+    def can_make_room_for(self, request: Request) -> bool:
+        """Whether a review could now free what the waiting ask lacks. It changes nothing."""
+        return False
 
     # What it saves
 

@@ -4,8 +4,9 @@ The ask may still start on any other node. Atomic gangs reserve no nodes, and ne
 that get a backfill reservation instead.
 
 Each reservation is checked once an hour, and is cancelled if it needs a task that may never end
-(`unlimited.py`). The check walks the node's tasks, so a new reservation is usually made without
-it. It comes first if the ask has waited an hour, or if the node has failed the check before.
+(`unlimited.py`) and that the ask may not evict. The check walks the node's tasks, so a new
+reservation is usually made without it. It comes first if the ask has waited an hour, or if the
+node has failed the check before.
 """
 
 from collections.abc import Iterator
@@ -20,8 +21,11 @@ from raykorn.actors.core.pending.records import EquivalenceClass
 from raykorn.actors.core.pending.sweep import Sweep
 from raykorn.actors.core.policies.backfill.policy import Backfill
 from raykorn.actors.core.policies.backfill.reservations import uses_backfill
+from raykorn.actors.core.policies.eligibility import Grounds, future_candidates, grounds_to_preempt
 from raykorn.actors.core.policies.interface import Policies, Policy, Review
-from raykorn.actors.core.policies.unlimited import RuledOut, UnlimitedTasks, counted_on_until
+from raykorn.actors.core.policies.preemption.victims import VictimSelector
+from raykorn.actors.core.policies.ruled_out import RuledOut
+from raykorn.actors.core.policies.unlimited import UnlimitedTasks, counted_on_until
 from raykorn.actors.runtime.timers import Timers, earliest
 
 RESERVATION_DELAY = 2.0
@@ -35,6 +39,7 @@ class NodeReservations(Policy):
         self.nodes: dict[str, Node] = {}
         self._held_until: Timers[Request] = Timers()  # for each of those
         self._failed_check: set[Node] = set()
+        self._selectors: dict[Grounds, VictimSelector] = {}  # they last for one review
         self._sweep = Sweep(self.state, self.backlog)
         self._classes = 0  # how many waiting classes may reserve nodes
         self._with_required_node = 0  # how many of those name their node
@@ -65,6 +70,7 @@ class NodeReservations(Policy):
         if self._classes:
             self._reserve_in_order()
             again_at = self._sweep.again_at
+        self._selectors.clear()
         again_at = earliest(again_at, self._held_until.deadline())
         return Review(changed=self.nodes != before, again_at=again_at)
 
@@ -102,13 +108,30 @@ class NodeReservations(Policy):
         unlimited = (task for task in running if task.granted and task.ends_by == inf)
         now, least = self.state.now, max(HELD_FOR, self.policies[UnlimitedTasks].plausible_runtime)
         given_up_on = [task for task in unlimited if counted_on_until(task, request, least) <= now]
-        return node.could_hold(request.shape, beside=given_up_on)
+        if node.could_hold(request.shape, beside=given_up_on):
+            return True
+        return self._could_preempt_on(node, request, set(given_up_on))
+
+    def _could_preempt_on(self, node: Node, request: Request, never_ending: set[Request]) -> bool:
+        """Whether it could evict what is still in its way once the other tasks have ended."""
+        state = self.state
+        if (grounds := grounds_to_preempt(state, request)) is None:
+            return False
+        if grounds not in self._selectors:
+            candidates = future_candidates(state, request, grounds)
+            self._selectors[grounds] = VictimSelector(state, candidates)
+        running = state.ledger.requests_on(node)
+        ending = [task for task in running if not (task in never_ending or task.is_permanent)]
+        with state.ledger.trial() as trial:
+            trial.release(ending)
+            return self._selectors[grounds].plan_on(node, request, set(ending)) is not None
 
     def _reserve_in_order(self) -> None:
         nodes, backfill_reservations = self.state.nodes, self.policies[Backfill].reservations
         taken = {node for other in backfill_reservations for node in other.plan.members_on}
         free = [node for node in nodes if node not in nodes.reservations and node not in taken]
-        searches: dict[Shape, Iterator[Node]] = {}  # each goes on from where it last stopped
+        # Each search goes on from where it last stopped.
+        searches: dict[tuple[Shape, Grounds | None], Iterator[Node]] = {}
         ruled_out = RuledOut()
         all_reserved = len(nodes.reservations) + len(free)
         for ask_class in self._sweep.classes(self.backlog.all_classes()):
@@ -121,17 +144,17 @@ class NodeReservations(Policy):
             if shape.required_node:
                 self._reserve_required_node(ask_class.first())
                 continue
-            if ruled_out.includes(shape.kind, ask_class.first()):
+            grounds = grounds_to_preempt(self.state, ask_class.first())
+            if ruled_out.includes((shape.kind, grounds), ask_class.first()):
                 continue
-            if shape not in searches:
-                searches[shape] = self._candidates(free, shape)
+            search = searches.setdefault((shape, grounds), self._candidates(free, shape))
             for request in _first_within_quotas(ask_class, at_most=len(nodes.by_name)):
                 self.state.work += 1
                 is_due = self._sweep.has_come(request.since + RESERVATION_DELAY)
                 if is_due and request.key not in self.nodes:
-                    found = (n for n in searches[shape] if self._may_wait_for(n, request))
+                    found = (n for n in search if self._may_wait_for(n, request))
                     if (node := next(found, None)) is None:
-                        ruled_out.add(shape.kind, request)
+                        ruled_out.add((shape.kind, grounds), request)
                         break
                     self._reserve(request, node)
 

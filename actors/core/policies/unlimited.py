@@ -12,48 +12,21 @@ Both need only the two start times, so they hold across a restart. Where long ta
 ask is spared that wait: a task is also counted on while others have lately succeeded after as long.
 """
 
-from collections import deque
-from collections.abc import Hashable
 from math import inf
 
 from typing_extensions import Self
 
 from raykorn.actors.core.model.records import Request
-from raykorn.actors.core.model.shapes import Shape
 from raykorn.actors.core.policies.interface import Policies, Policy
 
 TIMES_LONGEST_RUN = 2.0  # how long a task is counted on, by the runs that have succeeded
 MAX_PLAUSIBLE = 7 * 86400.0  # so that one very long run does not prolong every hold
-MAX_RULED_OUT = 16  # for one key
 REMEMBERED_FOR = 30 * 86400.0  # a run counts for between one and two such periods
 
 
 def counted_on_until(task: Request, ask: Request, at_least: float) -> float:
     """Of two tasks, the older is always given up on first."""
     return task.since + max(task.since - ask.since, at_least)
-
-
-class RuledOut:
-    """Asks for which nothing could be reserved. Finding that out can take a walk of all that runs.
-
-    Each also rules out the asks under the same key that are no smaller and no older, since a
-    younger ask counts on no more tasks.
-    """
-
-    def __init__(self) -> None:
-        self._asks: dict[Hashable, deque[Request]] = {}
-
-    def add(self, key: Hashable, ask: Request) -> None:
-        self._asks.setdefault(key, deque(maxlen=MAX_RULED_OUT)).appendleft(ask)
-
-    def clear(self) -> None:
-        self._asks.clear()
-
-    def includes(self, key: Hashable, ask: Request) -> bool:
-        return any(
-            ask.since >= known.since and _is_no_smaller(ask.full_shape, known.full_shape)
-            for known in self._asks.get(key, ())
-        )
 
 
 class UnlimitedTasks(Policy):
@@ -79,16 +52,3 @@ class UnlimitedTasks(Policy):
 
     def _period(self) -> int:
         return int(self.state.now // REMEMBERED_FOR)
-
-
-def _is_no_smaller(shape: Shape, other: Shape) -> bool:
-    """Whether the shape could fit only where the other does. Gangs are compared by member."""
-    if shape is other:
-        return True
-    if shape.kind != other.kind or other.has_pod_affinity or other.volumes:
-        return False
-    if other.members:
-        is_alike = not other.same_required and len(shape.members) >= len(other.members)
-        return is_alike and all(map(_is_no_smaller, shape.members, other.members))
-    amounts = shape.resources
-    return not shape.members and all(amounts[name] >= amount for name, amount in other.items)

@@ -7,8 +7,7 @@ from math import inf
 
 from raykorn.actors.core.model.quota import Quota
 from raykorn.actors.core.model.records import Request
-from raykorn.actors.core.model.state import PartitionState, rest_after
-from raykorn.actors.core.pending.backlog import Backlog
+from raykorn.actors.core.model.state import rest_after
 from raykorn.actors.core.pending.records import EquivalenceClass, Scope
 from raykorn.actors.core.pending.sweep import WORK_PER_SHARE, Sweep
 from raykorn.actors.core.policies import eligibility
@@ -19,7 +18,8 @@ from raykorn.actors.core.policies.backfill.reservation import (
     rivalry,
 )
 from raykorn.actors.core.policies.backfill.reservations import BackfillReservations, uses_backfill
-from raykorn.actors.core.policies.unlimited import RuledOut
+from raykorn.actors.core.policies.interface import Policies
+from raykorn.actors.core.policies.ruled_out import RuledOut
 
 MAX_ON_NODES = 16  # reservations
 MAX_AHEAD = 100  # the classes that are looked at when an ask is about to overtake them
@@ -29,23 +29,18 @@ Family = tuple[Hashable, tuple[Quota, ...]]  # a `rivalry`, and the limits on it
 
 
 class Holders:
-    def __init__(
-        self,
-        state: PartitionState,
-        backlog: Backlog,
-        reservations: BackfillReservations,
-        end_times: EndTimes,
-    ) -> None:
-        self._state = state
-        self._backlog = backlog
+    def __init__(self, policies: Policies, reservations: BackfillReservations) -> None:
+        self._policies = policies
+        self._state = policies.state
+        self._backlog = policies.backlog
         self._reservations = reservations
         self._serial = count()
-        self.end_times = end_times
-        self.sweep = Sweep(state, backlog)
+        self.end_times = EndTimes(policies)
+        self.sweep = Sweep(policies.state, policies.backlog)
         # How many classes that use backfill are in each family. The classes of a family compete
         # for the same reservations.
         self.families: Counter[Family] = Counter()
-        self._unplannable = RuledOut()  # by family; they are tried again at each review
+        self._unplannable = RuledOut()  # they are tried again at each review
         # Since when each holder had had the reservation that a reload has just ended.
         self.held_before_reload: dict[Request, float] = {}
         self._retry_unplannable_at = -inf  # if no review comes first
@@ -124,12 +119,12 @@ class Holders:
             for other in reservations.binding(request, ask_class):
                 if other.quota and other.forbids(ask_class):
                     return other
-        family, work_before = _family_of(ask_class), state.work
-        if self._unplannable.includes(family, request):
+        alike = (_family_of(ask_class), eligibility.grounds_to_preempt(state, request))
+        if self._unplannable.includes(alike, request):
             return None
-        created_at = self.held_before_reload.pop(request, state.now)
+        created_at, work_before = self.held_before_reload.pop(request, state.now), state.work
         if (reservation := self.reserve(request, quota, created_at)) is None:
-            self._unplannable.add(family, request)
+            self._unplannable.add(alike, request)
             rest = max(REPLAN_EVERY, rest_after(state.work - work_before))
             self._retry_unplannable_at = max(self._retry_unplannable_at, state.now + rest)
         return reservation
@@ -176,8 +171,11 @@ class Holders:
         state, holder = self._state, reservation.holder
         if self._backlog.policy_obstacle(self._backlog.class_of(holder)):
             return False
-        evictions = eligibility.future_victims(state, holder) if state.config.preemption else {}
-        return reservation.replan(evictions)
+        evictions = eligibility.future_victims(state, holder)
+        return reservation.replan(evictions, self._can_preempt_now)
+
+    def _can_preempt_now(self, holder: Request) -> bool:
+        return any(policy.can_make_room_for(holder) for policy in self._policies)
 
 
 def _family_of(ask_class: EquivalenceClass) -> Family:

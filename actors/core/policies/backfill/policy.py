@@ -41,7 +41,6 @@ from raykorn.actors.core.model.shapes import Shape
 from raykorn.actors.core.pending.hooks import Screen
 from raykorn.actors.core.pending.records import EquivalenceClass, Order
 from raykorn.actors.core.policies.backfill import explain
-from raykorn.actors.core.policies.backfill.end_times import EndTimes
 from raykorn.actors.core.policies.backfill.holders import Holders
 from raykorn.actors.core.policies.backfill.reservation import BackfillReservation, precedence
 from raykorn.actors.core.policies.backfill.reservations import BackfillReservations, uses_backfill
@@ -53,7 +52,7 @@ class Backfill(Policy):
     def __init__(self, policies: Policies) -> None:
         super().__init__(policies)
         self.reservations = BackfillReservations(self.backlog)
-        self._holders = Holders(self.state, self.backlog, self.reservations, EndTimes(policies))
+        self._holders = Holders(policies, self.reservations)
 
     # Events
 

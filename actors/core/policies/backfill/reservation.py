@@ -1,7 +1,7 @@
 """One backfill reservation: its plan, and whether another ask may start without delaying it."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from math import inf
 
 from raykorn.actors.core.model import node_search
@@ -93,7 +93,9 @@ class BackfillReservation:
     def is_due_for_replanning(self) -> bool:
         return self._state.now >= max(self.planned_at + REPLAN_EVERY, self._rests_until)
 
-    def replan(self, evictions: dict[Request, float]) -> bool:
+    def replan(
+        self, evictions: dict[Request, float], can_preempt_now: Callable[[Request], bool]
+    ) -> bool:
         """Returns whether the holder can still start. It moves only to start sooner, or if it must.
 
         `evictions` says from when the holder may preempt each allocation.
@@ -104,8 +106,9 @@ class BackfillReservation:
             return False  # holding capacity would not let it start
         self._gains.clear()
         new = self._earliest(evictions)
-        if new and evictions and new.start <= now:
-            # It could have preempted by now and has not, so it cannot. Go by run times alone.
+        # Preemption acts only at the next review, and until then the capacity must stay held. It
+        # may also find no plan, since a guarantee can spare each victim and yet not all of them.
+        if new and evictions and new.start <= now and not can_preempt_now(self.holder):
             new = self._earliest({})
         if new:
             self._move_if_worthwhile(new)

@@ -110,6 +110,12 @@ class Preemption(Policy):
         again_at = earliest(self._again_at, self._sweep.again_at)
         return Review(changed=len(state.outbox) > decided_before, again_at=again_at)
 
+    def can_make_room_for(self, request: Request) -> bool:
+        planner = self._planner_at(self.state.now)
+        if planner.why_not(self.backlog.class_of(request), request):
+            return False
+        return planner.plan(request) is not None
+
     def explain_app(self, app: App, now: float) -> Iterator[Obstacle]:
         for group in islice(self.backlog.groups_of(app), GROUPS_EXPLAINED):
             yield explain.preemption_obstacle(self.state, self._planner_at, group, now)

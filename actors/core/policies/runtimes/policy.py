@@ -28,7 +28,7 @@ STEPS_PER_DOUBLING = 2
 # So many of a user's live applications are predicted again, in turn, when one of theirs finishes.
 # A sweep that was submitted all at once then learns from its first jobs, at a bounded cost.
 REVISED_PER_FINISH = 16
-FEW_REQUESTS = 64
+FEW_REQUESTS = 64  # a job with no more tasks than this may be walked at any revision
 
 
 @dataclass(slots=True)
@@ -115,7 +115,8 @@ class LearnedRuntimes(Policy):
             others = self._to_revise.get(app.user, OrderedDict())
             for _ in range(min(len(others), REVISED_PER_FINISH)):
                 others.move_to_end(other := next(iter(others)))
-                self._revise(other)
+                if not self._predictions[other].succeeded:  # after that, other jobs do not count
+                    self._revise(other)
 
     # Predicting
 

@@ -175,6 +175,16 @@ def test_an_array_learns_from_its_own_first_tasks():
     assert core.estimate("b").start == pytest.approx(150)
 
 
+def test_once_an_array_has_its_own_run_times_the_end_of_another_job_does_not_revise_it():
+    core = learning(cpu=1)
+    core.app("a")
+    core.ask("a-1", "a-2", "a-3", "a-4")
+    core.send(m.Release("a-1", 64), m.Release("a-2", 64), m.Release("a-3", 64_000))
+    finished(core, 100)
+    array = core.state.apps["a"]
+    assert core.partition.policies[LearnedRuntimes].planned_runtime(array, inf) == 128
+
+
 def test_a_sweep_that_was_submitted_at_once_learns_from_its_first_jobs_a_few_at_a_time():
     core = learning(cpu=1)
     core.send(*(message for n in range(100) for message in job(f"j{n}")))
