@@ -8,7 +8,12 @@ import pytest
 
 from raykorn.protocol import messages as m
 from tests.actors.core.harness import Harness, amounts, queue, seed_batches
-from tests.actors.core.policies.test_unlimited_tasks import HOUR, LONGEST_WAIT, POLICIES
+from tests.actors.core.policies.test_unlimited_tasks import (
+    HOUR,
+    LONGEST_WAIT,
+    POLICIES,
+    submit_wide_job,
+)
 
 
 def guaranteed(cpu):
@@ -51,10 +56,7 @@ def wait_under_a_stream(policy, seed):
             id = f"j{next(serial)}"
             core.send(m.AddApp(id, id, queue="q"), m.Ask(id, id, amounts(1), **small))
         if core.now >= wide_at and "w-1" not in core.state.requests:
-            if policy == "node" or nodes == 1:
-                core.ask("w-1", cpu=4)
-            else:
-                core.gang("w-1", "w-2", cpu=4)
+            submit_wide_job(core, policy, nodes)
         core.wait(step)
         core.release(*core.evicted)
     behind_the_rival = HOUR if policy == "node" and "r-1" in core.state.requests else 0

@@ -126,6 +126,14 @@ def test_where_long_tasks_have_lately_succeeded_one_is_counted_on_for_twice_as_l
     assert passes_after(core) == 60
 
 
+def submit_wide_job(core, policy, nodes):
+    """A gang where there are nodes for one, except under `node`, which reserves none for gangs."""
+    if policy == "node" or nodes == 1:
+        core.ask("w-1", cpu=4)
+    else:
+        core.gang("w-1", "w-2", cpu=4)
+
+
 def wait_under_a_stream(policy, seed):
     """How long a wide job waits, as a multiple of the longest run of the small jobs around it.
 
@@ -151,10 +159,7 @@ def wait_under_a_stream(policy, seed):
                 core.send(m.RemoveApp("past"))
             core.send(m.AddApp(id, id, queue="q"), m.Ask(id, id, amounts(1), **limit))
         if core.now >= wide_at and "w-1" not in core.state.requests:
-            if policy == "node" or nodes == 1:
-                core.ask("w-1", cpu=4)
-            else:
-                core.gang("w-1", "w-2", cpu=4)
+            submit_wide_job(core, policy, nodes)
         if seed % 2 and random.random() < 0.05:
             core.send(m.Reload(0, core.state.config))
         core.wait(step)
