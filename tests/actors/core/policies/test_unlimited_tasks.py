@@ -165,7 +165,7 @@ def wait_under_a_stream(policy, seed):
         core.wait(step)
         if "w-1" in core.placed:
             break
-        for id in core.placed.keys() - ends.keys() - {"s-1"}:
+        for id in sorted(core.placed.keys() - ends.keys() - {"s-1"}):
             ends[id] = core.state.requests[id].since + random.uniform(0.3, 0.9) * longest
         core.send(*(m.RemoveApp(id) for id in sorted(ends) if ends[id] <= core.now))
     on_the_wrong_node = HOUR if policy == "node" and has_service else 0
