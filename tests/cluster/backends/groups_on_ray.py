@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import ray
 
-from raykorn.cluster.backends.ray.groups import PlacementGroups
+from raykorn.cluster.backends.ray.groups import PlacementGroups, held_on_node
 from raykorn.cluster.backends.ray.nodes import live_nodes
 from raykorn.cluster.node import private
 from raykorn.protocol.backend import CreatePlacementGroup
@@ -20,18 +20,26 @@ def listings():
         [n.generation for n in live_nodes().values()],
         ray.util.placement_group_table,
     )
+    live = Counter()  # by Ray's id of each group: how many nodes it is on
 
-    def shows(group):
-        return any(group.id.hex() in str(total) for total in private.total_resources().values())
+    def on_nodes():
+        totals = private.total_resources().values()
+        return Counter(id for resources in totals for id in held_on_node(resources))
 
     def create(creator, id, bundles=1):
         group = creator.create(CreatePlacementGroup(id, "", {CPU: 100}), node_ids[:bundles])
         assert group.wait(HANG_TIMEOUT)
-        eventually(lambda: shows(group))
+        live[group.id.hex()] = bundles
         return group
 
-    def listing():
-        with patch("ray.util.placement_group_table", side_effect=read_table) as table:
+    def listing(view=private.total_resources):
+        # Each node reports in its own time, after the table has changed. A group that it has yet
+        # to add or drop would cost one more read.
+        eventually(lambda: on_nodes() == live)
+        with (
+            patch.object(private, "total_resources", view),
+            patch("ray.util.placement_group_table", side_effect=read_table) as table,
+        ):
             found = groups.listing()
         reads = Counter("one" if call.args else "whole" for call in table.call_args_list)
         return sorted(id for id, ready in found.items() if ready), reads
@@ -42,11 +50,10 @@ def listings():
         create(groups, 2, bundles=2)
         found = {"first": listing()}
         found["unchanged"] = listing()
-        with patch.object(private, "total_resources", dict):
-            found["with a stale view"] = listing()
+        found["with a stale view"] = listing(view=dict)
         create(predecessor, 3)
         ray.util.remove_placement_group(lost)
-        eventually(lambda: not shows(lost))
+        del live[lost.id.hex()]
         found["with an orphan and a loss"] = listing()
         return found
     finally:
