@@ -41,6 +41,13 @@ QUEUE_PROPERTIES = {
     "raykorn.preemption.gangs": SWITCH,
     "raykorn.preemption.minruntime": ["0", "5m"],
     "raykorn.packing": ["default", "gpu"],
+    "raykorn.priority.max": ["none", "-5", "10"],
+    "raykorn.timelimit.default": ["none", "1h30m"],
+    "raykorn.timelimit.max": ["none", "7d"],
+    "raykorn.ray": SWITCH,
+    "raykorn.budget.gpu": ["0", "500h"],
+    "raykorn.budget.cpu": ["0", "500h"],
+    "raykorn.budget.period": ["month", "7d"],
 }
 
 

@@ -11,16 +11,17 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
 from concurrent.futures import Executor, Future
 from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from raykorn.cluster import Client, RaykornError
+from tests.compatibility import observed_since_0_2
 from tests.compatibility.declared import describe_methods
 from tests.compatibility.driver import Driver, wait_for
 from tests.compatibility.interface import REQUIRED, fields_of_schema, fields_of_value
+from tests.compatibility.observer import Observer, describe_object
 
 PARTS = ("routes", "replies", "outputs", "metrics", "options", "calls")
 QUEUES = """\
@@ -120,9 +121,8 @@ OUR_ROUTES = [
     "/v1/jobs/job-999999",
     "/v1/jobs?limit=many",
 ]
-HEADERS = ("Link", "Total-Count", "Log-Offset", "WWW-Authenticate")
 
-# Between them, these jobs use every key of a job file. Each prints what no reply shows.
+# Between them, these jobs use every key of 0.1's job file. Each prints what no reply shows.
 OPTIONS = {
     "plain": {},
     "task": {
@@ -152,46 +152,6 @@ SHOWN = (
 )
 
 
-class Observer:
-    """Makes requests and runs commands, and keeps the shape of what comes back."""
-
-    def __init__(self, raykorn):
-        self.raykorn = raykorn
-        self.names = {"partition": "default", "queue": "root.ml", "node": "a"}
-        self.replies = {}
-        self.commands = {}
-
-    def request(self, method, path, body=None, token=None, headers=None, note=""):
-        reply = self.raykorn.request(method, path.format(**self.names), body, token, headers)
-        content_type = reply.headers.get_content_type()
-        traits = [f"status {reply.status}", content_type]
-        items = {"reply": traits + [f"header {name}" for name in HEADERS if name in reply.headers]}
-        value = reply.body
-        if content_type == "application/json" and method != "HEAD":
-            value = json.loads(reply.body)
-            items |= _steady_fields(value, whole_numbers=path.startswith(("/ws/", "/debug/")))
-        self.replies[f"{method} {path} {note}".strip()] = items
-        return value
-
-    def run(self, line):
-        done = self.raykorn.run_in_process(*line.format(**self.names).split())
-        items = {"exit": [f"status {done.returncode}"]}
-        value = done.stdout
-        if "--json" in line and done.stdout:
-            value = json.loads(done.stdout)
-            items |= _steady_fields(value)
-        self.commands[f"raykorn {line}"] = items
-        return value
-
-
-def _steady_fields(value, whole_numbers=False):
-    """Without the keys that depend on the date, or on the moments at which samples were taken."""
-    fields = fields_of_value(value, whole_numbers)
-    is_history = "[].time" in fields
-    varying = ("[].used.", "[].capacity.") if is_history else "[].hours."
-    return {path: types for path, types in fields.items() if not path.startswith(varying)}
-
-
 def observe(raykorn, python=sys.executable):
     """The interface, by the name of the file that records it, as that Python's Raykorn sees it."""
     command = [python, "-m", "tests.compatibility.observed", raykorn.folder]
@@ -208,11 +168,16 @@ def _observe(raykorn):
     observer = Observer(raykorn)
     observer.run("config apply observed.yaml --json")
     with Client() as client:
-        options = observe_options(raykorn, client)
+        options = observe_options(raykorn, client, OPTIONS)
         calls = observe_client(client, raykorn.url)
     observe_finished_jobs(observer)
     metrics = observe_a_busy_cluster(observer)
     observe_administration(observer)
+    if hasattr(Client, "hold"):  # the command and the client may be those of 0.1
+        with Client() as client:
+            later = observe_options(raykorn, client, observed_since_0_2.OPTIONS)
+            options |= {name: options.get(name, {}) | items for name, items in later.items()}
+            calls |= observed_since_0_2.observe(observer, client)
     return {
         "routes": describe_openapi(raykorn.call("GET", "/v1/openapi.json")),
         "replies": observer.replies,
@@ -360,8 +325,8 @@ def observe_administration(observer):
 # A job's options
 
 
-def observe_options(raykorn, client):
-    """What comes of each job of OPTIONS as flags, as keywords, and as a job file."""
+def observe_options(raykorn, client, jobs):
+    """What comes of each job's options as flags, as keywords, and as a job file."""
     command = ["sh", "-c", SCRIPT]
 
     def with_flags(options):
@@ -380,7 +345,7 @@ def observe_options(raykorn, client):
     ways = {"flags": with_flags, "keywords": with_keywords, "job file": with_a_file}
     ids = {}
     for way, submit in ways.items():
-        for name, options in OPTIONS.items():
+        for name, options in jobs.items():
             try:
                 ids[f"{name}, as {way}"] = submit(options)
             except RaykornError:
@@ -391,7 +356,7 @@ def observe_options(raykorn, client):
     }
 
     keywords = subjects["Client.executor()"] = {}
-    for options in OPTIONS.values():
+    for options in jobs.values():
         for keyword, value in options.items():
             try:
                 client.executor(**{keyword: value}).shutdown()
@@ -479,30 +444,6 @@ def _raised(call):
     except Exception as error:
         return [f"raises {kind.__name__}" for kind in type(error).__mro__[:-3]]
     return []
-
-
-def describe_object(value):
-    """The attributes of a result, at any depth. The names of its classes are internal."""
-    items = {}
-
-    def visit(value, path):
-        kinds = (bool, int, float, str, bytes, list, tuple, dict, Iterator, type(None))
-        kind = next((kind for kind in kinds if isinstance(value, kind)), object)
-        traits = items.setdefault(path or ".", set())
-        traits.add("is null" if value is None else f"is {kind.__name__}")
-        if names := getattr(value, "_fields", None):  # a program may unpack a named tuple
-            traits.add(f"unpacks to {' '.join(names)}")
-        elif kind is object:
-            names = [name for name in dir(value) if not name.startswith("_")]
-        elif kind in (list, tuple, Iterator):
-            for inner in value:
-                visit(inner, f"{path}[]")
-        for name in names or ():
-            if not callable(inner := getattr(value, name)):
-                visit(inner, f"{path}.{name}")
-
-    visit(value, "")
-    return {path: sorted(traits) for path, traits in items.items()}
 
 
 def observe_chaos(raykorn):

@@ -7,7 +7,6 @@ It starts three clusters, one after the other, and writes releases/COMMIT/.
 
 import argparse
 import getpass
-import importlib
 import json
 import re
 import shutil
@@ -19,7 +18,8 @@ from pathlib import Path
 
 import raykorn.cluster
 from tests.compatibility import declared, observed, stored
-from tests.compatibility.driver import Driver, run_in_process
+from tests.compatibility.completeness import omissions
+from tests.compatibility.driver import Driver
 from tests.compatibility.interface import dumps, fields_of_value
 from tests.compatibility.recordings import RELEASES, Recording
 
@@ -74,7 +74,8 @@ def record(draft, scratch):
         answers["with a cluster"] = {topic: ask_all(asked) for topic, asked in topics.items()}
         jobs = stored.resume(reader)
         answers["outcomes"] = {name: stored.outcome(reader, job) for name, job in jobs.items()}
-        assert jobs["waiting-light"]["started"] < jobs["waiting-heavy"]["started"], "no past use"
+        for first, second in stored.ORDER_BY_THE_PAST:
+            assert jobs[first]["started"] < jobs[second]["started"], f"{second} went first"
         interface |= observed.observe(reader)
     finally:
         ended = reader.json("down")
@@ -83,7 +84,8 @@ def record(draft, scratch):
         "raykorn down --json": fields_of_value(ended),
     }
     interface["chaos"] = observed.observe_chaos(reader)
-    check_is_complete(interface)
+    if missing := omissions(interface):
+        sys.exit("\n".join(missing))
 
     (draft.folder / "answers.json").write_text(as_lines(answers) + "\n")
     (draft.folder / "interface").mkdir()
@@ -100,40 +102,6 @@ def as_lines(value, indent=""):
         return "[\n" + ",\n".join(inner + json.dumps(entry) for entry in value) + f"\n{indent}]"
     lines = [f"{inner}{json.dumps(key)}: {as_lines(entry, inner)}" for key, entry in value.items()]
     return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
-
-
-def check_is_complete(interface):
-    """Refuses a release that has something which the tables of this folder leave out.
-
-    Only the release's internals can list its routes and its queue properties in full.
-    """
-    missing = []
-    asked = [subject.split()[:2] for subject in interface["replies"]] + [
-        ["GET", "/v1/openapi.json"]
-    ]
-    app = importlib.import_module("raykorn.cluster.api.routes").create_app(None)
-    for route in importlib.import_module("fastapi.routing").iter_route_contexts(app.routes):
-        pattern = re.sub(r"\{.*?\}", "[^/?]+", route.path) + r"(\?.*)?"
-        for method in route.methods:
-            if not any(method == verb and re.fullmatch(pattern, path) for verb, path in asked):
-                missing.append(f"observed.py never requests {method} {route.path}")
-
-    properties = importlib.import_module("raykorn.protocol.queues.properties").PROPERTIES
-    for name in properties.keys() - declared.QUEUE_PROPERTIES.keys():
-        missing.append(f"declared.QUEUE_PROPERTIES lacks {name}")
-
-    used = {"command", "groups"}.union(*observed.OPTIONS.values())
-    for key in json.loads(run_in_process("schema").stdout)["properties"].keys() - used:
-        missing.append(f"observed.OPTIONS lacks {key}")
-
-    lines = [*interface["outputs"], *interface["start-and-stop"], *interface["chaos"]]
-    lines += stored.SIMULATIONS
-    for command, items in interface["commands"].items():
-        runs = [line for line in lines if line.startswith(f"{command} ") and "--json" in line]
-        if "--json" in items and not runs:
-            missing.append(f"observed.py never runs {command} --json")
-    if missing:
-        sys.exit("\n".join(missing))
 
 
 def check_is_neutral(folder):

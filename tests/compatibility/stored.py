@@ -42,6 +42,10 @@ partitions:
           - name: fair
             properties: {raykorn.fairshare.halflife: 800000h}
             queues: [{name: heavy}, {name: light}]
+          - name: learning
+            maxapplications: 1
+            properties:
+              {raykorn.runtime: learned, raykorn.order: smallest-first, raykorn.order.age: 800000h}
           - name: teams
             parent: true
             childtemplate: {resources: {max: {vcore: 1}}}
@@ -50,15 +54,18 @@ TOKENS = {
     "ada": {"role": "admin"},
     "ines": {"role": "user", "groups": ["ml", "leads"]},
     "omar": {"role": "user", "groups": ["ml"]},
-    "rita": {"role": "reader"},
+    "rita": {"role": "reader", "expires_in": "800000h"},
     "revoked": {"role": "admin"},
 }
 REPEATED_JOB = {"name": "plain", "command": ["sh", "-c", "echo hello; echo trouble >&2"]}
 IDEMPOTENCY_KEY = {"Idempotency-Key": "the-first-job"}
-PAST_USE_IS_SAVED_WITHIN = 10  # seconds; no reply shows whether it has been
+THE_PAST_IS_SAVED_WITHIN = 10  # seconds, for past use and learned run times; no reply shows it
+# In each pair, the first job was submitted later. Only the saved past makes it go first.
+ORDER_BY_THE_PAST = [("waiting-light", "waiting-heavy"), ("waiting-short", "waiting-unknown")]
 SIMULATIONS = [
     "raykorn simulate history.jsonl --queues applied.yaml --json",
     "raykorn simulate history.jsonl --policy fifo --policy easy --policy smallest-first --json",
+    "raykorn simulate history.jsonl --policy learned --json",
 ]
 
 
@@ -84,7 +91,7 @@ def write_state(raykorn):
         _run_jobs_to_their_end(raykorn, tokens)
         (raykorn.folder / "history.jsonl").write_bytes(raykorn.run("export").stdout)
         _leave_jobs_waiting(raykorn, tokens)
-        time.sleep(PAST_USE_IS_SAVED_WITHIN)
+        time.sleep(THE_PAST_IS_SAVED_WITHIN)
         return tokens | {"owner": raykorn.token}
     finally:
         raykorn.run("down")
@@ -95,7 +102,7 @@ def _run_jobs_to_their_end(raykorn, tokens):
         return raykorn.submit({"name": name, "command": sh(script), **options}, tokens[user])
 
     first = raykorn.submit(REPEATED_JOB, tokens["ines"], IDEMPOTENCY_KEY)
-    submit("retried", "echo attempt $RAYKORN_ATTEMPT; exit 3", "omar", retries=1)
+    retried = submit("retried", "echo attempt $RAYKORN_ATTEMPT; exit 3", "omar", retries=1)
     submit("array", "sleep 1; echo $RAYKORN_TASK_INDEX", count=2, gpu=0.5, queue="root.ml")
     submit("gang", "sleep 1; echo rank $RANK", gang=True, count=2, cpu=2, same="rack")
     groups = [{"name": "driver", "leader": True}, {"name": "worker", "command": ["sleep", "600"]}]
@@ -104,6 +111,9 @@ def _run_jobs_to_their_end(raykorn, tokens):
     submit("ray-program", "echo driver", ray=True, bundles=2, memory="256Mi", time_limit="1h")
     submit("capped-log", "seq 2000", "omar", queue="root.teams.vision")
     submit("past-use", "sleep 2", queue="root.fair.heavy", cpu=4, resources={"licence": 1})
+    submit("after-failure", "echo cleaning up", "omar", after_failure=[retried])
+    submit("torch", "echo $LOCAL_WORLD_SIZE", torch=True, count=2, exclude=["b"])
+    submit("learned-from", "true", queue="root.learning", time_limit="2h")
     cancelled = submit("cancelled", "echo started; exec sleep 600")
     submit("never-started", "true", after=[cancelled])
     wait_for(lambda: raykorn.stdout(cancelled), "the job that is to be cancelled")
@@ -121,7 +131,7 @@ def _leave_jobs_waiting(raykorn, tokens):
     script = "if [ $RAYKORN_ATTEMPT = 1 ]; then echo first; exec sleep 600; fi; echo again"
     interrupted = submit("interrupted-by-down", script)
     wait_for(lambda: raykorn.stdout(interrupted), "the job that `down` is to interrupt")
-    raykorn.run("drain", "b")
+    raykorn.call("POST", "/v1/nodes/b/drain", {"reason": "repairs"}, tokens["ada"])
 
     waiting = submit("waiting", "echo $GREETING", "omar", env={"GREETING": "still here"}, count=2)
     gang = submit("waiting-gang", "echo $RANK of $WORLD_SIZE", gang=True, count=2, queue="root.ml")
@@ -130,7 +140,12 @@ def _leave_jobs_waiting(raykorn, tokens):
     submit("waiting-groups", "echo $RAYKORN_GROUP $PART", groups=groups)
     submit("waiting-retried", "pwd; exit 4", retries=1, cwd="/")
     submit("waiting-ray-program", "echo driver", ray=True, bundles=2, queue="root.teams.speech")
-    # Only one of these runs at a time. Without the past use, the first would go first.
+    held = submit("waiting-held", "echo $RAYKORN_TASK_INDEX", "omar", count=2, max_running=1)
+    raykorn.call("POST", f"/v1/jobs/{held}/hold", token=tokens["ada"])
+    raykorn.call("POST", f"/v1/jobs/{held}/update", {"time_limit": "1h"}, tokens["omar"])
+    # Only one job of each pair runs at a time. See ORDER_BY_THE_PAST.
+    submit("waiting-unknown", "true", queue="root.learning", time_limit="1h")
+    submit("waiting-short", "true", queue="root.learning", time_limit="2h")
     for queue in ("heavy", "light"):
         submit(f"waiting-{queue}", "true", queue=f"root.fair.{queue}", resources={"licence": 1})
 
@@ -139,6 +154,9 @@ def _leave_jobs_waiting(raykorn, tokens):
     options = ["--name", "waiting-upload", "--working-dir", "project", "--selector", "rack=r2"]
     as_ines = Driver(raykorn.folder, raykorn.env | {"RAYKORN_TOKEN": tokens["ines"]})
     as_ines.run("submit", *options, "--cpu", "250m", "--", "cat", "data.txt")
+    as_ines.env |= {"GREETING": "exported"}
+    options = ["--name", "waiting-export", "--export", "--selector", "rack=r2"]
+    as_ines.run("submit", *options, "--cpu", "250m", "--", "printenv", "GREETING")
 
 
 def questions(raykorn, stopped):
@@ -162,6 +180,8 @@ def questions(raykorn, stopped):
         "jobs": [
             "raykorn jobs --all --json",
             f"raykorn job {ids['groups']} --json",
+            f"raykorn job {ids['waiting-held']} --json",
+            "GET /v1/admin-log",
             "GET /v1/counts",
             "GET /v1/counts?user=omar",
             "GET /v1/counts?queue=ml",
@@ -220,6 +240,7 @@ def _stored_spans(spans, stopped):
 def resume(raykorn):
     """Lets the waiting jobs run to their end. Returns them, by name."""
     waiting = raykorn.call("GET", "/v1/jobs")
+    raykorn.call("POST", "/v1/controls", {"action": "release", "ids": [j["id"] for j in waiting]})
     raykorn.call("POST", "/v1/nodes/b/undrain")
     return {job["name"]: raykorn.wait(job["id"]) for job in waiting}
 

@@ -8,6 +8,8 @@ import pytest
 
 from tests.cluster.live import Cluster
 from tests.compatibility import observed, stored
+from tests.compatibility.completeness import omissions
+from tests.compatibility.declared import declared_interface
 from tests.compatibility.driver import Driver
 from tests.compatibility.interface import breaking_changes, fields_of_value
 from tests.compatibility.recordings import recordings
@@ -79,8 +81,12 @@ def test_the_dependent_job_waits_for_those_that_it_names(resumed):
         assert resumed["waiting-dependent"]["started"] >= last_exit
 
 
-def test_the_queue_with_less_past_use_goes_first(resumed):
-    assert resumed["waiting-light"]["started"] < resumed["waiting-heavy"]["started"]
+def test_past_use_and_learned_run_times_still_decide_the_order(resumed):
+    # An older release stored fewer of these.
+    pairs = [pair for pair in stored.ORDER_BY_THE_PAST if pair[0] in resumed]
+    assert pairs
+    for first, second in pairs:
+        assert resumed[first]["started"] < resumed[second]["started"]
 
 
 def test_new_ids_continue_from_the_stored_ones(recording, new_id):
@@ -96,6 +102,10 @@ def test_a_submission_repeated_after_the_upgrade_makes_no_second_job(recording, 
 @pytest.mark.parametrize("part", observed.PARTS)
 def test_nothing_has_gone_or_become_required(recording, interface, part):
     assert breaking_changes(recording.interface(part), interface[part]) == []
+
+
+def test_a_recording_of_todays_code_would_leave_nothing_out(interface):
+    assert omissions(declared_interface() | interface) == []
 
 
 def test_up_and_down_print_the_same_fields(recording, started, tmp_path):
