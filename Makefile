@@ -21,7 +21,7 @@ jaeger: install  ## The Jaeger on PATH, on loopback
 	@$(BIN)/raykorn jaeger
 
 # Two workers, as each may run a Ray cluster.
-test: bytecode  ## Every kind of check, in a few minutes
+test: bytecode  ## Every kind of check, but not the full matrices
 	$(BIN)/pytest -n 2 -m 'not long'
 
 test-long: bytecode build/vmlinuz  ## The rest: the full matrices, the burst, the ML libraries and other versions
