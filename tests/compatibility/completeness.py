@@ -18,7 +18,7 @@ NEEDS_POSTGRESQL = ("raykorn journal move",)
 
 
 def omissions(interface):
-    """One line for each, which names the table to extend."""
+    """One line for each route, command, option or queue property that is left out."""
     properties = PROPERTIES.keys() - declared.QUEUE_PROPERTIES.keys()
     return [
         *(f"no step requests {route}" for route in _routes_left_out(interface)),

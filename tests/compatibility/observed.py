@@ -167,16 +167,16 @@ def _observe(raykorn):
     (raykorn.folder / "observed.yaml").write_text(QUEUES)
     observer = Observer(raykorn)
     observer.run("config apply observed.yaml --json")
+    is_since_0_2 = hasattr(Client, "hold")  # the command and the client may be those of 0.1
+    jobs = OPTIONS | observed_since_0_2.OPTIONS if is_since_0_2 else OPTIONS
     with Client() as client:
-        options = observe_options(raykorn, client, OPTIONS)
+        options = observe_options(raykorn, client, jobs)
         calls = observe_client(client, raykorn.url)
     observe_finished_jobs(observer)
     metrics = observe_a_busy_cluster(observer)
     observe_administration(observer)
-    if hasattr(Client, "hold"):  # the command and the client may be those of 0.1
+    if is_since_0_2:
         with Client() as client:
-            later = observe_options(raykorn, client, observed_since_0_2.OPTIONS)
-            options |= {name: options.get(name, {}) | items for name, items in later.items()}
             calls |= observed_since_0_2.observe(observer, client)
     return {
         "routes": describe_openapi(raykorn.call("GET", "/v1/openapi.json")),

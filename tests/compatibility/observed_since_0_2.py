@@ -6,6 +6,7 @@ import zipfile
 from tests.compatibility.driver import wait_for
 from tests.compatibility.observer import describe_object
 
+# In every recorded state folder, job-2 has failed.
 OPTIONS = {
     "torch": {"torch": True, "count": 2, "cpu": 0.25, "exclude": ["b"]},
     "throttled": {"count": 2, "max_running": 1, "export": True, "after_any": ["job-2"]},
