@@ -92,8 +92,9 @@ class Endpoint:
                 if self._gives_up_early and self._connection.sock is None:
                     self._connect_impatiently()
                 self._connection.request(method, f"{self._prefix}/v1{path}", body, headers)
-                response = self._connection.getresponse()
-                reply: bytes = response.read()
+                # Left open, it would be closed by its finalizer, where Python drops a Ctrl-C.
+                with self._connection.getresponse() as response:
+                    reply: bytes = response.read()
                 break
             except (OSError, http.client.HTTPException) as error:
                 self._replace_connection()
@@ -123,7 +124,7 @@ class Endpoint:
         """The kernel of a scheduler that is frozen still accepts, so this asks it something."""
         with closing(self._new_connection(timeout=CONNECT_TIMEOUT)) as probe:
             probe.request("HEAD", f"{self._prefix}/healthz")
-            probe.getresponse()
+            probe.getresponse().close()
         self._connection.timeout = CONNECT_TIMEOUT
         self._connection.connect()
         connected = self._connection.sock

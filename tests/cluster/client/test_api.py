@@ -1,6 +1,7 @@
 """The client's connection, against a server that only echoes."""
 
 import json
+from http.client import HTTPResponse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
@@ -37,4 +38,15 @@ def api():
 def test_the_request_after_a_ctrl_c_has_nothing_of_the_interrupted_one(api):
     with pytest.raises(KeyboardInterrupt):
         api.call("POST", "/interrupted", headers={"Late": InterruptingHeader("value")})
+    assert api.call("POST", "/cancel") == "POST /v1/cancel HTTP/1.1"
+
+
+def test_a_ctrl_c_while_the_response_is_being_closed_is_not_lost(api, monkeypatch):
+    def interrupted_close(response):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(HTTPResponse, "close", interrupted_close)
+    with pytest.raises(KeyboardInterrupt):
+        api.call("POST", "/interrupted")
     assert api.call("POST", "/cancel") == "POST /v1/cancel HTTP/1.1"
